@@ -29,6 +29,7 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo --no-cache
 
 docs: .venv/ready
 	.venv/bin/python -m docs.generate

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from benchmarks.harness import OURS, race, report
 from ortdata import OrtDataLoader, Trainer, optim
-from ortdata.runtime._cuda import DeviceError
-from ortdata.runtime._devices import SIMULATED, Device, require_device
+from ortdata._runtime.cuda import DeviceError
+from ortdata._runtime.devices import SIMULATED, Device, require_device
 
 if TYPE_CHECKING:
     from benchmarks.cuda_peers import Epoch, Work

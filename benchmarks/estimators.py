@@ -19,9 +19,9 @@ from threadpoolctl import threadpool_limits
 from benchmarks import mlp_peers as peers
 from benchmarks.harness import OURS, race, report
 from examples.fashion_mnist import load
-from ortdata.graph._builder import Graph
-from ortdata.graph._serialize import serialize
-from ortdata.runtime._session import Session
+from ortdata._builder.graph import Graph
+from ortdata._compiler.serializing import serialize
+from ortdata._runtime.session import Session
 
 SKLEARN, TORCH, SKORCH = "scikit-learn", "torch loop, fused Adam", "skorch"
 JAX, JAX_COMPILED = "JAX scan, with compiling", "JAX scan, already compiled"

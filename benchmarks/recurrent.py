@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from benchmarks.steps import compare
-from ortdata.runtime._threads import default_threads
+from ortdata._runtime.threads import default_threads
 from tests.exported.torch_oracle import export
 
 VOCABULARY, WIDTH, ROWS, LENGTH = 2000, 128, 32, 64

@@ -16,8 +16,8 @@ import onnxruntime
 from benchmarks.harness import OURS, race, report
 from benchmarks.steps import our_steps
 from ortdata import Trainer, layers, optim
-from ortdata.runtime._threads import default_threads
-from ortdata.runtime._training import HAS_TRAINING
+from ortdata._runtime.threads import default_threads
+from ortdata._runtime.training import HAS_TRAINING
 
 RATE = 1e-4
 

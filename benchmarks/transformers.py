@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.harness import verdict
 from ortdata import Trainer, layers, optim
-from ortdata.runtime._threads import default_threads
+from ortdata._runtime.threads import default_threads
 
 ROWS, TOKENS = 16, 48
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from benchmarks.steps import compare
-from ortdata.runtime._threads import default_threads
+from ortdata._runtime.threads import default_threads
 from tests.exported.torch_oracle import export
 
 

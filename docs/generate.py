@@ -11,9 +11,9 @@ from typing import Any
 from onnx import defs
 
 import ortdata
-from ortdata.graph._reach import is_supported
-from ortdata.graph._schemas import schema_of
-from ortdata.graph.rules import LOWERINGS, RULES
+from ortdata._autodiff.reach import is_supported
+from ortdata._autodiff.rules import LOWERINGS, RULES
+from ortdata._builder.schemas import schema_of
 
 # The page does not change with each release of onnx.
 NEWEST_LISTED_OPSET = 24
@@ -84,7 +84,7 @@ def operators() -> Iterator[str]:
     families = defaultdict(set)
     tabled = LOWERINGS | {("", op): rule.function for op, rule in RULES.items()}
     for (domain, op), function in tabled.items():
-        family = function.__module__.rpartition("._")[2].replace("_", " ")
+        family = function.__module__.rpartition(".")[2].replace("_", " ")
         families[family].add(f"{domain}.{op}" if domain else op)
     yield "## With a rule of their own"
     yield "Each is checked against finite differences."

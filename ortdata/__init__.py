@@ -3,11 +3,14 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ortdata import _moved
+
 if _TYPE_CHECKING:
     from ortdata import callbacks, data, layers, losses, optim
+    from ortdata._ort_training import fit_artifacts
     from ortdata.estimators import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor
     from ortdata.loader import OrtDataLoader
-    from ortdata.training import History, Trainer, fit_artifacts
+    from ortdata.training import History, Trainer
 
 __version__ = "0.1.0"
 
@@ -36,8 +39,10 @@ _PACKAGE_OF = {
     "OrtMLPRegressor": "estimators",
     "OrtRegressor": "estimators",
     "Trainer": "training",
-    "fit_artifacts": "training",
+    "fit_artifacts": "_ort_training",
 }
+
+_moved.install()
 
 
 def __getattr__(name: str) -> object:

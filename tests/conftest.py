@@ -14,8 +14,8 @@ settings.load_profile("quick")
 
 def _device(name):
     """The simulated one is the CPU, driven by the code that drives a GPU."""
-    from ortdata.runtime._cuda import DeviceError
-    from ortdata.runtime._devices import SIMULATED, require_device
+    from ortdata._runtime.cuda import DeviceError
+    from ortdata._runtime.devices import SIMULATED, require_device
 
     try:
         return SIMULATED if name == "simulated" else require_device(name)
@@ -35,7 +35,7 @@ def accelerator(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    from ortdata.runtime._training import HAS_TRAINING
+    from ortdata._runtime.training import HAS_TRAINING
 
     if not HAS_TRAINING:
         dropped = [item for item in items if item.get_closest_marker("training_runtime")]

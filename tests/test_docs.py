@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from docs.generate import pages
-from ortdata.runtime._cuda import DeviceError
-from ortdata.runtime._devices import require_device
-from ortdata.runtime._training import HAS_TRAINING
+from ortdata._runtime.cuda import DeviceError
+from ortdata._runtime.devices import require_device
+from ortdata._runtime.training import HAS_TRAINING
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

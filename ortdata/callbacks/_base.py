@@ -6,8 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ortdata._execution import Tally
     from ortdata.training import History, Trainer
-    from ortdata.training._tally import Tally
 
 
 class Run:

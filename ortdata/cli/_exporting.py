@@ -5,12 +5,19 @@ import argparse
 import onnx
 
 from ortdata import Trainer, optim
-from ortdata.cli._arguments import check_folder, check_output, counted
-from ortdata.cli._card import Card, load_model
+from ortdata._disk import replacing
+from ortdata.cli._arguments import check_folder, check_output
 from ortdata.cli._export_step import OPTIMIZERS
-from ortdata.cli._network import encoding_part, trained_part
-from ortdata.cli._plain import last_operator, loss_of, scored_output
-from ortdata.data._disk import replacing
+from ortdata.tabular import (
+    Card,
+    counted,
+    encoding_part,
+    last_operator,
+    load_model,
+    loss_of,
+    scored_output,
+    trained_part,
+)
 
 _FILES = ("step.onnx", "predict.onnx", "state.safetensors", "step.json")
 _ENCODER = "encode.onnx"

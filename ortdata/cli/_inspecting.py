@@ -6,12 +6,11 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from ortdata.cli._arguments import counted
-from ortdata.cli._card import Card, load_model
-from ortdata.cli._network import trained_part
-from ortdata.graph._importer import Model, import_model
-from ortdata.graph._reach import learnable_weights
-from ortdata.step._objective import resolve, some_of
+from ortdata._autodiff import learnable_weights
+from ortdata._importer import import_model
+from ortdata._model import Model
+from ortdata._step import resolve, some_of
+from ortdata.tabular import Card, counted, load_model, trained_part
 
 
 def describe(path: Path) -> Iterator[str]:

@@ -9,17 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from ortdata.cli._arguments import check_output, counted, note
-from ortdata.cli._card import Card, load_model, unused_name
-from ortdata.cli._categories import Vocabulary
-from ortdata.cli._plain import plain_card
+from ortdata._disk import replacing
+from ortdata.cli._arguments import check_output
 from ortdata.cli._reading import TableArgument
-from ortdata.cli._running import Predictor
-from ortdata.data._disk import replacing
-from ortdata.data._tables._header import Header
-from ortdata.data._tables._spelling import NUMBERS, spelling_of
-from ortdata.data._tables._table import Block, Table
-from ortdata.data._trees import Column
+from ortdata.data import NUMBERS, Block, Column, Header, Table, spelling_of
+from ortdata.tabular import (
+    Card,
+    Predictor,
+    Vocabulary,
+    counted,
+    load_model,
+    note,
+    plain_card,
+    unused_name,
+)
 
 _STARTS_FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _NOT_CSV = (".parquet", ".xlsx", ".xls", ".json", ".onnx", ".gz", ".zip")

@@ -5,15 +5,9 @@ import csv
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ortdata.cli._arguments import note
-from ortdata.cli._card import Card
-from ortdata.data._tables._csv import CsvFile
-from ortdata.data._tables._options import Options
-from ortdata.data._tables._parquet import ParquetFile
-from ortdata.data._tables._records import MAX_LINE
-from ortdata.data._tables._source import TableSource
-from ortdata.data._tables._table import expand
-from ortdata.step._objective import some_of
+from ortdata._step import some_of
+from ortdata.data import MAX_LINE, CsvFile, Options, ParquetFile, TableSource, expand
+from ortdata.tabular import Card, note
 
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ortdata import callbacks
-from ortdata.cli._arguments import note
-from ortdata.data._disk import replacing
+from ortdata._disk import replacing
+from ortdata.tabular import note
 
 _RECORD = "run.json"
 _STEPS_PER_SAVE = 1000

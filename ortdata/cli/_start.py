@@ -5,15 +5,24 @@ from pathlib import Path
 
 import onnx
 
-from ortdata.cli import _plain
-from ortdata.cli._arguments import note
-from ortdata.cli._card import Card, input_ports, load_model
-from ortdata.cli._network import new_model
-from ortdata.cli._profile import Moments, profile
+from ortdata._step import some_of
 from ortdata.cli._reading import TableArgument
-from ortdata.cli._rows import Rows
-from ortdata.cli._target import find_classes
-from ortdata.step._objective import some_of
+from ortdata.tabular import (
+    Card,
+    Moments,
+    Rows,
+    add_decoding,
+    find_classes,
+    fit_classes,
+    input_ports,
+    load_model,
+    new_model,
+    note,
+    output_width,
+    plain_card,
+    profile,
+    scored_output,
+)
 
 
 class Start:
@@ -32,8 +41,8 @@ class Start:
         if self._card:
             self._check_agrees(self._card, left_out)
         elif self._model:
-            self._card = _plain.plain_card(self._model, header, left_out)
-            self._card.scores = _plain.scored_output(self._model)
+            self._card = plain_card(self._model, header, left_out)
+            self._card.scores = scored_output(self._model)
             self._check_inputs(self._card, left_out)
         elif not self._columns:
             raise ValueError(f"{header.path} has no column to predict {self._target!r} from.")
@@ -76,13 +85,13 @@ class Start:
         """The width of the model's output has a say in the task."""
         assert card.scores
         first = next(rows.targets(rows.training))
-        width, task = _plain.output_width(model, card), self._arguments.task
+        width, task = output_width(model, card), self._arguments.task
         if task is None and first.ndim == 1 and width > 1:
             task = "classification"
         found = find_classes(rows.targets(rows.training | rows.validation), self._target, task)
         if found and (task or len(found) == 2 or first.dtype.kind == "O"):
-            card.classes = _plain.fit_classes(found, width)
-            _plain.add_decoding(model, card, width)
+            card.classes = fit_classes(found, width)
+            add_decoding(model, card, width)
         else:
             card.prediction, card.probabilities = card.scores, None
 

@@ -13,21 +13,28 @@ import numpy as np
 import onnx
 
 from ortdata import History, OrtDataLoader, Trainer, callbacks, optim
-from ortdata.cli import _target
-from ortdata.cli._arguments import check_folder, check_output, counted
-from ortdata.cli._card import Card, input_ports, regular
-from ortdata.cli._network import encoding_part, trained_part, with_trained_part
-from ortdata.cli._plain import loss_of
-from ortdata.cli._profile import Moments
+from ortdata._disk import replacing
+from ortdata._extras import require
+from ortdata._runtime import Session, require_device
+from ortdata.cli._arguments import check_folder, check_output
 from ortdata.cli._resuming import checkpoint
-from ortdata.cli._rows import Rows, mapped
-from ortdata.cli._running import Predictor
 from ortdata.cli._start import Start
-from ortdata.data._disk import replacing
-from ortdata.data._extras import require
-from ortdata.runtime._devices import require_device
-from ortdata.runtime._session import Session
-from ortdata.training._loop import DivergenceError
+from ortdata.tabular import (
+    Card,
+    Moments,
+    Predictor,
+    Rows,
+    counted,
+    encode_target,
+    encoding_part,
+    input_ports,
+    loss_of,
+    mapped,
+    regular,
+    trained_part,
+    with_trained_part,
+)
+from ortdata.training import DivergenceError
 
 _BATCHES_AIMED_AT, _BATCH_SIZES = 200, (16, 512)
 # The rate falls after this long with no gain, and training stops after three times as long.
@@ -152,7 +159,7 @@ class _Encoder:
         feeds: dict[Any, np.ndarray] = card.feeds(self._ports, block)
         if self._session is not None:
             feeds = {card.features: self._session.run(feeds)[0]}
-        return feeds | {None: _target.encode(block[card.target], card)}
+        return feeds | {None: encode_target(block[card.target], card)}
 
 
 def _score(predictor: Predictor, rows: Rows) -> str:

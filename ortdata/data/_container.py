@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from ortdata.data import _hdf5_files
+from ortdata.data._sources import hdf5_files
 
 NAMESPACE = "ortdata"
 _PICKLE_VERSION = 1
@@ -205,17 +205,17 @@ class Container(MutableMapping[str, Any]):
             The row of the file at which to write, growing the file as needed. By default the
             whole file is replaced, in one atomic step.
         """
-        _hdf5_files.write(path, dict(self.flat()), self.n_rows, at)
+        hdf5_files.write(path, dict(self.flat()), self.n_rows, at)
 
     @staticmethod
     def from_hdf5(path: str | os.PathLike[str], rows: slice = slice(None)) -> "Container":
         """Read an HDF5 file, or only a slice of its rows."""
-        return from_chains(_hdf5_files.read(path, rows).items())
+        return from_chains(hdf5_files.read(path, rows).items())
 
     @staticmethod
     def hdf5_size(path: str | os.PathLike[str]) -> tuple[int, int]:
         """An HDF5 file's ``(rows, bytes in memory)``, without reading its arrays."""
-        return _hdf5_files.size(path)
+        return hdf5_files.size(path)
 
     @staticmethod
     def shuffle_hdf5(
@@ -233,7 +233,7 @@ class Container(MutableMapping[str, Any]):
         max_bytes : int, default 64 MiB
             About how much of the data is in memory at a time. The order adds 16 bytes a row.
         """
-        _hdf5_files.shuffle(path, seed, max_bytes)
+        hdf5_files.shuffle(path, seed, max_bytes)
 
     def _flatten(self) -> tuple[list[Any], list[Any], Any]:
         tree: Any = self

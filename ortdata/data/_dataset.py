@@ -9,21 +9,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from ortdata._runtime import require_device
 from ortdata.data import _trees
-from ortdata.data._arrays import GivenArrays
-from ortdata.data._batch import Batch, Unbatch, Window, require_regular
-from ortdata.data._cache import MemoryCache, cache_on_disk, open_cache
+from ortdata.data._caching.stages import MemoryCache, cache_on_disk, open_cache
 from ortdata.data._container import Container
-from ortdata.data._delivery import Delivery
 from ortdata.data._epochs import EpochCallback, Epochs
-from ortdata.data._join import Concatenate, Repeat
-from ortdata.data._map import Keys, Map, Supervised, WithIds
-from ortdata.data._reorder import BufferShuffle, FileShuffle, Shuffle, Slice
-from ortdata.data._slicing import select
+from ortdata.data._prefetch.delivery import Delivery
+from ortdata.data._sources.arrays import GivenArrays
 from ortdata.data._stage import Stage, require_finite
-from ortdata.loader import OrtDataLoader
-from ortdata.loader._order import check_integer, check_seed
-from ortdata.runtime._devices import require_device
+from ortdata.data._transforms.batch import Batch, Unbatch, Window, require_regular
+from ortdata.data._transforms.join import Concatenate, Repeat
+from ortdata.data._transforms.map import Keys, Map, Supervised, WithIds
+from ortdata.data._transforms.reorder import BufferShuffle, FileShuffle, Shuffle, Slice
+from ortdata.data._transforms.slicing import select
+from ortdata.loader import OrtDataLoader, check_integer, check_seed
 
 
 class Dataset:

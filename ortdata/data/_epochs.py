@@ -6,10 +6,10 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
-from ortdata.data._delivery import Delivery
+from ortdata.data._prefetch.delivery import Delivery
+from ortdata.data._prefetch.workers import Workers
 from ortdata.data._stage import Stage
-from ortdata.data._workers import Workers
-from ortdata.loader._order import check_integer
+from ortdata.loader import check_integer
 
 STATE_VERSION = 1
 

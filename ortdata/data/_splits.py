@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ortdata.data._dataset import Dataset, stage_of
-from ortdata.data._join import Concatenate, Interleave
-from ortdata.data._slicing import select
 from ortdata.data._stage import Stage
-from ortdata.loader._order import check_integer
+from ortdata.data._transforms.join import Concatenate, Interleave
+from ortdata.data._transforms.slicing import select
+from ortdata.loader import check_integer
 
 
 class Splits(Mapping[str, Dataset]):

@@ -10,18 +10,14 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from ortdata import losses
+from ortdata._builder import Tensor, product
+from ortdata._exporter import Scoring, with_weights
+from ortdata._model import ModelSource
+from ortdata._step import PREDICTION, Field, LossSource, PenaltySource, prediction_graph
 from ortdata.estimators._base import Estimator, Weights
-from ortdata.estimators._export import Scoring
 from ortdata.estimators._inputs import CONVERSION, Samples
 from ortdata.estimators._tasks import Classifier, Regressor
-from ortdata.graph._exporter import with_weights
-from ortdata.graph._importer import ModelSource
-from ortdata.graph._sizes import product
-from ortdata.graph._tensor import Tensor
-from ortdata.optim._optimizers import Optimizer
-from ortdata.step._graphs import PREDICTION, prediction_graph
-from ortdata.step._objective import LossSource, PenaltySource
-from ortdata.step._signature import Field
+from ortdata.optim import Optimizer
 from ortdata.training import Trainer
 
 

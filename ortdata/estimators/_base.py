@@ -15,22 +15,13 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from ortdata._exporter import Scoring
 from ortdata._options import check_flag, check_number
+from ortdata._runtime import check_threads, default_threads, parse_device, require_device
 from ortdata.estimators._epochs import EpochRules
-from ortdata.estimators._export import Scoring
-from ortdata.estimators._inputs import (
-    CONVERSION,
-    Samples,
-    check_verbose,
-    is_plain,
-    samples_of,
-)
-from ortdata.loader import OrtDataLoader
-from ortdata.loader._ingest import check_sparse
-from ortdata.runtime._devices import parse_device, require_device
-from ortdata.runtime._threads import check_threads, default_threads
-from ortdata.training import Trainer
-from ortdata.training._loop import DivergenceError
+from ortdata.estimators._inputs import CONVERSION, Samples, check_verbose, is_plain, samples_of
+from ortdata.loader import OrtDataLoader, check_sparse
+from ortdata.training import DivergenceError, Trainer
 
 Weights = dict[str, np.ndarray]
 Order = Callable[[int], np.ndarray] | None

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortdata import losses
-from ortdata.graph._targets import Domain
-from ortdata.graph._tensor import Tensor
-from ortdata.optim import Adam
-from ortdata.optim._optimizers import Elementwise, Tensors, Update
+from ortdata._builder import Tensor
+from ortdata.losses import Domain
+from ortdata.optim import Adam, Elementwise, Tensors, Update
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortdata.loader._ingest import ingest
+from ortdata.loader import ingest
 
 # The graph casts these a batch at a time. scikit-learn turns any other type into the first.
 KEPT_TYPES = [np.dtype(code).type for code in "dfe?bBhHiIlL"]

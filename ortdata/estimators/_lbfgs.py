@@ -10,8 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from ortdata.estimators._base import Weights
 from ortdata.estimators._inputs import Samples
-from ortdata.training import Trainer
-from ortdata.training._loop import DivergenceError
+from ortdata.training import DivergenceError, Trainer
 
 
 class Search:

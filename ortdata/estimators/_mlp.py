@@ -8,17 +8,16 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import assert_all_finite
 
+from ortdata._exporter import Scoring
+from ortdata._model import Port
 from ortdata._options import check_flag, check_number
 from ortdata.estimators._base import Estimator, Order, Weights
-from ortdata.estimators._export import Scoring
 from ortdata.estimators._formulas import LOSS_AFTER, BatchL2, FixedEpsilonAdam, VelocitySGD
 from ortdata.estimators._inputs import Samples, check_choice
 from ortdata.estimators._lbfgs import Search
 from ortdata.estimators._network import ACTIVATIONS, SCORES, Entry, Network
 from ortdata.estimators._wide import NarrowedBatches, is_wide, narrowed
-from ortdata.graph._importer import Port
-from ortdata.optim import SGD
-from ortdata.optim._optimizers import Optimizer
+from ortdata.optim import SGD, Optimizer
 from ortdata.training import Trainer
 
 

@@ -11,12 +11,10 @@ import onnx
 from onnx import numpy_helper
 from scipy import sparse
 
+from ortdata._builder import Graph
+from ortdata._compiler import serialize
+from ortdata._runtime import Session, SessionCache, default_threads, require_device
 from ortdata.estimators._base import Weights
-from ortdata.graph._builder import Graph
-from ortdata.graph._serialize import serialize
-from ortdata.runtime._devices import require_device
-from ortdata.runtime._session import Session, SessionCache
-from ortdata.runtime._threads import default_threads
 
 ACTIVATIONS = {"identity": None, "logistic": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}
 SCORES = "scores"

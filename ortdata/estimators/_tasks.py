@@ -10,8 +10,8 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
+from ortdata._exporter import with_labels, with_prediction
 from ortdata.estimators._base import Estimator
-from ortdata.estimators._export import with_labels, with_prediction
 from ortdata.estimators._inputs import Samples
 
 _LINKS = {

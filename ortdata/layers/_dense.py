@@ -4,9 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from ortdata._builder import Tensor, product
 from ortdata._options import check_number
-from ortdata.graph._sizes import product
-from ortdata.graph._tensor import Tensor
 from ortdata.layers._layer import Layer, Parameters
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata.graph._builder import Graph
-from ortdata.graph._tensor import Tensor
+from ortdata._builder import Graph, Tensor
 
 
 @dataclass

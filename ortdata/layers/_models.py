@@ -7,14 +7,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ortdata._builder import Graph, Tensor
+from ortdata._compiler import serialize
+from ortdata._model import ModelSource, constant_node, replace_all
 from ortdata._options import check_number
-from ortdata.graph._builder import Graph
-from ortdata.graph._graft import Stump
-from ortdata.graph._importer import ModelSource
-from ortdata.graph._protos import constant_node, replace_all
-from ortdata.graph._serialize import serialize
-from ortdata.graph._tensor import Tensor
 from ortdata.layers._dense import Embedding
+from ortdata.layers._graft import Stump
 from ortdata.layers._layer import Layer, Parameters
 
 _OUTPUT = "output"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortdata._builder import Tensor
 from ortdata._options import check_number
-from ortdata.graph._tensor import Tensor
 from ortdata.layers._layer import Layer, Parameters
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from ortdata._builder import Tensor
 from ortdata._options import check_number
-from ortdata.graph._tensor import Tensor
 from ortdata.layers._layer import Layer, Parameters
 
 Lengths = int | Sequence[int]

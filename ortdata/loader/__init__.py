@@ -1,5 +1,9 @@
 """Batches of arrays, handed to ONNX Runtime with no copy."""
 
+from ortdata.loader._blocks import Block, HostStorage, row_bytes
+from ortdata.loader._device import DEVICE_BLOCK_BYTES
+from ortdata.loader._ingest import Rows, check_sparse, ingest, is_sparse
 from ortdata.loader._loader import OrtDataLoader
+from ortdata.loader._order import Batching, Run, check_integer, check_seed, permutation
 
 __all__ = ["OrtDataLoader"]

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from ortdata._runtime import PointerBinding, address_of
 from ortdata.loader._blocks import Block, row_bytes
 from ortdata.loader._ingest import Rows
-from ortdata.runtime._arrays import address_of
-from ortdata.runtime._keepalive import PointerBinding
 
 
 def batches(

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ortdata._runtime import Device, DeviceArray, gather
 from ortdata.loader._blocks import Block, HostStorage
 from ortdata.loader._ingest import is_sparse
 from ortdata.loader._order import Run
-from ortdata.runtime._arrays import DeviceArray
-from ortdata.runtime._devices import Device
-from ortdata.runtime._transfers import gather
 
 # Large enough to spread the cost of allocating a block and of launching its copy.
 DEVICE_BLOCK_BYTES = 16 * 1024 * 1024

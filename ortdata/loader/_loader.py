@@ -7,6 +7,13 @@ from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
+from ortdata._runtime import (
+    DeviceArray,
+    PointerBinding,
+    ortvalue_view,
+    require_device,
+    with_available_device,
+)
 from ortdata.loader._blocks import Block, HostStorage
 from ortdata.loader._delivery import batches, bound_batches, input_names
 from ortdata.loader._device import DeviceStorage
@@ -22,10 +29,6 @@ from ortdata.loader._order import (
 )
 from ortdata.loader._share import KeptFolder, TemporaryFolder
 from ortdata.loader._stored import Locate, dense_parts, restore_rows, store_rows
-from ortdata.runtime._arrays import DeviceArray
-from ortdata.runtime._devices import require_device, with_available_device
-from ortdata.runtime._keepalive import PointerBinding
-from ortdata.runtime._values import ortvalue_view
 
 T = TypeVar("T")
 

@@ -1,6 +1,18 @@
 """Optimizers, with PyTorch's formulas and defaults, and schedules for their learning rate."""
 
-from ortdata.optim._optimizers import SGD, Adagrad, Adam, AdamW, ClipByGlobalNorm, RMSprop
+from ortdata.optim._optimizers import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    ClipByGlobalNorm,
+    Elementwise,
+    Optimizer,
+    RMSprop,
+    Tensors,
+    Update,
+    check_optimizer,
+)
 from ortdata.optim._schedules import Constant, Cosine, InverseScaling, StepDecay, WarmUp
 
 __all__ = [

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import reduce
 
+from ortdata._builder import Tensor
 from ortdata._options import check_flag, check_number
-from ortdata.graph._tensor import Tensor
 from ortdata.optim._schedules import Schedule, as_schedule
 
 Tensors = dict[str, Tensor]

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortdata._builder import Graph, Tensor
 from ortdata._options import check_number
-from ortdata.graph._builder import Graph
-from ortdata.graph._tensor import Tensor
 
 
 @dataclass(frozen=True)

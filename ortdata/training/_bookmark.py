@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ortdata.training._feed import Feed
-from ortdata.training._ranks import Ranks, SharedError
+from ortdata._execution import Feed, Ranks, SharedError
 
 
 class Bookmark:

@@ -6,14 +6,11 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from ortdata._execution import NO_BATCHES, Feed, Ranks, SharedError, SplitStepper, Tally, evaluate
 from ortdata.callbacks import Callback, Checkpoint, Run
-from ortdata.training import _inference, _stored
 from ortdata.training._bookmark import Bookmark
-from ortdata.training._feed import NO_BATCHES, Feed
+from ortdata.training._checkpoints import plain_values
 from ortdata.training._history import History
-from ortdata.training._ranks import Ranks, SharedError
-from ortdata.training._split_stepper import SplitStepper
-from ortdata.training._tally import Tally
 
 if TYPE_CHECKING:
     from ortdata.training._trainer import Trainer
@@ -73,7 +70,7 @@ class Loop:
             for callback in begun:
                 callback.on_fit_end(run)
         trainer._position = self._plan.feed.position()
-        _stored.follow_leader(trainer)
+        plain_values.follow_leader(trainer)
         return run.history
 
     def progress(self) -> dict[str, Any]:
@@ -100,7 +97,7 @@ class Loop:
     def _take_place(self) -> None:
         """Stand where a saved fit or an earlier one stopped, and where rank 0 stands."""
         trainer, run = self._trainer, self._run
-        _stored.follow_leader(trainer)
+        plain_values.follow_leader(trainer)
         if not (trainer._progress and self._resume(trainer._progress)):
             self._bookmark.start(trainer._position)
         trainer._progress = None
@@ -172,7 +169,7 @@ class Loop:
         history["learning_rate"].append(self._first_rate)
         history["loss"].append(self._run._tally.mean)
         if self._validates:
-            loss = _inference.evaluate(self._trainer._programs, self._plan.validation, self._ranks)
+            loss = evaluate(self._trainer._programs, self._plan.validation, self._ranks)
             history["val_loss"].append(loss)
 
     def _train(self) -> None:

@@ -9,32 +9,41 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
+from ortdata._execution import (
+    CursorStepper,
+    Programs,
+    Ranks,
+    SharedError,
+    SplitStepper,
+    Stepper,
+    Tally,
+    batch_gradients,
+    check_ahead,
+    check_autodiff,
+    check_batched,
+    check_passes,
+    check_precision,
+    evaluate,
+    feed_of,
+    new_state,
+    predict,
+    scoring_feed,
+    whole,
+    with_available_autodiff,
+    with_precision,
+)
+from ortdata._exporter import for_inference
+from ortdata._importer import import_model
+from ortdata._model import ModelSource
 from ortdata._options import check_number
+from ortdata._runtime import check_threads, require_device, with_available_device
+from ortdata._step import Layout, LossSource, PenaltySource, Recipe, resolve, some_of
 from ortdata.callbacks import Callback, ProgressBar
-from ortdata.graph._exporter import for_inference
-from ortdata.graph._importer import ModelSource, import_model
-from ortdata.loader._ingest import ingest
-from ortdata.loader._order import check_seed
-from ortdata.optim import Adam
-from ortdata.optim._optimizers import Optimizer, check_optimizer
-from ortdata.runtime._devices import require_device, with_available_device
-from ortdata.runtime._threads import check_threads
-from ortdata.step._graphs import Recipe
-from ortdata.step._layout import Layout
-from ortdata.step._objective import LossSource, PenaltySource, resolve, some_of
-from ortdata.training import _checkpoint_file, _exported_step, _inference, _rerun, _stored
-from ortdata.training._cursor_stepper import CursorStepper
-from ortdata.training._device_state import new_state
-from ortdata.training._feed import Feed, check_batched, feed_of, whole
-from ortdata.training._foreign import check_autodiff, with_available_autodiff
+from ortdata.loader import check_seed, ingest
+from ortdata.optim import Adam, Optimizer, check_optimizer
+from ortdata.training._checkpoints import archive, exported_step, plain_values, rerun
 from ortdata.training._history import History
 from ortdata.training._loop import DivergenceError, Loop, Plan
-from ortdata.training._precision import check_precision, with_precision
-from ortdata.training._programs import Programs
-from ortdata.training._ranks import Ranks, SharedError
-from ortdata.training._split_stepper import SplitStepper
-from ortdata.training._stepper import Stepper
-from ortdata.training._tally import Tally
 
 
 class Trainer:
@@ -139,7 +148,7 @@ class Trainer:
             threads = threads or fair_share
             self._programs = Programs(recipe, self._state, device, threads, tf32)
             _check_same_on_all_ranks(recipe, self._ranks)
-            _stored.follow_leader(self)
+            plain_values.follow_leader(self)
 
     def fit(
         self,
@@ -182,10 +191,10 @@ class Trainer:
         with self._ranks.together("fit"):
             feed, listeners = feed_of(data), _listeners(callbacks, verbose)
             feed = self._stepper_for(accumulate).feeding(feed, verbose)
-            held_out = None if validation is None else _inference.scoring_feed(validation)
-            _check_passes(feed, held_out, epochs, steps_per_epoch)
+            held_out = None if validation is None else scoring_feed(validation)
+            check_passes(feed, held_out, epochs, steps_per_epoch)
             if held_out is not None:
-                _inference.check_ahead(self._programs, held_out)
+                check_ahead(self._programs, held_out)
             plan = Plan(feed, held_out, epochs, steps_per_epoch, accumulate)
             return Loop(self, plan, listeners).fit()
 
@@ -206,7 +215,7 @@ class Trainer:
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[float, dict[str, np.ndarray]]:
         """The loss and each trainable parameter's gradient, with penalties and before clipping."""
-        return _inference.gradients(self._programs, ingest(X, y, sample_weight))
+        return batch_gradients(self._programs, ingest(X, y, sample_weight))
 
     def evaluate(self, data: Any) -> float:
         """The mean loss in inference mode, without penalties.
@@ -215,14 +224,14 @@ class Trainer:
         A loader gives each row once, and is not advanced. Under MPI, a loader with a shard is
         scored by all the ranks together, and anything else by this rank alone.
         """
-        feed = _inference.scoring_feed(data)
+        feed = scoring_feed(data)
         ranks = Ranks() if feed.shard is None else self._ranks
         with ranks.together("evaluate"):
-            return _inference.evaluate(self._programs, feed, ranks)
+            return evaluate(self._programs, feed, ranks)
 
     def predict(self, X: Any) -> np.ndarray:
         """The output in inference mode, for arrays, a loader's rows as stored, or a Dataset."""
-        return _inference.predict(self._programs, X)
+        return predict(self._programs, X)
 
     def get_parameters(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, frozen ones too, by its initializer's name."""
@@ -257,14 +266,14 @@ class Trainer:
         A client feeds a batch and the state, and feeds the outputs back as the next state.
         """
         if self._ranks.is_leader:
-            _exported_step.write(folder, self._recipe, self._state)
+            exported_step.write(folder, self._recipe, self._state)
 
     def load_state(self, state: Mapping[str, Any] | str | os.PathLike[str]) -> None:
         """Go on from a state that the exported step has trained elsewhere.
 
         `state` is a safetensors file, the folder that holds it, or its arrays by name.
         """
-        _exported_step.load_state(state, self._recipe, self._state)
+        exported_step.load_state(state, self._recipe, self._state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically. Under MPI, only rank 0 does.
@@ -273,8 +282,8 @@ class Trainer:
         """
         if self._ranks.is_leader:
             progress = self._progress if self._loop is None else self._loop.progress()
-            fingerprint = _rerun.fingerprint(self._recipe.objective)
-            _checkpoint_file.write(path, _stored.capture(self, progress), fingerprint)
+            fingerprint = rerun.fingerprint(self._recipe.objective)
+            archive.write(path, plain_values.capture(self, progress), fingerprint)
             self._note_folder(path)
 
     @classmethod
@@ -303,11 +312,11 @@ class Trainer:
             In place of the saved one. A function is never saved, and must be given again.
         """
         ranks, given = Ranks(comm), {"device": device, "threads": threads, "loss": loss}
-        stored = ranks.read_on_leader("Trainer.load", lambda: _checkpoint_file.read(path))
+        stored = ranks.read_on_leader("Trainer.load", lambda: archive.read(path))
         check_threads(threads)
         if device is not None:
             require_device(device)
-        with _checkpoint_file.refusing(path):
+        with archive.refusing(path):
             settings = stored["settings"] | {k: v for k, v in given.items() if v is not None}
             if settings["loss"] is None:
                 raise ValueError("its loss is a function, so give that as Trainer.load(loss=...)")
@@ -369,19 +378,19 @@ class Trainer:
         self._folders.add(Path(checkpoint).parent.resolve())
 
     def _take_over(self, checkpoints: Sequence[Path], first_step: int) -> bool:
-        return _rerun.take_over(self, checkpoints, first_step)
+        return rerun.take_over(self, checkpoints, first_step)
 
     def _rebuild(self, stored: dict[str, Any], comm: Any) -> None:
         settings = with_available_device(stored["settings"], "This trainer")
         Trainer.__init__(self, stored["model"], comm=comm, **with_available_autodiff(settings))
-        _stored.restore(self, stored["state"], self._state.read())
+        plain_values.restore(self, stored["state"], self._state.read())
         self.history = History(stored["state"]["history"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return _stored.capture(self, self._progress)
+        return plain_values.capture(self, self._progress)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        _stored.check_version(stored["version"], "This pickled trainer")
+        plain_values.check_version(stored["version"], "This pickled trainer")
         self._rebuild(stored, None)
 
 
@@ -403,17 +412,6 @@ def _check_same_on_all_ranks(recipe: Recipe, ranks: Ranks) -> None:
     for rank, other in enumerate(others, 1):
         if differing := [name for name in own if other[name] != leader[name]]:
             raise SharedError(f"Rank {rank} gives Trainer another `{differing[0]}` than rank 0.")
-
-
-def _check_passes(feed: Feed, held_out: Feed | None, epochs: int, steps: int | None) -> None:
-    if feed.is_endless and steps is None:
-        raise ValueError("The data never ends, so fit needs `steps_per_epoch`.")
-    for name, each in (("data", None if steps else feed), ("validation", held_out)):
-        if epochs > 1 and each is not None and not each.can_repeat:
-            raise ValueError(
-                f"{name} is an iterator, which can be read only once, but epochs is {epochs}. "
-                "Give a list, a loader or a Dataset."
-            )
 
 
 def _like(original: np.ndarray, value: Any, name: str) -> np.ndarray:

@@ -10,7 +10,7 @@ from skl2onnx import to_onnx
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import r2_score
 
-from ortdata.data._tables import _csv
+from ortdata.data._tables import csv as _csv
 from tests.cli.tables import orders
 
 STORED = Path(__file__).parents[1] / "stored"

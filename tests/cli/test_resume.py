@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from ortdata import layers
-from ortdata.cli import _rows
+from ortdata.tabular import _rows
 from tests.cli.tables import orders
 
 ROOT = Path(__file__).parents[2]

@@ -14,7 +14,8 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import train_test_split
 
 from ortdata import layers
-from ortdata.cli import _rows, _training
+from ortdata.cli import _training
+from ortdata.tabular import _rows
 from tests.cli.tables import orders
 
 TRAIN = "train t.csv --out m.onnx --target "

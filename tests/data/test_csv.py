@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ortdata.data import read_csv
-from ortdata.data._tables import _csv
+from ortdata.data._tables import csv as _csv
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
 from ortdata import OrtMLPClassifier, OrtRegressor, layers
-from ortdata.runtime import _session
+from ortdata._runtime import session as _session
 
 warnings.simplefilter("ignore")
 X = np.random.RandomState(0).randn(40, 300)

@@ -16,8 +16,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ortdata import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor, optim
+from ortdata._runtime.session import Session
 from ortdata.estimators._epochs import EpochRules
-from ortdata.runtime._session import Session
 from tests.estimators.problems import (
     ROOT,
     TARGETS,

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from ortdata import Trainer
-from ortdata.training import _programs
+from ortdata._execution import programs as _programs
 from tests.exported.torch_minilm import MiniLM
 from tests.exported.torch_oracle import (
     EXPORTERS,

@@ -11,7 +11,7 @@ from tests.exported.torch_oracle import (
     export,
     with_distinct_weights,
 )
-from tests.graph.files import assert_trains
+from tests.importer.files import assert_trains
 
 
 class Shared(nn.Module):

@@ -12,7 +12,7 @@ from sklearn.preprocessing import MinMaxScaler, Normalizer, StandardScaler
 from sklearn.svm import LinearSVC
 
 from ortdata import OrtClassifier, Trainer, optim
-from tests.graph.files import assert_pickles, assert_trains, normal, operators, parse, run
+from tests.importer.files import assert_pickles, assert_trains, normal, operators, parse, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

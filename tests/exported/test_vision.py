@@ -13,7 +13,7 @@ from tests.exported.torch_oracle import (
     export,
     with_distinct_weights,
 )
-from tests.graph.files import run
+from tests.importer.files import run
 
 
 class Cnn(nn.Module):

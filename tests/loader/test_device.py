@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 from ortdata import OrtDataLoader
+from ortdata._runtime.arrays import DeviceArray
 from ortdata.loader import _device
-from ortdata.runtime._arrays import DeviceArray
 from tests.loader.probes import ITERATORS, MODES, epoch
 
 X = np.arange(400, dtype=np.float32).reshape(100, 4)

@@ -9,9 +9,11 @@ import pytest
 
 from benchmarks import cuda
 from ortdata import OrtClassifier, OrtDataLoader, OrtMLPClassifier, Trainer
-from ortdata.runtime import _cuda, _replay, _session
-from ortdata.runtime._devices import SIMULATED, Device
-from ortdata.runtime._flavour import capi, ort
+from ortdata._runtime import cuda as _cuda
+from ortdata._runtime import replay as _replay
+from ortdata._runtime import session as _session
+from ortdata._runtime.devices import SIMULATED, Device
+from ortdata._runtime.flavour import capi, ort
 from tests.loader.probes import echo_model, epoch, python
 from tests.models import assert_same_parameters, blobs, mlp
 
@@ -99,8 +101,8 @@ def test_a_fault_in_a_step_says_what_to_do_and_loses_nothing(said, kind, message
 FORKS = """
 import os
 from ortdata import OrtDataLoader
-from ortdata.runtime import _cuda
-from ortdata.runtime._devices import SIMULATED
+from ortdata._runtime import cuda as _cuda
+from ortdata._runtime.devices import SIMULATED
 
 loader = OrtDataLoader([1.0], device=SIMULATED)
 _cuda._started[0] = os.getpid()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ortdata import Trainer, optim
-from ortdata.runtime import _session
+from ortdata._runtime import session as _session
 from tests.models import linear
 
 pytestmark = pytest.mark.skipif(
@@ -32,7 +32,7 @@ def test_the_pool_is_told_to_flush_since_a_busy_machine_may_give_it_no_work():
 
 def test_the_first_session_of_a_process_leaves_its_arithmetic_alone():
     program = (
-        "import sys; from ortdata.runtime._session import Session\n"
+        "import sys; from ortdata._runtime import Session\n"
         "Session(sys.stdin.buffer.read(), threads=2)\n"
         "assert sys.float_info.min / 2 * 2 == sys.float_info.min"
     )

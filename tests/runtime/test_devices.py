@@ -1,8 +1,8 @@
 import pytest
 
 from ortdata import OrtDataLoader
-from ortdata.runtime._devices import CPU, Device, parse_device, require_device
-from ortdata.runtime._flavour import ort
+from ortdata._runtime.devices import CPU, Device, parse_device, require_device
+from ortdata._runtime.flavour import ort
 
 
 @pytest.mark.parametrize(

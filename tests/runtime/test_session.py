@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 
-from ortdata.runtime._devices import Device
-from ortdata.runtime._session import Session, SessionCache
+from ortdata._runtime.devices import Device
+from ortdata._runtime.session import Session, SessionCache
 from tests.loader.probes import echo_model, python
 from tests.models import parse
 
@@ -38,7 +38,7 @@ def test_the_cache_drops_the_least_recently_used():
 FORKS = """
 import gc, os, signal, sys
 import numpy as np
-from ortdata.runtime._session import Session, SessionCache
+from ortdata._runtime.session import Session, SessionCache
 
 cache = SessionCache(2)
 def session():

@@ -5,7 +5,7 @@ import joblib
 import pytest
 from joblib.externals.loky import get_reusable_executor
 
-from ortdata.runtime._threads import check_threads, default_threads
+from ortdata._runtime.threads import check_threads, default_threads
 from tests.loader.probes import hide_torch_from_workers
 
 

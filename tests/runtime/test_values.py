@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ortdata.runtime import _values
-from ortdata.runtime._values import ortvalue_view
+from ortdata._runtime import values as _values
+from ortdata._runtime.values import ortvalue_view
 from tests.loader.probes import Echo
 
 

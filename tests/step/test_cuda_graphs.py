@@ -10,10 +10,10 @@ from onnx import TensorProto, helper
 
 from ortdata import OrtDataLoader, Trainer, losses, optim
 from ortdata import layers as nn
-from ortdata.graph._capturable import make_capturable
-from ortdata.graph._serialize import serialize
-from ortdata.step._cursor import CursorGraph
-from ortdata.step._signature import TARGET, WEIGHT, Field
+from ortdata._compiler.capturable import make_capturable
+from ortdata._compiler.serializing import serialize
+from ortdata._step.cursor import CursorGraph
+from ortdata._step.signature import TARGET, WEIGHT, Field
 from tests.models import parse
 
 FLOATS = {TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortdata import Trainer, losses
-from ortdata.graph._serialize import serialize
-from ortdata.runtime import _session
-from ortdata.step._graphs import step_graph
-from ortdata.step._signature import TARGET, Field, Specialiser
+from ortdata._compiler.serializing import serialize
+from ortdata._runtime import session as _session
+from ortdata._step.graphs import step_graph
+from ortdata._step.signature import TARGET, Field, Specialiser
 from tests.models import blobs, mlp, parse
 
 FLOAT, INT = np.dtype(np.float32), np.dtype(np.int64)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ortdata import OrtDataLoader
-from ortdata.runtime._threads import default_threads
+from ortdata._runtime.threads import default_threads
 from tests.models import blobs
 from tests.training.fits import ROOT, noisy_trainer
 

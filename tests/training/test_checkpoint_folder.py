@@ -9,7 +9,7 @@ import pytest
 
 from ortdata import OrtDataLoader, Trainer, callbacks, layers, losses, optim
 from ortdata.callbacks import Checkpoint
-from ortdata.training import _rerun
+from ortdata.training._checkpoints import rerun as _rerun
 from tests.models import assert_same_parameters, linear, parse
 from tests.training.fits import KillAt, KilledError, X, shuffled, y
 

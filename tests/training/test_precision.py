@@ -9,12 +9,12 @@ from onnx.reference import ReferenceEvaluator
 
 from ortdata import OrtDataLoader, Trainer, optim
 from ortdata import layers as nn
-from ortdata.graph._serialize import serialize
-from ortdata.step import _scaling
-from ortdata.step._graphs import step_graph
-from ortdata.step._layout import next_name
-from ortdata.step._scalars import scalar_table
-from ortdata.step._signature import TARGET, Field
+from ortdata._compiler.serializing import serialize
+from ortdata._step import scaling as _scaling
+from ortdata._step.graphs import step_graph
+from ortdata._step.layout import next_name
+from ortdata._step.scalars import scalar_table
+from ortdata._step.signature import TARGET, Field
 from tests.models import assert_same_parameters, blobs, linear, mlp, parse
 
 X, y = blobs()

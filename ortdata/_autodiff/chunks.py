@@ -1,0 +1,51 @@
+"""Runs a model whose batch size is fixed on any number of rows, where no gradient is needed."""
+
+from collections.abc import Mapping, Sequence
+
+from ortdata._autodiff.rules import Mode
+from ortdata._autodiff.tracing import trace
+from ortdata._builder import Dim, ShapeError, Tensor, scan
+from ortdata._model import Model
+
+
+def trace_rows(model: Model, output: str, given: Mapping[str, Tensor], mode: Mode) -> Tensor:
+    """Like `trace`, for a batch that may not have the size that the model fixes."""
+    size, names = model.fixed_rows, [name for name in model.inputs if name in given]
+    rows = given[names[0]].shape[0] if size and names else size
+    if size is None or rows is None or rows == size:
+        return trace(model, [output], given, mode)[0]
+    if mode.training:
+        raise _wrong_size(rows, size)
+    ends_in_exp = False
+
+    def run(_: object, parts: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        nonlocal ends_in_exp
+        (y,) = trace(model, [output], {**given, **dict(zip(names, parts, strict=True))}, mode)
+        if y.shape[:1] != (size,):
+            raise _wrong_size(rows, size)
+        # A loss looks for this link, and cannot see into the loop.
+        moved = y.made_by("Reshape")
+        link = (moved.inputs[0] if moved else y).made_by("Exp")
+        ends_in_exp = link is not None
+        return [], [link.inputs[0].reshape(y.shape) if link else y]
+
+    (stacked,) = scan(run, [], [_in_chunks(given[name], size) for name in names])[1]
+    joined = stacked.reshape([stacked.shape[0] * size, *stacked.shape[2:]]).slice(0, 0, rows)
+    joined = joined.assuming([rows, *stacked.shape[2:]])
+    return joined.exp() if ends_in_exp else joined
+
+
+def _in_chunks(x: Tensor, size: int) -> Tensor:
+    """The last chunk is filled up with rows from the start."""
+    rows, graph = x.shape[0], x.graph
+    chunks = (rows + (size - 1)) // size
+    filled = x.op("Gather", graph.arange(chunks * size).op("Mod", rows))
+    return filled.reshape([chunks, size, *x.shape[1:]])
+
+
+def _wrong_size(rows: Dim, size: int) -> ShapeError:
+    return ShapeError(
+        f"A batch has {rows} rows, but the model fixes its batch size at {size} in a way that "
+        f"cannot be loosened. Give the loader batch_size={size} and last_batch='drop' or "
+        "'overlap', or export the model with a dynamic batch axis."
+    )

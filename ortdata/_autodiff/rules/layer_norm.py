@@ -1,0 +1,72 @@
+"""Normalisation of each row by its own statistics."""
+
+from ortdata._autodiff.rules.reductions import one_for_zero
+from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
+from ortdata._builder import Node, Tensor, product
+
+
+def standardised(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> Tensor:
+    """x with a mean square of one, and a mean of zero if centred, over the axes from `axis` on."""
+    axes = range(axis % x.rank, x.rank)
+    centred = x - x.mean(axes, keepdims=True) if centre else x
+    inverse = _inverse_deviation(centred, axes, epsilon)
+    unit = centred * inverse
+
+    def gradient(node: Node, grad: Tensor) -> Gradients:
+        along = _mean_product(grad, node.output, axes)
+        taken = _by_row(unit, along, grad.mean(axes, keepdims=True)) if centre else unit * along
+        return ((grad - taken) * inverse,)
+
+    return x.graph.alias(unit, [x], gradient)
+
+
+def _mean_product(grad: Tensor, unit: Tensor, axes: range) -> Tensor:
+    """Where a scale follows, this reuses the product that the scale's own gradient sums."""
+    scaling, width = grad.made_by("Mul"), unit.shape[-1]
+    if len(axes) > 1 or not scaling or [x.shape for x in scaling.inputs] != [unit.shape, (width,)]:
+        return (grad * unit).mean(axes, keepdims=True)
+    upstream, scale = scaling.inputs
+    products = (upstream * unit).reshape([product(unit.shape[:-1]), width])
+    means = (scale / width).unsqueeze(0).op("Gemm", products, transB=1)
+    return means.reshape([*unit.shape[:-1], 1])
+
+
+def _by_row(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`x * scale + shift` in one pass, with each row as a channel."""
+    rows = scale.size
+    zeros, ones = (x.graph.full([rows], value, x.dtype) for value in (0, 1))
+    width = product([dim for dim, kept in zip(x.shape, scale.shape, strict=True) if kept == 1])
+    flat = x.reshape([1, rows, width])
+    inputs = [flat, scale.reshape([rows]), shift.reshape([rows]), zeros, ones]
+    (result,) = x.graph.add_node("BatchNormalization", inputs, {"epsilon": 0.0}, [flat.shape])
+    return result.reshape(x.shape)
+
+
+def _inverse_deviation(centred: Tensor, axes: range, epsilon: float) -> Tensor:
+    # Twice as fast as ReduceSumSquare, whose kernel is not vectorised.
+    return 1 / ((centred * centred).mean(axes, keepdims=True) + epsilon).sqrt()
+
+
+@lowering("LayerNormalization")
+def _layer_normalization(call: Call) -> list[Tensor]:
+    x, scale, bias = call.inputs[0], call.inputs[1], call.input(2)
+    axes = range(call["axis"] % x.rank, x.rank)
+    y = standardised(x, call["axis"], call["epsilon"]) * scale
+    mean = x.mean(axes, keepdims=True)
+    statistics = mean, _inverse_deviation(x - mean, axes, call["epsilon"])
+    return [y if bias is None else y + bias, *(each.cast("float32") for each in statistics)]
+
+
+@lowering("RMSNormalization")
+def _rms_normalization(call: Call) -> list[Tensor]:
+    x, scale = call.inputs
+    return [standardised(x, call["axis"], call["epsilon"], centre=False).cast(scale.dtype) * scale]
+
+
+@rule("LpNormalization")
+def _lp_normalization(node: Node, grad: Tensor) -> Gradients:
+    x, y, axis = node.inputs[0], node.output, node["axis"]
+    norm = x.reduce(f"ReduceL{node['p']}", axis, keepdims=True)
+    outward = y if node["p"] == 2 else x.op("Sign")
+    across = grad - outward * (grad * y).sum(axis, keepdims=True)
+    return (across * ((norm > 0).cast(x.dtype) / one_for_zero(norm)),)

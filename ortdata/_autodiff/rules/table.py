@@ -1,0 +1,93 @@
+"""The two tables that make an operator trainable.
+
+A *rule* gives the gradients of a node's inputs from those of its outputs. A *lowering* rewrites
+a node of the user's model, as it is traced, in operators that have rules.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from ortdata._builder import Graph, Precision, Tensor
+
+Gradients = Sequence[Tensor | None]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    # (node, a gradient or None for each output) -> a gradient or None for each leading input
+    function: Callable[..., Gradients]
+    # The gradients may have the broadcast shape of the inputs; the engine sums them back.
+    broadcasts: bool = False
+
+
+@dataclass
+class Mode:
+    """What a trace is for, and what it leaves besides its outputs."""
+
+    training: bool = False
+    seed: int = 0
+    # A float64 scalar that differs from one batch to the next. Random masks derive from it.
+    draw: Tensor | None = None
+    precision: Precision | None = None
+    # The next value of each running statistic, by its initializer's name.
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node of the user's model, with tensors for inputs. `index` is its place in the model."""
+
+    graph: Graph
+    mode: Mode
+    index: int
+    op: str
+    inputs: list[Any]
+    input_names: Sequence[str]
+    # With the standard's defaults filled in.
+    attributes: dict[str, Any]
+    n_outputs: int
+
+    def input(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes.get(attribute)
+
+
+# A lowering gives the node's outputs, or None to keep the node.
+Lowering = Callable[[Call], Sequence[Tensor | None] | None]
+
+RULES: dict[str, Rule] = {}
+LOWERINGS: dict[tuple[str, str], Lowering] = {}
+
+
+def rule(*ops: str, broadcasts: bool = False) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        RULES.update(dict.fromkeys(ops, Rule(function, broadcasts)))
+        return function
+
+    return register
+
+
+def lowering(*ops: str, domain: str = "") -> Callable[[F], F]:
+    def register(function: F) -> F:
+        LOWERINGS.update({(domain, op): function for op in ops})
+        return function
+
+    return register
+
+
+class UnsupportedOperatorError(NotImplementedError, ValueError):
+    """The model cannot be differentiated as it is."""
+
+    @classmethod
+    def listing(cls, nodes: Iterable[str]) -> Self:
+        counted = [f"{name} ({n} times)" if n > 1 else name for name, n in Counter(nodes).items()]
+        return cls(
+            "These nodes lie between a trainable parameter and the loss, and have no gradient "
+            f"rule: {', '.join(counted)}. Replace them, or use `trainable` to train only the "
+            "parameters that come after them."
+        )

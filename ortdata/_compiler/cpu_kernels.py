@@ -1,0 +1,75 @@
+"""Swaps nodes of a finished graph for ones that the runtime's CPU provider runs faster.
+
+Its element-wise kernels are built for the oldest processors, and Gemm for the one at hand. So
+Gemm also wins at plain sums. On CUDA it does not, and would round its inputs to TF32.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from ortdata._builder import Node, ReadOnce, Tensor, is_static, reads, rewritten
+
+# Up to here a node's fixed cost outweighs the memory that it moves.
+_SMALL = 16_384
+
+
+def tuned_for_cpu(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> list[Node]:
+    return rewritten(nodes, outputs, _swapped)
+
+
+def _swapped(node: Node, read_once: ReadOnce) -> Node | None:
+    swap, shape = _SWAPS.get(node.op), node.output.known_shape
+    if swap and node.output.dtype == np.float32 and shape is not None and is_static(shape):
+        return swap(node, read_once)
+    return None
+
+
+def _scaled_sum(node: Node, read_once: ReadOnce) -> Node | None:
+    """`y + x * scale` on row vectors, which is most of an optimizer, as one product."""
+    shape, (a, b) = node.output.shape, reads(node)
+    if len(shape) != 2 or shape[0] != 1 or not a.known_shape == b.known_shape == shape:
+        return None
+    for y, scaled in [(a, b), (b, a)][: 1 if node.op == "Sub" else 2]:
+        x, scale = reads(product) if (product := read_once(scaled, "Mul")) else (None, None)
+        if scale is not None and scale.known_shape == ():
+            # The sign is not an `alpha`, since only an alpha of 1 gets the kernel for one row.
+            factor = _as_matrix(scale, -1 if node.op == "Sub" else 1)
+            return replace(node, op="Gemm", inputs=[factor, x, y])
+    return None
+
+
+def _as_matrix(scalar: Tensor, sign: int) -> Tensor:
+    if scalar.is_constant:
+        return (scalar * sign).reshape([1, 1])
+    signs = scalar.graph.constant([[sign]], scalar.dtype)
+    return scalar.graph.add_node("Mul", [scalar, signs], {})[0]
+
+
+def _step_function(node: Node, read_once: ReadOnce) -> Node | None:
+    """`x > 0` as floats in one node. The slope is so steep that only a denormal lies on it."""
+    comparison = read_once(reads(node)[0], "Greater")
+    if comparison is None or cast(int, node.output.size) > _SMALL:
+        return None
+    x, bound = reads(comparison)
+    if bound.scalar != 0 or x.dtype != np.float32 or x.known_shape != node.output.shape:
+        return None
+    return replace(node, op="HardSigmoid", inputs=[x], attributes={"alpha": 2.0**127, "beta": 0.0})
+
+
+def _without_reshaped_bias(node: Node, read_once: ReadOnce) -> Node | None:
+    """Gemm broadcasts a row as well as a vector."""
+    reshape = read_once(reads(node)[2], "Reshape") if len(node.inputs) == 3 else None
+    if reshape and reshape.inputs[0].known_shape == (1, *reshape.output.shape):
+        return replace(node, inputs=[*node.inputs[:2], reshape.inputs[0]])
+    return None
+
+
+_SWAPS: dict[str, Callable[[Node, ReadOnce], Node | None]] = {
+    "Add": _scaled_sum,
+    "Cast": _step_function,
+    "Gemm": _without_reshaped_bias,
+    "Sub": _scaled_sum,
+}

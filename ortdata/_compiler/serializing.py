@@ -1,0 +1,155 @@
+"""Writes the part of a graph that some outputs need as an ONNX model."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from math import inf
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ortdata._builder import (
+    IR_VERSION,
+    OPSET,
+    Body,
+    ForeignBody,
+    Node,
+    Size,
+    Tensor,
+    computing,
+    reads,
+    unaliased,
+    write_attribute,
+)
+from ortdata._compiler.cpu_kernels import tuned_for_cpu
+from ortdata._compiler.fuse import fuse_gemms
+from ortdata._compiler.views import View, viewed_inputs, viewed_outputs
+
+
+@dataclass(frozen=True)
+class Serialized:
+    model: onnx.ModelProto
+    # Large constants, which are inputs of the model so that every session shares one copy.
+    constants: dict[str, np.ndarray]
+    # Further inputs and outputs, each to be bound to a part of another's array.
+    views: dict[str, View]
+    # The elements of the largest tensor, which is infinite if a length is open.
+    largest: float
+
+
+def serialize(
+    outputs: Mapping[str, Tensor],
+    *,
+    keep_inputs: Sequence[Tensor] = (),
+    embed_up_to: float = inf,
+    for_cpu: bool = False,
+    viewable: Collection[str] = (),
+) -> Serialized:
+    """Unused inputs are left out, unless kept. Constants over `embed_up_to` bytes become inputs.
+
+    `viewable` names the inputs and outputs that the caller can bind a part at a time.
+    """
+    outputs, views = viewed_outputs(outputs, viewable)
+    tensors = list(outputs.values())
+    graph = tensors[0].graph
+    nodes = fuse_gemms(computing(tensors), tensors)
+    nodes = tuned_for_cpu(nodes, tensors) if for_cpu else nodes
+    nodes, parts = viewed_inputs(nodes, graph.inputs, viewable)
+    used = dict.fromkeys([*map(unaliased, tensors), *(x for node in nodes for x in reads(node))])
+    constants = {x: x.value for x in used if x.node is None and x.value is not None}
+    large = {x: value for x, value in constants.items() if value.nbytes > embed_up_to}
+    inputs = [x for x in (*graph.inputs, *parts) if x in used or x in keep_inputs]
+    views |= {x.name: view for x, view in parts.items() if x in used}
+    proto = _Writer().graph([*inputs, *large], nodes, outputs)
+    proto.initializer.extend(
+        numpy_helper.from_array(value, x.name) for x, value in constants.items() if x not in large
+    )
+    opsets = {"": OPSET} | {n.domain: graph.opsets.get(n.domain, 1) for n in nodes if n.domain}
+    model = helper.make_model(
+        proto,
+        producer_name="ortdata",
+        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
+    )
+    arrays = {x.name: np.ascontiguousarray(value) for x, value in large.items()}
+    return Serialized(model, arrays, views, max(map(_elements, used)))
+
+
+def _elements(tensor: Tensor) -> float:
+    return size if tensor.known_shape is not None and isinstance(size := tensor.size, int) else inf
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._renamed: dict[Tensor, str] = {}
+        self._lengths: dict[Size, str] = {}
+        self._serial = count()
+
+    def graph(
+        self, inputs: Sequence[Tensor], nodes: list[Node], outputs: Mapping[str, Tensor]
+    ) -> onnx.GraphProto:
+        # A node writes straight to an output. Only what no node of this graph makes is copied.
+        unclaimed = {x for node in nodes for x in node.outputs}
+        copies = {}
+        for name, tensor in outputs.items():
+            if (tensor := unaliased(tensor)) in unclaimed:
+                unclaimed.remove(tensor)
+                self._renamed[tensor] = name
+            else:
+                copies[name] = tensor
+        return helper.make_graph(
+            [*map(self._node, nodes), *(self._copy(x, name) for name, x in copies.items())],
+            "ortdata",
+            [self._port(self._name(x), x) for x in inputs],
+            [self._port(name, x) for name, x in outputs.items()],
+        )
+
+    def _name(self, tensor: Tensor | None) -> str:
+        return "" if tensor is None else self._renamed.get(unaliased(tensor), tensor.name)
+
+    def _label(self, op: str) -> str:
+        # onnxruntime 1.19 needs every node to have a name of its own.
+        return f"{op}:{next(self._serial)}"
+
+    def _copy(self, tensor: Tensor, name: str) -> onnx.NodeProto:
+        return helper.make_node("Identity", [self._name(tensor)], [name], self._label("Identity"))
+
+    def _node(self, node: Node) -> onnx.NodeProto:
+        inputs, outputs = map(self._name, node.inputs), map(self._name, node.outputs)
+        proto = onnx.NodeProto(
+            op_type=node.op,
+            domain=node.domain,
+            name=self._label(node.op),
+            input=inputs,
+            output=outputs,
+        )
+        proto.attribute.extend(
+            write_attribute(node.op, node.domain, name, self._attribute(value))
+            for name, value in node.attributes.items()
+        )
+        return proto
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, Body):
+            outputs = {self._label("ortdata:result"): x for x in value.outputs}
+            return self.graph(value.inputs, fuse_gemms(value.nodes, value.outputs), outputs)
+        if isinstance(value, ForeignBody):
+            proto = onnx.GraphProto()
+            proto.node.extend(
+                self._copy(x, name) for name, x in value.captures.items() if self._name(x) != name
+            )
+            proto.MergeFrom(value.proto)
+            return proto
+        return value
+
+    def _port(self, name: str, tensor: Tensor) -> onnx.ValueInfoProto:
+        dims = None
+        if tensor.known_shape is not None:
+            dims = [self._length(dim) if isinstance(dim, Size) else dim for dim in tensor.shape]
+        element = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+        return helper.make_tensor_value_info(name, element, dims)
+
+    def _length(self, size: Size) -> str:
+        return self._lengths.setdefault(size, f"n{len(self._lengths)}")

@@ -1,0 +1,271 @@
+"""Turns any data that `fit` accepts into blocks of batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ortdata.data import Dataset
+from ortdata.loader import Block, HostStorage, OrtDataLoader, Rows, Run, ingest
+
+NO_BATCHES = (
+    "The data gave no batches. An iterator can be read only once: for more epochs, give a list, a "
+    "loader or a Dataset."
+)
+
+
+class Batches(NamedTuple):
+    block: Block
+    # The data that the block comes from, which says what its arrays are.
+    source: Rows
+    # Data whose values must be checked before this block runs. All that is known ahead comes
+    # with the first block, so that a bad row is found before any weight changes.
+    unchecked: Sequence[Rows] = ()
+
+
+def whole(rows: Rows) -> Batches:
+    """The rows as one batch."""
+    (block,) = HostStorage(rows.arrays).blocks([Run(range(1), len(rows))], None)
+    return Batches(block, rows, [rows])
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "shape") or isinstance(value, Mapping)
+
+
+class Feed:
+    """Passes over some data. A pass may span several epochs of `steps_per_epoch` steps."""
+
+    # How many batches a pass has, if that is known.
+    length: int | None = None
+    can_repeat = True
+    is_endless = False
+    shard: tuple[int, int] | None = None
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._pass: Iterator[Batches] | None = None
+
+    def position(self) -> Any:
+        """Where the data stands, as JSON."""
+        return self._data.state_dict()
+
+    def seek(self, position: Any) -> None:
+        """Start the next pass there. A position in other data raises ValueError."""
+        self._data.load_state_dict(position)
+
+    def follow(self, position: Any) -> None:
+        """Take another rank's seeds and place. The next pass starts as it would have."""
+
+    @property
+    def is_between_passes(self) -> bool:
+        raise NotImplementedError
+
+    def skip(self, count: int, spans_passes: bool) -> None:
+        """Read past so many batches, or else to the end of the pass."""
+        left = count
+        for batches in self.epoch(count if spans_passes else None, lambda: left):
+            if not (left := left - len(batches.block.starts)):
+                return
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        """Make the pass under way an empty one."""
+        self._pass = iter(())
+
+    def epoch(self, count: int | None, at_most: Callable[[], int]) -> Iterator[Batches]:
+        """One pass, or else `count` batches, in blocks of `at_most()` batches or fewer."""
+        left = count
+        while left != 0:
+            is_new = self._pass is None
+            batches = self._take(at_most() if left is None else min(at_most(), left))
+            if batches is not None:
+                left = None if left is None else left - len(batches.block.starts)
+                yield batches
+            elif left is None:
+                return
+            elif is_new:
+                raise ValueError(NO_BATCHES)
+
+    def plain(self) -> Iterator[Batches]:
+        """Every batch once, without advancing the data."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._pass = None
+
+    def _take(self, at_most: int) -> Batches | None:
+        raise NotImplementedError
+
+
+class LoaderFeed(Feed):
+    def __init__(self, loader: OrtDataLoader) -> None:
+        super().__init__(loader)
+        self._loader = loader
+        self._unchecked = [loader._rows]
+        self.shard = loader._shard
+        self._rest: Batches | None = None
+        self._epoch = self._done = 0
+
+    @property
+    def length(self) -> int:  # type: ignore[override]
+        return self._loader.n_batches
+
+    @property
+    def is_between_passes(self) -> bool:
+        return self._loader._batches_done == 0
+
+    def follow(self, position: Any) -> None:
+        resumes = self._loader._resumes
+        self.seek(position)
+        self._loader._resumes = resumes
+
+    def plain(self) -> Iterator[Batches]:
+        return self._wrap(self._loader._plain_blocks())
+
+    def _blocks(self, epoch: int, first_batch: int) -> Iterator[Block]:
+        return self._loader._blocks(epoch, first_batch)
+
+    def _wrap(self, blocks: Iterable[Block]) -> Iterator[Batches]:
+        for block in blocks:
+            yield Batches(block, self._loader._rows, self._unchecked)
+            if block.rows:
+                self._unchecked = []
+
+    def _take(self, at_most: int) -> Batches | None:
+        if self._pass is None:
+            self._epoch, self._done = self._loader._start_pass()
+            self._pass = self._wrap(self._blocks(self._epoch, self._done))
+        batches, self._rest = self._rest or next(self._pass, None), None
+        if batches is None:
+            self._pass = None
+            return None
+        arrays, starts, rows = batches.block
+        if len(starts) > at_most:
+            self._rest = Batches(Block(arrays, starts[at_most:], rows), batches.source)
+            batches = batches._replace(block=Block(arrays, starts[:at_most], rows))
+        self._done += len(batches.block.starts)
+        self._loader._reach(self._epoch, self._done)
+        return batches
+
+
+class StreamFeed(Feed):
+    """Any iterable, whose batches are checked as they come. Its position is a count of them."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self.can_repeat = not isinstance(data, Iterator)
+        self.length = len(data) if hasattr(data, "__len__") and not self.is_endless else None
+        self._taken = 0
+
+    def plain(self) -> Iterator[Batches]:
+        return self._wrap(self._data)
+
+    def position(self) -> Any:
+        return {"taken": self._taken, "length": self.length}
+
+    @property
+    def is_between_passes(self) -> bool:
+        return self._taken == 0
+
+    def seek(self, position: Any) -> None:
+        if "taken" not in position:
+            raise ValueError("The position is a loader's or a Dataset's, but this data is neither.")
+        if position["length"] != self.length:
+            raise ValueError(f"It had {position['length']} batches, but this has {self.length}.")
+        self._taken = position["taken"]
+        self._pass = self._wrap(islice(self._data, self._taken, None)) if self._taken else None
+
+    def _wrap(self, batches: Iterable[Any]) -> Iterator[Batches]:
+        return (whole(_ingest_batch(batch)) for batch in batches)
+
+    def _take(self, at_most: int) -> Batches | None:
+        self._pass = self._pass or self._wrap(self._data)
+        batches = next(self._pass, None)
+        self._taken += 1
+        if batches is None:
+            self._pass, self._taken = None, 0
+        return batches
+
+
+class DatasetFeed(StreamFeed):
+    position, seek = Feed.position, Feed.seek
+
+    def __init__(self, dataset: Dataset) -> None:
+        if not dataset._is_batched:
+            raise ValueError(
+                "The Dataset gives single rows, but must give batches: add `.batch(n)`."
+            )
+        self.is_endless = dataset._is_endless
+        super().__init__(dataset)
+
+    @property
+    def is_between_passes(self) -> bool:
+        return self._data._epochs.position == 0
+
+    def follow(self, position: Any) -> None:
+        resumes = self._data._epochs.resumes
+        self.seek(position)
+        self._data._epochs.resumes = resumes
+
+    def plain(self) -> Iterator[Batches]:
+        return self._wrap(self._data._peek())
+
+
+class ListFeed(StreamFeed):
+    """Batches that are all at hand, and so are checked ahead."""
+
+    def __init__(self, data: Sequence[Any]) -> None:
+        super().__init__([_ingest_batch(batch) for batch in data])
+        self._unchecked = self._data
+
+    def _wrap(self, batches: Iterable[Rows]) -> Iterator[Batches]:
+        for rows in batches:
+            yield whole(rows)._replace(unchecked=self._unchecked)
+            if len(rows):
+                self._unchecked = []
+
+
+def feed_of(data: Any) -> Feed:
+    check_batched(data)
+    if isinstance(data, OrtDataLoader):
+        return LoaderFeed(data)
+    if isinstance(data, Dataset):
+        return DatasetFeed(data)
+    return ListFeed(data) if isinstance(data, list | tuple) else StreamFeed(data)
+
+
+def check_batched(data: Any) -> None:
+    is_pair = isinstance(data, tuple) and len(data) > 1 and hasattr(data[0], "shape")
+    if is_pair or is_array(data) or isinstance(data, str | bytes) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"data is of type {type(data).__name__}, but must be an OrtDataLoader, a batched "
+            "Dataset or an iterable of batches. For arrays, give OrtDataLoader(X, y)."
+        )
+
+
+def _ingest_batch(batch: Any) -> Rows:
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    if not 1 <= len(parts) <= 3:
+        raise ValueError(
+            f"A batch has {len(parts)} parts, but must be X, (X, y) or (X, y, sample_weight)."
+        )
+    X, y, weight = (*parts, None, None)[:3]
+    return ingest(_on_host(X), _on_host(y), _on_host(weight))
+
+
+def _on_host(value: Any) -> Any:
+    """An OrtValue as an array."""
+    if isinstance(value, Mapping):
+        return {key: _on_host(item) for key, item in value.items()}
+    return value.numpy() if hasattr(value, "is_tensor") else value
+
+
+def check_passes(feed: Feed, held_out: Feed | None, epochs: int, steps: int | None) -> None:
+    if feed.is_endless and steps is None:
+        raise ValueError("The data never ends, so fit needs `steps_per_epoch`.")
+    for name, each in (("data", None if steps else feed), ("validation", held_out)):
+        if epochs > 1 and each is not None and not each.can_repeat:
+            raise ValueError(
+                f"{name} is an iterator, which can be read only once, but epochs is {epochs}. "
+                "Give a list, a loader or a Dataset."
+            )

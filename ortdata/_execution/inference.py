@@ -1,0 +1,100 @@
+"""Runs that leave the state as it is."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ortdata._execution.feed import Batches, Feed, feed_of, is_array, whole
+from ortdata._execution.programs import Programs
+from ortdata._execution.ranks import Ranks
+from ortdata._execution.tally import Tally, weighed
+from ortdata._step import DRAW, gradient_graph, loss_graph, prediction_graph
+from ortdata.data import Dataset
+from ortdata.loader import Batching, HostStorage, OrtDataLoader, Rows, ingest, row_bytes
+
+# Arrays are scored a part at a time, which bounds the memory that activations take.
+_PART_BYTES = 256 * 1024
+_PART_ROWS = (16, 1024)
+
+
+class _PartsFeed(Feed):
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows)
+        if len(rows) == 0:
+            raise ValueError("X has no rows, but at least one is needed.")
+        self._rows = rows
+
+    def plain(self) -> Iterator[Batches]:
+        rows = self._rows
+        fitting = _PART_BYTES // max(1, sum(map(row_bytes, rows.arrays)))
+        runs = Batching(int(np.clip(fitting, *_PART_ROWS)), "short", None).runs(len(rows))
+        for index, block in enumerate(HostStorage(rows.arrays).blocks(runs, None)):
+            yield Batches(block, rows, [] if index else [rows])
+
+
+def scoring_feed(data: Any) -> Feed:
+    """Anything that `fit` takes, or arrays as ``(X, y)`` or ``(X, y, sample_weight)``."""
+    if isinstance(data, tuple) and len(data) in (2, 3) and is_array(data[0]):
+        return _PartsFeed(ingest(*(*data, None)[:3]))
+    feed = feed_of(data)
+    if feed.is_endless:
+        raise ValueError("The data to evaluate never ends. Cut it with `.take(n)`.")
+    return feed
+
+
+def check_ahead(programs: Programs, feed: Feed) -> None:
+    """Find a fault in validation data now, and not after an epoch has changed the weights."""
+    if feed.can_repeat:
+        first = next((batches for batches in feed.plain() if batches.block.rows), None)
+        if first is not None:
+            programs.prepare(loss_graph, first)
+
+
+def evaluate(programs: Programs, feed: Feed | None, ranks: Ranks) -> float:
+    """The mean loss over what all the ranks hold."""
+    tallies = ranks.gather(Tally() if feed is None else _tally(programs, feed))
+    return Tally(sum(t.total for t in tallies), sum(t.weight for t in tallies)).mean
+
+
+def _tally(programs: Programs, feed: Feed) -> Tally:
+    tally, is_empty = Tally(), True
+    for batches in feed.plain():
+        is_empty = False
+        if batches.block.rows:
+            program = programs.prepare(loss_graph, batches)
+            batches, weights = weighed(batches)
+            losses = [loss.item() for (loss,) in program.each(batches)]
+            tally.add(losses, weights, batches.block.rows)
+    if is_empty:
+        raise ValueError("The data to evaluate gave no batches.")
+    return tally
+
+
+def predict(programs: Programs, X: Any) -> np.ndarray:
+    is_batched = isinstance(X, OrtDataLoader | Dataset)
+    feed = scoring_feed(X) if is_batched else _PartsFeed(ingest(X))
+    parts = [
+        output
+        for batches in feed.plain()
+        if batches.block.rows
+        for (output,) in programs.prepare(prediction_graph, batches).each(batches)
+    ]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def batch_gradients(programs: Programs, rows: Rows) -> tuple[float, dict[str, np.ndarray]]:
+    groups = programs.recipe.layout.trained
+    loss, grads = 0.0, [np.zeros(group.shape, group.dtype) for group in groups]
+    if len(rows):
+        batches = whole(rows)
+        program = programs.prepare(gradient_graph, batches)
+        program.share({DRAW: np.array(programs.state.steps, np.float64)})
+        for value, *found in program.each(weighed(batches)[0]):
+            loss, grads = value.item(), found
+    named = {
+        n: x
+        for group, grad in zip(groups, grads, strict=True)
+        for n, x in group.views(grad).items()
+    }
+    return loss, {name: named[name] for name in programs.recipe.objective.trainable}

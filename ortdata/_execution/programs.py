@@ -1,0 +1,264 @@
+"""Graphs, loaded and bound to the state, for the batch shapes that they meet."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from threading import RLock
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ortdata._builder import ShapeError
+from ortdata._compiler import Serialized, serialize, tiled
+from ortdata._execution.checks import Checker
+from ortdata._execution.feed import Batches
+from ortdata._execution.gradient_check import check_gradient
+from ortdata._execution.state import State
+from ortdata._execution.tally import weighed
+from ortdata._runtime import (
+    RUNTIME_ERRORS,
+    Binding,
+    Device,
+    DeviceArray,
+    DeviceBinding,
+    DeviceError,
+    Session,
+    SessionCache,
+    default_threads,
+    flushing_denormals,
+)
+from ortdata._step import (
+    Built,
+    Field,
+    Recipe,
+    Signature,
+    Specialiser,
+    input_names,
+    loss_graph,
+    next_name,
+    prediction_graph,
+    require_inputs,
+    scoring_names,
+)
+from ortdata.loader import Rows
+
+Builder = Callable[[Recipe, Signature], Built]
+Setup = Callable[["Program"], None]
+P = TypeVar("P", bound="Program")
+
+_EMBED_UP_TO = 256 * 1024
+_MAX_PROGRAMS = 12
+# On tensors of so few elements, handing work to other threads takes longer than the work.
+_ONE_THREAD_UP_TO = 16_384
+
+
+class Program:
+    """One session, with a binding for each side of the state."""
+
+    def __init__(self, built: Built, signature: Signature, programs: "Programs") -> None:
+        serialized = _written(built, programs)
+        self._state = programs.state
+        self.lock = programs.lock
+        self._inputs = {port.name for port in serialized.model.graph.input}
+        self._outputs = {port.name for port in serialized.model.graph.output}
+        self.signature = signature
+        self.outputs = {name: tensor.dtype for name, tensor in built.outputs.items()}
+        self.domain = built.domain
+        # The input for each position in a batch that the graph reads.
+        self.fed = {
+            at: field.name for at, field in enumerate(signature) if field.name in self._inputs
+        }
+        with runtime_errors("load the model"):
+            self._load(serialized, programs)
+
+    def _load(self, serialized: Serialized, programs: "Programs") -> None:
+        threads = programs.threads or (1 if serialized.largest <= _ONE_THREAD_UP_TO else None)
+        session = programs.session(serialized.model.SerializeToString(), threads=threads)
+        state = self._state
+        kind = DeviceBinding if programs.device.has_own_memory else Binding
+        self.bindings = [kind(session), kind(session)]
+        self.share(programs.placed(serialized.constants))
+        for binding, current, other in zip(
+            self.bindings, state.sides, state.sides[::-1], strict=True
+        ):
+            arrays = current | {next_name(name): array for name, array in other.items()}
+            arrays |= {name: view.of(arrays[view.whole]) for name, view in serialized.views.items()}
+            self._bind_all(binding, arrays)
+
+    def share(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Bind these on both sides: as outputs, or as inputs where the graph reads them."""
+        with self.lock:
+            for binding in self.bindings:
+                self._bind_all(binding, arrays)
+
+    def _bind_all(self, binding: Binding, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            if name in self._outputs:
+                binding.bind_output(name, array)
+            elif name in self._inputs:
+                binding.bind_input(name, array)
+
+    def run(self, batch: Batches) -> None:
+        """Run one batch, of a graph whose outputs are all bound."""
+        with self.lock, runtime_errors("run the model on this batch"):
+            binding = self._bind(batch, batch.block.starts[0])
+            binding.run_bound(binding.native, None)
+
+    def _bind(self, batches: Batches, start: int) -> Binding:
+        binding, (arrays, _, rows) = self.bindings[self._state.side], batches.block
+        for index, name in self.fed.items():
+            binding.bind_input(name, arrays[index][start : start + rows])
+        return binding
+
+    def each(self, batches: Batches) -> Iterator[list[np.ndarray]]:
+        """The outputs for each batch, of a graph that leaves the state as it is."""
+        for start in batches.block.starts:
+            with self.lock, runtime_errors("run the model on this batch"):
+                outputs = self._bind(batches, start).fetch(list(self.outputs))
+            yield outputs
+
+
+class Programs:
+    def __init__(
+        self, recipe: Recipe, state: State, device: Device, threads: int | None, tf32: bool
+    ) -> None:
+        self.recipe = recipe
+        self.state = state
+        self.device = device
+        self.threads = threads
+        # Not a method: a program that held this object would keep device memory until a collection.
+        self.session = partial(Session, device=device, threads=threads, tf32=tf32)
+        self._uploaded: WeakValueDictionary[bytes, DeviceArray] = WeakValueDictionary()
+        self._checker = Checker(recipe.objective)
+        self._is_unchecked = recipe.autodiff != "ortdata"
+        self._cache: SessionCache[Any] = SessionCache(_MAX_PROGRAMS)
+        self._specialisers: dict[tuple[Any, ...], Specialiser] = defaultdict(Specialiser)
+        self._need_exact_shapes: set[Hashable] = set()
+        self._locks: dict[int, RLock] = defaultdict(RLock)
+
+    @property
+    def lock(self) -> RLock:
+        """Held to use a binding, which crashes if a thread changes it during another's run.
+
+        Each process has its own, as a fork may copy one that is held.
+        """
+        return self._locks[os.getpid()]
+
+    def prepare(self, builder: Builder, batches: Batches, setup: Setup | None = None) -> Program:
+        """The program for these batches, once their values have passed its checks."""
+        return self.prepare_as(Program, builder, batches, setup)
+
+    def prepare_as(
+        self, kind: type[P], builder: Builder, batches: Batches, setup: Setup | None = None
+    ) -> P:
+        arrays, _, rows = batches.block
+        names = self._names(builder, batches.source)
+        pairs = zip(names, arrays, strict=False)
+        exact = tuple(Field(name, x.dtype, (rows, *x.shape[1:])) for name, x in pairs)
+        with self.lock:
+            program = self._program(builder, exact, setup, kind)
+        for source in batches.unchecked:
+            self._checker.check(source, self._names(builder, source), program.domain)
+        if self._is_unchecked and builder not in (loss_graph, prediction_graph):
+            self._check_gradient(exact, weighed(batches)[0])
+        return program
+
+    def _check_gradient(self, exact: Signature, batches: Batches) -> None:
+        arrays, starts, rows = batches.block
+        for start in starts[:1]:
+            batch = {f.name: x[start : start + rows] for f, x in zip(exact, arrays, strict=False)}
+            point = batch | self.state.on_host()
+            with runtime_errors("run the model on this batch"):
+                check_gradient(self.recipe, exact, point, self.device, self.threads)
+            self._is_unchecked = False
+
+    def without_batch(self, builder: Builder, setup: Setup) -> Program:
+        return self._program(builder, (), setup, Program)
+
+    def placed(self, constants: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
+        """Large constants on the device, where every program shares one copy of each."""
+        if not self.device.has_own_memory:
+            return constants
+        return {name: self._upload(array) for name, array in constants.items()}
+
+    def _upload(self, array: np.ndarray) -> DeviceArray:
+        key = hashlib.sha1(array.data).digest() + f"{array.dtype}{array.shape}".encode()
+        if (uploaded := self._uploaded.get(key)) is None:
+            self._uploaded[key] = uploaded = DeviceArray.upload(array, self.device)
+        return uploaded
+
+    def shapes_seen(self) -> list[Any]:
+        """As JSON. Graphs for exact and for open shapes round differently, so resuming needs it."""
+        return [
+            [family[0], [[name, dtype.name, list(shape)] for name, dtype, shape in signature]]
+            for family, specialiser in self._specialisers.items()
+            for signature in specialiser.seen
+        ]
+
+    def recall_shapes(self, seen: list[Any]) -> None:
+        self._specialisers.clear()
+        for graph, fields in seen:
+            self._choose(graph, tuple(Field(n, np.dtype(t), tuple(dims)) for n, t, dims in fields))
+
+    def _choose(self, graph: str, exact: Signature) -> Signature:
+        family = (graph, *((field.name, field.dtype, len(field.shape)) for field in exact))
+        return self._specialisers[family].choose(exact)
+
+    def clear(self) -> None:
+        """Forget every graph, as each holds the frozen weights."""
+        self._cache.clear()
+
+    def _names(self, builder: Builder, rows: Rows) -> list[str]:
+        objective = self.recipe.objective
+        if builder is not prediction_graph:
+            return scoring_names(objective, rows.keys, rows.has_target, rows.has_weight)
+        names = input_names(objective, rows.keys, objective.output_inputs)
+        require_inputs(names, objective.output_inputs)
+        return names
+
+    def _program(
+        self,
+        builder: Builder,
+        exact: Signature,
+        setup: Setup | None,
+        kind: type[P],
+    ) -> P:
+        def load(signature: Signature) -> P:
+            program = kind(builder(self.recipe, signature), signature, self)
+            if setup is not None:
+                setup(program)
+            return program
+
+        chosen = self._choose(builder.__name__, exact)
+        if chosen != exact and (builder, chosen) not in self._need_exact_shapes:
+            try:
+                return self._cache.get((builder, chosen), lambda: load(chosen))
+            except ShapeError:
+                # Some operators leave even a rank open unless every length is known.
+                self._need_exact_shapes.add((builder, chosen))
+        return self._cache.get((builder, exact), lambda: load(exact))
+
+
+def _written(built: Built, programs: Programs) -> Serialized:
+    if programs.device.has_own_memory:
+        for_cpu = not programs.device.is_cuda
+        return serialize(built.outputs, embed_up_to=_EMBED_UP_TO, for_cpu=for_cpu)
+    state = {*programs.state.sides[0], *map(next_name, programs.state.sides[0])}
+    outputs = tiled(built.outputs, state, programs.threads or default_threads())
+    return serialize(outputs, embed_up_to=_EMBED_UP_TO, for_cpu=True, viewable=state)
+
+
+@contextmanager
+def runtime_errors(action: str) -> Iterator[None]:
+    """Every call into the runtime is made in here."""
+    try:
+        with flushing_denormals():
+            yield
+    except DeviceError:
+        raise
+    except RUNTIME_ERRORS as error:
+        raise ValueError(f"ONNX Runtime cannot {action}: {error}") from error

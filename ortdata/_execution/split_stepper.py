@@ -1,0 +1,132 @@
+"""Steps whose gradients are summed over several batches, several ranks, or both."""
+
+import math
+import sys
+from itertools import accumulate as running_totals
+
+import numpy as np
+
+from ortdata._execution.feed import Batches, Feed
+from ortdata._execution.programs import Program, Programs, runtime_errors
+from ortdata._execution.ranks import Ranks
+from ortdata._execution.stepper import Stepper
+from ortdata._execution.tally import Tally, weighed
+from ortdata._step import DRAW, LOSS, WEIGHT_SUM, sum_shapes, sums_graph, update_graph
+
+# The flat buffer ends in votes, so that one all-reduce a step is all that ranks exchange.
+_VOTES = _HAS_BATCH, _HALT, _NEW_RATE, _HEAD_COUNT = -4, -3, -2, -1
+# Each part of a step gets dropout masks of its own, by a draw this far from the next part's.
+_DRAWS_APART = 2**32
+
+
+class SplitStepper(Stepper):
+    def __init__(self, programs: Programs, ranks: Ranks) -> None:
+        super().__init__(programs)
+        self._ranks = ranks
+        layout = programs.recipe.layout
+        self._shapes = sum_shapes(layout)
+        length = sum(map(math.prod, self._shapes.values())) + len(_VOTES)
+        self._sums = np.zeros(length, layout.dtype)
+        self._agreed_rate_scale = 1.0
+        self._weight = self._views(self._sums)[WEIGHT_SUM]
+        # The sums of the earlier batches of a step that accumulates.
+        self._earlier: np.ndarray | None = None
+        self._draw = np.zeros((), np.float64)
+        self.begin(1)
+
+    def feeding(self, feed: Feed, verbose: bool) -> Feed:
+        if verbose and self._programs.device.has_own_memory and self._ranks.is_leader:
+            reason = "with accumulate or comm, gradients are summed on the host"
+            print(f"The step runs without a CUDA graph: {reason}.", file=sys.stderr)
+        return feed
+
+    def begin(self, accumulate: int) -> None:
+        self._accumulate, self._parts, self._earlier = accumulate, 0, None
+        self.is_inside_step = self.is_halted = False
+
+    def run(self, batches: Batches, tally: Tally) -> None:
+        block = batches.block
+        program = (
+            self._programs.prepare(sums_graph, batches, self._bind_sums) if block.rows else None
+        )
+        for start in block.starts:
+            if self.is_halted or not math.isfinite(tally.total):
+                return
+            self._add(program, batches._replace(block=block._replace(starts=[start])))
+            if self._parts == self._accumulate:
+                self._exchange(tally, has_batch=True)
+
+    def end_step(self, tally: Tally) -> None:
+        """Update from the batches so far, which are fewer than a step's."""
+        self._sums[...] = self._earlier
+        self._exchange(tally, has_batch=True)
+
+    def finish(self, tally: Tally, halt: bool) -> None:
+        # A rank that runs out of batches first adds zeros, until none has any left.
+        goes_on = self._ranks.size > 1
+        while goes_on and not self.is_halted and math.isfinite(tally.total):
+            self._sums.fill(0)
+            goes_on = self._exchange(tally, has_batch=False, halt=halt)
+
+    def _add(self, program: Program | None, batch: Batches) -> None:
+        if program is not None and (weights := weighed(batch)[1]):
+            self._check_range(weights[0])
+            part = self._parts * self._ranks.size + self._ranks.rank
+            self._draw[...] = self._state.steps + part * _DRAWS_APART
+            program.run(batch)
+        else:
+            self._sums.fill(0)
+        self._parts += 1
+        self.is_inside_step = self._parts < self._accumulate
+        if self._earlier is not None:
+            total = self._earlier if self.is_inside_step else self._sums
+            np.add(self._earlier, self._sums, out=total)
+        elif self.is_inside_step:
+            self._earlier = self._sums.copy()
+
+    def _check_range(self, weight: float) -> None:
+        """The gradients are summed times this weight, in the type of the model."""
+        limit = math.sqrt(np.finfo(self._sums.dtype).max)
+        if not 1 / limit < weight < limit:
+            raise ValueError(
+                f"A batch's sample weights sum to {weight:g}, but with accumulate or comm must sum "
+                f"to between {1 / limit:.0e} and {limit:.0e}. Scale them all by one factor."
+            )
+
+    def _exchange(self, tally: Tally, has_batch: bool, halt: bool = False) -> bool:
+        """Sum over the ranks and update. Says whether any rank had a batch."""
+        sums = self._sums
+        self._parts, self._earlier, self.is_inside_step = 0, None, False
+        sums[_HAS_BATCH], sums[_HALT] = has_batch, halt
+        sums[_NEW_RATE] = self._state.rate_scale != self._agreed_rate_scale
+        self._ranks.sum_in_place(sums)
+        if sums[_NEW_RATE]:
+            self._agreed_rate_scale = self._ranks.from_leader(self._state.rate_scale)
+            self._state.rate_scale = self._agreed_rate_scale
+        self.is_halted = bool(sums[_HALT])
+        if (weight := self._weight.item()) and not self.is_halted:
+            tally.add([self._update()], [weight], 0)
+        elif has_batch:
+            tally.add([], [], 0)
+        return bool(sums[_HAS_BATCH])
+
+    def _update(self) -> float:
+        program = self._programs.without_batch(update_graph, self._bind_update)
+        self._scalars.view(np.uint8).data[:] = self._records(1)[0]
+        binding = program.bindings[self._state.side]
+        with runtime_errors("update the weights"):
+            binding.run_bound(binding.native, None)
+        self._state.steps += 1
+        return self._losses[program.outputs[LOSS]].item()
+
+    def _bind_sums(self, program: Program) -> None:
+        program.share(self._views(self._sums) | {DRAW: self._draw})
+
+    def _bind_update(self, program: Program) -> None:
+        self._bind_scalars(program)
+        program.share(self._views(self._sums))
+
+    def _views(self, flat: np.ndarray) -> dict[str, np.ndarray]:
+        parts = np.split(flat, list(running_totals(map(math.prod, self._shapes.values()))))
+        pairs = zip(self._shapes.items(), parts, strict=False)
+        return {name: part.reshape(shape) for (name, shape), part in pairs}

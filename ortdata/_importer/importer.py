@@ -1,0 +1,73 @@
+"""Reads a user's model into the form that is traced, one pass after another."""
+
+import numpy as np
+import onnx
+
+from ortdata._importer.batch_axis import loosen
+from ortdata._importer.retying import retie
+from ortdata._importer.untying import untie
+from ortdata._importer.validation import validate
+from ortdata._model import (
+    Model,
+    ModelSource,
+    Notes,
+    Port,
+    adapt_nodes,
+    all_nodes,
+    at_opset,
+    find_constants,
+    inline_functions,
+    is_zip_map,
+    lift_weights,
+    mirrored_nodes,
+    opset_of,
+    pop_notes,
+    read,
+    read_coefficients,
+    widen_nodes,
+    widened,
+)
+
+__all__ = ["Model", "ModelSource", "Port", "import_model"]
+
+
+def import_model(source: ModelSource) -> Model:
+    skeleton, weights = read(source)
+    notes = pop_notes(skeleton)
+    _use_short_domain(skeleton)
+    inline_functions(skeleton)
+    validate(skeleton)
+    guesses = notes or _find_parameters(skeleton, weights)
+    weights = {name: widened(weight) for name, weight in weights.items()}
+    # A message frees its memory only as a whole.
+    skeleton = onnx.load_from_string(skeleton.SerializeToString())
+    model = _traced_form(skeleton, weights, guesses)
+    return _traced_form(skeleton, weights, guesses) if notes is None and loosen(model) else model
+
+
+def _use_short_domain(model: onnx.ModelProto) -> None:
+    for scope, nodes in [(model, model.graph.node), *((f, f.node) for f in model.functions)]:
+        for each in [*scope.opset_import, *all_nodes(nodes)]:
+            if each.domain == "ai.onnx":
+                each.domain = ""
+
+
+def _find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
+    lift_weights(model, weights)
+    retie(model.graph, weights)
+    constants = untie(model.graph, weights) | find_constants(model, weights)
+    return Notes(sorted(constants), mirrored_nodes(model.graph), {})
+
+
+def _traced_form(skeleton: onnx.ModelProto, arrays: dict[str, np.ndarray], notes: Notes) -> Model:
+    graph = skeleton.graph
+    weights = {stub.name: arrays[stub.name] for stub in graph.initializer}
+    weights |= read_coefficients(graph, notes.mirrored)
+    nodes = at_opset(graph.node, opset_of(skeleton), weights)
+    widen_nodes(nodes)
+    adapt_nodes(nodes, graph)
+    inputs = {port.name: Port.of(port) for port in graph.input if port.name not in weights}
+    zipped = {node.output[0] for node in graph.node if is_zip_map(node)}
+    probabilities = Port(np.dtype(np.float32), (None, None))
+    outputs = {x.name: probabilities if x.name in zipped else Port.of(x) for x in graph.output}
+    return Model(skeleton, nodes, inputs, outputs, weights, frozenset(notes.constants))

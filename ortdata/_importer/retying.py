@@ -1,0 +1,62 @@
+"""Joins the copies that PyTorch's exporters make of a parameter that is used more than once.
+
+They fold each use's Transpose or Slice into an initializer of its own. Trained apart, the copies
+of a tied embedding, or of a layer that is applied twice, would become another model.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ortdata._builder import is_float
+from ortdata._model import is_filled, replace_all, torch_layer, torch_origins
+
+_FOLDED_BY_TORCHSCRIPT = re.compile(r"onnx::\w+|\d+")
+
+
+def retie(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
+    if not (links := list(_links(graph, weights))):
+        return
+    copies = {link.output[0] for link in links}
+    for name in copies:
+        del weights[name]
+    for field in (graph.initializer, graph.input):
+        replace_all(field, (each for each in field if each.name not in copies))
+    for link in links:
+        graph.node.insert(0, link)
+
+
+def _links(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Iterator[onnx.NodeProto]:
+    """For each copy, a node that computes it from the weight that is kept."""
+    origins = torch_origins(graph)
+    in_modules = [node for node in graph.node if node.name.startswith("/")]
+    layers = {name: torch_layer(node) for node in in_modules for name in node.input}
+    # Weights that are filled with one value may be equal by chance.
+    names = [n for n, x in weights.items() if is_float(x.dtype) and x.size and not is_filled(x)]
+    folded = {name for name in names if _is_folded(name, origins)}
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for name in sorted(names, key=folded.__contains__):
+        value = weights[name]
+        kept = alike[origins.get(name), value.dtype, value.size, value.flat[0], value.flat[-1]]
+        for other in kept if name in folded else ():
+            # TorchScript records no origins, and a fresh encoder's layers are equal but not tied.
+            is_same_layer = name in origins or layers.get(name, name) == layers.get(other)
+            if np.array_equal(value, weights[other]):
+                if is_same_layer:
+                    yield helper.make_node("Identity", [other], [name])
+                    break
+            elif value.ndim == 2 and np.array_equal(value, weights[other].T):
+                yield helper.make_node("Transpose", [other], [name], perm=[1, 0])
+                break
+        else:
+            kept.append(name)
+
+
+def _is_folded(name: str, origins: dict[str, frozenset[str]]) -> bool:
+    if name in origins:
+        return bool(origins[name] - {name})
+    return bool(_FOLDED_BY_TORCHSCRIPT.fullmatch(name))

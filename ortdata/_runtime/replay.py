@@ -1,0 +1,91 @@
+"""Runs a model as CUDA graphs where it can be captured, and node by node where it cannot."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+from ortdata._runtime.arrays import DeviceArray
+from ortdata._runtime.cuda import RUNTIME_ERRORS, DeviceError, alone, using
+from ortdata._runtime.flavour import ort
+from ortdata._runtime.session import Session
+
+# A session frees its graphs only when it ends.
+_MAX_GRAPHS = 64
+
+Pointer = tuple[str, Any, tuple[int, ...], int]
+
+
+class Wiring(NamedTuple):
+    """Where each input and output lies. The caller keeps that memory alive during a run."""
+
+    inputs: tuple[Pointer, ...]
+    outputs: tuple[Pointer, ...]
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, DeviceArray], outputs: Mapping[str, DeviceArray]) -> Self:
+        def pointers(arrays: Mapping[str, DeviceArray]) -> tuple[Pointer, ...]:
+            return tuple((name, x.dtype, x.shape, x.address) for name, x in arrays.items())
+
+        return cls(pointers(inputs), pointers(outputs))
+
+
+class Replayer:
+    """A replay ignores its binding, so each wiring gets a graph, and a `gpu_graph_id`, of its own.
+
+    The run that captures executes the model three times. No output may be an input as well.
+    """
+
+    def __init__(self, load: Callable[..., Session], obstacle: str | None = None) -> None:
+        self._load = load
+        # Why the model is not captured.
+        self.obstacle = obstacle
+        self._graphs: dict[tuple[Wiring, int], tuple[Any, Any]] = {}
+        try:
+            self._session = load(capture=obstacle is None)
+        except RUNTIME_ERRORS as error:
+            self._stop_capturing(error)
+
+    def run(self, wiring: Wiring) -> None:
+        """Returns once the outputs are written."""
+        # The provider keeps each thread's graphs apart.
+        key = wiring, threading.get_ident()
+        if self.obstacle is None and key not in self._graphs:
+            try:
+                self._graphs[key] = self._capture(wiring)
+                return
+            except RUNTIME_ERRORS as error:
+                self._stop_capturing(error)
+        with using():
+            # Uncaptured, it is bound anew: an input that a CPU node reads is copied as it is bound.
+            arguments = self._graphs.get(key) or (self._bind(wiring), None)
+            self._session.native._sess.run_with_iobinding(*arguments)
+
+    def _capture(self, wiring: Wiring) -> tuple[Any, Any]:
+        if len(self._graphs) == _MAX_GRAPHS:
+            self._graphs.clear()
+            self._session = self._load(capture=True)
+        options = ort.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(self._session.new_graph_id()))
+        with alone():
+            binding = self._bind(wiring)
+            self._session.native._sess.run_with_iobinding(binding, options)
+        return binding, options
+
+    def _stop_capturing(self, error: Exception) -> None:
+        if isinstance(error, DeviceError):
+            raise error
+        self._graphs.clear()
+        self._session = self._load(capture=False)
+        on_cpu = ", ".join(self._session.operators_on_cpu())
+        self.obstacle = f"ONNX Runtime runs {on_cpu} on the CPU" if on_cpu else str(error)
+
+    def _bind(self, wiring: Wiring) -> Any:
+        binding, device = (
+            self._session.native.io_binding()._iobinding,
+            self._session.device.to_ort(),
+        )
+        for name, *pointer in wiring.inputs:
+            binding.bind_input(name, device, *pointer)
+        for name, *pointer in wiring.outputs:
+            binding.bind_output(name, device, *pointer)
+        return binding

@@ -1,0 +1,131 @@
+"""Inference sessions that run where they were asked to, and survive a fork."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ortdata._runtime.cuda import CUDA_PROVIDER, RUNTIME_ERRORS, DeviceError, using
+from ortdata._runtime.denormals import flush_in_pool, flushing_denormals
+from ortdata._runtime.devices import CPU, Device
+from ortdata._runtime.flavour import ort
+from ortdata._runtime.threads import default_threads
+
+__all__ = ["RUNTIME_ERRORS", "Session", "SessionCache"]
+
+T = TypeVar("T")
+
+_FATAL_ONLY = 4
+# A Transpose before a Gemm is faster than the Gemm's own, and one Split would undo the tiling.
+_SLOWER_ON_CPU = ["GemmTransposeFusion", "GatherSliceToSplitFusion"]
+_live: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Session:
+    """A serialized model, loaded on one device with a stated number of threads.
+
+    On CUDA, `tf32` lets float32 products round their inputs, and `capture` records CUDA graphs.
+    """
+
+    def __init__(
+        self,
+        model: bytes,
+        device: Device = CPU,
+        threads: int | None = None,
+        *,
+        tf32: bool = False,
+        capture: bool = False,
+    ) -> None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads or default_threads()
+        # Every failure is raised as well, so the log would only repeat it.
+        options.log_severity_level = _FATAL_ONLY
+        # A pattern is a second block of memory for every input shape, and saves no time.
+        options.enable_mem_pattern = False
+        flush_in_pool(options)
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device.is_cuda:
+            providers = _cuda_providers(options, device, tf32, capture)
+        self._using: Any = using if device.is_cuda else nullcontext
+        self.new_graph_id = count(1).__next__
+        self.device = device
+        with self._using(), flushing_denormals():
+            self.native = _loaded(
+                model, options, providers, [] if device.is_cuda else _SLOWER_ON_CPU
+            )
+        self.native.disable_fallback()
+        _live.add(self)
+        # The runtime only warns when CUDA does not start, and goes on with the CPU.
+        if device.is_cuda and CUDA_PROVIDER not in self.native.get_providers():
+            raise DeviceError(
+                f"onnxruntime-gpu could not start on {device}. Check the driver and the CUDA and "
+                "cuDNN libraries, or use device='cpu'."
+            )
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        with self._using(), flushing_denormals():
+            return self.native.run(None, feeds)
+
+    def operators_on_cpu(self) -> list[str]:
+        """Those of a CUDA session that fell to the CPU provider."""
+        parts = self.native.get_provider_graph_assignment_info() if self.device.is_cuda else []
+        fallen = (part for part in parts if part.ep_name != CUDA_PROVIDER)
+        return sorted({node.op_type for part in fallen for node in part.get_nodes()})
+
+
+def _loaded(model: bytes, options: Any, providers: list[Any], disabled: list[str]) -> Any:
+    settings = {"enable_fallback": False, "disabled_optimizers": disabled}
+    try:
+        return ort.InferenceSession(model, options, providers, **settings)
+    except RUNTIME_ERRORS as error:
+        if "Failed to find kernel for com.microsoft" not in str(error):
+            raise
+    # onnxruntime 1.19 fuses float64 nodes into operators that it has only for float32.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    return ort.InferenceSession(model, options, providers, **settings)
+
+
+def _cuda_providers(options: Any, device: Device, tf32: bool, capture: bool) -> list[Any]:
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    # The runtime accepts some CPU nodes in a captured model, and a replay would skip them.
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(capture)))
+    settings = {"use_tf32": int(tf32), "enable_cuda_graph": int(capture)}
+    # Where a device is named, the runtime logs a warning about plugins for each session.
+    return [(CUDA_PROVIDER, settings | ({"device_id": device.index} if device.index else {}))]
+
+
+class SessionCache(Generic[T]):
+    """The most recently used sessions, or objects that hold one, of this process alone."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: dict[Hashable, T] = {}
+        self._pid = os.getpid()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        if self._pid != os.getpid():
+            self.clear()
+        entry = self._entries.pop(key, None)
+        self._entries[key] = entry = make() if entry is None else entry
+        for stale in list(self._entries)[: -self._capacity]:
+            self._entries.pop(stale, None)
+        return entry
+
+    def clear(self) -> None:
+        self._entries = {}
+        self._pid = os.getpid()
+
+
+def _leak_inherited_sessions() -> None:
+    # A forked child has a session's thread pool without its threads, and destroying it hangs.
+    for session in _live:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session.native))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leak_inherited_sessions)

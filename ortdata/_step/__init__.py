@@ -1,0 +1,76 @@
+"""A model, a loss and an optimizer, assembled into the graphs that train it."""
+
+from ortdata._step.cursor import CURSOR, LAST_LOSS, ROWS, SHARES, SUMS, CursorGraph
+from ortdata._step.graphs import (
+    ENGINES,
+    LOSS,
+    PREDICTION,
+    Built,
+    Recipe,
+    gradient_graph,
+    loss_graph,
+    prediction_graph,
+    step_graph,
+)
+from ortdata._step.layout import LOSS_GROUP, Group, Layout, next_name, slot_name
+from ortdata._step.objective import LossSource, Objective, PenaltySource, resolve, some_of
+from ortdata._step.portable_step import counter_name, portable
+from ortdata._step.scalars import DRAW, STRETCH, scalar_table
+from ortdata._step.scaling import SCALING_SLOTS
+from ortdata._step.signature import (
+    TARGET,
+    Field,
+    Signature,
+    Specialiser,
+    fitted_shape,
+    input_names,
+    require_inputs,
+    scoring_names,
+)
+from ortdata._step.split import WEIGHT_SUM, sum_shapes, sums_graph, update_graph
+
+__all__ = [
+    "CURSOR",
+    "DRAW",
+    "ENGINES",
+    "LAST_LOSS",
+    "LOSS",
+    "LOSS_GROUP",
+    "PREDICTION",
+    "ROWS",
+    "SCALING_SLOTS",
+    "SHARES",
+    "STRETCH",
+    "SUMS",
+    "TARGET",
+    "WEIGHT_SUM",
+    "Built",
+    "CursorGraph",
+    "Field",
+    "Group",
+    "Layout",
+    "LossSource",
+    "Objective",
+    "PenaltySource",
+    "Recipe",
+    "Signature",
+    "Specialiser",
+    "counter_name",
+    "fitted_shape",
+    "gradient_graph",
+    "input_names",
+    "loss_graph",
+    "next_name",
+    "portable",
+    "prediction_graph",
+    "require_inputs",
+    "resolve",
+    "scalar_table",
+    "scoring_names",
+    "slot_name",
+    "some_of",
+    "step_graph",
+    "sum_shapes",
+    "sums_graph",
+    "update_graph",
+]

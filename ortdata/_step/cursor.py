@@ -1,0 +1,68 @@
+"""The step for a device: it finds its own batch and scalars, and sums its own loss.
+
+A captured CUDA graph has fixed addresses. So the batch's inputs are whole pools of rows, all that
+changes from step to step is in tables, and a cursor says which line of them is next.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortdata._builder import Graph, Tensor
+from ortdata._step.graphs import Built, Recipe, backward, descend, state_inputs, step_graph
+from ortdata._step.layout import next_name
+from ortdata._step.scalars import DRAW, scalar_name
+from ortdata._step.signature import Signature
+from ortdata._step.update import factors
+
+CURSOR = "ortdata:cursor"
+# A line has the numbers of its batch's rows in the pools.
+ROWS = "ortdata:rows"
+# A line has the batch's weight and its number of rows. SUMS adds up the loss times each.
+SHARES = "ortdata:shares"
+SUMS = "ortdata:sums"
+LAST_LOSS = "ortdata:last_loss"
+
+
+@dataclass(frozen=True)
+class CursorGraph:
+    """Builds so many steps, one after the other, as one graph."""
+
+    steps: int
+
+    @property
+    def __name__(self) -> str:
+        # The batch shapes that a trainer has seen are stored under this, on any device.
+        return step_graph.__name__
+
+    def __call__(self, recipe: Recipe, signature: Signature) -> Built:
+        graph = Graph()
+        pools = {
+            name: graph.input(name, dtype, ["pool", *dims[1:]]) for name, dtype, dims in signature
+        }
+        rows = graph.input(ROWS, np.int64, ["lines", signature[0].shape[0]])
+        draws = graph.input(DRAW, np.float64, ["lines"])
+        tables = {
+            name: graph.input(scalar_name(name), recipe.layout.dtype, ["lines"])
+            for name in factors(recipe.optimizer, draws, 1.0)
+        }
+        shares = graph.input(SHARES, np.float64, ["lines", 2])
+        state = state_inputs(graph, recipe.layout)
+        cursor, sums = graph.input(CURSOR, np.int64, []), graph.input(SUMS, np.float64, [2])
+        for _ in range(self.steps):
+            batch = {name: _at(pool, _at(rows, cursor)) for name, pool in pools.items()}
+            found = backward(recipe, batch, state, _at(draws, cursor))
+            scalars = {name: _at(table, cursor) for name, table in tables.items()}
+            loss, following = descend(recipe, state, found, scalars)
+            # Leaves, as inputs are, so that the next step is built just like this one.
+            state = {name: x.detach() for name, x in following.items()}
+            loss = loss.cast(np.float64)
+            sums, cursor = sums + loss * _at(shares, cursor), (cursor + 1).detach()
+        carried = state | {CURSOR: cursor, SUMS: sums}
+        outputs = {next_name(name): x for name, x in carried.items()} | {LAST_LOSS: loss}
+        return Built(outputs, found.loss.domain)
+
+
+def _at(table: Tensor, lines: Tensor) -> Tensor:
+    shape = [*lines.shape, *table.shape[1:]]
+    return table.graph.add_node("Gather", [table, lines], {"axis": 0}, [shape])[0].detach()

@@ -1,0 +1,55 @@
+"""From a batch and the weights to the prediction and the loss."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortdata._autodiff import Mode, trace_rows
+from ortdata._builder import Graph, ShapeError, Tensor, may_equal
+from ortdata._step.objective import Objective
+from ortdata._step.signature import TARGET, WEIGHT, Signature, fitted_shape
+from ortdata.losses import ANY_NUMBER, Domain
+
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    mean: Tensor
+    # The sum of the sample weights, or the number of rows.
+    weight: Tensor
+    domain: Domain
+
+
+def batch_inputs(graph: Graph, signature: Signature) -> dict[str, Tensor]:
+    return {field.name: graph.input(*field) for field in signature}
+
+
+def forward(
+    objective: Objective, output: str, batch: Tensors, weights: Tensors, mode: Mode
+) -> Tensor:
+    given = dict(weights)
+    for name, port in objective.model.inputs.items():
+        if (x := batch.get(name)) is not None:
+            given[name] = x.reshape(fitted_shape(name, x.shape, port)).cast(port.dtype)
+    return trace_rows(objective.model, output, given, mode)
+
+
+def batch_loss(objective: Objective, batch: Tensors, weights: Tensors, mode: Mode) -> BatchLoss:
+    values, domain = forward(objective, objective.scored, batch, weights, mode), ANY_NUMBER
+    if not objective.loss_is_output:
+        values, domain = objective.loss._values(values, batch[TARGET])
+    rows = next(iter(batch.values())).shape[0]
+    if WEIGHT not in batch:
+        return BatchLoss(values.mean(), values.graph.constant(rows, values.dtype), domain)
+    if not may_equal(values.shape[:1], (rows,)):
+        raise ShapeError(
+            f"The loss has shape {values.shape}, but sample weights need a value for each of the "
+            f"{rows} rows."
+        )
+    # Shares are taken before narrowing, so that very small or large weights stay in range.
+    wide = batch[WEIGHT].cast(np.float64)
+    shares = (wide / wide.sum()).cast(values.dtype)
+    by_row = values.mean(range(1, values.rank)).assuming(shares.shape)
+    return BatchLoss((by_row * shares).sum(), wide.sum().cast(values.dtype), domain)

@@ -1,0 +1,153 @@
+"""The graphs that a trainer runs. Each takes a batch and the state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ortdata._autodiff import Mode, gradients
+from ortdata._builder import Graph, Precision, Tensor
+from ortdata._step.forward import BatchLoss, batch_inputs, batch_loss, forward
+from ortdata._step.layout import Layout, next_name
+from ortdata._step.objective import Objective
+from ortdata._step.ort_gradients import foreign_gradients
+from ortdata._step.scalars import DRAW, scalar_name
+from ortdata._step.scaling import SCALE, unless_overflowed
+from ortdata._step.signature import Signature
+from ortdata._step.update import factors, penalised, updated
+from ortdata.losses import ANY_NUMBER, Domain
+from ortdata.optim import Optimizer
+
+LOSS = "ortdata:loss"
+PREDICTION = "ortdata:prediction"
+ENGINES: dict[str, Callable[..., list[Tensor]]] = {
+    "ortdata": gradients,
+    "onnxruntime": foreign_gradients,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything but the batch's signature that the graphs depend on."""
+
+    objective: Objective
+    optimizer: Optimizer
+    layout: Layout
+    seed: int
+    autodiff: str = "ortdata"
+    precision: Precision | None = None
+
+
+@dataclass(frozen=True)
+class Built:
+    outputs: dict[str, Tensor]
+    # What the loss allows the target to hold.
+    domain: Domain = ANY_NUMBER
+
+
+@dataclass(frozen=True)
+class Backward:
+    loss: BatchLoss
+    # For each trained group, without the penalties.
+    grads: list[Tensor]
+    # The next value of each group of running statistics.
+    statistics: dict[str, Tensor]
+
+
+def step_graph(recipe: Recipe, signature: Signature) -> Built:
+    """One whole update: the loss before it, and the next value of every array of state."""
+    graph = Graph()
+    batch, state = batch_inputs(graph, signature), state_inputs(graph, recipe.layout)
+    draw = graph.input(DRAW, np.float64, [])
+    found = backward(recipe, batch, state, draw)
+    loss, following = descend(recipe, state, found, scalar_inputs(graph, recipe, draw))
+    outputs = {LOSS: loss} | {next_name(name): x for name, x in following.items()}
+    return Built(outputs, found.loss.domain)
+
+
+def gradient_graph(recipe: Recipe, signature: Signature) -> Built:
+    """The loss, then each trained group's gradient, both with the penalties."""
+    # In full precision, where no gradient overflows.
+    recipe = replace(recipe, layout=replace(recipe.layout, scaling={}), precision=None)
+    graph = Graph()
+    batch, state = batch_inputs(graph, signature), state_inputs(graph, recipe.layout)
+    found = backward(recipe, batch, state, graph.input(DRAW, np.float64, []))
+    grads, loss = _with_penalties(recipe, state, found)
+    named = {f"ortdata:gradient:{index}": grad for index, grad in enumerate(grads)}
+    return Built({LOSS: loss} | named, found.loss.domain)
+
+
+def loss_graph(recipe: Recipe, signature: Signature) -> Built:
+    """The loss in inference mode, without the penalties."""
+    graph = Graph()
+    weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
+    loss = batch_loss(recipe.objective, batch_inputs(graph, signature), weights, Mode())
+    return Built({LOSS: loss.mean}, loss.domain)
+
+
+def prediction_graph(recipe: Recipe, signature: Signature) -> Built:
+    graph, objective = Graph(), recipe.objective
+    batch = batch_inputs(graph, signature)
+    weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
+    return Built({PREDICTION: forward(objective, objective.output, batch, weights, Mode())})
+
+
+def state_inputs(graph: Graph, layout: Layout) -> dict[str, Tensor]:
+    return {
+        name: graph.input(name, group.dtype, group.shape) for name, group, _ in layout.entries()
+    }
+
+
+def scalar_inputs(graph: Graph, recipe: Recipe, step: Tensor) -> dict[str, Tensor]:
+    """An input for each of the optimizer's factors, as `scalar_table` lays them out."""
+    names = factors(recipe.optimizer, step, 1.0)
+    return {name: graph.input(scalar_name(name), recipe.layout.dtype, []) for name in names}
+
+
+def backward(
+    recipe: Recipe,
+    batch: Mapping[str, Tensor],
+    state: Mapping[str, Tensor],
+    draw: Tensor,
+    *,
+    summed: bool = False,
+) -> Backward:
+    """A forward pass in training mode, and the gradients of its mean loss, or of the sum."""
+    layout, names = recipe.layout, recipe.objective.trainable
+    weights = unpacked_weights(layout, state)
+    mode = Mode(training=True, seed=recipe.seed, draw=draw, precision=recipe.precision)
+    loss = batch_loss(recipe.objective, batch, weights, mode)
+    value = loss.mean * loss.weight if summed else loss.mean
+    if layout.scaling:
+        value = loss.mean * state[SCALE].cast(loss.mean.dtype)
+    engine = ENGINES[recipe.autodiff]
+    grads = dict(zip(names, engine(value, [weights[name] for name in names]), strict=True))
+    statistics = {group.name: group.pack(weights | mode.statistics) for group in layout.statistics}
+    packed = [group.pack(grads) for group in layout.trained]
+    if layout.scaling:
+        undo = (loss.weight.cast(np.float32) if summed else 1) / state[SCALE]
+        packed = [grad * undo for grad in packed]
+    return Backward(loss, packed, statistics)
+
+
+def descend(
+    recipe: Recipe, state: Mapping[str, Tensor], found: Backward, scalars: Mapping[str, Tensor]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The penalised loss, and the next state."""
+    grads, loss = _with_penalties(recipe, state, found)
+    following = updated(recipe.optimizer, recipe.layout, state, grads, scalars) | found.statistics
+    if recipe.layout.scaling:
+        following = unless_overflowed(state, following, found.grads)
+    return loss, following
+
+
+def _with_penalties(
+    recipe: Recipe, state: Mapping[str, Tensor], found: Backward
+) -> tuple[list[Tensor], Tensor]:
+    loss = found.loss
+    return penalised(recipe.objective, recipe.layout, state, found.grads, loss.mean, loss.weight)
+
+
+def unpacked_weights(layout: Layout, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    groups = (*layout.trained, *layout.statistics)
+    return {name: x for group in groups for name, x in group.unpack(state[group.name]).items()}

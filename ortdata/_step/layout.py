@@ -1,0 +1,115 @@
+"""How the weights that change, and the optimizer's state, are grouped into the step's inputs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from ortdata._builder import Tensor
+
+# Below this many elements, running the optimizer's nodes costs more than copying the tensor.
+_PACK_BELOW = 8192
+# What the slots of loss scaling belong to, in place of a weight.
+LOSS_GROUP = "ortdata:loss"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weights, end to end in one array."""
+
+    name: str
+    dtype: np.dtype
+    members: dict[str, tuple[int, ...]]
+    shape: tuple[int, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [prod(shape) for shape in self.members.values()]
+
+    def views(self, packed: np.ndarray) -> dict[str, np.ndarray]:
+        parts = np.split(packed.reshape(-1), list(accumulate(self.sizes[:-1])))
+        pairs = zip(self.members.items(), parts, strict=True)
+        return {name: part.reshape(shape) for (name, shape), part in pairs}
+
+    def unpack(self, packed: Tensor) -> dict[str, Tensor]:
+        """Each member as a leaf, which no rewrite looks through, so that it gets its gradient."""
+        parts = [packed] if self.name in self.members else packed.split(1, self.sizes)
+        pairs = zip(self.members.items(), parts, strict=True)
+        return {name: part.reshape(shape).detach() for (name, shape), part in pairs}
+
+    def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        if self.name in self.members:
+            return tensors[self.name].reshape(self.shape)
+        parts = [tensors[name].reshape([1, -1]) for name in self.members]
+        return parts[0].graph.concat(parts, 1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    trained: list[Group]
+    statistics: list[Group]
+    # The optimizer's arrays for each trained weight, with the value that they start at.
+    slots: dict[str, float]
+    # The scalars of loss scaling, likewise.
+    scaling: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        weights: Mapping[str, np.ndarray],
+        trainable: Sequence[str],
+        statistics: Sequence[str],
+        slots: dict[str, float],
+        *,
+        packed: bool = True,
+    ) -> "Layout":
+        """Packed, each group is one row, which a Gemm can update. Else each weight is as it is."""
+        return cls(
+            _groups({name: weights[name] for name in trainable}, "ortdata:packed", packed),
+            _groups({name: weights[name] for name in statistics}, "ortdata:statistics", packed),
+            slots,
+        )
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The widest type among the trained weights."""
+        return np.result_type(*(group.dtype for group in self.trained))
+
+    def entries(self) -> Iterator[tuple[str, Group, str | None]]:
+        """Each array of state: its input's name, its group, and its slot if it is not weights."""
+        for group in (*self.trained, *self.statistics):
+            yield group.name, group, None
+        for group in self.trained:
+            for slot in self.slots:
+                yield slot_name(group.name, slot), group, slot
+        loss = Group(LOSS_GROUP, np.dtype(np.float32), {LOSS_GROUP: ()}, ())
+        for slot in self.scaling:
+            yield slot_name(LOSS_GROUP, slot), loss, slot
+
+
+def slot_name(weight: str, slot: str | None) -> str:
+    return weight if slot is None else f"{weight}:{slot}"
+
+
+def next_name(name: str) -> str:
+    return f"{name}:next"
+
+
+def _groups(weights: Mapping[str, np.ndarray], label: str, packed: bool) -> list[Group]:
+    if not packed:
+        return [Group(name, w.dtype, {name: w.shape}, w.shape) for name, w in weights.items()]
+    together: dict[str, list[str]] = defaultdict(list)
+    for name, weight in weights.items():
+        together[f"{label}:{weight.dtype}" if weight.size < _PACK_BELOW else name].append(name)
+    return [
+        Group(
+            name if len(members) > 1 else members[0],
+            weights[members[0]].dtype,
+            {member: weights[member].shape for member in members},
+            (1, sum(weights[member].size for member in members)),
+        )
+        for name, members in together.items()
+    ]

@@ -1,0 +1,117 @@
+"""The step as a plain ONNX file, which any runtime can drive with no help from ortdata."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ortdata._autodiff import Mode
+from ortdata._builder import Graph, Tensor
+from ortdata._compiler import serialize
+from ortdata._step.forward import forward
+from ortdata._step.graphs import Recipe, backward, descend, state_inputs, unpacked_weights
+from ortdata._step.layout import Layout, next_name
+from ortdata._step.objective import Objective, some_of
+from ortdata._step.signature import TARGET
+from ortdata._step.update import factors
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Portable:
+    step: onnx.ModelProto
+    predict: onnx.ModelProto
+    protocol: dict[str, Any]
+
+
+def counter_name(objective: Objective) -> str:
+    """The input that holds the number of steps taken, as int64 of shape (1,)."""
+    return _unused("step", objective)
+
+
+def portable(recipe: Recipe, rate_scale: float) -> Portable:
+    objective = recipe.objective
+    weights, slots = objective.model.weights, recipe.layout.slots
+    # Unpacked, so that a client finds each weight under its own name.
+    layout = Layout.of(weights, objective.trainable, objective.statistics, slots, packed=False)
+    recipe = Recipe(objective, recipe.optimizer, layout, recipe.seed)
+    step, protocol = _step(recipe, rate_scale)
+    return Portable(_standard(step), _standard(_predict(recipe)), protocol)
+
+
+def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    graph, objective = Graph(), recipe.objective
+    batch = _model_inputs(graph, objective, objective.scored_inputs)
+    state = state_inputs(graph, recipe.layout)
+    counter = graph.input(counter_name(objective), np.int64, [1])
+    if objective.loss_is_output:
+        target = next((name for name in batch if name not in objective.output_inputs), None)
+    else:
+        batch[TARGET] = _target(recipe, batch, state)
+        target = batch[TARGET].name
+    steps = counter.reshape([])
+    # In the weights' type, because the runtimes for browsers and phones leave out float64.
+    scalars = factors(recipe.optimizer, steps.cast(recipe.layout.dtype), rate_scale)
+    loss, following = descend(recipe, state, backward(recipe, batch, state, steps), scalars)
+    following[counter.name] = counter + 1
+    protocol: dict[str, Any] = {
+        "version": VERSION,
+        "inputs": [name for name in objective.scored_inputs if name != target],
+        "target": target,
+        "loss": _unused("loss", objective),
+        "state": {name: next_name(name) for name in following},
+    }
+    outputs = {protocol["loss"]: loss} | {next_name(name): x for name, x in following.items()}
+    return serialize(outputs, keep_inputs=graph.inputs).model, protocol
+
+
+def _predict(recipe: Recipe) -> onnx.ModelProto:
+    graph, objective = Graph(), recipe.objective
+    batch = _model_inputs(graph, objective, objective.output_inputs)
+    layout = replace(recipe.layout, slots={})
+    weights = unpacked_weights(layout, state_inputs(graph, layout))
+    output = forward(objective, objective.output, batch, weights, Mode())
+    return serialize({objective.output: output}, keep_inputs=graph.inputs).model
+
+
+def _model_inputs(graph: Graph, objective: Objective, names: Collection[str]) -> dict[str, Tensor]:
+    batch = {}
+    for name in names:
+        port = objective.model.inputs[name]
+        if not port.shape:
+            raise ValueError(
+                f"To export the step, the model must state the rank of its input {name!r}, "
+                "with a first axis of rows."
+            )
+        batch[name] = graph.input(name, port.dtype, [port.shape[0] or "batch", *port.shape[1:]])
+    return batch
+
+
+def _target(recipe: Recipe, batch: dict[str, Tensor], state: dict[str, Tensor]) -> Tensor:
+    objective = recipe.objective
+    weights = unpacked_weights(recipe.layout, state)
+    prediction = forward(objective, objective.scored, batch, weights, Mode())
+    dtype, shape = objective.loss._usual_target(prediction)
+    rows = objective.model.inputs[objective.scored_inputs[0]].shape
+    assert rows
+    lengths = [dim if isinstance(dim, int) else None for dim in shape[1:]]
+    return prediction.graph.input(
+        _unused("target", objective), dtype, [rows[0] or "batch", *lengths]
+    )
+
+
+def _unused(name: str, objective: Objective) -> str:
+    while name in objective.model.inputs or name in objective.model.weights:
+        name += "_"
+    return name
+
+
+def _standard(model: onnx.ModelProto) -> onnx.ModelProto:
+    if foreign := sorted({f"{n.domain}.{n.op_type}" for n in model.graph.node if n.domain}):
+        raise ValueError(
+            f"An exported step has standard operators only, but the model needs {some_of(foreign)}."
+        )
+    return model

@@ -1,0 +1,130 @@
+"""The names, types and shapes of a batch, to which a graph is specialised."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortdata._model import Port
+from ortdata._step.objective import Objective, some_of
+from ortdata.losses import without_trailing_ones
+
+TARGET = "ortdata:target"
+WEIGHT = "ortdata:sample_weight"
+
+
+class Field(NamedTuple):
+    """One array of a batch. Axes with the same text have one length, known at run time."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | str, ...]
+
+
+Signature = tuple[Field, ...]
+
+
+def input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[str]) -> list[str]:
+    """The model's input for each array of X, whose keys are None if it is a plain array."""
+    names = needed[:1] if keys is None else list(keys)
+    if unknown := [name for name in names if name not in objective.model.inputs]:
+        raise ValueError(
+            f"X has {some_of(unknown)}, but the model's inputs are "
+            f"{some_of(list(objective.model.inputs))}."
+        )
+    return names
+
+
+def scoring_names(
+    objective: Objective, keys: Sequence[Any] | None, has_target: bool, has_weight: bool
+) -> list[str]:
+    """The graph's input for each of X's arrays, y and the weights."""
+    names = input_names(objective, keys, objective.scored_inputs)
+    unfed = [name for name in objective.scored_inputs if name not in names]
+    if objective.loss_is_output and has_target and not unfed:
+        raise ValueError(f"y is given, but X feeds every input of output {objective.scored!r}.")
+    if not objective.loss_is_output and not has_target:
+        raise ValueError(
+            "The loss needs a target, but the data has no y. A batch is (X, y) or "
+            "(X, y, sample_weight)."
+        )
+    if has_target:
+        names.append(unfed[0] if objective.loss_is_output else TARGET)
+    require_inputs(names, objective.scored_inputs)
+    return names + [WEIGHT] * has_weight
+
+
+def require_inputs(names: Sequence[str], needed: list[str]) -> None:
+    if missing := [name for name in needed if name not in names]:
+        raise ValueError(
+            f"Nothing feeds the model's input {some_of(missing)}. Give X as a dict with an array "
+            f"for each of {some_of(needed)}."
+        )
+
+
+def fitted_shape(name: str, shape: tuple[Any, ...], port: Port) -> tuple[Any, ...]:
+    """The shape in which the input takes this array. A vector and a column count as the same."""
+    if port.shape is None:
+        return shape
+    fitted = shape
+    if len(shape) != len(port.shape) and len(without_trailing_ones(shape)) == 1:
+        fitted = (shape[0], *[1] * (len(port.shape) - 1))
+    if len(fitted) != len(port.shape) or any(
+        isinstance(found, int) and wanted not in (None, found)
+        for found, wanted in zip(fitted[1:], port.shape[1:], strict=True)
+    ):
+        takes = ", ".join("any" if dim is None else str(dim) for dim in port.shape)
+        raise ValueError(
+            f"A batch for the model's input {name!r} has shape {shape}, but that input takes "
+            f"shape ({takes})."
+        )
+    return fitted
+
+
+class Specialiser:
+    """Chooses the signature to build a graph for, so that a few graphs serve any stream of shapes.
+
+    A graph for exact shapes is the fastest, and a loader needs two: a full batch and a short one.
+    Past that, each axis that has varied is left free. Axes that have always been equal share a
+    name, so a signature never claims more than the batches have shown.
+    """
+
+    MAX_EXACT = 4
+
+    def __init__(self) -> None:
+        self.seen: list[Signature] = []
+        self._general: Signature | None = None
+
+    def choose(self, exact: Signature) -> Signature:
+        if self._general is None and exact in self.seen:
+            return exact
+        if self._general is not None and _covers(self._general, exact):
+            return self._general
+        self.seen.append(exact)
+        rows_alone = len({tuple(field.shape[1:] for field in seen) for seen in self.seen}) == 1
+        if rows_alone and len(self.seen) <= self.MAX_EXACT:
+            return exact
+        self._general = _generalised(self.seen)
+        return self._general
+
+
+def _generalised(seen: list[Signature]) -> Signature:
+    names: dict[tuple[Any, ...], str] = {}
+
+    def length(history: tuple[Any, ...]) -> Any:
+        return history[0] if len(set(history)) == 1 else names.setdefault(history, f"n{len(names)}")
+
+    fields = []
+    for same in zip(*seen, strict=True):
+        histories = zip(*(field.shape[1:] for field in same), strict=True)
+        fields.append(same[0]._replace(shape=("rows", *map(length, histories))))
+    return tuple(fields)
+
+
+def _covers(general: Signature, exact: Signature) -> bool:
+    lengths: dict[str, Any] = {}
+    return all(
+        found == (lengths.setdefault(dim, found) if isinstance(dim, str) else dim)
+        for loose, field in zip(general, exact, strict=True)
+        for dim, found in zip(loose.shape, field.shape, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Keeps a stage's elements, in memory or on disk."""

@@ -1,0 +1,249 @@
+"""A cache on disk: a folder with `manifest.json` and flat, memory-mapped files for each column.
+
+In version 1, column `k` has:
+
+- `k.values`: every row's values end to end, in C order. For text, the cells' bytes end to end,
+  each after a letter for its kind: `s` UTF-8, `b` bytes, `j` JSON.
+- `k.cells`, for text: where each cell starts in `k.values`, then where the last one ends.
+- `k.rows`, if rows differ in shape: for each row, its first value's number and then its shape.
+
+The last two hold little-endian int64.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortdata._disk import stamps, sync
+from ortdata.data import _trees
+from ortdata.data._container import Container
+from ortdata.data._stage import CHUNK_ROWS, offsets
+from ortdata.data._trees import Column, Tree
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_INDEX = np.dtype("<i8")
+_TEXT_KINDS = "OUST"
+
+
+class DamagedCache(ValueError):
+    pass
+
+
+def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str, Any]]) -> None:
+    """`describe()` gives further entries of the manifest, once all blocks are written."""
+    writers: list[_ColumnWriter] = []
+    for block in blocks:
+        if not writers:
+            _, structure = _trees.flatten(block)
+            names = enumerate(_trees.names(structure))
+            writers = [_ColumnWriter(folder / str(k), name.partition("/")[2]) for k, name in names]
+        for writer, column in zip(writers, _trees.leaves_like(block, structure), strict=True):
+            writer.append(column)
+    manifest = {
+        "format": "ortdata cache",
+        "version": FORMAT_VERSION,
+        "rows": writers[0].n_rows,
+        "tree": _encode_tree(structure.unflatten(range(len(writers)))),
+        "columns": [writer.finish() for writer in writers],
+        "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
+        **describe(),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    for file in folder.iterdir():
+        sync(file)
+
+
+class _ColumnWriter:
+    def __init__(self, stem: Path, name: str) -> None:
+        self.stem, self.name = stem, name or "the element"
+        self.dtype: np.dtype | None = None
+        self.n_rows = 0
+        # Runs of rows of one shape, as [count, shape].
+        self.runs: list[list[Any]] = []
+
+    def append(self, column: Column) -> None:
+        if isinstance(column, list):
+            if any(isinstance(row, list) for row in column):
+                raise ValueError(
+                    f"{self.name!r} is ragged along more than one level, which a cache on disk "
+                    "cannot hold. Put cache() before the step that groups its rows."
+                )
+            shapes = [(1, np.shape(row)) for row in column]
+            filled = [np.ravel(row) for row in column if np.size(row)] or [np.ravel(column[0])]
+            values = np.concatenate(filled)
+        else:
+            shapes, values = [(len(column), column.shape[1:])], column.ravel()
+        for count, shape in shapes:
+            if self.runs and self.runs[-1][1] == shape:
+                self.runs[-1][0] += count
+            else:
+                self.runs.append([count, shape])
+        self.n_rows += len(column)
+        self._append_values(values)
+
+    def finish(self) -> dict[str, Any]:
+        assert self.dtype is not None
+        counts, shapes = zip(*self.runs, strict=True)
+        # An empty list has one axis, whatever the other rows have.
+        other = max(shapes, key=len)
+        shapes = tuple((0, *other[1:]) if shape == (0,) else shape for shape in shapes)
+        if len(set(map(len, shapes))) > 1:
+            raise ValueError(f"The rows of {self.name!r} must all have the same number of axes.")
+        if len(shapes) > 1:
+            table = np.repeat(shapes, counts, axis=0)
+            rows = np.column_stack([offsets(table.prod(axis=1))[:-1], table])
+            self._append(".rows", rows.astype(_INDEX).tobytes())
+        shape = list(other) if len(shapes) == 1 else [None] * len(other)
+        return {"dtype": np.lib.format.dtype_to_descr(self.dtype), "shape": shape}
+
+    def _append_values(self, values: np.ndarray) -> None:
+        if values.dtype.kind == "T":
+            values = values.astype(object)
+        path = self.stem.with_suffix(".values")
+        if self.dtype is None or (path.exists() and not path.stat().st_size):
+            self.dtype = values.dtype
+        elif values.size and values.dtype != self.dtype:
+            self._widen(self.dtype, values.dtype)
+        if self.dtype.kind in _TEXT_KINDS:
+            self._append_cells(values.tolist())
+        else:
+            self._append(".values", values.astype(self.dtype, copy=False).tobytes())
+
+    def _widen(self, old: np.dtype, other: np.dtype) -> None:
+        """A function that gave 0 for the first rows may give 0.5 for a later one."""
+        is_text = old.kind in _TEXT_KINDS or other.kind in _TEXT_KINDS
+        new = np.dtype(object) if is_text and old.kind != other.kind else np.result_type(old, other)
+        self.dtype = new
+        if new == old or old.kind in _TEXT_KINDS:
+            return
+        path = self.stem.with_suffix(".values")
+        narrow = path.rename(path.with_suffix(".narrow"))
+        with open(narrow, "rb") as file:
+            while (values := np.fromfile(file, old, CHUNK_ROWS)).size:
+                self._append_values(values.astype(new))
+        narrow.unlink()
+
+    def _append_cells(self, values: list[Any]) -> None:
+        try:
+            cells = [_encode_cell(value) for value in values]
+        except TypeError as error:
+            raise TypeError(
+                f"A cache on disk holds numbers, text and bytes, but not all of {self.name!r}: "
+                f"{error}. Convert it, or use cache() with no folder."
+            ) from error
+        start = self._append(".values", b"".join(cells))
+        bounds = start + offsets([len(cell) for cell in cells])
+        is_first = not self.stem.with_suffix(".cells").exists()
+        self._append(".cells", bounds[0 if is_first else 1 :].astype(_INDEX).tobytes())
+
+    def _append(self, suffix: str, data: bytes) -> int:
+        with open(self.stem.with_suffix(suffix), "ab") as file:
+            start = file.tell()
+            file.write(data)
+        return start
+
+
+def _encode_cell(value: object) -> bytes:
+    if isinstance(value, str):
+        return b"s" + value.encode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return b"b" + value
+    return b"j" + json.dumps(value.item() if isinstance(value, np.generic) else value).encode()
+
+
+def _decode_cell(cell: bytes) -> object:
+    kind, body = cell[:1], cell[1:]
+    if kind == b"s":
+        return body.decode(errors="surrogatepass")
+    return body if kind == b"b" else json.loads(body)
+
+
+def _encode_tree(tree: Tree) -> Any:
+    if isinstance(tree, Container):
+        return {key: _encode_tree(value) for key, value in tree.items()}
+    return [_encode_tree(item) for item in tree] if isinstance(tree, tuple) else tree
+
+
+def _decode_tree(tree: Any, columns: list["StoredColumn"]) -> Tree:
+    if isinstance(tree, dict):
+        return Container({key: _decode_tree(value, columns) for key, value in tree.items()})
+    if isinstance(tree, list):
+        return tuple(_decode_tree(item, columns) for item in tree)
+    return columns[tree]
+
+
+def _map(path: Path, dtype: np.dtype) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+class StoredColumn:
+    def __init__(self, stem: Path, n_rows: int, dtype: Any, shape: list[Any]) -> None:
+        self.dtype = np.lib.format.descr_to_dtype(dtype)
+        self.shape = shape
+        is_text = self.dtype.kind in _TEXT_KINDS
+        self.values = _map(stem.with_suffix(".values"), np.dtype("u1") if is_text else self.dtype)
+        self.cells = _map(stem.with_suffix(".cells"), _INDEX) if is_text else None
+        self.rows = self.dense = None
+        if None in shape:
+            self.rows = _map(stem.with_suffix(".rows"), _INDEX).reshape(n_rows, 1 + len(shape))
+        elif not is_text:
+            self.dense = self.values.reshape(n_rows, *shape)
+
+    def take(self, indices: np.ndarray) -> Column:
+        if self.dense is not None:
+            return self.dense.take(indices, axis=0)
+        if self.rows is None:
+            size = math.prod(self.shape)
+            numbers = indices[:, None] * size + np.arange(size)
+            return self._values(numbers.ravel()).reshape(len(indices), *self.shape)
+        return _trees.stack_column([self._row(*row) for row in self.rows[indices].tolist()])
+
+    def _row(self, start: int, *shape: int) -> np.ndarray:
+        stop = start + math.prod(shape)
+        flat = (
+            self.values[start:stop] if self.cells is None else self._values(np.arange(start, stop))
+        )
+        return flat.reshape(shape)
+
+    def _values(self, numbers: np.ndarray) -> np.ndarray:
+        assert self.cells is not None
+        data = self.values.data
+        bounds = zip(self.cells[numbers].tolist(), self.cells[numbers + 1].tolist(), strict=True)
+        cells = (_decode_cell(bytes(data[start:stop])) for start, stop in bounds)
+        return np.fromiter(cells, self.dtype, len(numbers))
+
+
+class CacheFiles:
+    """An open cache. It raises DamagedCache if a file is missing or has the wrong size."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.manifest = json.loads((folder / MANIFEST).read_bytes())
+            self._open(folder, self.manifest)
+        except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
+            raise DamagedCache(f"The cache in {folder} cannot be opened: {error}") from error
+
+    def is_unchanged(self) -> bool:
+        return stamps(self._paths) == self._stamps
+
+    def _open(self, folder: Path, manifest: dict[str, Any]) -> None:
+        if manifest["version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {manifest['version']}, and this ortdata reads up to "
+                f"{FORMAT_VERSION}. Upgrade ortdata."
+            )
+        self._paths = [folder / name for name in [MANIFEST, *manifest["files"]]]
+        self._stamps = stamps(self._paths)
+        for name, size in manifest["files"].items():
+            if (found := (folder / name).stat().st_size) != size:
+                raise ValueError(f"{name} has {found} bytes, but should have {size}.")
+        columns = [
+            StoredColumn(folder / str(k), manifest["rows"], column["dtype"], column["shape"])
+            for k, column in enumerate(manifest["columns"])
+        ]
+        self.tree = _decode_tree(manifest["tree"], columns)

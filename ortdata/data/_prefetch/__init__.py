@@ -1,0 +1,1 @@
+"""Computes elements ahead of time, in threads or processes."""

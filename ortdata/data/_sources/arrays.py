@@ -1,0 +1,97 @@
+"""Rows of arrays in memory or in `.npy` files."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortdata._disk import stamps
+from ortdata.data import _trees
+from ortdata.data._container import Container
+from ortdata.data._stage import Source
+from ortdata.data._trees import Column, Tree
+
+
+class Arrays(Source):
+    """Holds a block, never writes to it, and hands out copies."""
+
+    def __init__(self, block: Tree) -> None:
+        self.columns, self.structure = _trees.flatten(block)
+
+    def count(self) -> int:
+        return len(self.columns[0])
+
+    def rows(self, indices: np.ndarray) -> Tree:
+        return self.structure.unflatten([_trees.take_column(c, indices) for c in self.columns])
+
+    def whole(self, epoch: int) -> Tree:
+        return self.structure.unflatten(self.columns)
+
+    def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
+        return _trees.row_sizes(self.whole(epoch))[indices]
+
+    def fingerprint(self) -> object:
+        return self.whole(0)
+
+
+class GivenArrays(Arrays):
+    """What a user gave: any leaf may be the path of a `.npy` file, which is memory-mapped."""
+
+    def __init__(self, data: Any) -> None:
+        self.given = _as_given(data)
+        self.paths = [leaf for leaf in _trees.flatten(self.given)[0] if isinstance(leaf, Path)]
+        self.stamps = stamps(self.paths)
+        super().__init__(_trees.map_leaves(_open, self.given))
+        if not self.columns:
+            raise ValueError("from_arrays was given no arrays.")
+        self.length = _trees.n_rows(self.whole(0))
+
+    def prepare(self) -> None:
+        # Reading past the end of a mapped file that has been cut short kills the process.
+        if (current := stamps(self.paths)) != self.stamps and None not in current:
+            block = _trees.map_leaves(_open, self.given)
+            self.require_same_length(_trees.n_rows(block), ", ".join(map(str, self.paths)))
+            self.columns, self.stamps = _trees.flatten(block)[0], current
+
+    def fingerprint(self) -> object:
+        return self.given
+
+    def __reduce__(self) -> tuple[type, tuple[Tree]]:
+        # A memory map would pickle whole; its path does not.
+        return GivenArrays, (self.given,)
+
+
+def _as_given(data: Any) -> Tree:
+    if type(data) is tuple:
+        return tuple(map(_as_given, data))
+    if hasattr(data, "columns") and hasattr(data, "items"):
+        if len(names := [str(name) for name in data.columns]) != len(set(names)):
+            raise ValueError(f"Each column needs a name of its own, but they are {names}.")
+        data = {str(name): column for name, column in data.items()}
+    if isinstance(data, Mapping):
+        return Container(data).map(lambda value, _: _as_column(value))
+    return _as_column(data)
+
+
+def _as_column(value: Any) -> Column | Path:
+    if isinstance(value, str | os.PathLike):
+        return Path(value).absolute()
+    if isinstance(value, list | tuple):
+        return _trees.stack_column(value)
+    if np.ma.is_masked(value):
+        raise ValueError("An array has masked values, which would be read. Use array.filled().")
+    array = np.asarray(value)
+    if array.dtype == object and array.ndim == 1 and array.size and np.ndim(array[0]):
+        return _trees.stack_column(list(array))
+    return array
+
+
+def _open(leaf: Column | Path) -> Column:
+    if not isinstance(leaf, Path):
+        return leaf
+    try:
+        return np.asarray(np.lib.format.open_memmap(leaf, mode="r"))
+    except ValueError as error:
+        raise ValueError(f"{leaf} cannot be mapped as a .npy file of numbers: {error}") from error

@@ -1,0 +1,259 @@
+"""Settles each column's type and notation from all of its cells, before any is converted."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ortdata.data._tables.convert import Reading, without_missing
+from ortdata.data._tables.options import Options
+from ortdata.data._tables.records import is_blank
+from ortdata.data._tables.spelling import (
+    CURRENCIES,
+    DATES,
+    INTEGERS,
+    MISSING,
+    NEEDS_COMMA,
+    NUMBERS,
+    Form,
+    Spelling,
+    are_bare_numbers,
+    match_date,
+    shapes,
+    spelling_of,
+)
+
+_FORMS_OF: dict[str, Collection[Form]] = {
+    "number": NUMBERS,
+    "date": DATES,
+    "boolean": {Form.BOOLEAN},
+    "file": {Form.FILE},
+}
+_NOUNS = {"number": "a number", "date": "a date", "boolean": "true or false", "file": "a file"}
+# Up to this many odd cells, or this share of a column, are slips. More make it a text column.
+_SLIPS, _SHARE_OF_SLIPS = 2, 0.05
+_CELLS_TO_PROVE_TEXT = 10_000
+_LONGEST_SHOWN = 60
+_POINT = Spelling(Form.POINT)
+
+
+class Cell(NamedTuple):
+    path: Path
+    line: int
+    column: str
+    text: str
+
+    def __str__(self) -> str:
+        text = self.text.strip()
+        shown = text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "..."
+        return f"{self.path}, line {self.line}, column {self.column!r}: {shown!r}"
+
+
+class Evidence:
+    """How often one column of one file has each spelling, and where it first does."""
+
+    def __init__(self, path: Path, name: str, stated: str | None, options: Options) -> None:
+        self.path, self.name, self.stated, self.options = path, name, stated, options
+        self.counts: Counter[Spelling] = Counter()
+        self.firsts: dict[Spelling, Cell] = {}
+        # The first date that can only be "dmy", only "mdy", or "either".
+        self.orders: dict[str, Cell] = {}
+        self.overflows, self.is_empty = False, True
+        self._is_text = stated in ("text", "file")
+
+    def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:
+        self.is_empty = self.is_empty and is_blank(cells)
+        if self._is_text:
+            return
+        cells = without_missing(cells, self.options.missing)
+        # Once a column has shown a decimal point, nothing depends on its other bare numbers' forms.
+        if _POINT in self.firsts and are_bare_numbers(cells):
+            gaps = cells.count("")
+            self.counts.update({_POINT: len(cells) - gaps, Spelling(Form.EMPTY): gaps})
+            return
+        shaped, forms = shapes(cells), set()
+        for shape, count in Counter(shaped).items():
+            spelling = self._spelling(shape)
+            if spelling not in self.firsts:
+                row = shaped.index(shape)
+                self.firsts[spelling] = Cell(self.path, lines[row], self.name, cells[row])
+            self.counts[spelling] += count
+            forms.add(spelling.form)
+        if Form.DAY_OR_MONTH in forms:
+            self._add_orders(cells, lines)
+        if Form.LONG in forms and not self.overflows:
+            self.overflows = any(map(_overflows, cells))
+        texts = self.counts[Spelling(Form.TEXT)]
+        self._is_text = not self.stated and texts > max(
+            _CELLS_TO_PROVE_TEXT, self.counts.total() / 2
+        )
+
+    def first(self, forms: Collection[Form]) -> Cell | None:
+        return next((cell for found, cell in self.firsts.items() if found.form in forms), None)
+
+    def _spelling(self, shape: str) -> Spelling:
+        spelling = spelling_of(shape)
+        is_overruled = self.options.missing is not None and spelling.form in (Form.NA, Form.GAP)
+        return Spelling(Form.TEXT) if is_overruled else spelling
+
+    def _add_orders(self, cells: Sequence[str], lines: Sequence[int]) -> None:
+        for cell in dict.fromkeys(cells):
+            date = match_date(cell)
+            if date and "first" in date.re.groupindex and int(date["first"]) != int(date["next"]):
+                # No country puts the month first between points.
+                day_leads = int(date["first"]) > 12 or date["mark"] == "."
+                order = "mdy" if int(date["next"]) > 12 else "dmy" if day_leads else "either"
+                if order not in self.orders:
+                    self.orders[order] = Cell(self.path, lines[cells.index(cell)], self.name, cell)
+
+
+def _overflows(cell: str) -> bool:
+    digits = re.fullmatch(r"\s*[-+]?(\d{19,64})\s*", cell)
+    return digits is not None and int(digits[1]) >= 2**63
+
+
+def settle_kind(column: Sequence[Evidence], notes: list[str]) -> str:
+    """The one type of a column, given its evidence from each file."""
+    stated, counts = column[0].stated, sum((each.counts for each in column), Counter())
+    if stated in ("text", "file"):
+        return stated
+    filled = Counter({s: n for s, n in counts.items() if s.form not in MISSING})
+    kind = stated or max(_FORMS_OF, key=lambda k: sum(filled[s] for s in _fitting(filled, k)))
+    fitting = _fitting(filled, kind)
+    if stated == "number":
+        fitting.add(Spelling(Form.BOOLEAN))
+    if odd := filled.keys() - fitting:
+        first = next(cell for each in column for s, cell in each.firsts.items() if s in odd)
+        _report(first, sum(filled[s] for s in odd), filled.total(), kind, column[0], notes)
+        return "text"
+    if units := {spelling.unit for spelling in filled} - {""}:
+        first = next(cell for each in column for s, cell in each.firsts.items() if s.unit)
+        notes.append(f"{first} and the like are read without the unit {units.pop()!r}.")
+    if stated:
+        return stated
+    forms, is_complete = {spelling.form for spelling in filled}, filled.total() == counts.total()
+    if forms and forms <= INTEGERS:
+        loses_digits = Form.LONG in forms and not is_complete
+        if Form.PADDED in forms or loses_digits or any(each.overflows for each in column):
+            return "text"
+        return "integer" if is_complete else "number"
+    return "number" if kind == "boolean" and not is_complete else kind
+
+
+def _fitting(counts: Counter[Spelling], kind: str) -> set[Spelling]:
+    """The spellings of this kind. Numbers have one unit, and only a currency may be left off."""
+    spellings = [spelling for spelling in counts if spelling.form in _FORMS_OF[kind]]
+    units: Counter[str] = Counter()
+    for spelling in spellings:
+        units[spelling.unit] += counts[spelling]
+    ranked = [unit for unit, _ in units.most_common(2)]
+    allowed = ranked if "" in ranked and "".join(ranked) in CURRENCIES else ranked[:1]
+    return {spelling for spelling in spellings if spelling.unit in allowed}
+
+
+def _report(
+    first: Cell, odd: int, total: int, kind: str, column: Evidence, notes: list[str]
+) -> None:
+    """Refuse a slip, and tell of a column that is text although most of it is not."""
+    hint, noun = column.options.hint, _NOUNS[kind]
+    if spelling_of(first.text).form in _FORMS_OF[kind]:
+        noun = "in the same unit as the others"
+    as_missing = hint("missing", [first.text.strip()])
+    fixes = f"Correct it, leave the line out with {hint('skip_lines', [first.line])}, "
+    if column.stated:
+        raise ValueError(f"{first} is not {noun}. {fixes}or give {as_missing} if it has no value.")
+    if 2 * odd >= total:
+        return
+    if odd <= max(_SLIPS, _SHARE_OF_SLIPS * total):
+        raise ValueError(
+            f"{first} is not {noun}, unlike {total - odd} of the column's {total} values. {fixes}"
+            f"give {as_missing} if it has no value, or {hint('types', {column.name: 'text'})}."
+        )
+    notes.append(
+        f"{first} is not {noun}, and nor are {odd - 1} more of {total} values, so the column is "
+        f"read as text. If it stands for no value, give {as_missing}."
+    )
+
+
+def settle_readings(
+    columns: Sequence[Evidence], kinds: Sequence[str], options: Options
+) -> list[Reading]:
+    """How to read each column of one file. One that leaves its notation open follows the rest."""
+    pairs = list(zip(columns, kinds, strict=True))
+    marks = _Marks([column for column, kind in pairs if kind == "number"], options)
+    orders = {order for column, kind in pairs if kind == "date" for order in column.orders}
+    return [
+        Reading(
+            kind,
+            marks.of(column) if kind == "number" else ".",
+            _date_order(column, orders - {"either"}, options) if kind == "date" else "dmy",
+            options.missing,
+        )
+        for column, kind in pairs
+    ]
+
+
+class _Marks:
+    """What one file's columns of numbers show of its decimal mark."""
+
+    def __init__(self, columns: Sequence[Evidence], options: Options) -> None:
+        self.options = options
+        self.point = _first(columns, {Form.POINT})
+        self.comma = _first(columns, NEEDS_COMMA)
+        self.groups_by_points = _first(columns, {Form.GROUPED_BY_POINTS}) and not self.point
+
+    def of(self, column: Evidence) -> str:
+        point, comma = column.first({Form.POINT}), column.first(NEEDS_COMMA)
+        if stated := self.options.decimal:
+            if wrong := (comma if stated == "." else point):
+                given = self.options.hint("decimal", stated)
+                raise ValueError(f"{wrong} is not a number under {given}. Correct it.")
+            return stated
+        if point and comma:
+            raise ValueError(
+                f"{comma} has a decimal comma, but {point.text!r} in line {point.line} has a "
+                "decimal point. Use one of the two in the whole column."
+            )
+        if point:
+            return "."
+        if dotted := column.first({Form.POINT_OR_GROUP}):
+            if self.comma and not self.groups_by_points:
+                raise self._ambiguous(dotted, "point", f"line {self.comma.line} has decimal commas")
+            if not self.comma and (unsure := column.first({Form.COMMA_OR_GROUP})):
+                raise self._ambiguous(unsure, "comma", f"line {dotted.line} has {dotted.text!r}")
+            return "," if self.comma else "."
+        unsure = column.first({Form.COMMA_OR_GROUP})
+        if unsure and not comma and bool(self.point) == bool(self.comma):
+            raise self._ambiguous(unsure, "comma", "the other numbers do not settle it")
+        return "," if comma or (unsure and self.comma) else "."
+
+    def _ambiguous(self, cell: Cell, mark: str, reason: str) -> ValueError:
+        hint = self.options.hint
+        return ValueError(
+            f"{cell} may have a decimal {mark} or a thousands {mark}, and {reason}. Give the "
+            f"file's decimal mark: {hint('decimal', '.')} or {hint('decimal', ',')}."
+        )
+
+
+def _first(columns: Iterable[Evidence], forms: Collection[Form]) -> Cell | None:
+    return next(filter(None, (column.first(forms) for column in columns)), None)
+
+
+def _date_order(column: Evidence, in_file: set[str], options: Options) -> str:
+    if options.date_order:
+        return options.date_order
+    own = column.orders.keys() - {"either"}
+    if len(own) == 2:
+        other = column.orders["mdy"]
+        raise ValueError(
+            f"{column.orders['dmy']} has the day first, but {other.text!r} in line {other.line} "
+            "has the month first. Use one order in the whole column."
+        )
+    if len(known := own or in_file) == 1 or not column.orders:
+        return min(known, default="dmy")
+    raise ValueError(
+        f"{column.orders['either']} may have the day or the month first, and the other dates do "
+        f"not settle it. Give {options.hint('date_order', 'dmy')} or "
+        f"{options.hint('date_order', 'mdy')}."
+    )

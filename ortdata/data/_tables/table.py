@@ -1,0 +1,247 @@
+"""Chosen columns of one or more files, as arrays whose types never change."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortdata._disk import stamps
+from ortdata.data import _trees
+from ortdata.data._sources import images
+from ortdata.data._stage import next_chunk_size
+from ortdata.data._tables.header import Field, Header
+from ortdata.data._tables.options import Options
+from ortdata.data._trees import Column
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class Chunk(NamedTuple):
+    """Rows of one file."""
+
+    # The chosen columns, by position in the file.
+    columns: dict[int, Any]
+    # Each row's line in a text file, or else its number from 1.
+    lines: Sequence[int]
+    # Every row's cells as the file has them, if they were asked for.
+    cells: Callable[[], Sequence[Sequence[Any]]]
+
+
+class TableFile:
+    path: Path
+    header: Header
+    place_word = "line"
+    delimiter = ","
+    # These are known after the survey.
+    decimal = "."
+    n_rows: int
+    file_columns: set[int]
+    empty_columns: set[int]
+
+    def __init__(self, path: Path, options: Options) -> None:
+        self.path, self.options = path, options
+        self._stamp = self._current_stamp()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around a read: the survey's types and places hold only for the content that it saw."""
+        try:
+            yield
+        finally:
+            if self._current_stamp() not in (self._stamp, None):
+                raise RuntimeError(f"{self.path} changed while it was being read. Try again.")
+
+    def _current_stamp(self) -> list[int] | None:
+        (stamp,) = stamps([self.path])
+        # The last item also moves with the file's permissions and links.
+        return stamp and stamp[:-1]
+
+    @classmethod
+    def survey(
+        cls, files: Sequence[Any], positions: list[list[int]], stated: list[str | None]
+    ) -> list[str]:
+        """Settle how to read the columns at each file's `positions`, and give notes to the user."""
+        raise NotImplementedError
+
+    def files_in_first_row(self) -> set[int]:
+        """The positions at which the first row names a file. It needs no survey."""
+        raise NotImplementedError
+
+    def chunks(self, with_cells: bool = False) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+    def take(self, rows: np.ndarray) -> Chunk:
+        """The rows are distinct, and in rising order."""
+        raise NotImplementedError
+
+
+class Block(NamedTuple):
+    values: dict[str, Column]
+    file: TableFile
+    chunk: Chunk
+    rows: slice
+
+
+def expand(paths: Paths) -> list[Path]:
+    """A name is a pattern only if no file has it, since folders have brackets in their names."""
+    found: list[Path] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        name = os.path.expanduser(given)
+        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+        if not matches:
+            raise FileNotFoundError(f"There is no file {name}.")
+        if others := [match for match in matches if not os.path.isfile(match)]:
+            raise ValueError(
+                f"{others[0]} is not a regular file. Give a file, or a pattern such as "
+                "'folder/*.csv'."
+            )
+        found += map(Path, matches)
+    if not found:
+        raise ValueError("No file is given.")
+    return found
+
+
+class Table:
+    """Its keys are `columns` as the caller spells them, or else the first file's names."""
+
+    def __init__(
+        self,
+        files: Sequence[TableFile],
+        columns: Sequence[str] | None,
+        decode: bool = True,
+        normalize: bool = False,
+    ) -> None:
+        self.files, self.decode, self.normalize = files, decode, normalize
+        header = files[0].header
+        self._keys = header.data_names if columns is None else list(dict.fromkeys(columns))
+        self._takes_all = columns is None
+        self._stated = {
+            position: kind
+            for name, kind in files[0].options.types.items()
+            for position in header.find(name).positions
+        }
+        if not self._keys:
+            raise ValueError(f"No column of {header.path} is chosen.")
+        self._fields = [self._find(file.header) for file in files]
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What the user should hear of. Asking for it runs the survey, which reads every file."""
+        positions = [[n for f in fields.values() for n in f.positions] for fields in self._fields]
+        stated = [self._stated.get(position) for position in positions[0]]
+        notes = type(self.files[0]).survey(self.files, positions, stated)
+        for key in self.files[0].header.unnamed if self._takes_all else ():
+            pairs = list(zip(self.files, self._fields, strict=True))
+            if all(fields[key].positions[0] in file.empty_columns for file, fields in pairs):
+                self._fields = [{k: f for k, f in own.items() if k != key} for _, own in pairs]
+        return notes
+
+    @property
+    def sizes(self) -> list[int]:
+        _ = self.notes
+        return [file.n_rows for file in self.files]
+
+    @property
+    def has_files(self) -> bool:
+        _ = self.notes
+        return self.decode and any(file.file_columns for file in self.files)
+
+    def blocks(self, with_cells: bool = False) -> Iterator[Block]:
+        """Every row in order, a few megabytes at a time."""
+        has_files, size = self.has_files, 1
+        for number, file in enumerate(self.files):
+            for chunk in _checked_chunks(file, with_cells):
+                start = 0
+                while start < len(chunk.lines):
+                    rows = slice(start, start + size if has_files else len(chunk.lines))
+                    values = self._values(number, chunk, rows)
+                    yield Block(values, file, chunk, rows)
+                    start, size = rows.stop, next_chunk_size(tuple(values.values()), size)
+
+    def take(self, number: int, rows: np.ndarray) -> dict[str, Column]:
+        """Rows of one file, in any order."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        with self.files[number].unchanged():
+            chunk = self.files[number].take(distinct)
+        values = self._values(number, chunk, slice(None))
+        return {key: _trees.take_column(column, places) for key, column in values.items()}
+
+    def named_files(self) -> list[Path]:
+        """The files that cells name."""
+        return [
+            _locate(file, cell)
+            for file in (self.files if self.has_files else ())
+            for chunk in file.chunks()
+            for position in sorted(file.file_columns)
+            for cell in chunk.columns[position]
+        ]
+
+    def _find(self, header: Header) -> dict[str, Field]:
+        first = self.files[0].header
+        fields = {key: header.find(key) for key in self._keys}
+        if header is first:
+            return fields
+        for key, field in fields.items():
+            if len(field.positions) != len(first.find(key).positions):
+                raise ValueError(
+                    f"The vector {key!r} differs between {first.path} and {header.path}."
+                )
+        for name in header.data_names if self._takes_all else ():
+            if name not in header.unnamed:
+                first.find(name)
+        return fields
+
+    def _values(self, number: int, chunk: Chunk, rows: slice) -> dict[str, Column]:
+        file, values = self.files[number], {}
+        for key, field in self._fields[number].items():
+            parts = [self._column(file, chunk, position, rows) for position in field.positions]
+            if field.is_vector and len({np.asarray(p[:1]).dtype.kind in "biuf" for p in parts}) > 1:
+                raise ValueError(f"The vector {key!r} of {file.path} mixes numbers with others.")
+            values[key] = _side_by_side(parts) if field.is_vector else parts[0]
+        return values
+
+    def _column(self, file: TableFile, chunk: Chunk, position: int, rows: slice) -> Column:
+        column = chunk.columns[position][rows]
+        if position not in file.file_columns:
+            return _trees.stack_column(column) if isinstance(column, list) else column
+        if not self.decode:
+            return np.array([cell and str(_locate(file, cell)) for cell in column], object)
+        arrays = []
+        for line, cell in zip(chunk.lines[rows], column, strict=True):
+            try:
+                arrays.append(images.decode(_locate(file, cell), self.normalize))
+            except (FileNotFoundError, ValueError) as error:
+                name = file.header.names[position]
+                reason = error if isinstance(error, ValueError) else f"there is no file {cell!r}"
+                raise type(error)(
+                    f"{file.path}, {file.place_word} {line}, column {name!r}: "
+                    f"{reason if cell else 'the cell is empty'}. Paths start from the table's "
+                    f"folder. To read the column as text, give "
+                    f"{file.options.hint('types', {name: 'text'})}."
+                ) from error
+        return _trees.stack_column(arrays)
+
+
+def _checked_chunks(file: TableFile, with_cells: bool) -> Iterator[Chunk]:
+    chunks = file.chunks(with_cells)
+    while True:
+        with file.unchanged():
+            chunk = next(chunks, None)
+        if chunk is None:
+            return
+        yield chunk
+
+
+def _locate(file: TableFile, cell: str) -> Path:
+    return file.path.absolute().parent / cell.replace("\\", "/")
+
+
+def _side_by_side(parts: list[Column]) -> Column:
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.stack(parts, axis=1)
+    return [np.stack(row) for row in zip(*parts, strict=True)]

@@ -1,0 +1,1 @@
+"""Stages that batch, join, map and reorder."""

@@ -1,0 +1,52 @@
+"""The text of a split, such as "train[:10%]+test"."""
+
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+
+from ortdata.data._stage import Stage
+from ortdata.data._transforms.join import Concatenate
+from ortdata.data._transforms.reorder import Part
+
+_BOUND = r"\s*(-?[0-9][0-9_]*|-?[0-9]+(?:\.[0-9]+)?%)?\s*"
+_TERM = re.compile(rf"\s*([^\[\]]*?)\s*(\[{_BOUND}:{_BOUND}\])?\s*")
+
+
+def select(text: str, lookup: Callable[[str], Stage]) -> Stage:
+    """`lookup` gives the stage that a name stands for; the name may be empty."""
+    if not isinstance(text, str):
+        raise TypeError(f"A split is text such as '[:90%]', not {text!r}.")
+    parts = [_term(term, lookup) for term in text.split("+")]
+    return parts[0] if len(parts) == 1 else Concatenate(parts)
+
+
+def _term(text: str, lookup: Callable[[str], Stage]) -> Stage:
+    match = _TERM.fullmatch(text)
+    if not match or not text.strip():
+        raise ValueError(
+            f"{text!r} is not a split. Write rows or percents in brackets, as in '[:90%]', "
+            "'train[48000:]' or 'train[:10%]+test'."
+        )
+    name, brackets, start, stop = match.groups()
+    for bound in (start, stop):
+        if bound and bound.endswith("%") and abs(Fraction(bound[:-1])) > 100:
+            raise ValueError(f"{text!r} has the bound {bound}, but a percent is at most 100.")
+    stage = lookup(name)
+    return (
+        Part(stage, brackets.replace(" ", ""), partial(_rows, start, stop)) if brackets else stage
+    )
+
+
+def _rows(start: str | None, stop: str | None, n: int) -> range:
+    return range(n)[_row(start, n) : _row(stop, n)]
+
+
+def _row(bound: str | None, n: int) -> int | None:
+    """One rounding for both ends, so that adjacent parts are disjoint and complete."""
+    if bound is None:
+        return None
+    if not bound.endswith("%"):
+        return int(bound.replace("_", ""))
+    percent = Fraction(bound[:-1])
+    return round(n * (percent + 100 if percent < 0 else percent) / 100)

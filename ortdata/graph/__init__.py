@@ -1,1 +1,0 @@
-"""Private. ONNX to ONNX: the builder, importer, exporter and autodiff engine."""

@@ -1,0 +1,313 @@
+"""The losses and the penalties."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ortdata._autodiff import call_user, softplus
+from ortdata._builder import Shape, Tensor
+from ortdata._options import check_number
+from ortdata.losses._links import binary_logits, class_logits
+from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, class_axis, class_indices, one_hot
+
+
+@dataclass(frozen=True)
+class _Loss:
+    _name: ClassVar[str]
+
+    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
+        """The loss of each row or element, and the values that the target may hold."""
+        raise NotImplementedError
+
+    def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
+        """The target's type and shape, for a step that is exported before it has met one."""
+        return prediction.dtype, prediction.shape
+
+
+@dataclass(frozen=True)
+class _Elementwise(_Loss):
+    _domain: ClassVar[Domain] = ANY_NUMBER
+
+    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
+        target = aligned(target, prediction, self._name).cast(prediction.dtype)
+        return self._elements(prediction, target), self._domain
+
+    def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SquaredError(_Elementwise):
+    """``(prediction - y) ** 2``, as PyTorch's ``mse_loss``. By name: ``"squared_error"``."""
+
+    _name = "squared_error"
+
+    def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return (prediction - target) ** 2
+
+
+@dataclass(frozen=True)
+class AbsoluteError(_Elementwise):
+    """``abs(prediction - y)``. By name: ``"absolute_error"``."""
+
+    _name = "absolute_error"
+
+    def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return abs(prediction - target)
+
+
+@dataclass(frozen=True)
+class Huber(_Elementwise):
+    """Half the squared error up to an error of `delta`, and linear beyond. By name: ``"huber"``."""
+
+    delta: float = 1.0
+    _name = "huber"
+
+    def __post_init__(self) -> None:
+        check_number("delta", self.delta, above=True)
+
+    def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
+        error = prediction - target
+        # Held constant, the clipped error is exactly the gradient.
+        slope = error.minimum(self.delta).maximum(-self.delta).detach()
+        return slope * (error - slope * 0.5)
+
+
+@dataclass(frozen=True)
+class Quantile(_Elementwise):
+    """The pinball loss, which is least at that quantile of y. By name: ``"quantile"``."""
+
+    quantile: float = 0.5
+    _name = "quantile"
+
+    def __post_init__(self) -> None:
+        check_number("quantile", self.quantile, 0, 1, above=True, below=True)
+
+    def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
+        error = prediction - target
+        return error * ((error > 0).cast(error.dtype) - self.quantile)
+
+
+@dataclass(frozen=True)
+class Poisson(_Elementwise):
+    """``exp(z) - y * z``, for counts. By name: ``"poisson"``.
+
+    The model gives the logarithm ``z`` of the rate, or ends in Exp.
+    """
+
+    _name = "poisson"
+    _domain = Domain(0, np.inf, "loss='poisson' needs counts, which are not negative")
+
+    def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
+        log_rate = _before(prediction, "Exp")
+        return log_rate.exp() - target * log_rate
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(_Elementwise):
+    """The log loss of independent yes-or-no outputs. By name: ``"binary_cross_entropy"``.
+
+    The model gives logits, or ends in Sigmoid. y holds labels or probabilities.
+    """
+
+    _name = "binary_cross_entropy"
+    _domain = Domain(0, 1, "loss='binary_cross_entropy' needs targets from 0 to 1")
+
+    def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
+        logits = _before(prediction, "Sigmoid")
+        logits = binary_logits(prediction) if logits is prediction else logits
+        return logits.graph.alias(
+            softplus(logits) - target * logits,
+            [logits],
+            lambda _, grad: ((logits.op("Sigmoid") - target) * grad,),
+        )
+
+
+@dataclass(frozen=True)
+class CrossEntropy(_Loss):
+    """The log loss of one class among several. By name: ``"cross_entropy"``.
+
+    The model gives logits, or ends in Softmax or LogSoftmax. y holds class indices, or
+    probabilities in the output's shape.
+
+    Parameters
+    ----------
+    class_weight : sequence of float, optional
+        A factor for each class's term. It does not enter the mean's denominator.
+    label_smoothing : float
+        The share of each target that is spread evenly over all classes.
+    axis : int, optional
+        The output's axis of classes. Needed only where the shapes leave it open.
+    """
+
+    _: KW_ONLY
+    class_weight: Sequence[float] | None = None
+    label_smoothing: float = 0.0
+    axis: int | None = None
+    _name = "cross_entropy"
+
+    def __post_init__(self) -> None:
+        check_number("label_smoothing", self.label_smoothing, 0, 1)
+        if self.class_weight is not None:
+            if np.ndim(self.class_weight) != 1:
+                raise ValueError("class_weight must be a sequence with a number for each class.")
+            for weight in self.class_weight:
+                check_number("A class weight", weight)
+            object.__setattr__(self, "class_weight", tuple(map(float, self.class_weight)))
+
+    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
+        logits = class_logits(prediction)
+        axis = self._axis(prediction, target)
+        indices, domain = class_indices(target, prediction, axis, self._name)
+        log_probabilities = logits.op("LogSoftmax", axis=axis)
+        wanted = target.cast(logits.dtype) if indices is None else one_hot(indices, logits, axis)
+        if indices is None or self.label_smoothing or self.class_weight is not None:
+            wanted = self._adjusted(wanted.assuming(logits.shape), axis)
+            chosen = (wanted * log_probabilities).sum(axis, keepdims=True)
+            predicted = log_probabilities.exp() * wanted.sum(axis, keepdims=True)
+        else:
+            chosen = log_probabilities.op("GatherElements", indices, axis=axis)
+            predicted = log_probabilities.exp()
+        slope = predicted - wanted
+        return logits.graph.alias(chosen * -1, [logits], lambda _, grad: (slope * grad,)), domain
+
+    def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
+        axis = self._axis(prediction, None)
+        return np.dtype(np.int64), (*prediction.shape[:axis], *prediction.shape[axis + 1 :])
+
+    def _axis(self, prediction: Tensor, target: Tensor | None) -> int:
+        link = prediction.made_by("Softmax", "LogSoftmax")
+        return class_axis(prediction, target, link["axis"] if link else self.axis, self._name)
+
+    def _adjusted(self, wanted: Tensor, axis: int) -> Tensor:
+        classes = wanted.shape[axis]
+        even = self.label_smoothing / wanted.graph.constant(classes, wanted.dtype)
+        wanted = wanted * (1 - self.label_smoothing) + even
+        if self.class_weight is None:
+            return wanted
+        if len(self.class_weight) != classes:
+            raise ValueError(
+                f"class_weight has {len(self.class_weight)} numbers, but the model gives "
+                f"{classes} classes."
+            )
+        return wanted * np.reshape(self.class_weight, [-1] + [1] * (wanted.rank - axis - 1))
+
+
+@dataclass(frozen=True)
+class Hinge(_Loss):
+    """The loss of a support vector machine. By name: ``"hinge"``.
+
+    Where y has the output's shape, 1 marks a positive and 0 or -1 a negative. Where y holds
+    class indices, it is PyTorch's ``multi_margin_loss``.
+    """
+
+    margin: float = 1.0
+    _name = "hinge"
+
+    def __post_init__(self) -> None:
+        check_number("margin", self.margin)
+
+    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
+        if _scores_classes(prediction) and target.shape[1:] in ((), (1,)):
+            indices, domain = class_indices(target, prediction, 1, self._name)
+            assert indices is not None
+            is_right = one_hot(indices, prediction, 1)
+            lead = (prediction * is_right).sum(1, keepdims=True) - prediction
+            return (self.margin - lead).op("Relu") * (1 - is_right), domain
+        is_positive = aligned(target, prediction, self._name).cast(prediction.dtype) > 0
+        sign = is_positive.cast(prediction.dtype) * 2 - 1
+        domain = Domain(-1, 1, "loss='hinge' needs labels of 1, and 0 or -1", whole=True)
+        return (self.margin - sign * prediction).op("Relu"), domain
+
+    def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
+        if _scores_classes(prediction):
+            return np.dtype(np.int64), prediction.shape[:1]
+        return super()._usual_target(prediction)
+
+
+@dataclass(frozen=True)
+class ModelOutput(_Loss):
+    """A loss that the model computes itself: a scalar, or values with a leading axis of rows.
+
+    y, if given, feeds the one input that X does not. The output's bare name also serves.
+    """
+
+    name: str
+
+
+@dataclass(frozen=True)
+class _Function(_Loss):
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
+        if prediction.rank == 1 and target.shape[1:] == (1,):
+            target = target.squeeze(1)
+        values = call_user(self.function, prediction, target.cast(prediction.dtype))
+        if not isinstance(values, Tensor) or not values.is_float:
+            raise TypeError(f"The loss function gave {values!r}, but must give a tensor of floats.")
+        return values, ANY_NUMBER
+
+
+@dataclass(frozen=True)
+class _Penalty:
+    strength: float
+    parameters: Sequence[str] | None = None
+    # The penalty is `strength * sum(abs(w) ** degree)`.
+    _degree: ClassVar[int]
+    # scikit-learn divides its penalty by each batch's total sample weight.
+    _per_sample_weight: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_number("strength", self.strength)
+
+
+@dataclass(frozen=True)
+class L1(_Penalty):
+    """Adds ``strength * sum(abs(w))`` to the loss.
+
+    `parameters` holds names or glob patterns. By default it is every trainable parameter.
+    """
+
+    _degree = 1
+
+
+@dataclass(frozen=True)
+class L2(_Penalty):
+    """Adds ``strength * sum(w ** 2)`` to the loss.
+
+    `parameters` holds names or glob patterns. By default it is every trainable parameter.
+    """
+
+    _degree = 2
+
+
+_BY_NAME: dict[str, type[_Loss]] = {
+    loss._name: loss
+    for loss in (
+        SquaredError,
+        AbsoluteError,
+        Huber,
+        Quantile,
+        Poisson,
+        CrossEntropy,
+        BinaryCrossEntropy,
+        Hinge,
+    )
+}
+
+
+def _scores_classes(prediction: Tensor) -> bool:
+    return prediction.rank == 2 and prediction.shape[1] != 1
+
+
+def _before(prediction: Tensor, *links: str) -> Tensor:
+    """The input of the link function in which a model ends. Only there is the loss stable."""
+    if link := prediction.made_by(*links):
+        return link.inputs[0]
+    if moved := prediction.made_by("Reshape", "Squeeze", "Cast"):
+        inner = moved.inputs[0]
+        if (linked := _before(inner, *links)) is not inner:
+            return linked.reshape(prediction.shape).cast(prediction.dtype)
+    return prediction

@@ -1,1 +1,0 @@
-"""Private. Devices, sessions and bindings: the only importer of onnxruntime."""

@@ -1,0 +1,124 @@
+"""What ties a model to a table. It is stored, as JSON, in the model's metadata."""
+
+import json
+from collections.abc import Container, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from ortdata._model import Port, read
+from ortdata.data import Column
+
+KEY = "ortdata.table"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Card:
+    # The columns that feed each input, side by side, and each column's type.
+    inputs: dict[str, list[str]]
+    types: dict[str, str]
+    # The outputs that `predict` writes.
+    prediction: str
+    probabilities: str | None = None
+    target: str = ""
+    # None means regression.
+    classes: list[Any] | None = None
+    # The part between these two tensors is trained. With no `features`, it starts at the inputs.
+    features: str | None = None
+    scores: str | None = None
+    # The target is ``scores * scale + offset``.
+    offset: list[float] = field(default_factory=lambda: [0.0])
+    scale: list[float] = field(default_factory=lambda: [1.0])
+    # The spellings of a missing value that training was given.
+    missing: list[str] | None = None
+
+    @classmethod
+    def read(cls, model: onnx.ModelProto) -> Self | None:
+        text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
+        if text is None:
+            return None
+        try:
+            stored = json.loads(text)
+            if (version := stored.pop("version")) <= FORMAT_VERSION:
+                return cls(**stored)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise ValueError(f"The model's metadata {KEY!r} is damaged: {error}") from error
+        raise ValueError(
+            f"The model has format {version}, but this ortdata reads up to {FORMAT_VERSION}. "
+            "Upgrade ortdata."
+        )
+
+    def write(self, model: onnx.ModelProto) -> None:
+        entries = {entry.key: entry.value for entry in model.metadata_props}
+        entries[KEY] = json.dumps({"version": FORMAT_VERSION} | asdict(self))
+        onnx.helper.set_model_props(model, entries)
+
+    def feeds(self, ports: Mapping[str, Port], values: Mapping[str, Column]) -> dict[str, Any]:
+        """The model's inputs for a block of the table's rows."""
+        return {
+            name: _fitted({column: values[column] for column in columns}, name, ports[name])
+            for name, columns in self.inputs.items()
+        }
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    """The model in one piece, with any weights that its file keeps beside it."""
+    model, weights = read(path)
+    for stub in model.graph.initializer:
+        stub.CopyFrom(numpy_helper.from_array(weights[stub.name], stub.name))
+    return model
+
+
+def input_ports(model: onnx.ModelProto) -> dict[str, Port]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return {port.name: Port.of(port) for port in model.graph.input if port.name not in weights}
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    number, candidate = 1, name
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
+
+
+def regular(column: Column, name: str) -> np.ndarray:
+    if isinstance(column, list):
+        shapes = " and ".join(map(str, list(dict.fromkeys(map(np.shape, column)))[:2]))
+        raise ValueError(
+            f"The rows of {name!r} have different shapes, such as {shapes}, but a model takes one."
+        )
+    return column
+
+
+def _fitted(columns: dict[str, Column], name: str, port: Port) -> np.ndarray:
+    arrays = [_as_input(regular(column, key), key, port.dtype) for key, column in columns.items()]
+    rows = len(arrays[0])
+    array = arrays[0] if len(arrays) == 1 else np.hstack([a.reshape(rows, -1) for a in arrays])
+    if port.shape is None:
+        return array
+    wanted = port.shape[1:]
+    if len(wanted) == array.ndim - 1:
+        if all(n in (None, found) for n, found in zip(wanted, array.shape[1:], strict=True)):
+            return array
+    elif wanted.count(None) <= 1:
+        known, size = int(np.prod([n or 1 for n in wanted])), array.size // rows
+        if size == known or (None in wanted and size % known == 0):
+            return array.reshape(rows, *(n or -1 for n in wanted))
+    raise ValueError(
+        f"The model's input {name!r} takes rows of shape {wanted}, but the table gives "
+        f"{array.shape[1:]} from {', '.join(map(repr, list(columns)[:12]))}."
+    )
+
+
+def _as_input(array: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
+    if array.dtype.kind == "M":
+        return np.where(np.isnat(array), "", np.datetime_as_string(array, "s")).astype(object)
+    if dtype.kind in "biu" and array.dtype.kind == "f" and not (array == np.floor(array)).all():
+        raise ValueError(f"The model takes {name!r} as {dtype}, but it has gaps or fractions.")
+    return array.astype(dtype, copy=False)

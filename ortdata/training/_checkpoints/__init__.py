@@ -1,0 +1,1 @@
+"""Everything that a trainer stores, and reads back."""

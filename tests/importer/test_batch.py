@@ -1,0 +1,130 @@
+import io
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from ortdata import OrtDataLoader, Trainer
+from tests.importer.files import assert_pickles, normal, parse, run
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x)[0][:, -1]
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(4, 4)
+
+    def forward(self, x):
+        heads = self.project(x).view(len(x), 6, 2, 2).transpose(1, 2).reshape(-1, 6, 2)
+        mixed = (heads @ heads.transpose(1, 2)).softmax(-1) @ heads
+        return mixed.view(len(x), -1)
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv1d(6, 2, 2), nn.GroupNorm(1, 2), nn.Flatten(), nn.Linear(6, 2))
+
+
+def encoder():
+    return nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("build", [convolutional, Recurrent, Attending, encoder])
+def test_a_fixed_batch_is_loosened_in_training_and_in_the_export(build, size):
+    torch.manual_seed(0)
+    module, file, X = build(), io.BytesIO(), normal(5, 6, 4)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (torch.randn(size, 6, 4),), file, dynamo=False)
+    trainer, expected = Trainer(file.getvalue()), module(torch.from_numpy(X)).detach().numpy()
+    onnx.checker.check_model(trainer.to_onnx(), full_check=True)
+    np.testing.assert_allclose(run(trainer.to_onnx(), X)[0], expected, atol=1e-5)
+    assert trainer.gradients(X, 0 * expected)[0] == pytest.approx((expected**2).mean(), 1e-4)
+    assert_pickles(trainer, X, 0 * expected)
+
+
+PORTS = "(float[4, 3] X) => (float[4, 3] Y)"
+MIXING = [
+    "Y = Add(Z, table)",
+    "Y = Softmax<axis = 0>(Z)",
+    "m = ReduceMean(Z, zero) Y = Sub(Z, m)",
+    "t = Transpose(Z) Y = Reshape(t, shape)",
+    "t = Transpose(Z) g = MatMul(Z, t) Y = MatMul(g, Z)",
+    "Y = Gather(Z, order)",
+    "Y = Gemm(Z, W, table)",
+]
+
+
+def fixed(body):
+    constants = {"zero": [0], "shape": [4, 3], "order": [3, 2, 1, 0]}
+    return parse(f"Z = MatMul(X, W) {body}", PORTS, W=(3, 3), table=(4, 3), **constants)
+
+
+@pytest.mark.parametrize("body", MIXING)
+def test_a_batch_that_the_model_depends_on_stays_fixed(body):
+    trainer, X = Trainer(fixed(body)), normal(10, 3)
+    assert trainer.to_onnx().graph.input == fixed(body).graph.input
+    with pytest.raises(ValueError, match=r"has 2 rows.*batch_size=4 and last_batch='drop'"):
+        trainer.step(X[:2], X[:2])
+    trainer.fit(OrtDataLoader(X, X, batch_size=4, last_batch="overlap"))
+    expected = np.concatenate([run(trainer.to_onnx(), part)[0] for part in (X[:4], X[4:8])])
+    np.testing.assert_allclose(trainer.predict(X)[:8], expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("link", "loss", "formula"),
+    [
+        ("Softmax", "cross_entropy", lambda p: -np.log(p[:, 0])),
+        ("Sigmoid", "binary_cross_entropy", lambda p: -np.log(1 - p)),
+        ("Exp", "poisson", lambda p: p),
+    ],
+)
+def test_a_fixed_batch_is_scored_on_any_number_of_rows(link, loss, formula):
+    trainer = Trainer(fixed(f"S = Add(Z, table) Y = {link}(S)"), loss)
+    for rows in (1, 2, 3, 5, 6, 9):
+        X = normal(rows, 3)
+        y = np.zeros(rows, int) if link == "Softmax" else 0 * X
+        assert trainer.predict(X).shape == (rows, 3)
+        assert trainer.evaluate((X, y)) == pytest.approx(formula(trainer.predict(X)).mean(), 1e-4)
+
+
+def test_a_learned_initial_state_is_not_taken_for_a_constant_zero():
+    body = """
+        T = Transpose<perm = [1, 0, 2]>(X) h = Expand(start, shape)
+        all, last = RNN<hidden_size = 3>(T, W, R, "", "", h) Y = Squeeze(last, zero)
+    """
+    weights = {"start": np.zeros(3, "f"), "W": (1, 3, 3), "R": (1, 3, 3)}
+    ports = "(float[2, 5, 3] X) => (float[2, 3] Y)"
+    assert "start" in Trainer(parse(body, ports, shape=[1, 2, 3], zero=[0], **weights)).trainable
+
+
+@settings(max_examples=60)
+@given(
+    size=st.sampled_from([1, 2, 3]),
+    first=st.permutations(range(3)),
+    lengths=st.permutations(range(3)),
+    op=st.sampled_from(["Softmax", "LpNormalization"]),
+    axis=st.integers(0, 2),
+)
+def test_loosening_never_changes_a_rows_result(size, first, lengths, op, axis):
+    body = f"""
+        Z = Mul(X, W) T = Transpose<perm = {first}>(Z) R = Reshape(T, middle)
+        S = {op}<axis = {axis}>(R) Y = Reshape(S, flat)
+    """
+    shapes = {"middle": np.array([size, 2, 6])[lengths], "flat": [size, 12]}
+    model = parse(body, f"(float[{size}, 3, 4] X) => (float[{size}, 12] Y)", W=(3, 4), **shapes)
+    X = normal(3 * size, 3, 4)
+    expected = np.concatenate([run(model, part)[0] for part in np.split(X, 3)])
+    np.testing.assert_allclose(Trainer(model).predict(X), expected, atol=1e-6)
