@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ortdata.data import Dataset
-from ortdata.loader import Block, HostStorage, OrtDataLoader, Rows, Run, ingest
+from ortdata.loader import BatchRange, Block, DataPosition, HostStorage, OrtDataLoader, Rows, ingest
 
 NO_BATCHES = (
     "The data gave no batches. An iterator can be read only once: for more epochs, give a list, a "
@@ -24,7 +24,7 @@ class Batches(NamedTuple):
 
 def whole(rows: Rows) -> Batches:
     """The rows as one batch."""
-    (block,) = HostStorage(rows.arrays).blocks([Run(range(1), len(rows))], None)
+    (block,) = HostStorage(rows.arrays).blocks([BatchRange(range(1), len(rows))], None)
     return Batches(block, rows, [rows])
 
 
@@ -41,24 +41,27 @@ class Feed:
     is_endless = False
     shard: tuple[int, int] | None = None
 
-    def __init__(self, data: Any) -> None:
-        self._data = data
+    def __init__(self, data: Any, position: DataPosition | None = None) -> None:
+        self._data, self._position = data, position or DataPosition()
         self._pass: Iterator[Batches] | None = None
 
-    def position(self) -> Any:
+    def state_dict(self) -> Any:
         """Where the data stands, as JSON."""
         return self._data.state_dict()
 
-    def seek(self, position: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         """Start the next pass there. A position in other data raises ValueError."""
-        self._data.load_state_dict(position)
+        self._data.load_state_dict(state)
 
-    def follow(self, position: Any) -> None:
+    def follow(self, state: Any) -> None:
         """Take another rank's seeds and place. The next pass starts as it would have."""
+        resumes = self._position.resumes
+        self.load_state_dict(state)
+        self._position.resumes = resumes
 
     @property
     def is_between_passes(self) -> bool:
-        raise NotImplementedError
+        return self._position.done == 0
 
     def skip(self, count: int, spans_passes: bool) -> None:
         """Read past so many batches, or else to the end of the pass."""
@@ -99,7 +102,7 @@ class Feed:
 
 class LoaderFeed(Feed):
     def __init__(self, loader: OrtDataLoader) -> None:
-        super().__init__(loader)
+        super().__init__(loader, loader._position)
         self._loader = loader
         self._unchecked = [loader._rows]
         self.shard = loader._shard
@@ -109,15 +112,6 @@ class LoaderFeed(Feed):
     @property
     def length(self) -> int:  # type: ignore[override]
         return self._loader.n_batches
-
-    @property
-    def is_between_passes(self) -> bool:
-        return self._loader._batches_done == 0
-
-    def follow(self, position: Any) -> None:
-        resumes = self._loader._resumes
-        self.seek(position)
-        self._loader._resumes = resumes
 
     def plain(self) -> Iterator[Batches]:
         return self._wrap(self._loader._plain_blocks())
@@ -133,7 +127,7 @@ class LoaderFeed(Feed):
 
     def _take(self, at_most: int) -> Batches | None:
         if self._pass is None:
-            self._epoch, self._done = self._loader._start_pass()
+            self._epoch, self._done = self._position.start_pass()
             self._pass = self._wrap(self._blocks(self._epoch, self._done))
         batches, self._rest = self._rest or next(self._pass, None), None
         if batches is None:
@@ -144,7 +138,7 @@ class LoaderFeed(Feed):
             self._rest = Batches(Block(arrays, starts[at_most:], rows), batches.source)
             batches = batches._replace(block=Block(arrays, starts[:at_most], rows))
         self._done += len(batches.block.starts)
-        self._loader._reach(self._epoch, self._done)
+        self._position.reach(self._epoch, self._done, self._loader._batch_count(self._epoch))
         return batches
 
 
@@ -154,61 +148,57 @@ class StreamFeed(Feed):
     def __init__(self, data: Any) -> None:
         super().__init__(data)
         self.can_repeat = not isinstance(data, Iterator)
-        self.length = len(data) if hasattr(data, "__len__") and not self.is_endless else None
-        self._taken = 0
+        self.length = len(data) if hasattr(data, "__len__") else None
 
     def plain(self) -> Iterator[Batches]:
         return self._wrap(self._data)
 
-    def position(self) -> Any:
-        return {"taken": self._taken, "length": self.length}
+    def state_dict(self) -> Any:
+        return {"taken": self._position.done, "length": self.length}
 
-    @property
-    def is_between_passes(self) -> bool:
-        return self._taken == 0
-
-    def seek(self, position: Any) -> None:
-        if "taken" not in position:
+    def load_state_dict(self, state: Any) -> None:
+        if "taken" not in state:
             raise ValueError("The position is a loader's or a Dataset's, but this data is neither.")
-        if position["length"] != self.length:
-            raise ValueError(f"It had {position['length']} batches, but this has {self.length}.")
-        self._taken = position["taken"]
-        self._pass = self._wrap(islice(self._data, self._taken, None)) if self._taken else None
+        if state["length"] != self.length:
+            raise ValueError(f"It had {state['length']} batches, but this has {self.length}.")
+        self._position.done = taken = state["taken"]
+        self._pass = self._wrap(islice(self._data, taken, None)) if taken else None
+
+    def follow(self, state: Any) -> None:
+        """Each rank's stream is its own, and has no seed."""
 
     def _wrap(self, batches: Iterable[Any]) -> Iterator[Batches]:
-        return (whole(_ingest_batch(batch)) for batch in batches)
+        return _one_by_one(batches)
 
     def _take(self, at_most: int) -> Batches | None:
         self._pass = self._pass or self._wrap(self._data)
         batches = next(self._pass, None)
-        self._taken += 1
+        self._position.done += 1
         if batches is None:
-            self._pass, self._taken = None, 0
+            self._pass, self._position.done = None, 0
         return batches
 
 
-class DatasetFeed(StreamFeed):
-    position, seek = Feed.position, Feed.seek
+class DatasetFeed(Feed):
+    """A batched Dataset, which advances its own position."""
 
     def __init__(self, dataset: Dataset) -> None:
         if not dataset._is_batched:
             raise ValueError(
                 "The Dataset gives single rows, but must give batches: add `.batch(n)`."
             )
+        super().__init__(dataset, dataset._epochs.position)
         self.is_endless = dataset._is_endless
-        super().__init__(dataset)
-
-    @property
-    def is_between_passes(self) -> bool:
-        return self._data._epochs.position == 0
-
-    def follow(self, position: Any) -> None:
-        resumes = self._data._epochs.resumes
-        self.seek(position)
-        self._data._epochs.resumes = resumes
+        self.length = None if self.is_endless else len(dataset)
 
     def plain(self) -> Iterator[Batches]:
-        return self._wrap(self._data._peek())
+        return _one_by_one(self._data._peek())
+
+    def _take(self, at_most: int) -> Batches | None:
+        self._pass = self._pass or _one_by_one(self._data)
+        if (batches := next(self._pass, None)) is None:
+            self._pass = None
+        return batches
 
 
 class ListFeed(StreamFeed):
@@ -241,6 +231,10 @@ def check_batched(data: Any) -> None:
             f"data is of type {type(data).__name__}, but must be an OrtDataLoader, a batched "
             "Dataset or an iterable of batches. For arrays, give OrtDataLoader(X, y)."
         )
+
+
+def _one_by_one(batches: Iterable[Any]) -> Iterator[Batches]:
+    return (whole(_ingest_batch(batch)) for batch in batches)
 
 
 def _ingest_batch(batch: Any) -> Rows:

@@ -28,8 +28,8 @@ class _PartsFeed(Feed):
     def plain(self) -> Iterator[Batches]:
         rows = self._rows
         fitting = _PART_BYTES // max(1, sum(map(row_bytes, rows.arrays)))
-        runs = Batching(int(np.clip(fitting, *_PART_ROWS)), "short", None).runs(len(rows))
-        for index, block in enumerate(HostStorage(rows.arrays).blocks(runs, None)):
+        ranges = Batching(int(np.clip(fitting, *_PART_ROWS)), "short", None).ranges(len(rows))
+        for index, block in enumerate(HostStorage(rows.arrays).blocks(ranges, None)):
             yield Batches(block, rows, [] if index else [rows])
 
 

@@ -47,18 +47,18 @@ class PoolFeed(LoaderFeed):
         self._scratches = [Scratch(device) for _ in loader._rows.arrays]
 
     def _blocks(self, epoch: int, first_batch: int) -> Iterator[Block]:
-        arrays, (runs, order) = self._loader._rows.arrays, self._loader._plan(epoch, first_batch)
+        arrays, (ranges, order) = self._loader._rows.arrays, self._loader._plan(epoch, first_batch)
         if self._resident is not None:
             pairs = zip(arrays, self._resident, strict=True)
             pooled = tuple(Pooled(host, pool, order) for host, pool in pairs)
-            return (Block(pooled, *run) for run in runs)  # type: ignore[arg-type]
+            return (Block(pooled, *span) for span in ranges)  # type: ignore[arg-type]
         storage = HostStorage(arrays, DEVICE_BLOCK_BYTES)
-        half = max(storage.batches_per_block(run) * run.rows for run in runs)
+        half = max(storage.batches_per_block(span) * span.rows for span in ranges)
         pools = [
             scratch.shaped((2 * half, *array.shape[1:]), array.dtype)
             for scratch, array in zip(self._scratches, arrays, strict=True)
         ]
-        return _staged(storage.gathered(runs, order), pools, half)
+        return _staged(storage.gathered(ranges, order), pools, half)
 
 
 def _staged(blocks: Iterator[Block], pools: list[DeviceArray], half: int) -> Iterator[Block]:

@@ -10,14 +10,13 @@ import onnx
 from ortdata._autodiff import Mode
 from ortdata._builder import Graph, Tensor
 from ortdata._compiler import serialize
+from ortdata._formats import EXPORTED_STEP
 from ortdata._step.forward import forward
 from ortdata._step.graphs import Recipe, backward, descend, state_inputs, unpacked_weights
 from ortdata._step.layout import Layout, next_name
 from ortdata._step.objective import Objective, some_of
 from ortdata._step.signature import TARGET
 from ortdata._step.update import factors
-
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str,
     loss, following = descend(recipe, state, backward(recipe, batch, state, steps), scalars)
     following[counter.name] = counter + 1
     protocol: dict[str, Any] = {
-        "version": VERSION,
+        "version": EXPORTED_STEP.version,
         "inputs": [name for name in objective.scored_inputs if name != target],
         "target": target,
         "loss": _unused("loss", objective),

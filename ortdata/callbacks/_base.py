@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 if TYPE_CHECKING:
     from ortdata._execution import Tally
@@ -28,6 +32,8 @@ class Run:
         Whether `stop` was called.
     rank : int
         This process's MPI rank, or 0. Log and write files on rank 0 alone.
+    first_step : int
+        The trainer's step count when this fit began. It tells the fit from the trainer's others.
     """
 
     _tally: Tally
@@ -40,13 +46,37 @@ class Run:
         self.batches: int | None = None
         self.stopped = False
         self.rank = trainer._ranks.rank
-        # Tells this fit from the trainer's others, when a program is run again.
-        self._first_step = trainer.steps
+        self.first_step = trainer.steps
 
     @property
     def loss(self) -> float:
         """The last batch's loss, before its update."""
         return self._tally.last
+
+    def mean_loss(self, *, by_rows: bool = False) -> float:
+        """The mean loss of the epoch's batches so far, by their sample weights or their rows."""
+        if not by_rows:
+            return self._tally.mean
+        return self._tally.total_by_rows / self._tally.rows if self._tally.rows else 0.0
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """A copy of what training changes: trainable parameters and normalisation statistics."""
+        return self.trainer._state.read()
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Put back what `get_weights` gave. The optimizer's state stays."""
+        self.trainer._state.write(weights)
+
+    def weights_are_finite(self) -> bool:
+        """Inside an epoch they may not be: the fit itself checks when the epoch ends."""
+        return self.trainer._state.is_finite()
+
+    def resume_from(self, checkpoints: Sequence[Path]) -> bool:
+        """In `on_fit_begin`, go on from the newest of these files if it is of this very fit.
+
+        Files of the trainer's earlier fits give False. Any others raise ValueError.
+        """
+        return bool(checkpoints) and self.trainer._take_over(checkpoints, self.first_step)
 
     def stop(self) -> None:
         """End the fit after the current batch. Under MPI only rank 0 is heard."""
@@ -65,6 +95,9 @@ class Callback:
     def on_batch_end(self, run: Run) -> None:
         """Called after each update. It costs nothing unless some callback overrides it."""
 
+    def on_block_end(self, run: Run) -> None:
+        """Called after each block: up to 256 batches that run with no return to Python's loop."""
+
     def on_epoch_end(self, run: Run) -> None:
         """Called after an epoch's validation."""
 
@@ -81,10 +114,7 @@ class Callback:
         Inside an epoch it is called again after `on_epoch_begin`, which so does not count twice.
         """
 
-    def _on_progress(self, run: Run) -> None:
-        """Called after each block of batches."""
-
-    def _batches_until_needed(self, run: Run) -> float:
-        """How many batches may run as one block before this callback must hear of them."""
+    def max_block(self, run: Run) -> float:
+        """How many batches the next block may have before this callback must hear of them."""
         listens = getattr(self.on_batch_end, "__func__", None) is not Callback.on_batch_end
         return 1 if listens else math.inf

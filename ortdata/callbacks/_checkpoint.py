@@ -72,21 +72,21 @@ class Checkpoint(Watcher):
         if is_due or run.stopped or run.epoch + 1 == run.epochs:
             self._save(run)
 
-    def _on_progress(self, run: Run) -> None:
+    def on_block_end(self, run: Run) -> None:
         steps = run.trainer.steps
         is_due = self.every_steps and steps % self.every_steps == 0 and steps != self._saved_at
-        if is_due and not run.stopped and run.trainer._state.is_finite():
+        if is_due and not run.stopped and run.weights_are_finite():
             self._save(run)
 
-    def _batches_until_needed(self, run: Run) -> float:
+    def max_block(self, run: Run) -> float:
         every = self.every_steps
         until_due = every - run.trainer.steps % every if every else math.inf
-        return min(until_due, super()._batches_until_needed(run))
+        return min(until_due, super().max_block(run))
 
     def _open_folder(self, run: Run) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._known = files = self._files()
-        resumes = files and run.trainer._take_over(files, run._first_step)
+        resumes = run.resume_from(files)
         for abandoned in self.folder.glob(".*.ckpt.*.partial"):
             abandoned.unlink()
         # A kill can come between an epoch's best file and its step file.

@@ -18,8 +18,8 @@ class ProgressBar(Callback):
             self._bar.total = self._bar.n + (run.epochs - run.epoch) * run.batches - run.batch
         self._bar.set_description(f"epoch {run.epoch + 1}/{run.epochs}", refresh=False)
 
-    def _on_progress(self, run: Run) -> None:
-        self._bar.set_postfix(self._latest | {"loss": f"{run._tally.mean:.4g}"}, refresh=False)
+    def on_block_end(self, run: Run) -> None:
+        self._bar.set_postfix(self._latest | {"loss": f"{run.mean_loss():.4g}"}, refresh=False)
         self._bar.update(run.batch - self._batch)
         self._batch = run.batch
 

@@ -85,12 +85,12 @@ class EarlyStopping(Watcher):
     def on_epoch_end(self, run: Run) -> None:
         if self._improved(run):
             self.best_epoch = run.epoch
-            self._weights = run.trainer._state.read() if self.restore_best else {}
+            self._weights = run.get_weights() if self.restore_best else {}
         elif self._waited >= self.patience:
             run.stop()
 
     def on_fit_end(self, run: Run) -> None:
-        run.trainer._state.write(self._weights)
+        run.set_weights(self._weights)
         self._weights = {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from ortdata._disk import replacing
 from ortdata.cli._arguments import check_output
 from ortdata.cli._reading import TableArgument
-from ortdata.data import NUMBERS, Block, Column, Header, Table, spelling_of
+from ortdata.data import NUMBERS, Column, Header, Table, TableSlice, spelling_of
 from ortdata.tabular import (
     Card,
     Predictor,
@@ -106,7 +106,7 @@ def _names(header: Header, added: list[str]) -> list[str]:
     return list(map(_inert, names))
 
 
-def _input_cells(block: Block, first: Header) -> Iterator[list[str]]:
+def _input_cells(block: TableSlice, first: Header) -> Iterator[list[str]]:
     """Each row's cells, in the first file's order of columns."""
     own, order = block.file.header, list(range(len(first.names)))
     if own.names != first.names:

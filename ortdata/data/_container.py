@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import optree
 
+from ortdata._formats import CONTAINER_PICKLE
 from ortdata.data._sources import hdf5_files
 
 NAMESPACE = "ortdata"
-_PICKLE_VERSION = 1
 
 
 class Container(MutableMapping[str, Any]):
@@ -102,11 +102,10 @@ class Container(MutableMapping[str, Any]):
         return set(self) == set(other) and all(_equal(self[key], other[key]) for key in self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _PICKLE_VERSION, "entries": self._entries}
+        return {"version": CONTAINER_PICKLE.version, "entries": self._entries}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _PICKLE_VERSION:
-            raise ValueError("This Container was pickled by a later ortdata. Upgrade to open it.")
+        CONTAINER_PICKLE.check(state["version"], "This pickled Container")
         _set_entries(self, dict(state["entries"]))
 
     def __repr__(self) -> str:

@@ -340,16 +340,16 @@ class Dataset:
     @property
     def epoch(self) -> int:
         """The current epoch, from 0."""
-        return self._epochs.epoch
+        return self._epochs.position.epoch
 
     @property
     def position(self) -> int:
         """How many elements of the current epoch have been handed out."""
-        return self._epochs.position
+        return self._epochs.position.done
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass start at the top of this epoch."""
-        self._epochs.move_to(check_integer(epoch, "epoch", 0))
+        self._epochs.position.move_to(check_integer(epoch, "epoch", 0))
 
     def on_epoch_begin(self, callback: EpochCallback) -> Self:
         """Call ``callback(epoch)`` on the caller's thread, before an epoch's first element."""

@@ -4,22 +4,23 @@ import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import astuple
 from typing import Any
 
+from ortdata._formats import DATASET_STATE
 from ortdata.data._prefetch.delivery import Delivery
 from ortdata.data._prefetch.workers import Workers
 from ortdata.data._stage import Stage
-from ortdata.loader import check_integer
-
-STATE_VERSION = 1
+from ortdata.loader import DataPosition, check_integer
 
 EpochCallback = Callable[[int], object]
 
 
 class Epochs:
+    """A Dataset's position, its epoch callbacks, and the workers that its passes share."""
+
     def __init__(self) -> None:
-        self.epoch = self.position = 0
-        self.resumes = False
+        self.position = DataPosition()
         self.on_begin: list[EpochCallback] = []
         self.on_end: list[EpochCallback] = []
         self._unannounced_end: int | None = None
@@ -29,20 +30,16 @@ class Epochs:
     def derive(self) -> "Epochs":
         """For a Dataset made from this one: the same epoch and callbacks, from the top."""
         twin = Epochs()
-        twin.epoch, twin.on_begin, twin.on_end = self.epoch, [*self.on_begin], [*self.on_end]
+        twin.position.move_to(self.position.epoch)
+        twin.on_begin, twin.on_end = [*self.on_begin], [*self.on_end]
         return twin
-
-    def move_to(self, epoch: int, position: int = 0) -> None:
-        self.epoch, self.position, self.resumes = epoch, position, position > 0
 
     def start_pass(self, stage: Stage, delivery: Delivery) -> Iterator[Any]:
         self._announce_end()
-        start, self.resumes = self.position if self.resumes else 0, False
-        self.position = start
-        return self._track(self._pass(stage, delivery, self.epoch, start))
+        return self._track(self._pass(stage, delivery, *self.position.start_pass()))
 
     def peek(self, stage: Stage, delivery: Delivery) -> Iterator[Any]:
-        return self._track(self._elements(stage, delivery, self.epoch, 0))
+        return self._track(self._elements(stage, delivery, self.position.epoch, 0))
 
     def close(self) -> None:
         for running in list(self._passes):
@@ -54,18 +51,18 @@ class Epochs:
 
     def state(self, stage: Stage) -> dict[str, Any]:
         return {
-            "version": STATE_VERSION,
+            "version": DATASET_STATE.version,
             "pipeline": stage.describe(),
             "seeds": stage.seeds(),
-            "epoch": self.epoch,
-            "position": self.position,
+            "epoch": self.position.epoch,
+            "position": self.position.done,
         }
 
     def restore(self, stage: Stage, state: Mapping[str, Any]) -> Stage:
         """Move to the state's position, and return the stage with the state's seeds."""
         own = self.state(stage)
-        if isinstance(state, Mapping) and state.get("version", 0) > STATE_VERSION:
-            raise ValueError("This state was saved by a later ortdata. Upgrade to load it.")
+        if isinstance(state, Mapping) and "version" in state:
+            DATASET_STATE.check(state["version"], "The state")
         if not isinstance(state, Mapping) or own.keys() - state.keys():
             raise ValueError(f"This is not a Dataset's state_dict(), which has the keys {[*own]}.")
         if state["pipeline"] != own["pipeline"] or len(state["seeds"]) != len(own["seeds"]):
@@ -74,11 +71,18 @@ class Epochs:
                 f"{own['pipeline']}. Build the same pipeline, with the seeds that it shows."
             )
         seeds = [check_integer(seed, "seed", 0) for seed in state["seeds"]]
-        self.move_to(*[check_integer(state[key], key, 0) for key in ("epoch", "position")])
+        epoch, done = (check_integer(state[key], key, 0) for key in ("epoch", "position"))
+        self.position.move_to(epoch, done, resumes=done > 0)
         return stage if seeds == own["seeds"] else stage.reseeded(iter(seeds))
 
     def __reduce__(self) -> tuple[type, tuple[()], dict[str, Any]]:
-        return Epochs, (), {k: v for k, v in vars(self).items() if not k.startswith("_")}
+        epoch, done, resumes = astuple(self.position)
+        place = {"epoch": epoch, "position": done, "resumes": resumes}
+        return Epochs, (), place | {"on_begin": self.on_begin, "on_end": self.on_end}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        self.position = DataPosition(stored["epoch"], stored["position"], stored["resumes"])
+        self.on_begin, self.on_end = stored["on_begin"], stored["on_end"]
 
     def _track(self, elements: Generator[Any, None, None]) -> Iterator[Any]:
         self._passes.add(elements)
@@ -101,15 +105,15 @@ class Epochs:
             end = None if stage.endless else stage.length
             if end is not None and start >= end:
                 self._finish(epoch)
-            for position, element in enumerate(elements, start + 1):
-                self.epoch, self.position = epoch, position
-                if position == end:
+            for done, element in enumerate(elements, start + 1):
+                self.position.reach(epoch, done, end)
+                if done == end:
                     self._finish(epoch)
                 yield element
         self._announce_end()
 
     def _finish(self, epoch: int) -> None:
-        self.move_to(epoch + 1)
+        self.position.move_to(epoch + 1)
         self._unannounced_end = epoch
 
     def _announce_end(self) -> None:

@@ -16,6 +16,7 @@ from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ortdata._exporter import Scoring
+from ortdata._formats import ESTIMATOR_PICKLE
 from ortdata._options import check_flag, check_number
 from ortdata._runtime import check_threads, default_threads, parse_device, require_device
 from ortdata.estimators._epochs import EpochRules
@@ -26,7 +27,6 @@ from ortdata.training import DivergenceError, Trainer
 Weights = dict[str, np.ndarray]
 Order = Callable[[int], np.ndarray] | None
 
-_PICKLE_VERSION = 1
 _AUTO_BATCH = 200
 # Outside the estimators, so that neither a pickle nor a prediction touches their attributes.
 _idle_trainers: "WeakKeyDictionary[Estimator, list[tuple[Hashable, Trainer]]]" = WeakKeyDictionary()
@@ -67,14 +67,10 @@ class Estimator(_Record, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         device = self.device if isinstance(self.device, str) else str(parse_device(self.device))
-        return {"version": _PICKLE_VERSION, "attributes": vars(self) | {"device": device}}
+        return {"version": ESTIMATOR_PICKLE.version, "attributes": vars(self) | {"device": device}}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        if stored["version"] > _PICKLE_VERSION:
-            raise ValueError(
-                f"This pickled estimator has format {stored['version']}, but this ortdata reads "
-                f"up to {_PICKLE_VERSION}. Upgrade ortdata."
-            )
+        ESTIMATOR_PICKLE.check(stored["version"], "This pickled estimator")
         self.__dict__.update(stored["attributes"])
         if self.__sklearn_is_fitted__():
             try:

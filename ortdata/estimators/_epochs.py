@@ -34,13 +34,13 @@ class EpochRules(Callback):
             estimator.best_loss_ = None
             # A warm start that never beats the earlier score ends on its last weights.
             if estimator.best_validation_score_ == -math.inf:
-                self._best_weights = run.trainer._state.read()
+                self._best_weights = run.get_weights()
 
     def on_epoch_end(self, run: Run) -> None:
         estimator = self._estimator
         estimator.n_iter_ += 1
         estimator.t_ += self._rows
-        estimator.loss_ = run._tally.total_by_rows / run._tally.rows if run._tally.rows else 0.0
+        estimator.loss_ = run.mean_loss(by_rows=True)
         estimator.loss_curve_.append(estimator.loss_)
         estimator._say(f"Iteration {estimator.n_iter_}, loss = {estimator.loss_:.8f}")
         stalled = self._loss_stalled() if self._held_out is None else self._score_stalled(run)
@@ -52,7 +52,7 @@ class EpochRules(Callback):
 
     def on_fit_end(self, run: Run) -> None:
         if self._best_weights:
-            run.trainer._state.write(self._best_weights)
+            run.set_weights(self._best_weights)
 
     def _loss_stalled(self) -> bool:
         estimator = self._estimator
@@ -64,7 +64,7 @@ class EpochRules(Callback):
         estimator = self._estimator
         assert self._held_out is not None
         assert estimator.validation_scores_ is not None
-        weights, best = run.trainer._state.read(), _or(estimator.best_validation_score_, -math.inf)
+        weights, best = run.get_weights(), _or(estimator.best_validation_score_, -math.inf)
         scores = estimator._scores_in_training(run.trainer, weights, self._held_out.X)
         score = estimator._validation_score(scores, self._held_out)
         estimator.validation_scores_.append(score)

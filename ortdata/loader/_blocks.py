@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortdata.loader._ingest import is_sparse
-from ortdata.loader._order import Run
+from ortdata.loader._order import BatchRange
 
 # Large enough to spread the cost of a call, small enough to stay in cache until it is read.
 BLOCK_BYTES = 256 * 1024
@@ -40,49 +40,49 @@ class HostStorage:
         # A block's row indices count too, which also keeps the size above zero.
         self._row_bytes = sum(map(row_bytes, arrays)) + np.dtype(np.intp).itemsize
 
-    def blocks(self, runs: Sequence[Run], indices: np.ndarray | None) -> Iterator[Block]:
-        """The batches of `runs`, over the rows in the order of `indices`, or else as stored."""
+    def blocks(self, ranges: Sequence[BatchRange], indices: np.ndarray | None) -> Iterator[Block]:
+        """The batches of `ranges`, over the rows in the order of `indices`, or else as stored."""
         if indices is not None or not self._is_dense:
-            return self.gathered(runs, indices)
-        return (block for run in runs for block in self._in_place(run))
+            return self.gathered(ranges, indices)
+        return (block for span in ranges for block in self._in_place(span))
 
-    def gathered(self, runs: Sequence[Run], indices: np.ndarray | None) -> Iterator[Block]:
+    def gathered(self, ranges: Sequence[BatchRange], indices: np.ndarray | None) -> Iterator[Block]:
         """Each block is new memory, so a batch stays valid while anything refers to it."""
-        for chosen, starts, rows in self.selections(runs, indices):
+        for chosen, starts, rows in self.selections(ranges, indices):
             yield Block(tuple(_gather(array, chosen) for array in self._arrays), starts, rows)
 
     def selections(
-        self, runs: Sequence[Run], indices: np.ndarray | None
+        self, ranges: Sequence[BatchRange], indices: np.ndarray | None
     ) -> Iterator[tuple[np.ndarray, Sequence[int], int]]:
         """For each block to be gathered: the numbers of its rows, then its `starts` and `rows`."""
-        for run in runs:
-            batches = self.batches_per_block(run)
-            for first in range(0, len(run.starts), batches):
-                starts = run.starts[first : first + batches]
-                chosen = _row_numbers(Run(starts, run.rows), indices)
-                offsets = range(0, len(chosen), run.rows) if run.rows else [0] * len(starts)
-                yield chosen, offsets, run.rows
+        for span in ranges:
+            batches = self.batches_per_block(span)
+            for first in range(0, len(span.starts), batches):
+                starts = span.starts[first : first + batches]
+                chosen = _row_numbers(BatchRange(starts, span.rows), indices)
+                offsets = range(0, len(chosen), span.rows) if span.rows else [0] * len(starts)
+                yield chosen, offsets, span.rows
 
-    def batches_per_block(self, run: Run) -> int:
-        batch_bytes = self._row_bytes * max(run.rows, 1)
+    def batches_per_block(self, span: BatchRange) -> int:
+        batch_bytes = self._row_bytes * max(span.rows, 1)
         fitting = (self._block_bytes or _usual_block_bytes(batch_bytes)) // batch_bytes
-        return max(1, min(fitting, len(run.starts)))
+        return max(1, min(fitting, len(span.starts)))
 
-    def _in_place(self, run: Run) -> Iterator[Block]:
-        if isinstance(run.starts, range):
-            yield Block(self._arrays, run.starts, run.rows)
+    def _in_place(self, span: BatchRange) -> Iterator[Block]:
+        if isinstance(span.starts, range):
+            yield Block(self._arrays, span.starts, span.rows)
             return
-        for first in range(0, len(run.starts), _STARTS_PER_BLOCK):
-            starts = run.starts[first : first + _STARTS_PER_BLOCK]
-            yield Block(self._arrays, starts.tolist(), run.rows)
+        for first in range(0, len(span.starts), _STARTS_PER_BLOCK):
+            starts = span.starts[first : first + _STARTS_PER_BLOCK]
+            yield Block(self._arrays, starts.tolist(), span.rows)
 
 
 def _usual_block_bytes(batch_bytes: int) -> int:
     return min(max(BLOCK_BYTES, _FEWEST_BATCHES * batch_bytes), _MAX_BLOCK_BYTES)
 
 
-def _row_numbers(run: Run, indices: np.ndarray | None) -> np.ndarray:
-    starts, rows = run
+def _row_numbers(span: BatchRange, indices: np.ndarray | None) -> np.ndarray:
+    starts, rows = span
     if indices is not None and isinstance(starts, range) and starts.step == rows:
         return indices[starts[0] : starts[-1] + rows]
     positions = np.add.outer(starts, np.arange(rows)).ravel()

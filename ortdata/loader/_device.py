@@ -8,7 +8,7 @@ import numpy as np
 from ortdata._runtime import Device, DeviceArray, gather
 from ortdata.loader._blocks import Block, HostStorage
 from ortdata.loader._ingest import is_sparse
-from ortdata.loader._order import Run
+from ortdata.loader._order import BatchRange
 
 # Large enough to spread the cost of allocating a block and of launching its copy.
 DEVICE_BLOCK_BYTES = 16 * 1024 * 1024
@@ -24,16 +24,16 @@ class DeviceStorage:
         self._host = HostStorage(arrays, DEVICE_BLOCK_BYTES)
         self.arrays = None if any(map(is_sparse, arrays)) else self._upload(arrays)
 
-    def blocks(self, runs: Sequence[Run], indices: np.ndarray | None) -> Iterator[Block]:
+    def blocks(self, ranges: Sequence[BatchRange], indices: np.ndarray | None) -> Iterator[Block]:
         """The batches that `HostStorage.blocks` gives, in the device's memory."""
         if self.arrays is None:
-            for block in self._host.blocks(runs, indices):
+            for block in self._host.blocks(ranges, indices):
                 yield block._replace(arrays=self._upload(block.arrays))
         elif indices is None:
-            for block in self._host.blocks(runs, None):
+            for block in self._host.blocks(ranges, None):
                 yield block._replace(arrays=self.arrays)
         else:
-            for chosen, starts, rows in self._host.selections(runs, indices):
+            for chosen, starts, rows in self._host.selections(ranges, indices):
                 numbers = DeviceArray.upload(chosen.astype(np.int64), self._device)
                 yield Block(tuple(gather(array, numbers) for array in self.arrays), starts, rows)
 

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
+from ortdata._formats import LOADER_PICKLE, LOADER_STATE
 from ortdata._runtime import (
     DeviceArray,
     PointerBinding,
@@ -21,19 +22,18 @@ from ortdata.loader._files import MappedFiles
 from ortdata.loader._ingest import ingest, is_sparse
 from ortdata.loader._order import (
     Batching,
-    Run,
+    BatchRange,
     check_indices,
     check_integer,
     check_seed,
     permutation,
 )
+from ortdata.loader._position import DataPosition
 from ortdata.loader._share import KeptFolder, TemporaryFolder
 from ortdata.loader._stored import Locate, dense_parts, restore_rows, store_rows
 
 T = TypeVar("T")
 
-_STATE_VERSION = 1
-_PICKLE_VERSION = 1
 _POSITION = ("seed", "epoch", "batch")
 
 
@@ -112,7 +112,7 @@ class OrtDataLoader:
         self._folder: TemporaryFolder | KeptFolder | None = None
         self._order_lengths: dict[int, int] = {}
         self._order_ahead: dict[int, np.ndarray] = {}
-        self.set_epoch(0)
+        self._position = DataPosition()
 
     def __len__(self) -> int:
         """The number of rows. `n_batches` is the number of batches."""
@@ -138,10 +138,10 @@ class OrtDataLoader:
         return self._stored(self._files.reference)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        _refuse_newer(stored["version"], _PICKLE_VERSION, "This pickled loader")
+        LOADER_PICKLE.check(stored["version"], "This pickled loader")
         settings = with_available_device(stored["settings"], "This loader")
         OrtDataLoader.__init__(self, *restore_rows(stored["rows"]), **settings)
-        self._epoch, self._batches_done, self._resumes = stored["position"]
+        self._position = DataPosition(*stored["position"])
         vars(self).update(stored["attributes"])
 
     def iter_numpy(self) -> Iterator[Any]:
@@ -187,14 +187,12 @@ class OrtDataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass start at the top of this epoch."""
-        self._epoch = check_integer(epoch, "epoch", 0)
-        self._batches_done = 0
-        self._resumes = False
+        self._position.move_to(check_integer(epoch, "epoch", 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The seed and the position after the last batch handed out, as a small JSON value."""
-        position = {"seed": self._seed, "epoch": self._epoch, "batch": self._batches_done}
-        return {"version": _STATE_VERSION, **position, **self._layout()}
+        place = {"epoch": self._position.epoch, "batch": self._position.done}
+        return {"version": LOADER_STATE.version, "seed": self._seed, **place, **self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass, and only that one, start where `state_dict` was taken.
@@ -202,8 +200,8 @@ class OrtDataLoader:
         The shard may differ. Another row count, batch size or mode raises ValueError.
         """
         self._check_state(state)
-        self._seed, self._epoch, self._batches_done = (int(state[key]) for key in _POSITION)
-        self._resumes = True
+        self._seed, epoch, batch = (int(state[key]) for key in _POSITION)
+        self._position.move_to(epoch, batch, resumes=True)
 
     def share(self, folder: str | os.PathLike[str] | None = None) -> Self:
         """A loader on memory-mapped files, which pickles as a reference to them.
@@ -249,7 +247,7 @@ class OrtDataLoader:
     @property
     def n_batches(self) -> int:
         """The number of batches in the current epoch, which is the same for every shard."""
-        return self._batch_count(self._epoch)
+        return self._batch_count(self._position.epoch)
 
     @property
     def desc(self) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -330,10 +328,10 @@ class OrtDataLoader:
     def _stored(self, locate: Locate) -> dict[str, Any]:
         self._files.check_whole()
         return {
-            "version": _PICKLE_VERSION,
+            "version": LOADER_PICKLE.version,
             "rows": store_rows(self._rows, locate),
             "settings": self._settings(),
-            "position": (self._epoch, self._batches_done, self._resumes),
+            "position": astuple(self._position),
             "attributes": {name: value for name, value in vars(self).items() if name[0] != "_"},
         }
 
@@ -348,7 +346,7 @@ class OrtDataLoader:
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and "version" in state:
-            _refuse_newer(state["version"], _STATE_VERSION, "The state")
+            LOADER_STATE.check(state["version"], "The state")
         if not (isinstance(state, Mapping) and state.keys() >= self.state_dict().keys()):
             raise ValueError(f"state is {state!r:.200}, but must be a loader's state_dict().")
         for key, ours in self._layout().items():
@@ -362,49 +360,40 @@ class OrtDataLoader:
             raise ValueError(f"The state is at batch {batch}, but epoch {epoch} has only {count}.")
 
     def _pass(self, deliver: Callable[[Iterator[Block]], Iterator[T]]) -> Iterator[T]:
-        epoch, first = self._start_pass()
+        epoch, first = self._position.start_pass()
         blocks = (self._on_device or self._storage).blocks(*self._plan(epoch, first))
         return self._tracked(deliver(blocks), epoch, first)
 
     def _tracked(self, items: Iterator[T], epoch: int, first: int) -> Iterator[T]:
-        count = self._batch_count(epoch)
+        count, position = self._batch_count(epoch), self._position
         for done, item in enumerate(items, first + 1):
             # An iterator that the loader has moved on from does not drag it back.
-            if self._epoch == epoch and not self._resumes:
+            if position.epoch == epoch and not position.resumes:
+                # Small batches would feel a call for each.
                 if done < count:
-                    self._batches_done = done
+                    position.done = done
                 else:
-                    self._reach(epoch, done)
+                    position.reach(epoch, done, count)
             yield item
-
-    def _start_pass(self) -> tuple[int, int]:
-        """The epoch and the batch at which a new pass starts. Uses up a loaded position."""
-        if not self._resumes:
-            self._batches_done = 0
-        self._resumes = False
-        return self._epoch, self._batches_done
-
-    def _reach(self, epoch: int, batches_done: int) -> None:
-        """Record the position, which after an epoch's last batch is the top of the next."""
-        finished = batches_done >= self._batch_count(epoch)
-        self._epoch, self._batches_done = (epoch + 1, 0) if finished else (epoch, batches_done)
 
     def _blocks(self, epoch: int, first_batch: int = 0) -> Iterator[Block]:
         """This shard's batches of an epoch, in host memory. Advances nothing."""
         return self._storage.blocks(*self._plan(epoch, first_batch))
 
-    def _plan(self, epoch: int, first_batch: int) -> tuple[list[Run], np.ndarray | None]:
+    def _plan(self, epoch: int, first_batch: int) -> tuple[list[BatchRange], np.ndarray | None]:
         self._files.check_whole()
         indices, n = self._indices(epoch), len(self)
         by_batch = (self._seed, epoch) if indices is None and self._random_iter else None
-        runs = self._batching.runs(n if indices is None else len(indices), first_batch, by_batch)
-        return runs, indices
+        ranges = self._batching.ranges(
+            n if indices is None else len(indices), first_batch, by_batch
+        )
+        return ranges, indices
 
     def _plain_blocks(self) -> Iterator[Block]:
         """Every row of this shard once, as stored. Advances nothing."""
         self._files.check_whole()
-        runs = replace(self._batching, last_batch="short").runs(len(self))
-        return self._storage.blocks(runs, None)
+        ranges = replace(self._batching, last_batch="short").ranges(len(self))
+        return self._storage.blocks(ranges, None)
 
     def _indices(self, epoch: int) -> np.ndarray | None:
         """The epoch's row order, or None where rows stay as stored."""
@@ -423,10 +412,3 @@ class OrtDataLoader:
             # Kept for the pass, because a second call could draw other rows.
             self._order_ahead = {epoch: self._ask(epoch)}
         return self._batching.count(self._order_lengths.get(epoch, len(self)))
-
-
-def _refuse_newer(version: object, newest: int, what: str) -> None:
-    if check_integer(version, "The format version", 1) > newest:
-        raise ValueError(
-            f"{what} has format {version}, but this ortdata reads up to {newest}. Upgrade ortdata."
-        )

@@ -83,7 +83,7 @@ def check_indices(order: Any, n: int, epoch: int) -> np.ndarray:
     return indices.astype(np.intp, copy=False)
 
 
-class Run(NamedTuple):
+class BatchRange(NamedTuple):
     """Consecutive batches of `rows` rows each, by where they start in the epoch's order."""
 
     starts: range | np.ndarray
@@ -111,7 +111,9 @@ class Batching:
         full, rest = divmod(n, self.size(n))
         return full + (rest > 0 and self.last_batch != "drop")
 
-    def runs(self, n: int, first: int = 0, shuffle: tuple[int, int] | None = None) -> list[Run]:
+    def ranges(
+        self, n: int, first: int = 0, shuffle: tuple[int, int] | None = None
+    ) -> list[BatchRange]:
         """This shard's share of the batches from `first` on.
 
         `shuffle` is a seed and an epoch, by which the full batches are reordered.
@@ -122,23 +124,23 @@ class Batching:
         if shuffle is not None:
             starts = permutation(full, *shuffle)
             starts *= size
-        runs = [Run(starts[first:], size)]
+        ranges = [BatchRange(starts[first:], size)]
         if first <= full < self.count(n):
             rows = size if self.last_batch == "overlap" else rest
-            runs.append(Run(range(n - rows, n, rows), rows))
-        return [self._share(run) for run in runs if len(run.starts)]
+            ranges.append(BatchRange(range(n - rows, n, rows), rows))
+        return [self._share(batches) for batches in ranges if len(batches.starts)]
 
-    def _share(self, run: Run) -> Run:
+    def _share(self, batches: BatchRange) -> BatchRange:
         if self.shard is None:
-            return run
+            return batches
         index, count = self.shard
-        rows, spare = divmod(run.rows, count)
-        skip, starts = index * rows + min(index, spare), run.starts
+        rows, spare = divmod(batches.rows, count)
+        skip, starts = index * rows + min(index, spare), batches.starts
         if isinstance(starts, range):
             starts = range(starts.start + skip, starts.stop + skip, starts.step)
         else:
             starts = starts + skip
-        return Run(starts, rows + (index < spare))
+        return BatchRange(starts, rows + (index < spare))
 
 
 def _check_shard(shard: Any) -> tuple[int, int] | None:

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ortdata._formats import TABLE_MODEL
 from ortdata._model import Port, read
 from ortdata.data import Column
 
 KEY = "ortdata.table"
-FORMAT_VERSION = 1
 
 
 @dataclass
@@ -44,18 +44,14 @@ class Card:
             return None
         try:
             stored = json.loads(text)
-            if (version := stored.pop("version")) <= FORMAT_VERSION:
-                return cls(**stored)
+            TABLE_MODEL.check(stored.pop("version"), "it")
+            return cls(**stored)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise ValueError(f"The model's metadata {KEY!r} is damaged: {error}") from error
-        raise ValueError(
-            f"The model has format {version}, but this ortdata reads up to {FORMAT_VERSION}. "
-            "Upgrade ortdata."
-        )
+            raise ValueError(f"The model's metadata {KEY!r} cannot be read: {error}") from error
 
     def write(self, model: onnx.ModelProto) -> None:
         entries = {entry.key: entry.value for entry in model.metadata_props}
-        entries[KEY] = json.dumps({"version": FORMAT_VERSION} | asdict(self))
+        entries[KEY] = json.dumps({"version": TABLE_MODEL.version} | asdict(self))
         onnx.helper.set_model_props(model, entries)
 
     def feeds(self, ports: Mapping[str, Port], values: Mapping[str, Column]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from ortdata._execution import NO_BATCHES, Feed, Ranks, SharedError, SplitStepper, Tally, evaluate
 from ortdata.callbacks import Callback, Checkpoint, Run
-from ortdata.training._bookmark import Bookmark
 from ortdata.training._checkpoints import plain_values
 from ortdata.training._history import History
+from ortdata.training._rank_positions import RankPositions
 
 if TYPE_CHECKING:
     from ortdata.training._trainer import Trainer
@@ -44,7 +44,7 @@ class Loop:
         self._trainer, self._plan, self._ranks = trainer, plan, trainer._ranks
         _check_agreement(plan, self._ranks)
         self._stepper = trainer._stepper_for(plan.accumulate)
-        self._bookmark = Bookmark(plan.feed, self._ranks, plan.steps_per_epoch is not None)
+        self._positions = RankPositions(plan.feed, self._ranks, plan.steps_per_epoch is not None)
         # A checkpoint holds the other callbacks' state, so it hears of each event last.
         self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
         self._run = Run(trainer, History(loss=[], learning_rate=[]), plan.epochs)
@@ -69,7 +69,7 @@ class Loop:
             self._plan.feed.close()
             for callback in begun:
                 callback.on_fit_end(run)
-        trainer._position = self._plan.feed.position()
+        trainer._position = self._plan.feed.state_dict()
         plain_values.follow_leader(trainer)
         return run.history
 
@@ -78,14 +78,14 @@ class Loop:
         run = self._run
         has_ended = len(run.history["loss"]) > run.epoch
         return {
-            "first_step": run._first_step,
+            "first_step": run.first_step,
             "earlier_epochs": run.epochs - self._plan.epochs,
             "history": dict(run.history),
             "stopped": run.stopped,
             "batch": 0 if has_ended else run.batch,
             "learning_rate": self._first_rate,
             "tally": asdict(run._tally),
-            "data": self._bookmark.saved(),
+            "data": self._positions.saved(),
             "callbacks": {name: callback.state_dict() for name, callback in self._named().items()},
         }
 
@@ -99,7 +99,7 @@ class Loop:
         trainer, run = self._trainer, self._run
         plain_values.follow_leader(trainer)
         if not (trainer._progress and self._resume(trainer._progress)):
-            self._bookmark.start(trainer._position)
+            self._positions.start(trainer._position)
         trainer._progress = None
         run.stopped = self._ranks.from_leader(run.stopped)
 
@@ -107,8 +107,8 @@ class Loop:
         """Go on from what `progress` gave. False if this is a new fit, on other data."""
         run = self._run
         # A Checkpoint gives back this very fit. Trainer.load gives one to add further epochs to.
-        is_rerun = saved["first_step"] == run._first_step
-        if refusal := self._bookmark.seek(saved["data"]):
+        is_rerun = saved["first_step"] == run.first_step
+        if refusal := self._positions.seek(saved["data"]):
             if is_rerun or saved["batch"]:
                 raise SharedError(
                     f"The saved fit cannot go on with this data. {refusal} To train on other data, "
@@ -139,7 +139,7 @@ class Loop:
         self._remind_callbacks(saved)
         run._tally, self._first_rate = Tally(**saved["tally"]), saved["learning_rate"]
         # Rank 0's last update may have been made from fewer batches than the others gave.
-        self._bookmark.enter_epoch(saved["data"], math.ceil(run.batch / group) * group)
+        self._positions.enter_epoch(saved["data"], math.ceil(run.batch / group) * group)
 
     def _announce_epoch(self) -> None:
         plan, run = self._plan, self._run
@@ -152,13 +152,13 @@ class Loop:
         run, state = self._run, self._trainer._state
         if run.batch == 0:
             run._tally = Tally()
-            self._bookmark.mark()
+            self._positions.mark()
             self._announce_epoch()
             self._first_rate = self._trainer.learning_rate
         self._train()
         self._record()
         state.epochs += 1
-        self._bookmark.mark()
+        self._positions.mark()
         for callback in self._callbacks:
             callback.on_epoch_end(run)
         run.stopped, state.rate_scale = self._ranks.from_leader((run.stopped, state.rate_scale))
@@ -207,11 +207,11 @@ class Loop:
         with self._ranks.between_sums():
             for callback in self._callbacks:
                 callback.on_batch_end(run)
-                callback._on_progress(run)
+                callback.on_block_end(run)
         return not run.stopped
 
     def _block_limit(self) -> int:
-        needs = (callback._batches_until_needed(self._run) for callback in self._callbacks)
+        needs = (callback.max_block(self._run) for callback in self._callbacks)
         return 1 if self._run.stopped else int(min([_MAX_BLOCK, *needs]))
 
 

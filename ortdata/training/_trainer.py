@@ -33,6 +33,7 @@ from ortdata._execution import (
     with_precision,
 )
 from ortdata._exporter import for_inference
+from ortdata._formats import CHECKPOINT
 from ortdata._importer import import_model
 from ortdata._model import ModelSource
 from ortdata._options import check_number
@@ -390,7 +391,7 @@ class Trainer:
         return plain_values.capture(self, self._progress)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        plain_values.check_version(stored["version"], "This pickled trainer")
+        CHECKPOINT.check(stored["version"], "This pickled trainer")
         self._rebuild(stored, None)
 
 

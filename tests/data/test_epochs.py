@@ -95,7 +95,7 @@ def test_a_state_cannot_move_rows_across_a_split():
 def test_foreign_states_are_refused():
     with pytest.raises(ValueError, match="not a Dataset's"):
         numbers().load_state_dict({"version": 1, "seed": 0})
-    with pytest.raises(ValueError, match="later ortdata"):
+    with pytest.raises(ValueError, match="Upgrade ortdata"):
         numbers().load_state_dict({"version": 2})
 
 

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 
 from ortdata._disk import stamps, sync
+from ortdata._formats import CACHE
 from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._stage import CHUNK_ROWS, offsets
 from ortdata.data._trees import Column, Tree
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _INDEX = np.dtype("<i8")
 _TEXT_KINDS = "OUST"
@@ -46,7 +46,7 @@ def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str,
             writer.append(column)
     manifest = {
         "format": "ortdata cache",
-        "version": FORMAT_VERSION,
+        "version": CACHE.version,
         "rows": writers[0].n_rows,
         "tree": _encode_tree(structure.unflatten(range(len(writers)))),
         "columns": [writer.finish() for writer in writers],
@@ -232,11 +232,7 @@ class CacheFiles:
         return stamps(self._paths) == self._stamps
 
     def _open(self, folder: Path, manifest: dict[str, Any]) -> None:
-        if manifest["version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"it has format version {manifest['version']}, and this ortdata reads up to "
-                f"{FORMAT_VERSION}. Upgrade ortdata."
-            )
+        CACHE.check(manifest["version"], "it")
         self._paths = [folder / name for name in [MANIFEST, *manifest["files"]]]
         self._stamps = stamps(self._paths)
         for name, size in manifest["files"].items():

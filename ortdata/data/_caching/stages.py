@@ -21,12 +21,14 @@ from ortdata import __version__
 from ortdata._disk import replacing, stamps
 from ortdata.data import _trees
 from ortdata.data._caching import disk_format
-from ortdata.data._caching.disk_format import FORMAT_VERSION, MANIFEST, CacheFiles, DamagedCache
+from ortdata.data._caching.disk_format import MANIFEST, CacheFiles, DamagedCache
 from ortdata.data._caching.fingerprint import Unhashable, fingerprint
 from ortdata.data._sources.arrays import Arrays
 from ortdata.data._stage import Layout, Source, Stage
 from ortdata.data._trees import Column, Tree
 
+# Of how a key is made, so that a cache in an earlier format is still found.
+_KEY_VERSION = 1
 _LATEST = "latest"
 _DIGESTS = "digests.json"
 # A file written again within one tick of its file system's clock keeps its stamp.
@@ -147,7 +149,7 @@ def _open_or_build(stage: Stage, folder: Path, overwrite: bool) -> tuple[Path, C
     folder.mkdir(parents=True, exist_ok=True)
     recipe, paths = _recipe(stage, overwrite)
     before = stamps(paths)
-    entry = folder / _hash(FORMAT_VERSION, __version__, recipe, _digests(paths, folder))
+    entry = folder / _hash(_KEY_VERSION, __version__, recipe, _digests(paths, folder))
     files = None if overwrite else _open_if_sound(entry)
     if files is None:
         stage.prepare()

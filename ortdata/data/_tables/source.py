@@ -125,7 +125,7 @@ class TableSource(Source):
 
     def __init__(
         self,
-        kind: type[TableFile],
+        kind: Callable[[Path, Options], TableFile],
         paths: list[Path],
         options: Options,
         columns: list[str] | None,
@@ -163,7 +163,8 @@ class TableSource(Source):
         self.prepare()
         named = self.table.named_files() if self._may_name_files() else []
         folders = [] if self.choices[1] else [str(path.absolute().parent) for path in self.paths]
-        return self.kind.__name__, self.paths, named, folders, astuple(self.options), self.choices
+        kind = type(self.table.files[0]).__name__
+        return kind, self.paths, named, folders, astuple(self.options), self.choices
 
     def prepare(self) -> None:
         if (current := stamps(self.paths)) != self._stamps and None not in current:

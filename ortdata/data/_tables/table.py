@@ -80,7 +80,7 @@ class TableFile:
         raise NotImplementedError
 
 
-class Block(NamedTuple):
+class TableSlice(NamedTuple):
     values: dict[str, Column]
     file: TableFile
     chunk: Chunk
@@ -151,7 +151,7 @@ class Table:
         _ = self.notes
         return self.decode and any(file.file_columns for file in self.files)
 
-    def blocks(self, with_cells: bool = False) -> Iterator[Block]:
+    def blocks(self, with_cells: bool = False) -> Iterator[TableSlice]:
         """Every row in order, a few megabytes at a time."""
         has_files, size = self.has_files, 1
         for number, file in enumerate(self.files):
@@ -160,7 +160,7 @@ class Table:
                 while start < len(chunk.lines):
                     rows = slice(start, start + size if has_files else len(chunk.lines))
                     values = self._values(number, chunk, rows)
-                    yield Block(values, file, chunk, rows)
+                    yield TableSlice(values, file, chunk, rows)
                     start, size = rows.stop, next_chunk_size(tuple(values.values()), size)
 
     def take(self, number: int, rows: np.ndarray) -> dict[str, Column]:

@@ -14,7 +14,8 @@ import safetensors.numpy
 
 from ortdata import losses, optim
 from ortdata._disk import replacing
-from ortdata.training._checkpoints.plain_values import Stored, check_version
+from ortdata._formats import CHECKPOINT
+from ortdata.training._checkpoints.plain_values import Stored
 
 FilePath = str | os.PathLike[str]
 Arrays = dict[str, np.ndarray]
@@ -95,7 +96,7 @@ def _members(path: FilePath, *names: str) -> list[bytes]:
         header = json.loads(text)
         if header.get("format") != _FORMAT:
             raise ValueError("it is no checkpoint of ortdata")
-        check_version(header["version"], "it")
+        CHECKPOINT.check(header["version"], "it")
         return [text, *map(archive.read, names)]
 
 

@@ -8,19 +8,19 @@ import numpy as np
 
 from ortdata._execution import Snapshot
 from ortdata._exporter import with_weights
+from ortdata._formats import CHECKPOINT
 from ortdata._step import slot_name
 
 if TYPE_CHECKING:
     from ortdata.training._trainer import Trainer
 
-VERSION = 1
 Stored = dict[str, Any]
 
 
 def capture(trainer: "Trainer", progress: Stored | None) -> Stored:
     model = with_weights(trainer._recipe.objective.model, trainer._state.read())
     return {
-        "version": VERSION,
+        "version": CHECKPOINT.version,
         "model": model.SerializeToString(),
         "settings": settings_of(trainer),
         "state": _state(trainer, progress) | {"shapes": trainer._programs.shapes_seen()},
@@ -40,13 +40,6 @@ def settings_of(trainer: "Trainer") -> Stored:
         "seed": recipe.seed,
         **trainer._options,
     }
-
-
-def check_version(version: Any, subject: str) -> None:
-    if version > VERSION:
-        raise ValueError(
-            f"{subject} has format {version}, but this ortdata reads {VERSION}. Upgrade ortdata."
-        )
 
 
 def restore(trainer: "Trainer", state: Stored, weights: Mapping[str, np.ndarray]) -> None:

@@ -1,4 +1,4 @@
-"""Keeps the data's place across fits, ranks and restarts."""
+"""Keeps the data's position across fits, ranks and restarts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 from ortdata._execution import Feed, Ranks, SharedError
 
 
-class Bookmark:
-    """Ranks with shards of one loader all stand where rank 0 does, however many they are.
+class RankPositions:
+    """Saves and restores where each rank stands in its data.
+
+    Ranks with shards of one loader all stand where rank 0 does, however many they are.
 
     Ranks with data of their own do not, and a save cannot ask them, since rank 0 saves alone. So
     their places are noted between epochs, and a resumed epoch reads its way forward from there.
@@ -20,27 +22,27 @@ class Bookmark:
     def start(self, left_at: Any) -> None:
         """Take rank 0's seeds. Go on inside a pass if the last fit ended there, at `left_at`."""
         feed = self._feed
-        leader, *others = self._ranks.gather(feed.position())
+        leader, *others = self._ranks.gather(feed.state_dict())
         goes_on = self._spans_passes and leader == left_at
         if any(position != leader for position in others) and (feed.shard or not goes_on):
             refusal = self._refusal(lambda: feed.follow(leader))
             if refusal and feed.shard:
                 raise SharedError(f"The ranks' loaders differ in more than the shard. {refusal}")
         if goes_on:
-            feed.seek(feed.position())
+            feed.load_state_dict(feed.state_dict())
 
     def mark(self) -> None:
         if self._ranks.size > 1 and self._feed.shard is None:
-            self._starts = self._ranks.gather(self._feed.position())
+            self._starts = self._ranks.gather(self._feed.state_dict())
 
     def saved(self) -> dict[str, Any]:
-        return {"position": self._feed.position(), "starts": self._starts}
+        return {"position": self._feed.state_dict(), "starts": self._starts}
 
     def seek(self, saved: dict[str, Any]) -> str | None:
         """Go to a saved place, or say why some rank's data has none like it."""
         self._starts = saved["starts"] if len(saved["starts"]) == self._ranks.size else []
         position = self._starts[self._ranks.rank] if self._starts else saved["position"]
-        return self._refusal(lambda: self._feed.seek(position))
+        return self._refusal(lambda: self._feed.load_state_dict(position))
 
     def enter_epoch(self, saved: dict[str, Any], batches: int) -> None:
         """Go to a place that was saved so many batches into an epoch."""

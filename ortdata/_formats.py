@@ -1,0 +1,33 @@
+"""The version of everything that ortdata stores, and the one check of a version that is read."""
+
+from numbers import Integral
+from typing import NamedTuple
+
+
+class Format(NamedTuple):
+    """A stored format. Every version from 1 to the current one opens."""
+
+    version: int
+
+    def check(self, found: object, subject: str) -> int:
+        """The stored version, for its reader to migrate from. A later one raises ValueError."""
+        if not isinstance(found, Integral) or isinstance(found, bool) or int(found) < 1:
+            raise ValueError(f"{subject} is damaged: its format version is {found!r:.40}.")
+        if int(found) > self.version:
+            raise ValueError(
+                f"{subject} has format {found}, but this ortdata reads up to {self.version}. "
+                "Upgrade ortdata."
+            )
+        return int(found)
+
+
+CACHE = Format(1)
+# Also that of a pickled trainer.
+CHECKPOINT = Format(1)
+CONTAINER_PICKLE = Format(1)
+DATASET_STATE = Format(1)
+ESTIMATOR_PICKLE = Format(1)
+EXPORTED_STEP = Format(1)
+LOADER_PICKLE = Format(1)
+LOADER_STATE = Format(1)
+TABLE_MODEL = Format(1)
