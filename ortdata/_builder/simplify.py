@@ -274,6 +274,16 @@ def _parts(x: Tensor, axis: int) -> list[Tensor]:
 
 
 @_rewrites("Slice")
+def _state_axes(node: Node) -> Tensor | None:
+    """Where the axes are left out, a default session may overlook the steps."""
+    x, starts, stops = node.inputs[:3]
+    if node.input(3) is None and node.input(4) is not None and isinstance(starts.size, int):
+        axes = x.graph.constant(range(starts.size), starts.dtype)
+        return x.op("Slice", starts, stops, axes, node.inputs[4])
+    return None
+
+
+@_rewrites("Slice")
 def _drop_slice_of_everything(node: Node) -> Tensor | None:
     """Exporters write `x[:, :n]` even where n is the length, which would then be unknown."""
     x, starts, stops = node.inputs[0], listed(node.inputs[1]), listed(node.inputs[2])
@@ -288,6 +298,15 @@ def _drop_slice_of_everything(node: Node) -> Tensor | None:
 def _drop_empty_padding(node: Node) -> Tensor | None:
     pads = listed(node.inputs[1])
     return node.inputs[0] if pads is not None and all(n == 0 for n in pads) else None
+
+
+@_rewrites("MatMul")
+def _matrices_for_vectors(node: Node) -> Tensor | None:
+    """A default session fuses a Transpose wrongly into a product with a vector."""
+    a, b = node.inputs
+    if b.rank == 1:
+        return (a @ b.unsqueeze(1)).squeeze(-1)
+    return (a.unsqueeze(0) @ b).squeeze(-2) if a.rank == 1 else None
 
 
 @_rewrites("MatMul")

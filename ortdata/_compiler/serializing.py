@@ -25,6 +25,7 @@ from ortdata._builder import (
 )
 from ortdata._compiler.cpu_kernels import tuned_for_cpu
 from ortdata._compiler.fuse import fuse_gemms
+from ortdata._compiler.matmul_fusion import fuse_matmuls
 from ortdata._compiler.views import View, viewed_inputs, viewed_outputs
 
 
@@ -45,16 +46,19 @@ def serialize(
     keep_inputs: Sequence[Tensor] = (),
     embed_up_to: float = inf,
     for_cpu: bool = False,
+    contrib: bool = False,
     viewable: Collection[str] = (),
 ) -> Serialized:
     """Unused inputs are left out, unless kept. Constants over `embed_up_to` bytes become inputs.
 
     `viewable` names the inputs and outputs that the caller can bind a part at a time.
+    `contrib` allows operators that only ONNX Runtime has.
     """
     outputs, views = viewed_outputs(outputs, viewable)
     tensors = list(outputs.values())
     graph = tensors[0].graph
     nodes = fuse_gemms(computing(tensors), tensors)
+    nodes = fuse_matmuls(nodes, tensors) if contrib else nodes
     nodes = tuned_for_cpu(nodes, tensors) if for_cpu else nodes
     nodes, parts = viewed_inputs(nodes, graph.inputs, viewable)
     used = dict.fromkeys([*map(unaliased, tensors), *(x for node in nodes for x in reads(node))])

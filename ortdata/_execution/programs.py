@@ -246,10 +246,10 @@ class Programs:
 def _written(built: Built, programs: Programs) -> Serialized:
     if programs.device.has_own_memory:
         for_cpu = not programs.device.is_cuda
-        return serialize(built.outputs, embed_up_to=_EMBED_UP_TO, for_cpu=for_cpu)
+        return serialize(built.outputs, embed_up_to=_EMBED_UP_TO, for_cpu=for_cpu, contrib=True)
     state = {*programs.state.sides[0], *map(next_name, programs.state.sides[0])}
     outputs = tiled(built.outputs, state, programs.threads or default_threads())
-    return serialize(outputs, embed_up_to=_EMBED_UP_TO, for_cpu=True, viewable=state)
+    return serialize(outputs, embed_up_to=_EMBED_UP_TO, for_cpu=True, contrib=True, viewable=state)
 
 
 @contextmanager

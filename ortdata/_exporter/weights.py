@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ortdata._exporter.vector_products import as_matrix_products, vector_operands
 from ortdata._model import (
     Model,
     Notes,
@@ -20,6 +21,7 @@ from ortdata._model import (
 )
 
 Weights = Mapping[str, np.ndarray]
+_MAX_SHAPE_ELEMENTS = 64
 
 
 def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
@@ -54,6 +56,16 @@ def for_inference(model: Model, weights: Weights) -> onnx.ModelProto:
     proto = as_exported(model, weights)
     for graph in reversed(list(all_graphs(proto.graph))):
         _leave_training_mode(graph)
+    as_matrix_products(proto, vector_operands(_outline(model)))
+    return proto
+
+
+def _outline(model: Model) -> onnx.ModelProto:
+    """The model with only its small weights, which are all that shape inference reads."""
+    proto = copy_of(model.skeleton)
+    for stub in proto.graph.initializer:
+        if (value := model.weights[stub.name]).size <= _MAX_SHAPE_ELEMENTS:
+            _fill(stub, value)
     return proto
 
 

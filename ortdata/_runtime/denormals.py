@@ -1,4 +1,4 @@
-"""Flushes denormal results to zero while the runtime works, and only then.
+"""Treats denormal numbers as zero while the runtime works, and only then.
 
 Moments and weights that get no gradient decay into denormals, which x86 processors take some
 hundred times as long over.
@@ -14,11 +14,12 @@ from typing import Any
 _libc = ctypes.CDLL(None) if (sys.platform, platform.machine()) == ("linux", "x86_64") else None
 # C's fenv_t, whose last word is the MXCSR register.
 _Environment = ctypes.c_uint32 * 8
-_FLUSH_TO_ZERO = 0x8000
+# Flush-to-zero for results, and denormals-are-zero for operands, as the pool's threads have.
+_FLUSH_TO_ZERO = 0x8000 | 0x0040
 
 
 def flush_in_pool(options: Any) -> None:
-    """Or a result would depend on which thread computed it.
+    """Make the pool's threads flush denormals, so that a result does not depend on the thread.
 
     The option may also change the thread that makes the session, for good. So make the session
     inside `flushing_denormals`.
@@ -29,7 +30,7 @@ def flush_in_pool(options: Any) -> None:
 
 @contextmanager
 def flushing_denormals() -> Iterator[None]:
-    """In this thread, whose mode is put back afterwards, whatever has changed it meanwhile."""
+    """Flush denormals in this thread, and put its mode back afterwards, whoever changed it."""
     if _libc is None:
         yield
         return

@@ -14,6 +14,7 @@ from ortdata._runtime.cuda import CUDA_PROVIDER, RUNTIME_ERRORS, DeviceError, us
 from ortdata._runtime.denormals import flush_in_pool, flushing_denormals
 from ortdata._runtime.devices import CPU, Device
 from ortdata._runtime.flavour import ort
+from ortdata._runtime.optimizers import restrict_optimizers
 from ortdata._runtime.threads import default_threads
 
 __all__ = ["RUNTIME_ERRORS", "Session", "SessionCache"]
@@ -21,8 +22,6 @@ __all__ = ["RUNTIME_ERRORS", "Session", "SessionCache"]
 T = TypeVar("T")
 
 _FATAL_ONLY = 4
-# A Transpose before a Gemm is faster than the Gemm's own, and one Split would undo the tiling.
-_SLOWER_ON_CPU = ["GemmTransposeFusion", "GatherSliceToSplitFusion"]
 _live: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -48,6 +47,7 @@ class Session:
         # A pattern is a second block of memory for every input shape, and saves no time.
         options.enable_mem_pattern = False
         flush_in_pool(options)
+        disabled = restrict_optimizers(options)
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.is_cuda:
             providers = _cuda_providers(options, device, tf32, capture)
@@ -55,8 +55,8 @@ class Session:
         self.new_graph_id = count(1).__next__
         self.device = device
         with self._using(), flushing_denormals():
-            self.native = _loaded(
-                model, options, providers, [] if device.is_cuda else _SLOWER_ON_CPU
+            self.native = ort.InferenceSession(
+                model, options, providers, enable_fallback=False, disabled_optimizers=disabled
             )
         self.native.disable_fallback()
         _live.add(self)
@@ -76,18 +76,6 @@ class Session:
         parts = self.native.get_provider_graph_assignment_info() if self.device.is_cuda else []
         fallen = (part for part in parts if part.ep_name != CUDA_PROVIDER)
         return sorted({node.op_type for part in fallen for node in part.get_nodes()})
-
-
-def _loaded(model: bytes, options: Any, providers: list[Any], disabled: list[str]) -> Any:
-    settings = {"enable_fallback": False, "disabled_optimizers": disabled}
-    try:
-        return ort.InferenceSession(model, options, providers, **settings)
-    except RUNTIME_ERRORS as error:
-        if "Failed to find kernel for com.microsoft" not in str(error):
-            raise
-    # onnxruntime 1.19 fuses float64 nodes into operators that it has only for float32.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    return ort.InferenceSession(model, options, providers, **settings)
 
 
 def _cuda_providers(options: Any, device: Device, tf32: bool, capture: bool) -> list[Any]:

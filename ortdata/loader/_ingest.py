@@ -167,4 +167,7 @@ def _weights(value: Any) -> np.ndarray:
             f"sample_weight holds {weights[row]} in row {row}, but weights must be finite and "
             "not negative."
         )
+    # The runtime reads a denormal as zero.
+    if weights.dtype == np.float32 and weights[weights < np.finfo(np.float32).tiny].any():
+        return weights.astype(np.float64)
     return weights

@@ -51,3 +51,9 @@ def test_the_callers_arithmetic_is_left_alone_even_after_an_error():
     with pytest.raises(ValueError, match="shape"):
         trainer.predict(np.ones((1, 3)))
     assert TINY / 2 > 0
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_denormal_inputs_count_as_zero_on_every_thread(threads):
+    trainer = Trainer(linear(np.full((300, 300), 1e30, np.float32)), threads=threads)
+    assert not trainer.predict(np.full((200, 300), 1e-40, np.float32)).any()
