@@ -6,7 +6,7 @@ from functools import cache
 import onnx
 from onnx import defs, helper
 
-from ortdata._autodiff.rules import LOWERINGS, RULES
+from ortdata._autodiff.rules import DIFFERENTIABLE, LOWERINGS, RULES
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._builder import is_float, schema_of
 from ortdata._model import (
@@ -100,6 +100,8 @@ def is_expanded(op: str) -> bool:
 
 
 def _differentiable_inputs(node: onnx.NodeProto) -> list[str]:
+    if (places := DIFFERENTIABLE.get((node.domain, node.op_type))) is not None:
+        return [name for place, name in enumerate(node.input) if name and place in places]
     if node.op_type in _NO_GRADIENT or not _may_give_floats(node):
         return []
     fixed = {node.input[i] for i in _FIXED_INPUTS.get(node.op_type, ()) if i < len(node.input)}

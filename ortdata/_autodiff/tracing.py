@@ -23,6 +23,7 @@ from ortdata._builder import (
     read_attribute,
     schema_of,
     type_proto,
+    write_attribute,
 )
 from ortdata._model import (
     Model,
@@ -105,6 +106,7 @@ class Replay:
             node.input,
             settings,
             len(node.output),
+            partial(self._standard, index),
         )
         if (results := self._lowered(node, call)) is not None:
             return results
@@ -114,6 +116,18 @@ class Replay:
             return self._expand(index, node, inputs, "that operator")
         made = self.graph.ops(op, len(node.output), *inputs, **given)
         return [softmax_last(made[0])] if op == "Reshape" else made
+
+    def _standard(
+        self, index: int, op: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: int
+    ) -> Sequence[Any]:
+        names = ["" if x is None else f"in{place}" for place, x in enumerate(inputs)]
+        node = onnx.NodeProto(op_type=op, input=names, output=[f"out{n}" for n in range(outputs)])
+        node.attribute.extend(
+            write_attribute(op, "", name, value)
+            for name, value in attributes.items()
+            if value is not None
+        )
+        return self._outputs(index, node, dict(zip(names, inputs, strict=True)))
 
     def _lowered(self, node: onnx.NodeProto, call: Call) -> Sequence[Any] | None:
         if standard_op(node) in SEQUENCE_OPERATORS:

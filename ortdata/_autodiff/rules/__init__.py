@@ -4,6 +4,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from ortdata._autodiff.rules.table import (
+    DIFFERENTIABLE,
     LOWERINGS,
     RULES,
     Call,
@@ -15,4 +16,12 @@ from ortdata._autodiff.rules.table import (
 for _family in iter_modules(__path__):
     import_module(f"{__name__}.{_family.name}")
 
-__all__ = ["LOWERINGS", "RULES", "Call", "Mode", "Rule", "UnsupportedOperatorError"]
+__all__ = [
+    "DIFFERENTIABLE",
+    "LOWERINGS",
+    "RULES",
+    "Call",
+    "Mode",
+    "Rule",
+    "UnsupportedOperatorError",
+]

@@ -5,12 +5,14 @@ a node of the user's model, as it is traced, in operators that have rules.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from ortdata._builder import Graph, Precision, Tensor
 
+# The domain of ONNX Runtime's own operators.
+RUNTIME_DOMAIN = "com.microsoft"
 Gradients = Sequence[Tensor | None]
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,6 +51,13 @@ class Call:
     # With the standard's defaults filled in.
     attributes: dict[str, Any]
     n_outputs: int
+    # (operator, inputs, attributes, number of outputs) -> outputs
+    replay: Callable[[str, Sequence[Any], dict[str, Any], int], Sequence[Any]] | None = None
+
+    def standard(self, op: str, /, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+        """A standard operator's first output, traced as if the model had that node here."""
+        assert self.replay is not None
+        return self.replay(op, inputs, attributes, 1)[0]
 
     def input(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -62,6 +71,8 @@ Lowering = Callable[[Call], Sequence[Tensor | None] | None]
 
 RULES: dict[str, Rule] = {}
 LOWERINGS: dict[tuple[str, str], Lowering] = {}
+# For a lowered operator with settings among its inputs: the positions of those that get a gradient.
+DIFFERENTIABLE: dict[tuple[str, str], Container[int]] = {}
 
 
 def rule(*ops: str, broadcasts: bool = False) -> Callable[[F], F]:
@@ -72,9 +83,13 @@ def rule(*ops: str, broadcasts: bool = False) -> Callable[[F], F]:
     return register
 
 
-def lowering(*ops: str, domain: str = "") -> Callable[[F], F]:
+def lowering(
+    *ops: str, domain: str = "", differentiable: Container[int] | None = None
+) -> Callable[[F], F]:
     def register(function: F) -> F:
         LOWERINGS.update({(domain, op): function for op in ops})
+        if differentiable is not None:
+            DIFFERENTIABLE.update({(domain, op): differentiable for op in ops})
         return function
 
     return register

@@ -85,14 +85,15 @@ def check(case, *, open_shapes):
             assert abs((grad * direction).sum() - slope) < tolerance * scale, name
 
 
-def _model(case, dtype):
+def _model(case, dtype, sized=False):
     names = ["" if x is None else f"in{i}" for i, x in enumerate(case.inputs)]
     results = [f"out{i}" for i in range(case.outputs)]
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     inputs, constants = [], []
     for name, x in zip(names, case.inputs, strict=True):
         if isinstance(x, Floats):
-            inputs.append(helper.make_tensor_value_info(name, element, [None] * len(x.shape)))
+            shape = x.shape if sized else [None] * len(x.shape)
+            inputs.append(helper.make_tensor_value_info(name, element, shape))
         elif x is not None:
             x = np.asarray(x)
             constants.append(
@@ -112,7 +113,7 @@ def _oracle(case):
     if case.oracle == "reference":
         evaluator = ReferenceEvaluator(_model(case, np.float64))
         return lambda point: list(map(np.asarray, evaluator.run(None, point))), 1e-4, 2e-3
-    session = onnxruntime.InferenceSession(_model(case, np.float32).SerializeToString())
+    session = onnxruntime.InferenceSession(_model(case, np.float32, sized=True).SerializeToString())
     return lambda point: session.run(None, _single(point)), 2e-3, 2e-2
 
 

@@ -1,0 +1,233 @@
+"""ONNX Runtime's attention operators, as a product, a scale, a mask, a softmax and a product.
+
+Inside this module, queries, keys and values are (rows, heads, positions, width).
+"""
+
+import numpy as np
+
+from ortdata._autodiff.rules.fused import plus
+from ortdata._autodiff.rules.table import RUNTIME_DOMAIN, Call, UnsupportedOperatorError, lowering
+from ortdata._builder import Dim, ShapeError, Tensor
+
+
+@lowering("Attention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 4, 5))
+def _attention(call: Call) -> list[Tensor]:
+    projected = plus(call.standard("MatMul", *call.inputs[:2]), call.input(2))
+    return self_attention(call, projected, call.input(3), call.input(4), call.input(5))
+
+
+def self_attention(
+    call: Call, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
+) -> list[Tensor]:
+    """The outputs of Attention, from its query, key and value side by side."""
+    _refuse(call, "do_rotary", "past_present_share_buffer")
+    widths = call["qkv_hidden_sizes"] or [projected.shape[-1] // 3] * 3
+    query, key, value = (_by_head(x, call["num_heads"]) for x in projected.split(-1, widths))
+    if past is not None:
+        past_key, past_value = (x.squeeze(0) for x in past.split(0, [1, 1]))
+        key, value = _after(past_key, key), _after(past_value, value)
+    output, _ = _attend(call, query, key, value, _masks(call, query, key, mask, bias))
+    if call.n_outputs == 1:
+        return [output]
+    return [output, call.graph.concat([key.unsqueeze(0), value.unsqueeze(0)], 0)]
+
+
+@lowering("MultiHeadAttention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 3, 5, 6, 7))
+def _multi_head_attention(call: Call) -> list[Tensor]:
+    _refuse(call, inputs={8: "past_sequence_length", 9: "cache_indirection"})
+    heads, parts = call["num_heads"], [x for x in call.inputs[:3] if x is not None]
+    # The last of them may hold the rest too, along its fourth axis.
+    if (packed := parts[-1]).rank == 5:
+        parts[-1:] = [x.reshape([*x.shape[:2], -1]) for x in packed.split(3, [1] * packed.shape[3])]
+    is_projected = [x.rank == 3 for x in parts]
+    query, key, value = parts = [_by_head(x, heads) if x.rank == 3 else x for x in parts]
+    if (bias := call.input(3)) is not None:
+        biases = bias.split(0, [heads * x.shape[3] for x in parts])
+        query, key, value = (
+            x + b.reshape([heads, 1, -1]) if is_new else x
+            for x, b, is_new in zip(parts, biases, is_projected, strict=True)
+        )
+    key, value = _after(call.input(6), key), _after(call.input(7), value)
+    masks = _masks(call, query, key, call.input(4), call.input(5))
+    output, scores = _attend(call, query, key, value, masks)
+    return [output, key, value, scores]
+
+
+@lowering(
+    "GroupQueryAttention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 3, 4, 10, 11, 14, 15)
+)
+def _group_query_attention(call: Call) -> list[Tensor]:
+    _refuse(call, "sliding_window_cache", "qk_output", inputs={12: "k_scale", 16: "query_seqlens"})
+    query, key, value = _grouped_inputs(call)
+    positions, key_positions = _positions(call, query.shape[2])
+    if call["do_rotary"]:
+        given = call.input(9)
+        angles = [x.op("Gather", positions if given is None else given) for x in call.inputs[7:9]]
+        query, key = (_rotated(x, *angles, call["rotary_interleaved"]) for x in (query, key))
+    key, value = _after(call.input(3), key), _after(call.input(4), value)
+    ahead = key_positions.unsqueeze(1, 2) - positions.unsqueeze(1, 3)
+    if call["causal"] == 0:
+        allowed = key_positions.unsqueeze(1, 2) <= call.inputs[5].cast(np.int64).reshape(
+            [-1, 1, 1, 1]
+        )
+    elif (window := call.attributes.get("local_window_size", -1)) > 0:
+        allowed = (ahead <= 0) & (ahead > -window)
+    else:
+        allowed = ahead <= 0
+    mask = plus(_hiding(allowed, query.dtype), call.input(10))
+    sink = call.input(11)
+    if sink is None and call["smooth_softmax"] == 1:
+        sink = call.graph.constant([0], query.dtype)
+    shared = (_repeated(x, query.shape[1]) for x in (key, value))
+    return [_attend(call, query, *shared, mask, sink)[0], key, value]
+
+
+def _grouped_inputs(call: Call) -> list[Tensor]:
+    heads, parts = [call["num_heads"], *[call["kv_num_heads"]] * 2], call.inputs[:3]
+    if call.input(1) is None:
+        width = parts[0].shape[-1] // sum(heads)
+        parts = parts[0].split(-1, [count * width for count in heads])
+    parts = list(map(_by_head, parts, heads))
+    for index, name in enumerate("qk"):
+        if (scale := call.input(14 + index)) is not None:
+            epsilon = call[f"{name}_norm_epsilon"] or call["qk_norm_epsilon"] or 1e-6
+            parts[index] = call.standard("RMSNormalization", parts[index], scale, epsilon=epsilon)
+    return parts
+
+
+def _positions(call: Call, length: Dim) -> tuple[Tensor, Tensor]:
+    """Of each row's queries, and of its keys. A place of the cache not in use is far ahead."""
+    graph, past = call.graph, call.input(3)
+    new = graph.arange(length).unsqueeze(0)
+    if past is None or past.shape[2] == 0:
+        return new, new
+    totals = call.inputs[5].cast(np.int64).reshape([-1, 1]) + 1
+    used, places = (totals - length).maximum(0), graph.arange(past.shape[2]).unsqueeze(0)
+    old = (places < used).where(places, np.iinfo(np.int32).max)
+    return new + used, graph.concat([old, new + used], 1)
+
+
+@lowering("RotaryEmbedding", domain=RUNTIME_DOMAIN, differentiable=(0,))
+def _rotary_embedding(call: Call) -> list[Tensor]:
+    _refuse(call, "is_packed_batching")
+    x, positions, *tables = call.inputs
+    split = x
+    if x.rank == 3:
+        split = _by_head(x, call["num_heads"] or x.shape[2] // (2 * tables[0].shape[1]))
+    if positions.rank < 2:
+        positions = positions.reshape([1, 1]) + call.graph.arange(split.shape[2])
+    cos, sin = (table.op("Gather", positions) for table in tables)
+    if turned := call["rotary_embedding_dim"]:
+        cos, sin = (each.slice(2, 0, turned // 2) for each in (cos, sin))
+    y = _rotated(split, cos, sin, call["interleaved"])
+    return [_joined(y) if x.rank == 3 else y]
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
+    """Turn pairs of x's leading elements by angles of shape (rows, positions, pairs)."""
+    pairs, graph = cos.shape[-1], x.graph
+    if rest := x.shape[-1] - 2 * pairs:
+        turned, kept = x.split(-1, [2 * pairs, rest])
+        return graph.concat([_rotated(turned, cos, sin, is_interleaved), kept], -1)
+    pair_axis = -1 if is_interleaved else -2
+
+    def paired(first: Tensor, second: Tensor) -> Tensor:
+        both = graph.concat([first.unsqueeze(pair_axis), second.unsqueeze(pair_axis)], pair_axis)
+        return both.reshape([first.shape[0], 1, first.shape[1], 2 * pairs])
+
+    grouped = x.reshape([*x.shape[:-1], pairs, 2]) if is_interleaved else x
+    partners = graph.concat(grouped.split(-1, [grouped.shape[-1] // 2] * 2)[::-1], -1)
+    y = x * paired(cos, cos) + partners.reshape(x.shape) * paired(-sin, sin)
+    return y.assuming(x.shape)
+
+
+def _attend(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The heads' results side by side, and the scores. A `sink` is a score with no value."""
+    if not isinstance(width := query.shape[3], int):
+        raise ShapeError(f"{call.op} needs to know the width of a head.")
+    scores = call.standard("MatMul", query, key.swap_last_axes()) * (call["scale"] or width**-0.5)
+    if cap := call["softcap"]:
+        scores = (scores * (1 / cap)).op("Tanh") * cap
+    scores = plus(scores, mask).assuming(scores.shape)
+    if sink is None:
+        shares = call.standard("Softmax", scores, axis=-1)
+    else:
+        column = sink.reshape([-1, 1, 1]).expand([*scores.shape[:3], 1])
+        shares = call.standard("Softmax", call.graph.concat([scores, column], -1), axis=-1)
+        shares = shares.split(-1, [scores.shape[3], 1])[0].assuming(scores.shape)
+    mixed = call.standard("MatMul", shares, value)
+    return _joined(mixed.assuming([*query.shape[:3], value.shape[3]])), scores
+
+
+def _masks(
+    call: Call, query: Tensor, key: Tensor, padding: Tensor | None, bias: Tensor | None
+) -> Tensor | None:
+    """All that Attention and MultiHeadAttention add to the scores."""
+    graph, length, total = call.graph, query.shape[2], key.shape[2]
+    if padding is not None:
+        hidden = ~_unpadded(padding, query.shape[0], length, total)
+        fill = call.attributes.get("mask_filter_value", -10000.0)
+        bias = plus(hidden.cast(query.dtype) * fill, bias)
+    if call["unidirectional"]:
+        allowed = graph.arange(total) <= graph.arange(length).unsqueeze(1) + (total - length)
+        bias = plus(_hiding(allowed, query.dtype), bias)
+    return bias
+
+
+def _unpadded(mask: Tensor, rows: Dim, length: Dim, total: Dim) -> Tensor:
+    """Where a key is no padding, from a mask or from the places where each row ends and starts."""
+    if mask.rank == 4:
+        return mask.slice(2, total - length, total).slice(3, 0, total) > 0
+    if mask.rank > 1:
+        return (mask.unsqueeze(1, 2) if mask.rank == 2 else mask.unsqueeze(1)) > 0
+    places, count = mask.graph.arange(total, mask.dtype), mask.shape[0]
+    if count != rows and not (isinstance(count, int) and isinstance(rows, int)):
+        raise ShapeError("The meaning of an attention mask depends on a length that is not known.")
+    ends = mask.slice(0, 0, rows).reshape([rows, 1, 1, 1])
+    if count != 2 * rows:
+        return places < ends
+    return (places < ends) & (places >= mask.slice(0, rows, count).reshape([rows, 1, 1, 1]))
+
+
+def _hiding(allowed: Tensor, dtype: np.dtype) -> Tensor:
+    return allowed.where(allowed.graph.constant(0, dtype), np.finfo(dtype).min)
+
+
+def _by_head(x: Tensor, heads: Dim) -> Tensor:
+    return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).transpose(0, 2, 1, 3)
+
+
+def _joined(x: Tensor) -> Tensor:
+    rows, heads, length, width = x.shape
+    return x.transpose(0, 2, 1, 3).reshape([rows, length, heads * width])
+
+
+def _repeated(x: Tensor, heads: Dim) -> Tensor:
+    """Each head of keys or values, once for each head of queries that shares it."""
+    rows, groups, *rest = x.shape
+    spread = x.unsqueeze(2).expand([rows, groups, heads // groups, *rest])
+    return spread.reshape([rows, heads, *rest])
+
+
+def _after(past: Tensor | None, x: Tensor) -> Tensor:
+    if past is None or past.shape[2] == 0:
+        return x
+    joined = x.graph.concat([past, x], 2)
+    return joined.assuming([*x.shape[:2], past.shape[2] + x.shape[2], x.shape[3]])
+
+
+def _refuse(call: Call, *attributes: str, inputs: dict[int, str] | None = None) -> None:
+    used = [name for name in attributes if call[name]]
+    used += [name for place, name in (inputs or {}).items() if call.input(place) is not None]
+    if used:
+        raise UnsupportedOperatorError(
+            f"The model's {call.op} uses {used[0]}, which cannot be trained through. Export the "
+            "model without it."
+        )
