@@ -2,6 +2,13 @@
 
 from ortdata._autodiff.backward import gradients, own_rule
 from ortdata._autodiff.chunks import trace_rows
+from ortdata._autodiff.links import (
+    OutputKind,
+    before_link,
+    binary_logits,
+    class_logits,
+    output_kind,
+)
 from ortdata._autodiff.reach import (
     learnable_weights,
     needed_inputs,
@@ -16,15 +23,20 @@ from ortdata._autodiff.user_code import call_user
 
 __all__ = [
     "Mode",
+    "OutputKind",
     "Replay",
     "Rule",
     "UnsupportedOperatorError",
+    "before_link",
+    "binary_logits",
     "call_user",
+    "class_logits",
     "gradients",
     "learnable_weights",
     "needed_inputs",
     "needed_nodes",
     "obstacles",
+    "output_kind",
     "own_rule",
     "running_statistics",
     "softplus",

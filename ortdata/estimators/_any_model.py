@@ -10,10 +10,9 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from ortdata import losses
-from ortdata._builder import Tensor, product
-from ortdata._exporter import Scoring, with_weights
+from ortdata._exporter import Head, with_weights
 from ortdata._model import ModelSource
-from ortdata._step import PREDICTION, Field, LossSource, PenaltySource, prediction_graph
+from ortdata._step import LossSource, PenaltySource, fitted_shape
 from ortdata.estimators._base import Estimator, Weights
 from ortdata.estimators._inputs import CONVERSION, Samples
 from ortdata.estimators._tasks import Classifier, Regressor
@@ -86,13 +85,12 @@ class _AnyModel(_Learned, Estimator):
                 f"Output {objective.output!r} needs the inputs {objective.output_inputs}, but an "
                 "estimator has one X. For several inputs, use ortdata.Trainer."
             )
-        field = Field(objective.output_inputs[0], X.dtype, X.shape)
-        scores = prediction_graph(probe._recipe, (field,)).outputs[PREDICTION]
-        width = product(scores.shape[1:])
-        self._score_width = width if isinstance(width, int) else 0
-        self._link = self._link_for(scores, objective.loss)
+        (name,) = objective.output_inputs
+        shape = fitted_shape(name, X.shape, objective.model.inputs[name])
+        head = self._head_for(objective, {name: shape})
+        self._link, self._score_width = head.link, head.width
 
-    def _link_for(self, scores: Tensor, loss: losses._Loss) -> str:
+    def _head_for(self, objective: Any, shapes: Any) -> Head:
         raise NotImplementedError
 
     def _default_loss(self) -> str:
@@ -123,8 +121,13 @@ class _AnyModel(_Learned, Estimator):
     def _set_weights(self, weights: Weights) -> None:
         self._weights = self._weights | weights
 
-    def _get_link(self) -> str:
-        return self._link
+    def _get_head(self) -> Head:
+        with self._lent() as trainer:
+            port = trainer._recipe.objective.model.outputs[self._output]
+        link: Any = self._link
+        row = port.shape[1:] if port.shape and link != "softmax" else (self._score_width,)
+        row = (self._score_width,) if hasattr(self, "classes_") else row
+        return Head(self._output, link, port.dtype, row)
 
     def _scores(self, X: Any) -> np.ndarray:
         self._require_fit()
@@ -136,11 +139,10 @@ class _AnyModel(_Learned, Estimator):
     def _scores_in_training(self, trainer: Trainer, weights: Weights, X: Any) -> np.ndarray:
         return trainer.predict(X)
 
-    def _scoring_model(self) -> Scoring:
+    def _scoring_model(self) -> Any:
         with self._lent() as trainer:
             trainer._state.write(self._weights)
-            port = trainer._recipe.objective.model.outputs[self._output]
-            return Scoring(trainer.to_onnx(), self._output, port)
+            return trainer.to_onnx()
 
     def _shows_bar(self) -> bool:
         return bool(self.verbose)
@@ -196,25 +198,23 @@ class OrtClassifier(Classifier, _AnyModel):
 
     __module__ = "ortdata"
 
-    def _link_for(self, scores: Tensor, loss: losses._Loss) -> str:
-        width, classes = self._score_width, len(self.classes_)
+    def _head_for(self, objective: Any, shapes: Any) -> Head:
+        multilabel = self._y_form != "labels"
+        head = Head.for_classes(objective.model, self._output, multilabel=multilabel, shapes=shapes)
+        width, classes = head.width, len(self.classes_)
         if width != classes and not (width == 1 and classes <= 2 and self._y_form == "labels"):
             raise ValueError(
                 f"y has {classes} classes, but the model's output {self._output!r} has shape "
-                f"{scores.shape}. It must give a score for each class, or one for two classes."
+                f"{(next(iter(shapes.values()))[0], *head.row_shape)}."
+                " It must give a score for each class, or one for two classes."
             )
-        if self._has_binary_outputs():
-            return "identity" if _ends_in(scores, "Sigmoid") else "logistic"
-        return "identity" if _ends_in(scores, "Softmax") else "softmax"
+        return head
 
     def _has_binary_outputs(self) -> bool:
         return self._score_width == 1 or self._y_form != "labels"
 
     def _default_loss(self) -> str:
         return "binary_cross_entropy" if self._has_binary_outputs() else "cross_entropy"
-
-    def _width(self) -> int:
-        return self._score_width
 
 
 class OrtRegressor(Regressor, _AnyModel):
@@ -239,16 +239,12 @@ class OrtRegressor(Regressor, _AnyModel):
         tags.target_tags.multi_output = True
         return tags
 
-    def _link_for(self, scores: Tensor, loss: losses._Loss) -> str:
-        gives_log = isinstance(loss, losses.Poisson) and not _ends_in(scores, "Exp")
-        return "exp" if gives_log else "identity"
+    def _head_for(self, objective: Any, shapes: Any) -> Head:
+        rates = isinstance(objective.loss, losses.Poisson)
+        return Head.for_values(objective.model, self._output, rates=rates, shapes=shapes)
 
     def _default_loss(self) -> str:
         return "squared_error"
 
     def _gives_vector(self) -> bool:
         return self._y_form == "vector" and self._score_width == 1
-
-
-def _ends_in(scores: Tensor, op: str) -> bool:
-    return losses._before(scores, op) is not scores

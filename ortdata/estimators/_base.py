@@ -15,7 +15,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ortdata._exporter import Scoring
+from ortdata._exporter import Head
 from ortdata._formats import ESTIMATOR_PICKLE
 from ortdata._options import check_flag, check_number
 from ortdata._runtime import check_threads, default_threads, parse_device, require_device
@@ -302,10 +302,10 @@ class Estimator(_Record, BaseEstimator):
         """The model's output, which `_get_link()` turns into probabilities or predictions."""
         raise NotImplementedError
 
-    def _get_link(self) -> str:
+    def _get_head(self) -> Head:
         raise NotImplementedError
 
-    def _scoring_model(self) -> Scoring:
+    def _scoring_model(self) -> Any:
         raise NotImplementedError
 
     def _require_fit(self) -> None:

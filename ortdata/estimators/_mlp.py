@@ -8,8 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import assert_all_finite
 
-from ortdata._exporter import Scoring
-from ortdata._model import Port
+from ortdata._exporter import Head
 from ortdata._options import check_flag, check_number
 from ortdata.estimators._base import Estimator, Order, Weights
 from ortdata.estimators._formulas import LOSS_AFTER, BatchL2, FixedEpsilonAdam, VelocitySGD
@@ -177,8 +176,9 @@ class MLP(_Learned, Estimator):
         self.coefs_ = [weights[f"coefs_{layer}"] for layer in layers]
         self.intercepts_ = [weights[f"intercepts_{layer}"] for layer in layers]
 
-    def _get_link(self) -> str:
-        return self.out_activation_
+    def _get_head(self) -> Head:
+        link: Any = self.out_activation_
+        return Head(SCORES, link, self._network().dtype, (len(self.intercepts_[-1]),))
 
     def _scores(self, X: Any) -> np.ndarray:
         self._require_fit()
@@ -189,10 +189,9 @@ class MLP(_Learned, Estimator):
     def _scores_in_training(self, trainer: Trainer, weights: Weights, X: Any) -> np.ndarray:
         return self._network().scores(weights, X, self.device, self.threads)
 
-    def _scoring_model(self) -> Scoring:
+    def _scoring_model(self) -> Any:
         network = self._network()
-        port = Port(network.dtype, (None, network.units[-1]))
-        return Scoring(network.model(self._get_weights()), SCORES, port)
+        return network.model(self._get_weights())
 
     def _next_rate(self) -> float | None:
         if (self.solver, self.learning_rate) == ("sgd", "invscaling"):

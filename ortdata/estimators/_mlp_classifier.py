@@ -42,6 +42,3 @@ class OrtMLPClassifier(Classifier, MLP):
         if self._y_form == "labels" and len(self.classes_) > 2:
             return len(self.classes_), "softmax"
         return y.shape[1], "logistic"
-
-    def _width(self) -> int:
-        return len(self.intercepts_[-1])

@@ -5,21 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 import onnx
-from scipy import sparse, special
+from scipy import sparse
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from ortdata._exporter import with_labels, with_prediction
 from ortdata.estimators._base import Estimator
 from ortdata.estimators._inputs import Samples
-
-_LINKS = {
-    "identity": lambda scores: scores,
-    "exp": np.exp,
-    "logistic": special.expit,
-    "softmax": lambda scores: special.softmax(scores, axis=1),
-}
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -49,8 +41,7 @@ class Classifier(ClassifierMixin, Estimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """A probability for each row and each of `classes_`."""
         scores = self._scores(X)
-        found = _LINKS[self._get_link()](scores.reshape(len(scores), -1))
-        return np.hstack([1 - found, found]) if found.shape[1] == 1 else found
+        return self._get_head().probabilities(scores)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
@@ -60,18 +51,14 @@ class Classifier(ClassifierMixin, Estimator):
         """The fitted model, with the outputs ``"label"`` and ``"probabilities"``."""
         self._require_fit()
         classes = self.classes_ if self._y_form == "labels" else None
-        return with_labels(self._scoring_model(), self._get_link(), self._width(), classes)
-
-    def _width(self) -> int:
-        """How many scores the model gives for a row."""
-        raise NotImplementedError
+        self._get_head().add_labels(model := self._scoring_model(), classes)
+        return model
 
     def _choices(self, scores: np.ndarray) -> np.ndarray:
         """The target that the scores predict."""
-        scores = scores.reshape(len(scores), -1)
-        if self._y_form == "labels" and scores.shape[1] == len(self.classes_):
-            return scores.argmax(axis=1, keepdims=True)
-        return (scores > (0 if self._get_link() == "logistic" else 0.5)).astype(np.int64)
+        if len(self.classes_) == 1:
+            return np.zeros((len(scores), 1), np.int64)
+        return self._get_head().choices(scores, self._y_form != "labels")
 
     def _target(self, y: Any, is_first: bool, partial: bool, classes: Any) -> np.ndarray:
         form, found = _form_and_classes(y)
@@ -129,7 +116,7 @@ class Regressor(RegressorMixin, Estimator):
     def predict(self, X: Any) -> np.ndarray:
         """The prediction for each row: a vector if y was one."""
         scores = self._scores(X)
-        found = _LINKS[self._get_link()](scores)
+        found = self._get_head().values(scores)
         return found.ravel() if self._y_form == "vector" and found.size == len(found) else found
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -139,7 +126,8 @@ class Regressor(RegressorMixin, Estimator):
     def to_onnx(self) -> onnx.ModelProto:
         """The fitted model. Its one output, ``"prediction"``, is what `predict` gives."""
         self._require_fit()
-        return with_prediction(self._scoring_model(), self._get_link(), self._gives_vector())
+        self._get_head().add_prediction(model := self._scoring_model(), self._gives_vector())
+        return model
 
     def _gives_vector(self) -> bool:
         raise NotImplementedError
@@ -152,7 +140,7 @@ class Regressor(RegressorMixin, Estimator):
 
     def _validation_score(self, scores: np.ndarray, held_out: Samples) -> float:
         with np.errstate(over="ignore"):
-            found = _LINKS[self._get_link()](scores)
+            found = self._get_head().values(scores)
             return _r2(held_out.y, found, held_out.weight) if np.isfinite(found).all() else math.nan
 
 

@@ -17,7 +17,6 @@ from ortdata.losses._losses import (
     Poisson,
     Quantile,
     SquaredError,
-    _before,
     _Function,
     _Loss,
     _Penalty,

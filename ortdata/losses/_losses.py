@@ -6,10 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from ortdata._autodiff import call_user, softplus
+from ortdata._autodiff import before_link, binary_logits, call_user, class_logits, softplus
 from ortdata._builder import Shape, Tensor
 from ortdata._options import check_number
-from ortdata.losses._links import binary_logits, class_logits
 from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, class_axis, class_indices, one_hot
 
 
@@ -101,7 +100,8 @@ class Poisson(_Elementwise):
     _domain = Domain(0, np.inf, "loss='poisson' needs counts, which are not negative")
 
     def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
-        log_rate = _before(prediction, "Exp")
+        log_rate = before_link(prediction, "Exp")
+        log_rate = prediction if log_rate is None else log_rate
         return log_rate.exp() - target * log_rate
 
 
@@ -109,15 +109,14 @@ class Poisson(_Elementwise):
 class BinaryCrossEntropy(_Elementwise):
     """The log loss of independent yes-or-no outputs. By name: ``"binary_cross_entropy"``.
 
-    The model gives logits, or ends in Sigmoid. y holds labels or probabilities.
+    The model gives logits, probabilities or their logarithms. y holds labels or probabilities.
     """
 
     _name = "binary_cross_entropy"
     _domain = Domain(0, 1, "loss='binary_cross_entropy' needs targets from 0 to 1")
 
     def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
-        logits = _before(prediction, "Sigmoid")
-        logits = binary_logits(prediction) if logits is prediction else logits
+        logits = binary_logits(prediction)
         return logits.graph.alias(
             softplus(logits) - target * logits,
             [logits],
@@ -129,7 +128,7 @@ class BinaryCrossEntropy(_Elementwise):
 class CrossEntropy(_Loss):
     """The log loss of one class among several. By name: ``"cross_entropy"``.
 
-    The model gives logits, or ends in Softmax or LogSoftmax. y holds class indices, or
+    The model gives logits, probabilities or their logarithms. y holds class indices, or
     probabilities in the output's shape.
 
     Parameters
@@ -300,14 +299,3 @@ _BY_NAME: dict[str, type[_Loss]] = {
 
 def _scores_classes(prediction: Tensor) -> bool:
     return prediction.rank == 2 and prediction.shape[1] != 1
-
-
-def _before(prediction: Tensor, *links: str) -> Tensor:
-    """The input of the link function in which a model ends. Only there is the loss stable."""
-    if link := prediction.made_by(*links):
-        return link.inputs[0]
-    if moved := prediction.made_by("Reshape", "Squeeze", "Cast"):
-        inner = moved.inputs[0]
-        if (linked := _before(inner, *links)) is not inner:
-            return linked.reshape(prediction.shape).cast(prediction.dtype)
-    return prediction
