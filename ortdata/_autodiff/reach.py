@@ -32,9 +32,7 @@ _FIXED_INPUTS = {
 }
 _NO_GRADIENT = frozenset({"EyeLike", "OneHot", "RandomNormalLike", "RandomUniformLike", "Range"})
 # Their bodies loop or draw random numbers, or the builder has a shorter form.
-_NEVER_EXPANDED = frozenset(
-    {"Bernoulli", "CastLike", "DynamicQuantizeLinear", "Range", "SequenceMap"}
-)
+_NEVER_EXPANDED = frozenset({"Bernoulli", "CastLike", "Range", "SequenceMap"})
 
 
 def needed_nodes(model: Model, outputs: Iterable[str]) -> list[tuple[int, onnx.NodeProto]]:
@@ -49,7 +47,7 @@ def needed_inputs(model: Model, output: str) -> list[str]:
 
 def learnable_weights(model: Model, output: str) -> list[str]:
     """The float initializers from which a gradient can flow to the output."""
-    reached = walk_back(model.nodes, [output], _differentiable_inputs)[1]
+    reached = _gradient_paths(model, output)[1]
     return [name for name, w in model.weights.items() if name in reached and is_float(w.dtype)]
 
 
@@ -68,7 +66,7 @@ def obstacles(model: Model, output: str, parameters: Sequence[str]) -> list[str]
     """Describe each node between these parameters and the output that has no gradient."""
     active, decided = set(parameters), shape_conditions(model)
     found = []
-    for _, node in walk_back(model.nodes, [output], _differentiable_inputs)[0]:
+    for _, node in _gradient_paths(model, output)[0]:
         if active.intersection(_differentiable_inputs(node)):
             active.update(node.output)
             is_decided = standard_op(node) == "If" and node.input[0] in decided
@@ -97,6 +95,15 @@ def is_expanded(op: str) -> bool:
     if schema is None or op in RULES or op in _NEVER_EXPANDED or not has_standard_body(schema):
         return False
     return _may_be_float(schema.inputs) and _may_be_float(schema.outputs)
+
+
+def _gradient_paths(model: Model, output: str) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
+    """The nodes and the values through which a gradient can flow back from the output."""
+    nodes = model.nodes
+    # A quantized weight's scale is multiplied with that of the activations, which is a constant.
+    scales = {node.output[1] for node in nodes if node.op_type == "DynamicQuantizeLinear"}
+    nodes = [node for node in nodes if node.op_type != "Mul" or scales.isdisjoint(node.input)]
+    return walk_back(nodes, [output], _differentiable_inputs)
 
 
 def _differentiable_inputs(node: onnx.NodeProto) -> list[str]:

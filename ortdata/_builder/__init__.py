@@ -1,6 +1,7 @@
 """Tensors, shapes, and the one way to add a node: with folding and simplifying."""
 
 from ortdata._builder.autocast import Precision
+from ortdata._builder.encoded import Encoding
 from ortdata._builder.graph import Graph
 from ortdata._builder.inference import TensorType, listed, read_type, type_proto
 from ortdata._builder.schemas import (
@@ -40,6 +41,7 @@ __all__ = [
     "OPSET",
     "Body",
     "Dim",
+    "Encoding",
     "ForeignBody",
     "Graph",
     "Node",

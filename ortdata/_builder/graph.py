@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ortdata._builder.encoded import Encoding
 from ortdata._builder.folding import fold
 from ortdata._builder.inference import PartialShape, TensorType, infer
 from ortdata._builder.simplify import simplify
@@ -28,6 +29,8 @@ class Graph:
         self.opsets: dict[str, int] = {}
         # Given a new node and its number of outputs, it may give those in another way.
         self.intercept: Callable[[Node, int], Sequence[Tensor] | None] | None = None
+        # For each tensor that is a frozen weight decoded, how that is done.
+        self.encodings: dict[Tensor, Encoding] = {}
         self._order = count()
         self._named_lengths: dict[str, Size] = {}
         self._tensors: dict[str, Tensor] = {}

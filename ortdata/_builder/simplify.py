@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from ortdata._builder.encoded import decode_after_gather, decode_for_product
 from ortdata._builder.inference import broadcast, listed, reshaped
 from ortdata._builder.sizes import Dim, Size, is_static, product
 from ortdata._builder.tensor import Node, Tensor
@@ -325,3 +326,7 @@ def _absorb_transposes(node: Node) -> Tensor | None:
             inputs = [*node.inputs[:index], inner.inputs[0], *node.inputs[index + 1 :]]
             return inputs[0].op("Gemm", *inputs[1:], **{**node.attributes, flag: 1 - node[flag]})
     return None
+
+
+_rewrites("Gemm", "MatMul")(decode_for_product)
+_rewrites("Gather")(decode_after_gather)

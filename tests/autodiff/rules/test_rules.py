@@ -5,6 +5,7 @@ import pytest
 
 from ortdata._autodiff.rules import LOWERINGS, RULES
 from tests.autodiff.rules.harness import check
+from tests.autodiff.rules.rounding import CASES as ROUNDING
 
 CASES = [
     case
@@ -21,4 +22,6 @@ def test_gradient_equals_finite_differences(case):
 
 def test_every_rule_has_a_case():
     tabled = {("", op) for op in RULES} | set(LOWERINGS)
-    assert tabled - {(case.domain, case.op) for case in CASES} == set()
+    # Rounding has no finite differences.
+    rounding = {(node.domain, node.op_type) for each in ROUNDING for node in each.model.graph.node}
+    assert tabled - rounding - {(case.domain, case.op) for case in CASES} == set()

@@ -1,0 +1,86 @@
+"""Weights of a few bits each, packed into bytes, with a scale for each block of them."""
+
+import numpy as np
+
+from ortdata._autodiff.rules.fused import plus
+from ortdata._autodiff.rules.levels import dequantized, straight_through
+from ortdata._autodiff.rules.table import RUNTIME_DOMAIN, Call, lowering
+from ortdata._builder import Dim, Encoding, Tensor, product
+
+# MatMulNBits's `accuracy_level` at which the runtime rounds the activations to int8.
+_INT8_ACTIVATIONS = 4
+
+
+@lowering("MatMulNBits", domain=RUNTIME_DOMAIN, differentiable=(0, 5))
+def _matmul_n_bits(call: Call) -> list[Tensor] | None:
+    """Decoded in standard operators, which is faster than the runtime's own way with an input.
+
+    Putting a byte's elements back side by side would cost more than the rest. So a row of the
+    weight holds every byte's first element, then every second one, and x is put in that order.
+    """
+    if call.input(4) is not None or call["weight_prepacked"] or call.inputs[1].size == 0:
+        return None
+    x, bits, block = call.inputs[0], call.attributes.get("bits", 4), call["block_size"]
+    outputs, blocks, per_byte = call["N"], -(-call["K"] // block), 8 // bits
+    count, width = product(x.shape[:-1]), blocks * block
+    rows = x.reshape([count, call["K"]]).op("Pad", [0, width - call["K"]], None, [1])
+    if call["accuracy_level"] == _INT8_ACTIVATIONS:
+        rows = _rounded_to_int8(rows.reshape([count * blocks, block]))
+    rows = rows.reshape([count, width // per_byte, per_byte]).swap_last_axes()
+    shifts = 2 ** np.arange(0, 8, bits).reshape(per_byte, 1)
+
+    def decode(packed: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        # Each element stays where it is in its byte, and its scale makes up for that.
+        planes = packed.reshape([outputs, 1, -1]).op("BitwiseAnd", (2**bits - 1) * shifts)
+        scales = scales.reshape([outputs, 1, blocks])
+        if zeros is None:
+            zeros = call.graph.constant(2 ** (bits - 1), np.uint8)
+        else:
+            zeros = zeros.reshape([outputs, 1, -1])
+            zeros = zeros if zeros.is_float else _unpacked(zeros, bits, blocks)
+        pieces = planes.reshape([outputs * per_byte * blocks, block // per_byte])
+        inputs = [pieces, (scales * (1 / shifts)).reshape([-1])]
+        if is_whole := not zeros.is_float:
+            moved = (zeros.cast(np.int32) * shifts).cast(np.uint8)
+            inputs.append(moved.expand([outputs, per_byte, blocks]).reshape([-1]))
+        weight = call.graph.op("DequantizeLinear", *inputs, axis=0)
+        if not is_whole:
+            weight = weight.reshape([outputs, per_byte, blocks, -1]) - (zeros * scales).unsqueeze(3)
+        return weight.reshape([outputs, width])
+
+    weight = Encoding(decode, [call.inputs[1], call.inputs[2], call.input(3)]).decoded()
+    y = call.standard("Gemm", rows.reshape([count, width]), weight, transB=1)
+    return [plus(y, call.input(5)).reshape([*x.shape[:-1], outputs])]
+
+
+def _rounded_to_int8(blocks: Tensor) -> Tensor:
+    largest = abs(blocks).reduce("ReduceMax", 1, keepdims=True).maximum(1e-30)
+    return straight_through((blocks * (127 / largest)).op("Round") * (largest / 127), blocks)
+
+
+def _unpacked(packed: Tensor, bits: int, length: Dim) -> Tensor:
+    """The first so many elements along the last axis, lowest bits first."""
+    shifts = packed.graph.constant(np.arange(0, 8, bits), np.uint8)
+    spread = packed.unsqueeze(-1).op("BitShift", shifts, direction="RIGHT")
+    whole = spread.op("BitwiseAnd", 2**bits - 1)
+    return whole.reshape([*packed.shape[:-1], packed.shape[-1] * (8 // bits)]).slice(-1, 0, length)
+
+
+@lowering("GatherBlockQuantized", domain=RUNTIME_DOMAIN, differentiable=())
+def _gather_block_quantized(call: Call) -> list[Tensor] | None:
+    table, indices, scales = call.inputs[:3]
+    axis, quantized_axis = (
+        call.attributes.get(name, default) % table.rank
+        for name, default in (("gather_axis", 0), ("quantize_axis", 1))
+    )
+    block = call.attributes.get("block_size", 128) or table.shape[quantized_axis]
+    if table.dtype != np.uint8:
+        return [dequantized(table, scales, call.input(3), quantized_axis, block, (indices, axis))]
+    bits, zeros = call.attributes.get("bits", 4), call.input(3)
+    q, scales = (x.op("Gather", indices) for x in (table, scales))
+    q = _unpacked(q, bits, table.shape[-1] * (8 // bits))
+    if zeros is None:
+        zeros = call.graph.constant(2 ** (bits - 1), np.uint8)
+    else:
+        zeros = _unpacked(zeros.op("Gather", indices), bits, scales.shape[-1])
+    return [dequantized(q, scales, zeros, quantized_axis - table.rank, block)]
