@@ -1,14 +1,57 @@
 """Reverse-mode differentiation. It knows no operator: those are in `rules`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from ortdata._autodiff.rules import RULES, Rule, UnsupportedOperatorError
-from ortdata._builder import Node, Shape, Size, Tensor, ancestors, may_equal, operands, product
+from ortdata._builder import (
+    Node,
+    Shape,
+    Size,
+    Tensor,
+    Tensors,
+    ancestors,
+    may_equal,
+    operands,
+    product,
+)
+
+# The node that `with_gradient` adds. It is never run.
+_JOINT = "Joint"
+# (the places of the inputs that need a gradient, the outputs' gradients by place) -> the former's
+Backward = Callable[[Sequence[int], Mapping[int, Tensor]], Tensors]
+
+
+def with_gradient(values: Tensors, inputs: Tensors, backward: Backward) -> list[Tensor]:
+    """The same values, whose gradients go to the inputs all at once, by `backward`."""
+    graph, types = values[0].graph, [(x.dtype, x.known_shape) for x in values]
+    ports = graph.add_node(_JOINT, inputs, {"backward": backward}, types=types)
+    return [
+        graph.alias(value, [port], lambda _, grad: (grad,), port.known_shape)
+        if value.is_float
+        else value
+        for value, port in zip(values, ports, strict=True)
+    ]
+
+
+def pull_back(outputs: Tensors, upstream: Tensors, leaves: Tensors) -> list[Tensor]:
+    """The leaves' gradients, given those of the outputs."""
+    graph = leaves[0].graph
+    fitted = [grad.assuming(y.shape) for y, grad in zip(outputs, upstream, strict=True)]
+    return gradients(graph.alias(graph.constant(0.0), outputs, lambda *_: fitted), leaves)
+
+
+def _joint_rule(wanted: Sequence[int], node: Node, *grads: Tensor | None) -> list[Tensor | None]:
+    given = {place: grad for place, grad in enumerate(grads) if grad is not None}
+    found = dict(zip(wanted, node["backward"](wanted, given), strict=True))
+    return [found.get(place) for place in range(len(node.inputs))]
 
 
 def own_rule(node: Node, active: set[Tensor]) -> Rule | None:
+    if node.op == _JOINT:
+        return Rule(partial(_joint_rule, [p for p, x in enumerate(node.inputs) if x in active]))
     if node.rule is not None:
         return Rule(node.rule)
     return None if node.domain else RULES.get(node.op)

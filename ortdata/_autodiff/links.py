@@ -118,6 +118,9 @@ def _passes_on(x: Tensor, holds: Callable[[Tensor], bool]) -> bool:
     assert node is not None
     if node.op == "Scan" and isinstance(body := node["body"], Body):
         return holds(body.outputs[node.outputs.index(x)])
+    if choice := unaliased(x).made_by("If"):
+        place, bodies = choice.outputs.index(unaliased(x)), choice.attributes.values()
+        return all(isinstance(body, Body) and holds(body.outputs[place]) for body in bodies)
     first = node.input(0)
     moves = node.op in _MOVES or node.op == "Split" or (node.op == ALIAS and node.forward is first)
     return moves and first is not None and holds(first)

@@ -10,9 +10,11 @@ from ortdata._autodiff.rules import DIFFERENTIABLE, LOWERINGS, RULES
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._builder import is_float, schema_of
 from ortdata._model import (
+    CONTROL_FLOW,
     Model,
     all_nodes,
     attribute,
+    flattened,
     has_standard_body,
     label,
     names_read,
@@ -64,13 +66,12 @@ def running_statistics(model: Model, output: str) -> list[str]:
 
 def obstacles(model: Model, output: str, parameters: Sequence[str]) -> list[str]:
     """Describe each node between these parameters and the output that has no gradient."""
-    active, decided = set(parameters), shape_conditions(model)
+    active = set(parameters)
     found = []
     for _, node in _gradient_paths(model, output)[0]:
         if active.intersection(_differentiable_inputs(node)):
             active.update(node.output)
-            is_decided = standard_op(node) == "If" and node.input[0] in decided
-            if not (is_decided or is_supported(node.op_type, node.domain)):
+            if not is_supported(node.op_type, node.domain):
                 found.append(label(node))
     return found
 
@@ -84,7 +85,7 @@ def shape_conditions(model: Model) -> set[str]:
 def is_supported(op: str, domain: str = "") -> bool:
     if (domain, op) in LOWERINGS:
         return True
-    is_replaced = op in SEQUENCE_OPERATORS or op == "CastLike" or is_expanded(op)
+    is_replaced = op in {*SEQUENCE_OPERATORS, *CONTROL_FLOW, "CastLike"} or is_expanded(op)
     return not domain and (op in RULES or is_replaced)
 
 
@@ -99,7 +100,7 @@ def is_expanded(op: str) -> bool:
 
 def _gradient_paths(model: Model, output: str) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
     """The nodes and the values through which a gradient can flow back from the output."""
-    nodes = model.nodes
+    nodes = list(flattened(model.nodes))
     # A quantized weight's scale is multiplied with that of the activations, which is a constant.
     scales = {node.output[1] for node in nodes if node.op_type == "DynamicQuantizeLinear"}
     nodes = [node for node in nodes if node.op_type != "Mul" or scales.isdisjoint(node.input)]

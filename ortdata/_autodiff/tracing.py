@@ -1,17 +1,21 @@
 """Replays a user's model in a graph, on tensors whose shapes are known."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import onnx
 from onnx import defs, numpy_helper
 
+from ortdata._autodiff.backward import with_gradient
+from ortdata._autodiff.control_flow import Subgraph, conditional, looped, scanned
 from ortdata._autodiff.newer import in_older_operators
 from ortdata._autodiff.passthrough import add_foreign
 from ortdata._autodiff.reach import is_expanded, needed_nodes, shape_conditions
-from ortdata._autodiff.rules import LOWERINGS, Call, Mode
+from ortdata._autodiff.rules import LOWERINGS, Call, Mode, UnsupportedOperatorError
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._builder import (
     OPSET,
@@ -26,13 +30,18 @@ from ortdata._builder import (
     write_attribute,
 )
 from ortdata._model import (
+    CONTROL_FLOW,
     Model,
+    all_nodes,
     at_opset,
     attribute,
     constant_value,
     has_standard_body,
+    invariant_states,
     label,
+    names_read,
     opset_of,
+    outer_names,
     standard_body,
     standard_op,
     subgraphs,
@@ -40,6 +49,8 @@ from ortdata._model import (
 
 # By name: a tensor, a list of them for a sequence, or None for an input that is left out.
 Values = dict[str, Any]
+# Odd and large, so that no iteration shares its masks with another step or rank.
+_DRAWS_APART = 2654435761
 
 
 def trace(
@@ -82,6 +93,8 @@ class Replay:
             return inputs
         if op == "If" and (branch := self._known_branch(node, inputs[0])):
             return self._enter(index, branch, values)
+        if op in CONTROL_FLOW:
+            return self._control_flow(index, node, values)
         if op not in SEQUENCE_OPERATORS and any(isinstance(x, list) for x in inputs):
             raise ValueError(f"Node {label(node)} reads a sequence, which is not supported there.")
         add = partial(self._operator, index, node, values)
@@ -96,19 +109,7 @@ class Replay:
         schema = schema_of(node.op_type, node.domain)
         if op and schema and (newer := sorted(set(given) - set(schema.attributes))):
             return self._expand(index, node, inputs, f"its attribute {newer[0]}")
-        settings = default_attributes(node.op_type, node.domain) | given
-        call = Call(
-            self.graph,
-            self._mode,
-            index,
-            node.op_type,
-            inputs,
-            node.input,
-            settings,
-            len(node.output),
-            partial(self._standard, index),
-        )
-        if (results := self._lowered(node, call)) is not None:
+        if (results := self._lowered(node, self._call(index, node, inputs, given))) is not None:
             return results
         if not op or not schema or subgraphs(node):
             return add_foreign(self.graph, self._model, node, values)
@@ -116,6 +117,65 @@ class Replay:
             return self._expand(index, node, inputs, "that operator")
         made = self.graph.ops(op, len(node.output), *inputs, **given)
         return [softmax_last(made[0])] if op == "Reshape" else made
+
+    def _call(
+        self, index: int, node: onnx.NodeProto, inputs: list[Any], given: dict[str, Any]
+    ) -> Call:
+        settings = default_attributes(node.op_type, node.domain) | given
+        described = node.op_type, inputs, node.input, settings, len(node.output)
+        return Call(self.graph, self._mode, index, *described, partial(self._standard, index))
+
+    def _control_flow(self, index: int, node: onnx.NodeProto, values: Values) -> Sequence[Any]:
+        """A node that cannot be traced runs as it is, and fails only if a gradient reaches it."""
+        try:
+            return self._trace_bodies(index, node, values)
+        except ValueError as error:
+            read, cause = [values[name] for name in names_read(node)], error
+            if any(isinstance(x, list) for x in read):
+                raise
+
+        def refuse(*_: object) -> NoReturn:
+            kind = ShapeError if isinstance(cause, ShapeError) else UnsupportedOperatorError
+            raise kind(f"No gradient can pass through {label(node)}. {cause}") from cause
+
+        return with_gradient(add_foreign(self.graph, self._model, node, values), read, refuse)
+
+    def _trace_bodies(self, index: int, node: onnx.NodeProto, values: Values) -> Sequence[Any]:
+        given = {each.name: read_attribute(each) for each in node.attribute}
+        call = self._call(index, node, [values[name] for name in node.input], given)
+        outer = dict.fromkeys(name for body in subgraphs(node) for name in outer_names(body))
+        names = [name for name in outer if not self._is_known(values[name])]
+
+        def run(body: Any, inputs: Sequence[Any], captured: Sequence[Any], i: Tensor | None) -> Any:
+            ports = [port.name for port in body.input]
+            bound = dict(zip([*ports, *names], [*inputs, *captured], strict=True))
+            return self._within_body(i)._enter(index, body, values | bound)
+
+        def subgraph(name: str) -> Subgraph:
+            return Subgraph([values[each] for each in names], partial(run, given[name]))
+
+        if op := next(filter(None, map(_unrepeatable, all_nodes([node]))), None):
+            raise UnsupportedOperatorError(f"Its body has {op}.")
+        if node.op_type == "If":
+            branches = subgraph("then_branch"), subgraph("else_branch")
+            return conditional(call, *branches, self._is_exact)
+        if node.op_type == "Loop":
+            return looped(call, subgraph("body"), invariant_states(node))
+        if opset_of(self._model.skeleton) < 9:
+            raise UnsupportedOperatorError("It is the Scan of opset 8.")
+        return scanned(call, subgraph("body"))
+
+    def _is_known(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and (x.value is not None or x in self.graph.encodings)
+
+    def _within_body(self, iteration: Tensor | None) -> "Replay":
+        """A replay whose dropout masks differ from one iteration to the next."""
+        inner, draw = copy(self), self._mode.draw
+        if draw is not None and iteration is not None:
+            inner._mode = replace(
+                self._mode, draw=draw + (iteration + 1).cast(draw.dtype) * _DRAWS_APART
+            )
+        return inner
 
     def _standard(
         self, index: int, op: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: int
@@ -173,6 +233,13 @@ class Replay:
     ) -> Iterable[tuple[int, onnx.NodeProto]]:
         """Places for a node's inner nodes that no other node has. Random masks depend on them."""
         return (((index + 1) << 32 | place, node) for place, node in enumerate(nodes))
+
+
+def _unrepeatable(node: onnx.NodeProto) -> str | None:
+    """What the node is, if it would not do the same when the backward pass runs it again."""
+    if standard_op(node) == "BatchNormalization" and attribute(node, "training_mode"):
+        return "BatchNormalization in training mode"
+    return node.op_type if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) else None
 
 
 def softmax_last(x: Tensor) -> Tensor:

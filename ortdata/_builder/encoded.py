@@ -73,4 +73,5 @@ def _waiting(x: Tensor | None, other: Tensor) -> Tensor | None:
     (nothing,) = graph.add_node("Slice", [other.reshape([other.size]), *bounds], {}, [(0,)])
     parts = [graph.ints(x.shape), nothing.cast("int64")]
     (shape,) = graph.add_node("Concat", parts, {"axis": 0}, [(x.rank,)])
-    return graph.add_node("Reshape", [x, shape], {}, [x.shape])[0]
+    # A leaf, or the next Reshape would skip this one.
+    return graph.add_node("Reshape", [x, shape], {}, [x.shape])[0].detach()

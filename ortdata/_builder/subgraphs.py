@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
-from ortdata._builder.tensor import Node, Tensor
+from ortdata._builder.inference import TensorType, listed
+from ortdata._builder.sizes import Dim, Size
+from ortdata._builder.tensor import Node, ShapeError, Tensor
 from ortdata._builder.walk import ancestors, reads, unaliased
 
 Tensors = Sequence[Tensor]
@@ -45,6 +48,18 @@ class Body:
         inside = self.tensors
         used = [*map(unaliased, self.outputs), *(x for node in self.nodes for x in reads(node))]
         return [x for x in dict.fromkeys(used) if x not in inside]
+
+    def outer_shape(self, x: Tensor) -> list[Dim | None]:
+        """x's shape, with None for a length that can be asked only inside the body."""
+        names = {each.name for each in self.tensors}
+
+        def is_inner(dim: object) -> bool:
+            operands = (
+                (a for u in dim.unknowns for a in u.operands) if isinstance(dim, Size) else ()
+            )
+            return dim in names or any(map(is_inner, operands))
+
+        return [None if is_inner(dim) else dim for dim in x.shape]
 
 
 def scan(
@@ -87,3 +102,60 @@ class ForeignBody:
 
     proto: onnx.GraphProto
     captures: dict[str, Tensor]
+
+
+def loop(
+    step: Callable[[Tensor, Tensors], tuple[Tensor, Tensors, Tensors]],
+    count: Tensor | None,
+    condition: Tensor | None,
+    states: Tensors,
+) -> tuple[list[Tensor], list[Tensor], Dim]:
+    """Run `step(iteration, states)`, which gives whether to go on, the next states and results.
+
+    Gives the last states, the stacked results, and the number of iterations. The states keep their
+    shapes, and no more than `count` iterations run.
+    """
+    graph = (count if count is not None else condition).graph  # type: ignore[union-attr]
+    iteration, running = (graph.new_tensor((np.dtype(kind), ())) for kind in (np.int64, bool))
+    carried = placeholders(states)
+    goes_on, next_states, results = step(iteration, carried)
+    body = Body.between(
+        [iteration, running, *carried], [goes_on, *next_states, *results, iteration]
+    )
+    types: list[TensorType] = [(x.dtype, x.shape) for x in states]
+    types += [(x.dtype, [None, *body.outer_shape(x)]) for x in (*results, iteration)]
+    *outputs, iterations = graph.add_node(
+        "Loop", [count, condition, *states], {"body": body}, types=types, captures=body.captures
+    )
+    (length,) = iterations.shape
+    never_stops = goes_on.scalar is True and (condition is None or condition.scalar is True)
+    if never_stops and count is not None and count.value is not None:
+        length = max(count.scalar, 0) if count.is_constant else listed(count)[0]
+    stacks = [x.assuming([length, *x.shape[1:]]) for x in outputs[len(states) :]]
+    return outputs[: len(states)], stacks, length
+
+
+def branch(run: Callable[[Tensors], Tensors], inputs: Tensors) -> Body:
+    """A body for `choose`. What `run` computes from the inputs runs only if it is chosen."""
+    entries = placeholders(inputs)
+    inner = Body.between(entries, run(entries))
+    read = set(Body([], inner.outputs, inner.nodes).captures)
+    copies = [
+        Node("Identity", [x], {}, 0, outputs=[entry])
+        for x, entry in zip(inputs, entries, strict=True)
+        if entry in read
+    ]
+    return Body([], inner.outputs, [*copies, *inner.nodes])
+
+
+def choose(condition: Tensor, then: Body, otherwise: Body) -> list[Tensor]:
+    """The outputs of one of two branches."""
+    types: list[TensorType] = []
+    for a, b in zip(then.outputs, otherwise.outputs, strict=True):
+        if a.rank != b.rank:
+            raise ShapeError(f"The branches of If give shapes {a.shape} and {b.shape}.")
+        pairs = zip(then.outer_shape(a), otherwise.outer_shape(b), strict=True)
+        types.append((a.dtype, [mine if mine == theirs else None for mine, theirs in pairs]))
+    bodies = {"then_branch": then, "else_branch": otherwise}
+    captures = [*then.captures, *otherwise.captures]
+    return condition.graph.add_node("If", [condition], bodies, types=types, captures=captures)

@@ -70,7 +70,7 @@ def serialize(
     proto.initializer.extend(
         numpy_helper.from_array(value, x.name) for x, value in constants.items() if x not in large
     )
-    opsets = {"": OPSET} | {n.domain: graph.opsets.get(n.domain, 1) for n in nodes if n.domain}
+    opsets = {"": OPSET} | {domain: graph.opsets.get(domain, 1) for domain in _domains(proto)}
     model = helper.make_model(
         proto,
         producer_name="ortdata",
@@ -79,6 +79,12 @@ def serialize(
     )
     arrays = {x.name: np.ascontiguousarray(value) for x, value in large.items()}
     return Serialized(model, arrays, views, max(map(_elements, used)))
+
+
+def _domains(graph: onnx.GraphProto) -> list[str]:
+    bodies = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
+    own = [node.domain for node in graph.node if node.domain]
+    return own + [domain for body in bodies for domain in _domains(body)]
 
 
 def _elements(tensor: Tensor) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from ortdata._importer.batch_axis import loosen
+from ortdata._importer.hoisting import hoist_weights
 from ortdata._importer.retying import retie
 from ortdata._importer.untying import untie
 from ortdata._importer.validation import validate
@@ -53,6 +54,7 @@ def _use_short_domain(model: onnx.ModelProto) -> None:
 
 
 def _find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
+    hoist_weights(model.graph, weights)
     lift_weights(model, weights)
     retie(model.graph, weights)
     constants = untie(model.graph, weights) | find_constants(model, weights)

@@ -1,5 +1,6 @@
 """A user's model in memory, and questions about its messages."""
 
+from ortdata._model.bodies import CONTROL_FLOW, flattened, invariant_states
 from ortdata._model.classical import (
     adapt_nodes,
     is_zip_map,
@@ -49,6 +50,7 @@ from ortdata._model.roles import (
 )
 
 __all__ = [
+    "CONTROL_FLOW",
     "OLDEST_OPSET",
     "STATISTIC_INPUTS",
     "WEIGHT_INPUTS",
@@ -67,9 +69,11 @@ __all__ = [
     "copy_of",
     "drop_unread",
     "find_constants",
+    "flattened",
     "has_standard_body",
     "inline_functions",
     "input_at",
+    "invariant_states",
     "is_filled",
     "is_zip_map",
     "label",

@@ -44,12 +44,12 @@ def test_nodes_off_the_gradients_path_run_as_they_are(features):
 
 
 def test_two_unsupported_operators_are_named_and_one_off_the_path_is_not():
-    body = f"""
-        off = local.Third(X) Z = Mul(off, W) {BY_DATA}
-        first = {BRANCHES} second = local.Mystery(first) Y = Mul(second, V)
+    body = """
+        off = local.Third(X) Z = Mul(off, W)
+        first = local.Riddle(Z) second = local.Mystery(first) Y = Mul(second, V)
     """
     model = parse(body, W=(3,), V=(3,))
-    with pytest.raises(NotImplementedError, match=r"If 'first', local\.Mystery 'second'\. Rep"):
+    with pytest.raises(NotImplementedError, match=r"Riddle 'first', local\.Mystery 'second'\. R"):
         Trainer(model)
     assert Trainer(model, trainable=["V"]).trainable == ["V"]
 

@@ -62,8 +62,8 @@ def _group_query_attention(call: Call) -> list[Tensor]:
     positions, key_positions = _positions(call, query.shape[2])
     if call["do_rotary"]:
         given = call.input(9)
-        angles = [x.op("Gather", positions if given is None else given) for x in call.inputs[7:9]]
-        query, key = (_rotated(x, *angles, call["rotary_interleaved"]) for x in (query, key))
+        cos, sin = [x.op("Gather", positions if given is None else given) for x in call.inputs[7:9]]
+        query, key = (_rotated(x, cos, sin, call["rotary_interleaved"]) for x in (query, key))
     key, value = _after(call.input(3), key), _after(call.input(4), value)
     ahead = key_positions.unsqueeze(1, 2) - positions.unsqueeze(1, 3)
     if call["causal"] == 0:
@@ -78,8 +78,8 @@ def _group_query_attention(call: Call) -> list[Tensor]:
     sink = call.input(11)
     if sink is None and call["smooth_softmax"] == 1:
         sink = call.graph.constant([0], query.dtype)
-    shared = (_repeated(x, query.shape[1]) for x in (key, value))
-    return [_attend(call, query, *shared, mask, sink)[0], key, value]
+    keys, values = (_repeated(x, query.shape[1]) for x in (key, value))
+    return [_attend(call, query, keys, values, mask, sink)[0], key, value]
 
 
 def _grouped_inputs(call: Call) -> list[Tensor]:

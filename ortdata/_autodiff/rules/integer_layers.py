@@ -32,7 +32,7 @@ def _exactly(op: str, inputs: list[Tensor | None], attributes: dict, smooth: Ten
 
 @lowering("MatMulInteger", differentiable=(0, 1))
 def _matmul_integer(call: Call) -> list[Tensor]:
-    return [_integer_product(*map(call.input, range(4)))]
+    return [_integer_product(call.inputs[0], call.inputs[1], call.input(2), call.input(3))]
 
 
 @lowering("ConvInteger", differentiable=(0, 1))
@@ -90,7 +90,7 @@ def _lstm(call: Call) -> list[Tensor]:
 
 def _operand(call: Call, first: int, axis: int = 0) -> Tensor:
     """The levels at this place, dequantized by the scale and zero point that follow them."""
-    return dequantized(*call.inputs[first : first + 2], call.input(first + 2), axis)
+    return dequantized(call.inputs[first], call.inputs[first + 1], call.input(first + 2), axis)
 
 
 def _result(call: Call, y: Tensor, first: int, like: int = 0) -> list[Tensor]:

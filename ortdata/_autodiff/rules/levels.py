@@ -179,7 +179,7 @@ def _quantize(call: Call) -> list[Tensor]:
 @lowering("DequantizeLinear", differentiable=(0,))
 @lowering("DequantizeLinear", domain=RUNTIME_DOMAIN, differentiable=(0,))
 def _dequantize(call: Call) -> list[Tensor]:
-    return [dequantized(*call.inputs[:2], call.input(2), *_granularity(call))]
+    return [dequantized(call.inputs[0], call.inputs[1], call.input(2), *_granularity(call))]
 
 
 def _granularity(call: Call) -> tuple[int, int]:
