@@ -18,6 +18,8 @@ from ortdata._builder.schemas import schema_of
 # The page does not change with each release of onnx.
 NEWEST_LISTED_OPSET = 24
 NOT_CALLED_BY_USERS = (ortdata.History, ortdata.callbacks.Run, ortdata.data.Dataset)
+# Their subclasses have no methods for users to call.
+BASES = (ortdata.callbacks.Callback, ortdata.optim.Optimizer, ortdata.optim.Schedule)
 GUIDES = {
     "ortdata": "[loader](loader.md), [training](training.md), [estimators](estimators.md)",
     "ortdata.callbacks": "[training](training.md#callbacks), [checkpoints](checkpoints.md)",
@@ -50,7 +52,7 @@ def _entry(name: str, thing: Any) -> str:
 
 def _members(kind: type) -> Iterator[str]:
     own = [base for base in kind.__mro__ if base.__module__.startswith("ortdata")]
-    if ortdata.callbacks.Callback in own[1:]:
+    if issubclass(kind, Exception) or set(BASES).intersection(own[1:]):
         return
     # scikit-learn adds methods for routing metadata to each subclass.
     names = (name for base in own for name in vars(base) if not name.endswith("_request"))
@@ -63,7 +65,7 @@ def _members(kind: type) -> Iterator[str]:
 
 
 def _signature(thing: Any) -> str:
-    if thing in NOT_CALLED_BY_USERS:
+    if thing in NOT_CALLED_BY_USERS or (inspect.isclass(thing) and issubclass(thing, Exception)):
         return ""
     parameters = inspect.signature(thing).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]

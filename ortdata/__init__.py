@@ -7,21 +7,26 @@ from ortdata import _moved
 
 if _TYPE_CHECKING:
     from ortdata import callbacks, data, layers, losses, optim
+    from ortdata._adapters import LoRA
+    from ortdata._autodiff import UnsupportedOperatorError
     from ortdata._ort_training import fit_artifacts
     from ortdata.estimators import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor
     from ortdata.loader import OrtDataLoader
-    from ortdata.training import History, Trainer
+    from ortdata.training import DivergenceError, History, Trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DivergenceError",
     "History",
+    "LoRA",
     "OrtClassifier",
     "OrtDataLoader",
     "OrtMLPClassifier",
     "OrtMLPRegressor",
     "OrtRegressor",
     "Trainer",
+    "UnsupportedOperatorError",
     "callbacks",
     "data",
     "fit_artifacts",
@@ -32,13 +37,16 @@ __all__ = [
 
 # Names load on first use, so that the loader does not pay for onnx, scikit-learn or pandas.
 _PACKAGE_OF = {
+    "DivergenceError": "training",
     "History": "training",
+    "LoRA": "_adapters",
     "OrtClassifier": "estimators",
     "OrtDataLoader": "loader",
     "OrtMLPClassifier": "estimators",
     "OrtMLPRegressor": "estimators",
     "OrtRegressor": "estimators",
     "Trainer": "training",
+    "UnsupportedOperatorError": "_autodiff",
     "fit_artifacts": "_ort_training",
 }
 

@@ -23,7 +23,7 @@ class Format(NamedTuple):
 
 CACHE = Format(1)
 # Also that of a pickled trainer.
-CHECKPOINT = Format(1)
+CHECKPOINT = Format(2)
 CONTAINER_PICKLE = Format(1)
 DATASET_STATE = Format(1)
 ESTIMATOR_PICKLE = Format(1)

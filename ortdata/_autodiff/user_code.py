@@ -10,11 +10,11 @@ from ortdata._autodiff.rules import LOWERINGS, RULES, Call, Mode
 from ortdata._builder import Graph, Node, Tensor, default_attributes, schema_of
 
 
-def call_user(function: Callable[..., Any], *tensors: Tensor) -> Any:
+def call_user(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:
     """The function may use `==`, and the operators that have a lowering and no rule."""
-    graph = tensors[0].graph
+    graph = first.graph
     with _intercepting(graph, partial(_lowered, graph)):
-        return _unwrapped(function(*map(_wrapped, tensors)))
+        return _unwrapped(function(*map(_wrapped, (first, *others))))
 
 
 def _lowered(graph: Graph, node: Node, outputs: int) -> Any:
@@ -75,10 +75,14 @@ for _name, _method in vars(Tensor).items():
 def _wrapped(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_wrapped, value))
+    if isinstance(value, dict):
+        return {key: _wrapped(item) for key, item in value.items()}
     return _UserTensor(value) if isinstance(value, Tensor | Graph) else value
 
 
 def _unwrapped(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_unwrapped, value))
+    if isinstance(value, dict):
+        return {key: _unwrapped(item) for key, item in value.items()}
     return value._inner if isinstance(value, _UserTensor) else value

@@ -31,7 +31,7 @@ class State:
         self.rate_scale = 1.0
         self.sides: list[dict[str, Any]] = [{}, {}]
         for name, group, slot in layout.entries():
-            start = 0 if slot is None else (layout.slots | layout.scaling)[slot]
+            start = 0 if slot is None else group.slots[slot]
             self.sides[0][name] = self._placed(np.full(group.shape, start, group.dtype))
             self.sides[1][name] = self._placed(np.empty(group.shape, group.dtype))
         self.write(weights)

@@ -10,8 +10,10 @@ from ortdata._model.classical import (
 )
 from ortdata._model.functions import has_standard_body, inline_functions, standard_body
 from ortdata._model.model import Model, Port
+from ortdata._model.names import module_of, source_names
 from ortdata._model.notes import Notes, pop_notes
 from ortdata._model.opsets import OLDEST_OPSET, at_opset, opset_of
+from ortdata._model.patterns import Matcher, as_patterns, some_of
 from ortdata._model.precision import narrowed, widen_nodes, widened
 from ortdata._model.protos import (
     all_graphs,
@@ -54,6 +56,7 @@ __all__ = [
     "OLDEST_OPSET",
     "STATISTIC_INPUTS",
     "WEIGHT_INPUTS",
+    "Matcher",
     "Model",
     "ModelSource",
     "Notes",
@@ -62,6 +65,7 @@ __all__ = [
     "add_weight",
     "all_graphs",
     "all_nodes",
+    "as_patterns",
     "at_opset",
     "attribute",
     "constant_node",
@@ -79,6 +83,7 @@ __all__ = [
     "label",
     "lift_weights",
     "mirrored_nodes",
+    "module_of",
     "names_defined",
     "names_read",
     "names_used",
@@ -92,6 +97,8 @@ __all__ = [
     "read_coefficients",
     "rename_values",
     "replace_all",
+    "some_of",
+    "source_names",
     "standard_body",
     "standard_op",
     "subgraphs",

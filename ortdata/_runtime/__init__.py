@@ -1,5 +1,6 @@
 """Devices, sessions and bindings: the only importer of onnxruntime."""
 
+from ortdata._runtime.adapters import write_adapter
 from ortdata._runtime.arrays import DeviceArray, Scratch, address_of
 from ortdata._runtime.bindings import Binding, DeviceBinding
 from ortdata._runtime.cuda import DeviceError
@@ -39,4 +40,5 @@ __all__ = [
     "require_device",
     "require_training",
     "with_available_device",
+    "write_adapter",
 ]

@@ -28,6 +28,8 @@ from ortdata._step.signature import (
     scoring_names,
 )
 from ortdata._step.split import WEIGHT_SUM, sum_shapes, sums_graph, update_graph
+from ortdata._step.summary import Summary
+from ortdata._step.update import update_plan
 
 __all__ = [
     "CURSOR",
@@ -55,6 +57,7 @@ __all__ = [
     "Recipe",
     "Signature",
     "Specialiser",
+    "Summary",
     "counter_name",
     "fitted_shape",
     "gradient_graph",
@@ -73,4 +76,5 @@ __all__ = [
     "sum_shapes",
     "sums_graph",
     "update_graph",
+    "update_plan",
 ]

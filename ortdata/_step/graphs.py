@@ -16,7 +16,7 @@ from ortdata._step.scaling import SCALE, unless_overflowed
 from ortdata._step.signature import Signature
 from ortdata._step.update import factors, penalised, updated
 from ortdata.losses import ANY_NUMBER, Domain
-from ortdata.optim import Optimizer
+from ortdata.optim import UpdatePlan
 
 LOSS = "ortdata:loss"
 PREDICTION = "ortdata:prediction"
@@ -31,11 +31,12 @@ class Recipe:
     """Everything but the batch's signature that the graphs depend on."""
 
     objective: Objective
-    optimizer: Optimizer
+    optimizer: UpdatePlan
     layout: Layout
     seed: int
     autodiff: str = "ortdata"
     precision: Precision | None = None
+    recompute: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ def backward(
     layout, names = recipe.layout, recipe.objective.trainable
     weights = unpacked_weights(layout, state)
     mode = Mode(training=True, seed=recipe.seed, draw=draw, precision=recipe.precision)
+    mode.recomputes = recipe.recompute
     loss = batch_loss(recipe.objective, batch, weights, mode)
     value = loss.mean * loss.weight if summed else loss.mean
     if layout.scaling:

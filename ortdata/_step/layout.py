@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import prod
 
 import numpy as np
 
 from ortdata._builder import Tensor
+from ortdata.optim import Cohort, UpdatePlan
 
 # Below this many elements, running the optimizer's nodes costs more than copying the tensor.
 _PACK_BELOW = 8192
@@ -24,6 +25,9 @@ class Group:
     dtype: np.dtype
     members: dict[str, tuple[int, ...]]
     shape: tuple[int, ...]
+    # The optimizer's arrays that go with it, with the value that they start at.
+    slots: dict[str, float] = field(default_factory=dict)
+    cohort: Cohort = field(default_factory=Cohort)
 
     @property
     def sizes(self) -> list[int]:
@@ -51,9 +55,7 @@ class Group:
 class Layout:
     trained: list[Group]
     statistics: list[Group]
-    # The optimizer's arrays for each trained weight, with the value that they start at.
-    slots: dict[str, float]
-    # The scalars of loss scaling, likewise.
+    # The scalars of loss scaling, with the value that they start at.
     scaling: dict[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -62,16 +64,23 @@ class Layout:
         weights: Mapping[str, np.ndarray],
         trainable: Sequence[str],
         statistics: Sequence[str],
-        slots: dict[str, float],
+        plan: UpdatePlan,
         *,
         packed: bool = True,
     ) -> "Layout":
         """Packed, each group is one row, which a Gemm can update. Else each weight is as it is."""
-        return cls(
-            _groups({name: weights[name] for name in trainable}, "ortdata:packed", packed),
-            _groups({name: weights[name] for name in statistics}, "ortdata:statistics", packed),
-            slots,
-        )
+        trained = []
+        for cohort in dict.fromkeys(plan.cohorts[name] for name in trainable):
+            members = {name: weights[name] for name in trainable if plan.cohorts[name] == cohort}
+            groups = _groups(members, f"ortdata:{cohort.prefix}packed", packed)
+            trained += [replace(each, slots=plan.slots(cohort), cohort=cohort) for each in groups]
+        running = {name: weights[name] for name in statistics}
+        return cls(trained, _groups(running, "ortdata:statistics", packed))
+
+    @property
+    def slots(self) -> dict[str, float]:
+        """Every slot that some group has."""
+        return {slot: start for group in self.trained for slot, start in group.slots.items()}
 
     @property
     def dtype(self) -> np.dtype:
@@ -83,9 +92,9 @@ class Layout:
         for group in (*self.trained, *self.statistics):
             yield group.name, group, None
         for group in self.trained:
-            for slot in self.slots:
+            for slot in group.slots:
                 yield slot_name(group.name, slot), group, slot
-        loss = Group(LOSS_GROUP, np.dtype(np.float32), {LOSS_GROUP: ()}, ())
+        loss = Group(LOSS_GROUP, np.dtype(np.float32), {LOSS_GROUP: ()}, (), self.scaling)
         for slot in self.scaling:
             yield slot_name(LOSS_GROUP, slot), loss, slot
 

@@ -1,11 +1,11 @@
 """What is minimised: the user's choices, checked against the model and resolved to its names."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from ortdata import losses
+from ortdata._adapters import Adaptation, LoRA, attach
 from ortdata._autodiff import (
     UnsupportedOperatorError,
     learnable_weights,
@@ -14,31 +14,75 @@ from ortdata._autodiff import (
     running_statistics,
 )
 from ortdata._builder import is_float
-from ortdata._model import Model
+from ortdata._model import Matcher, Model, some_of
 
 LossSource = str | losses._Loss | Callable[[Any, Any], Any]
 PenaltySource = losses._Penalty | Sequence[losses._Penalty] | None
-_NAMES_TO_SHOW = 12
 
 
 @dataclass(frozen=True)
 class Objective:
+    """A model, its loss, and the parameters that are trained to lower it."""
+
+    # With its adapters, if it has any.
     model: Model
+    adaptation: Adaptation | None
     loss: losses._Loss
     # The output that `predict` gives, and the one that the loss reads, with the inputs of each.
     output: str
     output_inputs: list[str]
     scored: str
     scored_inputs: list[str]
-    # Frozen parameters are in `parameters` alone.
-    parameters: list[str]
-    trainable: list[str]
     statistics: list[str]
-    penalties: list[tuple[losses._Penalty, list[str]]]
+    # Frozen parameters are in `parameters` alone.
+    parameters: list[str] = field(default_factory=list)
+    trainable: list[str] = field(default_factory=list)
+    penalties: list[tuple[losses._Penalty, list[str]]] = field(default_factory=list)
 
     @property
     def loss_is_output(self) -> bool:
         return isinstance(self.loss, losses.ModelOutput)
+
+    @property
+    def loss_source(self) -> LossSource:
+        """What `resolve` takes to give this loss again."""
+        return getattr(self.loss, "function", self.loss)
+
+    @property
+    def adapter_parameters(self) -> list[str]:
+        return self.adaptation.parameters if self.adaptation else []
+
+    @property
+    def changing(self) -> set[str]:
+        """The weights that a step changes."""
+        return {*self.trainable, *self.statistics}
+
+    def training(self, trainable: Sequence[str] | None) -> Self:
+        """The same objective, with these patterns of parameters to train."""
+        model, matcher = self.model, Matcher(self.model)
+        learnable = learnable_weights(model, self.scored)
+        usual = [n for n in learnable if model.weights[n].ndim and n not in model.constants]
+        start = self.adapter_parameters or None
+        # A scalar is chosen only by its exact name: exporters keep plain constants that way.
+        matched = (
+            set(start or usual)
+            if trainable is None
+            else matcher.select("trainable", trainable, usual, by_name=learnable, start=start)
+        )
+        if not (chosen := [name for name in learnable if name in matched]):
+            raise ValueError(
+                f"There is nothing to train: no {'chosen ' * (trainable is not None)}float "
+                f"initializer of rank 1 or more has a gradient from output {self.scored!r}."
+            )
+        if found := obstacles(model, self.scored, chosen):
+            raise UnsupportedOperatorError.listing(found)
+        known = {*usual, *chosen, *self.parameters}
+        parameters = [name for name in learnable if name in known]
+        penalties = [
+            (penalty, _penalised(penalty, chosen, parameters, matcher))
+            for penalty, _ in self.penalties
+        ]
+        return replace(self, parameters=parameters, trainable=chosen, penalties=penalties)
 
 
 def resolve(
@@ -47,39 +91,27 @@ def resolve(
     output: str | None,
     trainable: Sequence[str] | None,
     penalty: PenaltySource,
+    *,
+    adapter: LoRA | None = None,
+    seed: int = 0,
 ) -> Objective:
     loss = _loss(model, loss)
     own = _float_output(model, loss.name) if isinstance(loss, losses.ModelOutput) else None
     output = _default_output(model, own) if output is None else _float_output(model, output)
-    scored = own or output
-    learnable = learnable_weights(model, scored)
-    usual = [name for name in learnable if model.weights[name].ndim and name not in model.constants]
-    chosen = usual if trainable is None else _matching(trainable, learnable, usual, "trainable")
-    if not chosen:
-        raise ValueError(
-            f"There is nothing to train: no {'chosen ' * (trainable is not None)}float initializer "
-            f"of rank 1 or more has a gradient from output {scored!r}."
-        )
-    if found := obstacles(model, scored, chosen):
-        raise UnsupportedOperatorError.listing(found)
-    parameters = {*usual, *chosen}
+    scored, adaptation = own or output, None
+    if adapter is not None:
+        model, adaptation = attach(model, adapter, [scored], seed)
     return Objective(
         model=model,
+        adaptation=adaptation,
         loss=loss,
         output=output,
         output_inputs=needed_inputs(model, output),
         scored=scored,
         scored_inputs=needed_inputs(model, scored),
-        parameters=[name for name in learnable if name in parameters],
-        trainable=chosen,
         statistics=running_statistics(model, scored),
-        penalties=[(each, _penalised(each, chosen)) for each in _penalties(penalty)],
-    )
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_TO_SHOW
-    return ", ".join(map(repr, names[:_NAMES_TO_SHOW])) + (f" and {more} more" if more > 0 else "")
+        penalties=[(each, []) for each in _penalties(penalty)],
+    ).training(trainable)
 
 
 def _loss(model: Model, loss: LossSource) -> losses._Loss:
@@ -117,17 +149,6 @@ def _default_output(model: Model, own_loss: str | None) -> str:
     return next((name for name in names if name != own_loss), names[0])
 
 
-def _matching(patterns: Sequence[str], names: list[str], usual: list[str], what: str) -> list[str]:
-    """A scalar is chosen only by its exact name: exporters keep plain constants that way."""
-    chosen: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        found = [pattern] if pattern in names else [n for n in usual if fnmatchcase(n, pattern)]
-        if not found:
-            raise ValueError(f"{what} has {pattern!r}, which matches none of {some_of(usual)}.")
-        chosen.update(found)
-    return [name for name in names if name in chosen]
-
-
 def _penalties(penalty: PenaltySource) -> list[losses._Penalty]:
     listed: Any = (
         [] if penalty is None else penalty if isinstance(penalty, list | tuple) else [penalty]
@@ -140,7 +161,10 @@ def _penalties(penalty: PenaltySource) -> list[losses._Penalty]:
     return [each for each in listed if each.strength]
 
 
-def _penalised(penalty: losses._Penalty, trainable: list[str]) -> list[str]:
+def _penalised(
+    penalty: losses._Penalty, trainable: list[str], parameters: list[str], matcher: Matcher
+) -> list[str]:
     if penalty.parameters is None:
         return trainable
-    return _matching(penalty.parameters, trainable, trainable, "The penalty")
+    matched = matcher.select("The penalty", penalty.parameters, parameters)
+    return [name for name in trainable if name in matched]

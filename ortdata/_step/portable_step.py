@@ -33,9 +33,9 @@ def counter_name(objective: Objective) -> str:
 
 def portable(recipe: Recipe, rate_scale: float) -> Portable:
     objective = recipe.objective
-    weights, slots = objective.model.weights, recipe.layout.slots
+    weights, plan = objective.model.weights, recipe.optimizer
     # Unpacked, so that a client finds each weight under its own name.
-    layout = Layout.of(weights, objective.trainable, objective.statistics, slots, packed=False)
+    layout = Layout.of(weights, objective.trainable, objective.statistics, plan, packed=False)
     recipe = Recipe(objective, recipe.optimizer, layout, recipe.seed)
     step, protocol = _step(recipe, rate_scale)
     return Portable(_standard(step), _standard(_predict(recipe)), protocol)
@@ -70,7 +70,7 @@ def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str,
 def _predict(recipe: Recipe) -> onnx.ModelProto:
     graph, objective = Graph(), recipe.objective
     batch = _model_inputs(graph, objective, objective.output_inputs)
-    layout = replace(recipe.layout, slots={})
+    layout = replace(recipe.layout, trained=[replace(g, slots={}) for g in recipe.layout.trained])
     weights = unpacked_weights(layout, state_inputs(graph, layout))
     output = forward(objective, objective.output, batch, weights, Mode())
     return serialize({objective.output: output}, keep_inputs=graph.inputs).model

@@ -9,7 +9,7 @@ import numpy as np
 from ortdata._builder import Graph
 from ortdata._step.layout import Layout
 from ortdata._step.update import factors
-from ortdata.optim import Optimizer
+from ortdata.optim import UpdatePlan, computed
 
 DRAW = "ortdata:draw"
 # Stretches start at multiples of this, so that a step's numbers never depend on where a run began.
@@ -21,7 +21,7 @@ def scalar_name(factor: str) -> str:
 
 
 def scalar_table(
-    optimizer: Optimizer, layout: Layout, stretch: int, rate_scale: float
+    optimizer: UpdatePlan, layout: Layout, stretch: int, rate_scale: float
 ) -> np.ndarray:
     """A record for each step of a stretch, with a field for each scalar input."""
     steps = np.arange(stretch * STRETCH, (stretch + 1) * STRETCH, dtype=np.float64)
@@ -31,5 +31,5 @@ def scalar_table(
     table[DRAW] = steps
     with np.errstate(over="ignore"):
         for name, tensor in found.items():
-            table[scalar_name(name)] = tensor.value
+            table[scalar_name(name)] = computed(tensor)
     return table

@@ -1,13 +1,15 @@
 """From gradients to the next state: the penalties, then the optimizer."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from ortdata._builder import Graph, Tensor
+from ortdata._model import Matcher
 from ortdata._step.layout import Group, Layout, slot_name
 from ortdata._step.objective import Objective
-from ortdata.optim import Optimizer
+from ortdata.optim import Optimizer, UpdatePlan
 
 Tensors = Mapping[str, Tensor]
 
@@ -52,19 +54,29 @@ def _norm(weights: Tensor, strength: Tensor, degree: int) -> tuple[Tensor, Tenso
     return norm * strength, direction * (strength * degree)
 
 
-def factors(optimizer: Optimizer, step: Tensor, rate_scale: Tensor | float) -> dict[str, Tensor]:
+def update_plan(
+    objective: Objective, optimizer: Optimizer, first_steps: Mapping[str, int]
+) -> UpdatePlan:
+    """A group's patterns may match frozen parameters, which `trainable` can thaw later."""
+    select = partial(Matcher(objective.model).select, "Groups", usual=objective.parameters)
+    return UpdatePlan.of(optimizer, objective.trainable, select, first_steps)
+
+
+def factors(plan: UpdatePlan, step: Tensor, rate_scale: Tensor | float) -> dict[str, Tensor]:
     """The optimizer's scalars for the update that follows `step` others, in float64."""
-    return optimizer._factors(optimizer._schedule()._rate(step) * rate_scale, step)
+    return plan.factors(step, rate_scale)
 
 
 def updated(
-    optimizer: Optimizer, layout: Layout, state: Tensors, grads: Sequence[Tensor], scalars: Tensors
+    plan: UpdatePlan, layout: Layout, state: Tensors, grads: Sequence[Tensor], scalars: Tensors
 ) -> dict[str, Tensor]:
     """The next trained weights and slots, by the name of their input."""
-    names = [group.name for group in layout.trained]
-    slots = [{slot: state[slot_name(name, slot)] for slot in layout.slots} for name in names]
-    updates = optimizer._apply([state[name] for name in names], grads, slots, dict(scalars))
+    groups = layout.trained
+    cohorts, weights = [group.cohort for group in groups], [state[group.name] for group in groups]
+    slots = [{slot: state[slot_name(g.name, slot)] for slot in g.slots} for g in groups]
     result: dict[str, Tensor] = {}
-    for name, (weights, own) in zip(names, updates, strict=True):
-        result |= {name: weights} | {slot_name(name, slot): x for slot, x in own.items()}
+    updates = plan.apply(cohorts, weights, grads, slots, scalars)
+    for group, (following, own) in zip(groups, updates, strict=True):
+        result[group.name] = following
+        result |= {slot_name(group.name, slot): x for slot, x in own.items()}
     return result

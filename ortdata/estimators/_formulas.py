@@ -8,29 +8,29 @@ import numpy as np
 from ortdata import losses
 from ortdata._builder import Tensor
 from ortdata.losses import Domain
-from ortdata.optim import Adam, Elementwise, Tensors, Update
+from ortdata.optim import Adam, CheckedOptimizer, Tensors, Update
 
 
 @dataclass(frozen=True)
 class FixedEpsilonAdam(Adam):
     """Adam with epsilon added before the bias correction."""
 
-    def _factors(self, rate: Tensor, step: Tensor) -> Tensors:
+    def factors(self, rate: Tensor, step: Tensor) -> Tensors:
         eps = step.graph.constant(self.eps / math.sqrt(1 - self.betas[1]), step.dtype)
-        return super()._factors(rate, step) | {"eps": eps}
+        return super().factors(rate, step) | {"eps": eps}
 
 
 @dataclass(frozen=True)
-class VelocitySGD(Elementwise):
+class VelocitySGD(CheckedOptimizer):
     """SGD with the rate inside the velocity, so that a new rate takes hold gradually."""
 
     momentum: float
     nesterov: bool
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         return {"velocity": 0} if self.momentum else {}
 
-    def _update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
         descent = grad * factors["rate"]
         if not self.momentum:
             return weight - descent, {}

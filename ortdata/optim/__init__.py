@@ -1,19 +1,19 @@
 """Optimizers, with PyTorch's formulas and defaults, and schedules for their learning rate."""
 
-from ortdata.optim._optimizers import (
-    SGD,
-    Adagrad,
-    Adam,
-    AdamW,
-    ClipByGlobalNorm,
-    Elementwise,
-    Optimizer,
-    RMSprop,
-    Tensors,
-    Update,
-    check_optimizer,
+from ortdata.optim._base import Optimizer, Tensors, Update, check_optimizer
+from ortdata.optim._optimizers import SGD, Adagrad, Adam, AdamW, CheckedOptimizer, RMSprop
+from ortdata.optim._plan import Cohort, UpdatePlan
+from ortdata.optim._schedules import (
+    Constant,
+    Cosine,
+    InverseScaling,
+    LinearDecay,
+    Schedule,
+    StepDecay,
+    WarmUp,
+    computed,
 )
-from ortdata.optim._schedules import Constant, Cosine, InverseScaling, StepDecay, WarmUp
+from ortdata.optim._wrappers import ClipByGlobalNorm, Groups
 
 __all__ = [
     "SGD",
@@ -23,8 +23,12 @@ __all__ = [
     "ClipByGlobalNorm",
     "Constant",
     "Cosine",
+    "Groups",
     "InverseScaling",
+    "LinearDecay",
+    "Optimizer",
     "RMSprop",
+    "Schedule",
     "StepDecay",
     "WarmUp",
 ]

@@ -1,74 +1,27 @@
-"""Optimizers: graph pieces from weights, gradients and state to the next weights and state."""
+"""The standard optimizers, with PyTorch's formulas."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import reduce
 
 from ortdata._builder import Tensor
 from ortdata._options import check_flag, check_number
+from ortdata.optim._base import Optimizer, Tensors, Update
 from ortdata.optim._schedules import Schedule, as_schedule
 
-Tensors = dict[str, Tensor]
-Update = tuple[Tensor, Tensors]
-
 
 @dataclass(frozen=True)
-class Optimizer:
-    def _schedule(self) -> Schedule:
-        raise NotImplementedError
-
-    def _slots(self) -> dict[str, float]:
-        """The arrays of state that go with each weight, and the value that they start at."""
-        raise NotImplementedError
-
-    def _factors(self, rate: Tensor, step: Tensor) -> Tensors:
-        """All that depends on the rate and the steps taken, so that it is computed just once."""
-        raise NotImplementedError
-
-    def _apply(
-        self,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        slots: Sequence[Tensors],
-        factors: Tensors,
-    ) -> list[Update]:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class Elementwise(Optimizer):
-    """An optimizer that treats each element alone, so that weights may be packed together."""
+class CheckedOptimizer(Optimizer):
+    """An optimizer whose options are checked as it is made."""
 
     learning_rate: float | Schedule
 
     def __post_init__(self) -> None:
-        self._schedule()
+        as_schedule(self.learning_rate)
         for name, value in vars(self).items():
             if name in ("nesterov", "centered"):
                 check_flag(name, value)
             elif name not in ("learning_rate", "betas"):
                 check_number(name, value)
-
-    def _schedule(self) -> Schedule:
-        return as_schedule(self.learning_rate)
-
-    def _factors(self, rate: Tensor, step: Tensor) -> Tensors:
-        return {"rate": rate}
-
-    def _apply(
-        self,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        slots: Sequence[Tensors],
-        factors: Tensors,
-    ) -> list[Update]:
-        return [
-            self._update(weight, grad, own, {k: x.cast(weight.dtype) for k, x in factors.items()})
-            for weight, grad, own in zip(weights, grads, slots, strict=True)
-        ]
-
-    def _update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
-        raise NotImplementedError
 
 
 def _decayed(grad: Tensor, weight: Tensor, weight_decay: float) -> Tensor:
@@ -76,7 +29,7 @@ def _decayed(grad: Tensor, weight: Tensor, weight_decay: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class SGD(Elementwise):
+class SGD(CheckedOptimizer):
     """Stochastic gradient descent, as ``torch.optim.SGD``."""
 
     learning_rate: float | Schedule = 1e-3
@@ -89,10 +42,10 @@ class SGD(Elementwise):
         if self.nesterov and not self.momentum:
             raise ValueError("nesterov=True needs a momentum above 0.")
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         return {"velocity": 0} if self.momentum else {}
 
-    def _update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
         grad = _decayed(grad, weight, self.weight_decay)
         if not self.momentum:
             return weight - grad * factors["rate"], {}
@@ -102,7 +55,7 @@ class SGD(Elementwise):
 
 
 @dataclass(frozen=True)
-class Adam(Elementwise):
+class Adam(CheckedOptimizer):
     """Adam, as ``torch.optim.Adam``. `weight_decay` is added to the gradient."""
 
     learning_rate: float | Schedule = 1e-3
@@ -117,15 +70,15 @@ class Adam(Elementwise):
         for beta in self.betas:
             check_number("A beta", beta, 0, 1, below=True)
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         # The moments divided by 1 - beta, which saves two passes over the weights.
         return {"first": 0, "second": 0}
 
-    def _factors(self, rate: Tensor, step: Tensor) -> Tensors:
+    def factors(self, rate: Tensor, step: Tensor) -> Tensors:
         first, second = ((1 - beta ** (step + 1)) / (1 - beta) for beta in self.betas)
         return {"step_size": rate * second.sqrt() / first, "eps": second.sqrt() * self.eps}
 
-    def _update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
         return self._descend(weight, _decayed(grad, weight, self.weight_decay), slots, factors)
 
     def _descend(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
@@ -141,15 +94,15 @@ class AdamW(Adam):
 
     weight_decay: float = 1e-2
 
-    def _factors(self, rate: Tensor, step: Tensor) -> Tensors:
-        return super()._factors(rate, step) | {"kept": 1 - rate * self.weight_decay}
+    def factors(self, rate: Tensor, step: Tensor) -> Tensors:
+        return super().factors(rate, step) | {"kept": 1 - rate * self.weight_decay}
 
-    def _update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
         return self._descend(weight * factors["kept"], grad, slots, factors)
 
 
 @dataclass(frozen=True)
-class RMSprop(Elementwise):
+class RMSprop(CheckedOptimizer):
     """RMSprop, as ``torch.optim.RMSprop``."""
 
     learning_rate: float | Schedule = 1e-2
@@ -164,11 +117,11 @@ class RMSprop(Elementwise):
         super().__post_init__()
         check_number("alpha", self.alpha, 0, 1)
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         used = {"square": True, "mean": self.centered, "velocity": self.momentum}
         return {name: 0 for name, is_used in used.items() if is_used}
 
-    def _update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
         grad = _decayed(grad, weight, self.weight_decay)
         kept = {"square": slots["square"] * self.alpha + grad * grad * (1 - self.alpha)}
         variance = kept["square"]
@@ -182,7 +135,7 @@ class RMSprop(Elementwise):
 
 
 @dataclass(frozen=True)
-class Adagrad(Elementwise):
+class Adagrad(CheckedOptimizer):
     """Adagrad, as ``torch.optim.Adagrad``."""
 
     learning_rate: float | Schedule = 1e-2
@@ -192,54 +145,13 @@ class Adagrad(Elementwise):
     initial_accumulator_value: float = 0.0
     eps: float = 1e-10
 
-    def _slots(self) -> dict[str, float]:
+    def slots(self) -> dict[str, float]:
         return {"square": self.initial_accumulator_value}
 
-    def _factors(self, rate: Tensor, step: Tensor) -> Tensors:
+    def factors(self, rate: Tensor, step: Tensor) -> Tensors:
         return {"rate": rate / (1 + step * self.lr_decay)}
 
-    def _update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
         grad = _decayed(grad, weight, self.weight_decay)
         square = slots["square"] + grad * grad
         return weight - grad / (square.sqrt() + self.eps) * factors["rate"], {"square": square}
-
-
-@dataclass(frozen=True)
-class ClipByGlobalNorm(Optimizer):
-    """Scales all gradients down to a joint norm of at most `max_norm`, then runs `optimizer`."""
-
-    optimizer: Optimizer
-    max_norm: float
-
-    def __post_init__(self) -> None:
-        check_optimizer(self.optimizer)
-        check_number("max_norm", self.max_norm, above=True)
-
-    def _schedule(self) -> Schedule:
-        return self.optimizer._schedule()
-
-    def _slots(self) -> dict[str, float]:
-        return self.optimizer._slots()
-
-    def _factors(self, rate: Tensor, step: Tensor) -> Tensors:
-        return self.optimizer._factors(rate, step)
-
-    def _apply(
-        self,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        slots: Sequence[Tensors],
-        factors: Tensors,
-    ) -> list[Update]:
-        squares = (grad.reduce("ReduceSumSquare").cast(grads[0].dtype) for grad in grads)
-        scale = (self.max_norm / (reduce(Tensor.__add__, squares).sqrt() + 1e-6)).minimum(1)
-        clipped = [grad * scale.cast(grad.dtype) for grad in grads]
-        return self.optimizer._apply(weights, clipped, slots, factors)
-
-
-def check_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer is {optimizer!r}, but must be an object from ortdata.optim, such as "
-            "optim.Adam(1e-3)."
-        )

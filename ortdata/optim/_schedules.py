@@ -5,18 +5,40 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortdata._autodiff import call_user
 from ortdata._builder import Graph, Tensor
 from ortdata._options import check_number
 
 
-@dataclass(frozen=True)
 class Schedule:
+    """The base of all schedules. A subclass defines `rate`, in arithmetic on a `losses.Tensor`.
+
+    Examples
+    --------
+    >>> class Halving(optim.Schedule):
+    ...     def rate(self, step):
+    ...         return 0.5**step
+    >>> Halving()(2)
+    0.25
+    """
+
     def __call__(self, step: int) -> float:
         """The rate of the update that follows `step` others."""
-        return self._rate(Graph().constant(step, np.float64)).scalar
+        return computed(call_user(self.rate, Graph().constant(step, np.float64))).item()
 
-    def _rate(self, step: Tensor) -> Tensor:
-        raise NotImplementedError
+    def rate(self, step: Tensor) -> Tensor:
+        """The rate of the update that follows `step` others, as a formula."""
+        raise NotImplementedError(f"{type(self).__name__} must define `rate`.")
+
+
+def computed(scalar: Tensor) -> np.ndarray:
+    """The value of a formula over the step count, which is worked out ahead of the steps."""
+    if not isinstance(scalar, Tensor) or scalar.value is None:
+        raise TypeError(
+            "A schedule's rate and an optimizer's factors must be tensors, computed from the step "
+            "by arithmetic, comparisons, where, minimum, maximum, exp, log, sqrt, Floor and Sin."
+        )
+    return scalar.value
 
 
 def as_schedule(learning_rate: float | Schedule) -> Schedule:
@@ -35,7 +57,7 @@ class _FromRate(Schedule):
 class Constant(_FromRate):
     """The same rate at every step. A plain number means this."""
 
-    def _rate(self, step: Tensor) -> Tensor:
+    def rate(self, step: Tensor) -> Tensor:
         return step.graph.constant(self.learning_rate, step.dtype)
 
 
@@ -49,7 +71,7 @@ class InverseScaling(_FromRate):
         super().__post_init__()
         check_number("power", self.power)
 
-    def _rate(self, step: Tensor) -> Tensor:
+    def rate(self, step: Tensor) -> Tensor:
         return self.learning_rate / (step + 1) ** self.power
 
 
@@ -65,7 +87,7 @@ class StepDecay(_FromRate):
         check_number("step_size", self.step_size, 1, whole=True)
         check_number("gamma", self.gamma, above=True)
 
-    def _rate(self, step: Tensor) -> Tensor:
+    def rate(self, step: Tensor) -> Tensor:
         return self.gamma ** (step / self.step_size).op("Floor") * self.learning_rate
 
 
@@ -81,11 +103,25 @@ class Cosine(_FromRate):
         check_number("steps", self.steps, 1, whole=True)
         check_number("final_rate", self.final_rate)
 
-    def _rate(self, step: Tensor) -> Tensor:
+    def rate(self, step: Tensor) -> Tensor:
         # (1 + cos(x)) / 2 as a squared sine, since onnxruntime 1.19 has no Cos for float64.
         left = 1 - (step / self.steps).minimum(1)
         height = (left * (math.pi / 2)).op("Sin") ** 2
         return height * (self.learning_rate - self.final_rate) + self.final_rate
+
+
+@dataclass(frozen=True)
+class LinearDecay(_FromRate):
+    """Falls in a straight line to 0 over `steps` steps, and stays there."""
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("steps", self.steps, 1, whole=True)
+
+    def rate(self, step: Tensor) -> Tensor:
+        return (1 - (step / self.steps).minimum(1)) * self.learning_rate
 
 
 @dataclass(frozen=True)
@@ -99,6 +135,6 @@ class WarmUp(Schedule):
         as_schedule(self.learning_rate)
         check_number("steps", self.steps, 1, whole=True)
 
-    def _rate(self, step: Tensor) -> Tensor:
-        after = as_schedule(self.learning_rate)._rate((step - self.steps).maximum(0))
+    def rate(self, step: Tensor) -> Tensor:
+        after = as_schedule(self.learning_rate).rate((step - self.steps).maximum(0))
         return after * ((step + 1) / self.steps).minimum(1)

@@ -20,8 +20,12 @@ _MAX_BLOCK = 256
 
 
 class DivergenceError(SharedError):
+    """The loss or a weight stopped being finite. The trainer keeps its last finite weights."""
+
+    __module__ = "ortdata"
+
     @classmethod
-    def of(cls, trainer: "Trainer", loss: float, kept: str) -> "DivergenceError":
+    def _of(cls, trainer: "Trainer", loss: float, kept: str) -> "DivergenceError":
         found = "a weight is no longer finite" if math.isfinite(loss) else f"the loss is {loss}"
         return cls(
             f"Training diverged: {found}, at a learning rate of {trainer.learning_rate:g}. The "
@@ -43,7 +47,7 @@ class Loop:
     def __init__(self, trainer: "Trainer", plan: Plan, callbacks: Sequence[Callback]) -> None:
         self._trainer, self._plan, self._ranks = trainer, plan, trainer._ranks
         _check_agreement(plan, self._ranks)
-        self._stepper = trainer._stepper_for(plan.accumulate)
+        self._stepper = trainer._learner.stepper(plan.accumulate)
         self._positions = RankPositions(plan.feed, self._ranks, plan.steps_per_epoch is not None)
         # A checkpoint holds the other callbacks' state, so it hears of each event last.
         self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
@@ -69,8 +73,8 @@ class Loop:
             self._plan.feed.close()
             for callback in begun:
                 callback.on_fit_end(run)
-        trainer._position = self._plan.feed.state_dict()
-        plain_values.follow_leader(trainer)
+        trainer._record.position = self._plan.feed.state_dict()
+        plain_values.follow_leader(trainer._learner, trainer._record)
         return run.history
 
     def progress(self) -> dict[str, Any]:
@@ -97,10 +101,10 @@ class Loop:
     def _take_place(self) -> None:
         """Stand where a saved fit or an earlier one stopped, and where rank 0 stands."""
         trainer, run = self._trainer, self._run
-        plain_values.follow_leader(trainer)
-        if not (trainer._progress and self._resume(trainer._progress)):
-            self._positions.start(trainer._position)
-        trainer._progress = None
+        plain_values.follow_leader(trainer._learner, trainer._record)
+        if not (trainer._record.progress and self._resume(trainer._record.progress)):
+            self._positions.start(trainer._record.position)
+        trainer._record.progress = None
         run.stopped = self._ranks.from_leader(run.stopped)
 
     def _resume(self, saved: dict[str, Any]) -> bool:
@@ -181,7 +185,7 @@ class Loop:
         if not (math.isfinite(run._tally.total) and state.is_finite()):
             state.restore(last_finite)
             kept = f"from before epoch {run.epoch + 1}"
-            raise DivergenceError.of(self._trainer, run._tally.total, kept)
+            raise DivergenceError._of(self._trainer, run._tally.total, kept)
         if not any(self._ranks.gather(run.batch)):
             raise SharedError(NO_BATCHES)
 

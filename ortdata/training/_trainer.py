@@ -3,48 +3,43 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import onnx
 
+from ortdata._adapters import LoRA
 from ortdata._execution import (
-    CursorStepper,
     Programs,
     Ranks,
-    SharedError,
-    SplitStepper,
-    Stepper,
+    State,
     Tally,
     batch_gradients,
     check_ahead,
-    check_autodiff,
     check_batched,
     check_passes,
-    check_precision,
     evaluate,
     feed_of,
-    new_state,
     predict,
     scoring_feed,
     whole,
-    with_available_autodiff,
-    with_precision,
 )
-from ortdata._exporter import for_inference
-from ortdata._formats import CHECKPOINT
-from ortdata._importer import import_model
 from ortdata._model import ModelSource
 from ortdata._options import check_number
-from ortdata._runtime import check_threads, require_device, with_available_device
-from ortdata._step import Layout, LossSource, PenaltySource, Recipe, resolve, some_of
+from ortdata._runtime import check_threads, require_device
+from ortdata._step import LossSource, PenaltySource, Recipe, Summary
 from ortdata.callbacks import Callback, ProgressBar
-from ortdata.loader import check_seed, ingest
-from ortdata.optim import Adam, Optimizer, check_optimizer
+from ortdata.loader import ingest
+from ortdata.optim import Adam, Optimizer
+from ortdata.training import _exporting
 from ortdata.training._checkpoints import archive, exported_step, plain_values, rerun
 from ortdata.training._history import History
+from ortdata.training._learner import Learner
 from ortdata.training._loop import DivergenceError, Loop, Plan
+from ortdata.training._record import FitRecord
+from ortdata.training._settings import Settings
 
 
 class Trainer:
@@ -60,8 +55,9 @@ class Trainer:
     optimizer : object from `ortdata.optim`, optional
         By default ``optim.Adam()``.
     trainable : list of str, optional
-        Names or glob patterns. By default every float initializer of rank 1 or more that reaches
-        the loss, less normalisation statistics.
+        Names or glob patterns, of initializers or of the source names that `summary` shows.
+        ``"!pattern"`` takes matches out again. By default every float initializer of rank 1 or
+        more that reaches the loss, less normalisation statistics.
     output : str, optional
         The output to train and predict. By default the first of floats.
     penalty : losses.L1, losses.L2, or a list of them, optional
@@ -81,11 +77,10 @@ class Trainer:
         scales the loss, and skips an update whose gradients overflow.
     tf32 : bool
         Whether float32 products on CUDA may round their inputs to TensorFloat-32.
-
-    Attributes
-    ----------
-    history : History
-        That of the latest fit, even if it was interrupted.
+    adapter : LoRA, optional
+        Train low-rank adapters. `trainable` then names what trains besides, by default nothing.
+    recompute : bool
+        Keep few activations, and compute the others again for the backward pass.
 
     Examples
     --------
@@ -98,6 +93,9 @@ class Trainer:
     """
 
     __module__ = "ortdata"
+    # The fit under way, once it can be saved.
+    _loop: Loop | None = None
+    _is_fitting = False
 
     def __init__(
         self,
@@ -115,41 +113,27 @@ class Trainer:
         autodiff: str = "ortdata",
         precision: str | None = None,
         tf32: bool = True,
+        adapter: LoRA | None = None,
+        recompute: bool = False,
     ) -> None:
-        check_precision(precision, tf32)
-        check_autodiff(autodiff)
-        optimizer = Adam() if optimizer is None else optimizer
-        check_optimizer(optimizer)
-        check_threads(threads)
-        device = require_device(device)
-        objective = resolve(import_model(model), loss, output, trainable, penalty)
-        weights = objective.model.weights
-        _check_finite({name: weights[name] for name in objective.trainable})
-        layout = Layout.of(weights, objective.trainable, objective.statistics, optimizer._slots())
-        recipe = Recipe(objective, optimizer, layout, check_seed(seed), autodiff)
-        recipe = with_precision(recipe, precision, device)
-        self._options = {"threads": threads, "autodiff": autodiff}
-        self._options |= {"precision": precision, "tf32": tf32}
-        self._ranks = Ranks(comm)
-        self._state = new_state(recipe.layout, weights, device)
-        # The state now holds the trained weights, and the model needs only their shapes and types.
-        for name in objective.trainable:
-            weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)
-        self._steppers: dict[bool, Stepper] = {}
-        # The fit under way, where the last one left its data, and a saved one to go on with.
-        self._loop: Loop | None = None
-        self._position: Any = None
-        self._progress: dict[str, Any] | None = None
-        # These tell this trainer's checkpoints from another's of the same model.
-        self._is_seeded = seed is not None
-        self._folders: set[Path] = set()
-        self.history = History(loss=[])
+        settings = Settings(
+            loss=loss,
+            optimizer=Adam() if optimizer is None else optimizer,
+            trainable=trainable,
+            output=output,
+            penalty=penalty,
+            device=device,
+            threads=threads,
+            seed=seed,
+            autodiff=autodiff,
+            precision=precision,
+            tf32=tf32,
+            adapter=adapter,
+            recompute=recompute,
+        )
+        self._learner, self._record = Learner(model, settings, Ranks(comm)), FitRecord()
         with self._ranks.together("Trainer()"):
-            fair_share = self._ranks.threads_each()
-            threads = threads or fair_share
-            self._programs = Programs(recipe, self._state, device, threads, tf32)
-            _check_same_on_all_ranks(recipe, self._ranks)
-            plain_values.follow_leader(self)
+            plain_values.follow_leader(self._learner, self._record)
 
     def fit(
         self,
@@ -191,25 +175,29 @@ class Trainer:
             check_number("steps_per_epoch", steps_per_epoch, 1, whole=True)
         with self._ranks.together("fit"):
             feed, listeners = feed_of(data), _listeners(callbacks, verbose)
-            feed = self._stepper_for(accumulate).feeding(feed, verbose)
+            feed = self._learner.stepper(accumulate).feeding(feed, verbose)
             held_out = None if validation is None else scoring_feed(validation)
             check_passes(feed, held_out, epochs, steps_per_epoch)
             if held_out is not None:
                 check_ahead(self._programs, held_out)
             plan = Plan(feed, held_out, epochs, steps_per_epoch, accumulate)
-            return Loop(self, plan, listeners).fit()
+            self._is_fitting = True
+            try:
+                return Loop(self, plan, listeners).fit()
+            finally:
+                self._is_fitting = False
 
     def step(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Update on one batch, and return its loss from before the update."""
         steps, tally = self._state.steps, Tally()
         with self._ranks.together("step"):
-            stepper = self._stepper_for(1)
+            stepper = self._learner.stepper(1)
             stepper.begin(1)
             stepper.run(whole(ingest(X, y, sample_weight)), tally)
         if not (math.isfinite(tally.last) and self._state.is_finite()):
             # The other side of the state still holds what the step read.
             self._state.steps = steps
-            raise DivergenceError.of(self, tally.last, "from before this step")
+            raise DivergenceError._of(self, tally.last, "from before this step")
         return tally.last
 
     def gradients(
@@ -236,29 +224,39 @@ class Trainer:
 
     def get_parameters(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, frozen ones too, by its initializer's name."""
-        objective, current = self._recipe.objective, self._state.read()
-        return {
-            name: current[name] if name in current else objective.model.weights[name].copy()
-            for name in objective.parameters
-        }
+        return self._learner.get_parameters()
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Replace some or all of the parameters. The optimizer's state stays."""
-        objective = self._recipe.objective
-        known, weights = [*objective.parameters, *objective.statistics], objective.model.weights
-        if unknown := [name for name in parameters if name not in known]:
-            raise ValueError(f"There is no parameter {some_of(unknown)}, only {some_of(known)}.")
-        arrays = {name: _like(weights[name], value, name) for name, value in parameters.items()}
-        _check_finite({name: x for name, x in arrays.items() if np.isfinite(weights[name]).all()})
-        self._state.write(arrays)
-        changing = {*objective.trainable, *objective.statistics}
-        if frozen := {name: array for name, array in arrays.items() if name not in changing}:
-            weights.update(frozen)
-            self._programs.clear()
+        self._learner.set_parameters(parameters)
 
-    def to_onnx(self) -> onnx.ModelProto:
-        """The model with its current weights, in inference mode."""
-        return for_inference(self._recipe.objective.model, self._state.read())
+    def summary(self) -> Summary:
+        """A table of the parameters by layer: their source names, counts, and which ones train."""
+        objective = self._recipe.objective
+        return Summary.of(objective.model, objective.parameters, objective.trainable)
+
+    def to_onnx(self, *, adapter_inputs: bool = False) -> onnx.ModelProto:
+        """The model with its current weights, in inference mode.
+
+        An adapter is merged into a float weight, and kept beside a quantized one. With
+        `adapter_inputs` it is left out, and the model takes any ``.onnx_adapter`` as it runs.
+        """
+        return _exporting.inference_model(self._learner, adapter_inputs)
+
+    def save_onnx(self, path: str | os.PathLike[str], *, adapter_inputs: bool = False) -> None:
+        """Write what `to_onnx` gives, atomically. Past 2 GB, the weights go to ``<path>.data``."""
+        if self._ranks.is_leader:
+            _exporting.save_model(self.to_onnx(adapter_inputs=adapter_inputs), path)
+
+    def save_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Write the adapter, and whatever else has trained, without the base model.
+
+        ``<folder>/adapter_model.safetensors`` makes a folder that peft loads, with an
+        ``adapter_config.json``. A path in ``.onnx_adapter`` gets ONNX Runtime's format, for the
+        model that ``save_onnx(adapter_inputs=True)`` writes.
+        """
+        if self._ranks.is_leader:
+            _exporting.save_adapter(self._learner, path)
 
     def export_step(self, folder: str | os.PathLike[str]) -> None:
         """Write the training step as plain ONNX, for any runtime to go on from here.
@@ -280,12 +278,14 @@ class Trainer:
         """Write a checkpoint, atomically. Under MPI, only rank 0 does.
 
         From a callback, it also holds the data's position, the history and the callbacks' state.
+        With an adapter, it holds the base file's path and hash in place of the model.
         """
         if self._ranks.is_leader:
-            progress = self._progress if self._loop is None else self._loop.progress()
-            fingerprint = rerun.fingerprint(self._recipe.objective)
-            archive.write(path, plain_values.capture(self, progress), fingerprint)
-            self._note_folder(path)
+            learner, record = self._learner, self._record
+            now = record if self._loop is None else replace(record, progress=self._loop.progress())
+            fingerprint = rerun.fingerprint(learner)
+            archive.write(path, plain_values.capture(learner, now, may_refer=True), fingerprint)
+            record.note_checkpoint(path, fingerprint)
 
     @classmethod
     def load(
@@ -296,6 +296,8 @@ class Trainer:
         threads: int | None = None,
         comm: Any = None,
         loss: LossSource | None = None,
+        optimizer: Optimizer | None = None,
+        model: ModelSource | None = None,
     ) -> Self:
         """Open a checkpoint. This runs no code from the file.
 
@@ -309,22 +311,39 @@ class Trainer:
         device, threads : optional
             In place of the saved ones.
         comm : mpi4py communicator, optional
-        loss : optional
-            In place of the saved one. A function is never saved, and must be given again.
+        loss, optimizer : optional
+            In place of the saved ones. Your own code is never saved, and must be given again.
+        model : path, optional
+            Where an adapter's base file is now. A checkpoint that holds its model needs none.
         """
-        ranks, given = Ranks(comm), {"device": device, "threads": threads, "loss": loss}
+        ranks = Ranks(comm)
         stored = ranks.read_on_leader("Trainer.load", lambda: archive.read(path))
         check_threads(threads)
         if device is not None:
             require_device(device)
+        given = {"device": device, "threads": threads, "loss": loss, "optimizer": optimizer}
+        trainer = cls.__new__(cls)
         with archive.refusing(path):
             settings = stored["settings"] | {k: v for k, v in given.items() if v is not None}
-            if settings["loss"] is None:
-                raise ValueError("its loss is a function, so give that as Trainer.load(loss=...)")
-            trainer = cls.__new__(cls)
-            trainer._rebuild(stored | {"settings": settings}, comm)
-        trainer._note_folder(path)
+            for name, kind in (("loss", "a function"), ("optimizer", "your own code")):
+                if settings[name] is None:
+                    raise ValueError(
+                        f"its {name} is {kind}, so give that as Trainer.load({name}=...)"
+                    )
+            trainer._learner, trainer._record = plain_values.rebuild(
+                stored | {"settings": settings}, ranks, model
+            )
+        trainer._record.note_checkpoint(path, stored["fingerprint"])
         return trainer
+
+    @property
+    def history(self) -> History:
+        """That of the latest fit, even if it was interrupted."""
+        return self._record.history
+
+    @history.setter
+    def history(self, history: History) -> None:
+        self._record.history = history
 
     @property
     def epoch(self) -> int:
@@ -333,8 +352,19 @@ class Trainer:
 
     @property
     def trainable(self) -> list[str]:
-        """The names of the parameters that are trained."""
+        """The names of the parameters that are trained. Set it to patterns, between fits.
+
+        What goes on training keeps the optimizer's state, and the rest starts afresh.
+        """
         return list(self._recipe.objective.trainable)
+
+    @trainable.setter
+    def trainable(self, patterns: Sequence[str] | None) -> None:
+        if self._is_fitting:
+            raise ValueError(
+                "`trainable` cannot change during a fit. Call fit once for each stage."
+            )
+        self._learner.choose(patterns)
 
     @property
     def steps(self) -> int:
@@ -359,40 +389,36 @@ class Trainer:
         self._state.rate_scale = float(rate) / scheduled
 
     def _scheduled_rate(self) -> float:
-        return self._recipe.optimizer._schedule()(self._state.steps)
+        return self._recipe.optimizer.learning_rate(self._state.steps)
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self._learner.ranks
+
+    @property
+    def _programs(self) -> Programs:
+        return self._learner.programs
 
     @property
     def _recipe(self) -> Recipe:
-        return self._programs.recipe
+        return self._learner.recipe
 
-    def _stepper_for(self, accumulate: int) -> Stepper:
-        is_split = accumulate > 1 or self._ranks.comm is not None
-        if is_split not in self._steppers:
-            programs, ranks = self._programs, self._ranks
-            whole_steps = CursorStepper if programs.device.has_own_memory else Stepper
-            self._steppers[is_split] = (
-                SplitStepper(programs, ranks) if is_split else whole_steps(programs)
-            )
-        return self._steppers[is_split]
-
-    def _note_folder(self, checkpoint: str | os.PathLike[str]) -> None:
-        self._folders.add(Path(checkpoint).parent.resolve())
+    @property
+    def _state(self) -> State:
+        return self._learner.state
 
     def _take_over(self, checkpoints: Sequence[Path], first_step: int) -> bool:
-        return rerun.take_over(self, checkpoints, first_step)
+        return rerun.take_over(self._learner, self._record, checkpoints, first_step)
 
-    def _rebuild(self, stored: dict[str, Any], comm: Any) -> None:
-        settings = with_available_device(stored["settings"], "This trainer")
-        Trainer.__init__(self, stored["model"], comm=comm, **with_available_autodiff(settings))
-        plain_values.restore(self, stored["state"], self._state.read())
-        self.history = History(stored["state"]["history"])
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
 
     def __getstate__(self) -> dict[str, Any]:
-        return plain_values.capture(self, self._progress)
+        return plain_values.capture(self._learner, self._record)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        CHECKPOINT.check(stored["version"], "This pickled trainer")
-        self._rebuild(stored, None)
+        stored = plain_values.migrated(stored, "This pickled trainer")
+        self._learner, self._record = plain_values.rebuild(stored, Ranks())
 
 
 def _listeners(callbacks: Iterable[Callback], verbose: bool) -> list[Callback]:
@@ -403,27 +429,3 @@ def _listeners(callbacks: Iterable[Callback], verbose: bool) -> list[Callback]:
     if verbose and not any(isinstance(callback, ProgressBar) for callback in listeners):
         listeners.append(ProgressBar())
     return listeners
-
-
-def _check_same_on_all_ranks(recipe: Recipe, ranks: Ranks) -> None:
-    """Sums of different lengths would break the all-reduce, and other updates would drift apart."""
-    weights = {name: (x.dtype, x.shape) for name, x in recipe.objective.model.weights.items()}
-    own = {"model": weights, "trainable": recipe.objective.trainable, "optimizer": recipe.optimizer}
-    leader, *others = ranks.gather(own)
-    for rank, other in enumerate(others, 1):
-        if differing := [name for name in own if other[name] != leader[name]]:
-            raise SharedError(f"Rank {rank} gives Trainer another `{differing[0]}` than rank 0.")
-
-
-def _like(original: np.ndarray, value: Any, name: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        array = np.array(value, original.dtype, order="C")
-    if array.shape != original.shape:
-        raise ValueError(f"{name!r} has shape {original.shape}, but is given shape {array.shape}.")
-    return array
-
-
-def _check_finite(weights: Mapping[str, np.ndarray]) -> None:
-    for name, weight in weights.items():
-        if not np.isfinite(weight).all():
-            raise ValueError(f"Parameter {name!r} holds NaN or infinity, so it cannot be trained.")

@@ -52,7 +52,7 @@ def test_without_the_package_says_what_to_install():
 @pytest.mark.usefixtures("without_training")
 def test_a_stored_trainer_opens_without_the_package(tmp_path):
     trainer = Trainer(mlp())
-    trainer._options["autodiff"] = "onnxruntime"
+    vars(trainer._learner._given)["autodiff"] = "onnxruntime"
     trainer.save(tmp_path / "saved")
     for load in (
         lambda: pickle.loads(pickle.dumps(trainer)),

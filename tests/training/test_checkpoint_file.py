@@ -60,7 +60,7 @@ def test_other_tools_read_each_part(trainer, saved):
     found = members(saved)
     assert list(found) == ["checkpoint.json", "model.onnx", "state.safetensors"]
     described = json.loads(found["checkpoint.json"])
-    assert (described["format"], described["version"]) == ("ortdata checkpoint", 1)
+    assert (described["format"], described["version"]) == ("ortdata checkpoint", 2)
     assert described["state"]["steps"] == 6
     onnx.checker.check_model(model := onnx.load_from_string(found["model.onnx"]))
     weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
@@ -192,14 +192,14 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(data, trainer, saved):
 
 def test_a_newer_file(saved, tmp_path):
     def newer(described):
-        described.update(version=2, settings={"$class": "ortdata.optim.Future"})
+        described.update(version=99, settings={"$class": "ortdata.optim.Future"})
 
-    assert_refused(edited(saved, tmp_path / "new.ckpt", newer), "format 2.*Upgrade")
+    assert_refused(edited(saved, tmp_path / "new.ckpt", newer), "format 99.*Upgrade")
 
 
 def test_a_newer_pickle(trainer):
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        Trainer.__new__(Trainer).__setstate__(trainer.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
+        Trainer.__new__(Trainer).__setstate__(trainer.__getstate__() | {"version": 99})
 
 
 def test_foreign_files(trainer, tmp_path):

@@ -154,7 +154,7 @@ def test_checkpoints_and_pickles_keep_the_precision_and_the_scale(precision, tmp
     for each in trainer, *twins:
         each.fit([(X, target)], 5)
     for twin in twins:
-        assert twin._options == trainer._options
+        assert twin._learner.settings == trainer._learner.settings
         assert_same_parameters(twin, trainer)
 
 

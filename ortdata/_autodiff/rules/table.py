@@ -34,6 +34,8 @@ class Mode:
     # A float64 scalar that differs from one batch to the next. Random masks derive from it.
     draw: Tensor | None = None
     precision: Precision | None = None
+    # Whether the backward pass computes activations again, in place of keeping them.
+    recomputes: bool = False
     # The next value of each running statistic, by its initializer's name.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 
@@ -97,6 +99,8 @@ def lowering(
 
 class UnsupportedOperatorError(NotImplementedError, ValueError):
     """The model cannot be differentiated as it is."""
+
+    __module__ = "ortdata"
 
     @classmethod
     def listing(cls, nodes: Iterable[str]) -> Self:

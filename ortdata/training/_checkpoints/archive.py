@@ -1,11 +1,12 @@
 """The checkpoint file: a zip of ONNX, safetensors and JSON, so that opening it runs no code."""
 
+import io
 import json
 import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +14,17 @@ import numpy as np
 import safetensors.numpy
 
 from ortdata import losses, optim
+from ortdata._adapters import LoRA
 from ortdata._disk import replacing
 from ortdata._formats import CHECKPOINT
-from ortdata.training._checkpoints.plain_values import Stored
+from ortdata.training._checkpoints.plain_values import Stored, migrated
 
 FilePath = str | os.PathLike[str]
 Arrays = dict[str, np.ndarray]
 
 _FORMAT = "ortdata checkpoint"
 _JSON, _MODEL, _ARRAYS = "checkpoint.json", "model.onnx", "state.safetensors"
+_LARGE = "large/{}.npy"
 _CANNOT_HOLD = "A checkpoint holds JSON values and arrays of numbers, and cannot hold {}."
 _NOT_JSON = (UnicodeError, json.JSONDecodeError)
 # The only classes that a file can name.
@@ -29,7 +32,8 @@ _CLASSES = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (losses, optim)
     for name in module.__all__
-}
+    if is_dataclass(getattr(module, name))
+} | {"ortdata.LoRA": LoRA}
 _NAMES = {kind: name for name, kind in _CLASSES.items()}
 
 
@@ -41,28 +45,36 @@ class Outline(NamedTuple):
 def write(path: FilePath, stored: Stored, fingerprint: str) -> None:
     """The old file stays whole until the new one is on the disk."""
     described = {"format": _FORMAT, "fingerprint": fingerprint, **stored}
-    model = described.pop("model")
-    text, arrays = _to_json(described | {"settings": _without_code(stored["settings"])})
+    model, large = described.pop("model"), stored["large"]
+    settings = _without_code(stored["settings"])
+    text, arrays = _to_json(described | {"settings": settings, "large": list(large)})
     try:
         with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
             archive.writestr(_JSON, text)
-            archive.writestr(_MODEL, model)
+            if model is not None:
+                archive.writestr(_MODEL, model)
             archive.writestr(_ARRAYS, safetensors.numpy.save(arrays))
+            for index, weight in enumerate(large.values()):
+                with archive.open(_LARGE.format(index), "w", force_zip64=True) as member:
+                    np.save(member, weight, allow_pickle=False)
     except OSError as error:
         message = f"Cannot save the checkpoint, and any earlier one is kept: {error.strerror}"
         raise type(error)(error.errno, message, os.fspath(path)) from error
 
 
 def read(path: FilePath) -> Stored:
-    with refusing(path):
-        text, model, arrays = _members(path, _MODEL, _ARRAYS)
-        return _from_json(text, safetensors.numpy.load(arrays)) | {"model": model}
+    with refusing(path), _opened(path) as (archive, text):
+        stored = migrated(_from_json(text, safetensors.numpy.load(archive.read(_ARRAYS))), "it")
+        large = {}
+        for index, name in enumerate(stored["large"]):
+            large[name] = np.load(io.BytesIO(archive.read(_LARGE.format(index))))
+        return stored | {"model": None if stored["base"] else archive.read(_MODEL), "large": large}
 
 
 def read_outline(path: FilePath) -> Outline:
     """As quick for a large model as for a small one."""
-    with refusing(path):
-        described = json.loads(*_members(path))
+    with refusing(path), _opened(path) as (_, text):
+        described = json.loads(text)
         return Outline(int(described["state"]["steps"]), described["fingerprint"])
 
 
@@ -86,8 +98,9 @@ def refusing(path: FilePath) -> Iterator[None]:
         raise ValueError(f"Cannot load the checkpoint {os.fspath(path)!r}: {reason}.") from error
 
 
-def _members(path: FilePath, *names: str) -> list[bytes]:
-    """The JSON, once it has shown the format and the version, and then those members."""
+@contextmanager
+def _opened(path: FilePath) -> Iterator[tuple[zipfile.ZipFile, bytes]]:
+    """The archive and its JSON, once that has shown the format and the version."""
     if Path(path).is_dir():
         raise ValueError("it is a folder. Name one of the .ckpt files in it")
     # Opened once, since a fit may replace the file at any moment. Reading checks each CRC.
@@ -97,12 +110,20 @@ def _members(path: FilePath, *names: str) -> list[bytes]:
         if header.get("format") != _FORMAT:
             raise ValueError("it is no checkpoint of ortdata")
         CHECKPOINT.check(header["version"], "it")
-        return [text, *map(archive.read, names)]
+        yield archive, text
 
 
 def _without_code(settings: Stored) -> Stored:
-    """A loss that is a function cannot be saved, so `load` must be given it again."""
-    return settings if type(settings["loss"]) in _NAMES else settings | {"loss": None}
+    """A loss or an optimizer with a user's code in it is left out, to be given to `load` again."""
+    return settings | {name: None for name in ("loss", "optimizer") if _has_code(settings[name])}
+
+
+def _has_code(value: Any) -> bool:
+    try:
+        _to_json(value)
+    except TypeError:
+        return True
+    return False
 
 
 def _to_json(value: Any) -> tuple[str, Arrays]:

@@ -1,105 +1,125 @@
 """A trainer as plain values, for pickles, checkpoints and other ranks. The keys are a promise."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
-from ortdata._execution import Snapshot
+from ortdata._execution import Ranks, with_available_autodiff
 from ortdata._exporter import with_weights
 from ortdata._formats import CHECKPOINT
-from ortdata._step import slot_name
-
-if TYPE_CHECKING:
-    from ortdata.training._trainer import Trainer
+from ortdata._model import ModelSource
+from ortdata._runtime import with_available_device
+from ortdata.training._checkpoints.base_file import find_base
+from ortdata.training._history import History
+from ortdata.training._learner import Learner
+from ortdata.training._record import FitRecord
+from ortdata.training._settings import Settings
 
 Stored = dict[str, Any]
 
+# A protobuf message ends at 2 GB. Past this many bytes, large weights are stored beside it.
+_MAX_EMBEDDED, _SMALL = 2**30, 1024
 
-def capture(trainer: "Trainer", progress: Stored | None) -> Stored:
-    model = with_weights(trainer._recipe.objective.model, trainer._state.read())
-    return {
+
+def capture(learner: Learner, record: FitRecord, *, may_refer: bool = False) -> Stored:
+    """With `may_refer`, a base file that is still on the disk is named, and not held."""
+    weights, base = learner.weights(), learner.base_file
+    stored: Stored = {
         "version": CHECKPOINT.version,
-        "model": model.SerializeToString(),
-        "settings": settings_of(trainer),
-        "state": _state(trainer, progress) | {"shapes": trainer._programs.shapes_seen()},
+        "settings": vars(learner.settings).copy(),
+        "state": _state(learner, record) | {"shapes": learner.programs.shapes_seen()},
+    }
+    if may_refer and base is not None and base.is_unchanged:
+        changed = {name: weights[name] for name in sorted(learner.changed)}
+        return stored | {"model": None, "base": base.reference(), "weights": changed, "large": {}}
+    model, large = learner.file_model, {}
+    if sum(weights[name].nbytes for name in model.weights) > _MAX_EMBEDDED:
+        stubs = (stub.name for stub in model.skeleton.graph.initializer)
+        plain = (name for name in stubs if weights[name].dtype.isbuiltin == 1)
+        large = {n: x for n in plain if (x := weights[n]).nbytes > _SMALL and x.dtype != object}
+    emptied = {name: np.empty(0, x.dtype) for name, x in large.items()}
+    return stored | {
+        "model": with_weights(model, weights | emptied).SerializeToString(),
+        "base": None,
+        "weights": {name: weights[name] for name in learner.objective.adapter_parameters},
+        "large": large,
     }
 
 
-def settings_of(trainer: "Trainer") -> Stored:
-    """The constructor's arguments, less the model and the communicator."""
-    recipe, objective = trainer._recipe, trainer._recipe.objective
-    return {
-        "loss": getattr(objective.loss, "function", objective.loss),
-        "optimizer": recipe.optimizer,
-        "trainable": objective.trainable,
-        "output": objective.output,
-        "penalty": [penalty for penalty, _ in objective.penalties],
-        "device": trainer.device,
-        "seed": recipe.seed,
-        **trainer._options,
-    }
+def migrated(stored: Stored, subject: str) -> Stored:
+    """Values of any version, as the current one has them."""
+    if CHECKPOINT.check(stored["version"], subject) < 2:
+        state = stored["state"] | {"first_steps": {}, "changed": []}
+        stored = stored | {"base": None, "weights": {}, "large": {}, "state": state}
+    return stored
 
 
-def restore(trainer: "Trainer", state: Stored, weights: Mapping[str, np.ndarray]) -> None:
+def model_of(stored: Stored, moved_to: ModelSource | None = None) -> ModelSource:
+    """The model that the values hold or name."""
+    if stored["base"] is not None:
+        return find_base(stored["base"], moved_to)
+    if not stored["large"]:
+        return stored["model"]
+    model = onnx.load_from_string(stored["model"])
+    for stub in model.graph.initializer:
+        if stub.name in stored["large"]:
+            stub.ClearField("dims")
+            stub.MergeFrom(numpy_helper.from_array(stored["large"][stub.name]))
+    return model
+
+
+def rebuild(
+    stored: Stored, ranks: Ranks, moved_to: ModelSource | None = None
+) -> tuple[Learner, FitRecord]:
+    settings = with_available_autodiff(with_available_device(stored["settings"], "This trainer"))
+    state, source = stored["state"], model_of(stored, moved_to)
+    learner = Learner(source, Settings(**settings), ranks, state["first_steps"])
+    shapes = {name: x.shape for name, x in learner.objective.model.weights.items()}
+    if any(shapes.get(name) != x.shape for name, x in stored["weights"].items()):
+        raise ValueError("its weights are not those of its model")
+    record = FitRecord(History(state["history"]))
+    restore(learner, record, state, learner.state.read() | stored["weights"])
+    learner.set_constants(stored["weights"], learner.recipe.seed)
+    return learner, record
+
+
+def restore(
+    learner: Learner, record: FitRecord, state: Stored, weights: Mapping[str, np.ndarray]
+) -> None:
     """Set all that training changes, and those of the weights that it changes."""
-    if {name: array.shape for name, array in state["slots"].items()} != _slots(trainer):
-        raise ValueError("the optimizer's state is not that of this model and optimizer")
-    own = trainer._state
-    own.restore(Snapshot(state["steps"], {**weights, **state["slots"]}))
-    own.epochs, own.rate_scale = state["epochs"], state["rate_scale"]
-    trainer._position, trainer._progress = state["position"], state["progress"]
+    learner.restore(state["steps"], weights, state["slots"])
+    learner.state.epochs, learner.state.rate_scale = state["epochs"], state["rate_scale"]
+    learner.changed.update(state["changed"])
+    record.position, record.progress = state["position"], state["progress"]
     if "shapes" in state:
-        trainer._programs.recall_shapes(state["shapes"])
+        learner.programs.recall_shapes(state["shapes"])
 
 
-def set_constants(trainer: "Trainer", weights: Mapping[str, np.ndarray], seed: int) -> None:
-    """Set what the graphs hold as constants: the seed, and those of the weights that are frozen."""
-    programs, objective = trainer._programs, trainer._recipe.objective
-    own, changing = objective.model.weights, {*objective.trainable, *objective.statistics}
-    differing = {
-        k: w for k, w in weights.items() if k not in changing and not np.array_equal(w, own[k])
-    }
-    if differing or seed != programs.recipe.seed:
-        own.update(differing)
-        programs.recipe = replace(programs.recipe, seed=seed)
-        programs.clear()
-
-
-def follow_leader(trainer: "Trainer") -> None:
+def follow_leader(learner: Learner, record: FitRecord) -> None:
     """Make this rank's trainer equal to rank 0's."""
-    ranks, recipe = trainer._ranks, trainer._recipe
+    ranks = learner.ranks
     if ranks.size == 1:
         return
-    own = recipe.objective.model.weights
     if ranks.is_leader:
-        weights = own | trainer._state.read()
-        ranks.from_leader((_state(trainer, trainer._progress), weights, recipe.seed))
+        ranks.from_leader((_state(learner, record), learner.weights(), learner.recipe.seed))
     else:
         state, weights, seed = ranks.from_leader(None)
-        restore(trainer, state, weights)
-        set_constants(trainer, weights, seed)
+        restore(learner, record, state, weights)
+        learner.set_constants(weights, seed)
 
 
-def _state(trainer: "Trainer", progress: Stored | None) -> Stored:
-    state, slots = trainer._state, _slots(trainer)
+def _state(learner: Learner, record: FitRecord) -> Stored:
     return {
-        "slots": {name: x for name, x in state.read(slots=True).items() if name in slots},
-        "steps": state.steps,
-        "epochs": state.epochs,
-        "rate_scale": state.rate_scale,
-        "position": trainer._position,
-        "history": dict(trainer.history),
-        "progress": progress,
-    }
-
-
-def _slots(trainer: "Trainer") -> dict[str, tuple[int, ...]]:
-    layout = trainer._recipe.layout
-    return {
-        slot_name(name, slot): shape
-        for _, group, slot in layout.entries()
-        if slot is not None
-        for name, shape in group.members.items()
+        "slots": learner.slots(),
+        "first_steps": learner.first_steps,
+        "changed": sorted(learner.changed),
+        "steps": learner.state.steps,
+        "epochs": learner.state.epochs,
+        "rate_scale": learner.state.rate_scale,
+        "position": record.position,
+        "history": dict(record.history),
+        "progress": record.progress,
     }

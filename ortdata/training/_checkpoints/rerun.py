@@ -3,22 +3,21 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ortdata._importer import import_model
 from ortdata._model import Model
-from ortdata._step import Objective
 from ortdata.training._checkpoints import archive, plain_values
-
-if TYPE_CHECKING:
-    from ortdata.training._trainer import Trainer
+from ortdata.training._learner import Learner
+from ortdata.training._record import FitRecord
 
 _ADVICE = "Give each fit a folder of its own"
 # A program that is run again may change the device and the threads, but none of these.
-_FIXED_SETTINGS = ("loss", "optimizer", "penalty", "output", "precision")
+_FIXED_SETTINGS = ("loss", "optimizer", "penalty", "output", "precision", "adapter")
 
 
-def take_over(trainer: "Trainer", paths: Sequence[Path], first_step: int) -> bool:
+def take_over(learner: Learner, record: FitRecord, paths: Sequence[Path], first_step: int) -> bool:
     """Go on from the newest file, if it is of the fit that began at that step, and say so.
 
     Files of the trainer's earlier fits are passed over. Any others are refused, since this fit
@@ -26,21 +25,26 @@ def take_over(trainer: "Trainer", paths: Sequence[Path], first_step: int) -> boo
     """
     outlines = {path: archive.read_outline(path) for path in paths}
     newest = max(paths, key=lambda path: outlines[path].steps)
-    own = fingerprint(trainer._recipe.objective)
+    own, is_own_folder = fingerprint(learner), newest.parent.resolve() in record.folders
+    # Those of an earlier stage, in which other parameters trained, count as the trainer's own.
+    earlier = record.fingerprints - {own} if is_own_folder else set()
     # A fingerprint may change between releases, so one that differs is only a reason to look.
     for path in paths:
-        if path != newest and outlines[path].fingerprint != own:
-            _read_same_model(path, trainer, own)
-    stored, model = _read_same_model(newest, trainer, own)
-    steps, progress = stored["state"]["steps"], stored["state"]["progress"]
+        if path != newest and outlines[path].fingerprint not in {own, *earlier}:
+            _read_same_model(path, learner, own)
+    steps = outlines[newest].steps
+    if outlines[newest].fingerprint in earlier and steps <= learner.state.steps:
+        return False
+    stored, weights = _read_same_model(newest, learner, own)
+    progress = stored["state"]["progress"]
     with archive.refusing(newest):
-        if progress and progress["first_step"] == first_step and steps >= trainer.steps:
-            _check_settings(stored["settings"], trainer)
-            plain_values.restore(trainer, stored["state"], model.weights)
-            plain_values.set_constants(trainer, {}, stored["settings"]["seed"])
-            trainer._note_folder(newest)
+        if progress and progress["first_step"] == first_step and steps >= learner.state.steps:
+            _check_settings(stored["settings"], learner)
+            plain_values.restore(learner, record, stored["state"], weights)
+            learner.set_constants(stored["weights"], stored["settings"]["seed"])
+            record.note_checkpoint(newest, own)
             return True
-        if steps > trainer.steps or newest.parent.resolve() not in trainer._folders:
+        if steps > learner.state.steps or not is_own_folder:
             raise ValueError(
                 f"it is at step {steps} of another fit than this one, which begins at step "
                 f"{first_step}. {_ADVICE}, or go on from the file with Trainer.load"
@@ -48,9 +52,9 @@ def take_over(trainer: "Trainer", paths: Sequence[Path], first_step: int) -> boo
     return False
 
 
-def fingerprint(objective: Objective) -> str:
+def fingerprint(learner: Learner) -> str:
     """A hash of all in a model that training leaves as it is."""
-    return _hash(objective.model, {*objective.trainable, *objective.statistics})
+    return _hash(learner.file_model, learner.objective.changing)
 
 
 def _hash(model: Model, changing: Collection[str]) -> str:
@@ -64,27 +68,32 @@ def _hash(model: Model, changing: Collection[str]) -> str:
     for name, weight in sorted(model.weights.items()):
         digest.update(f"{name} {weight.dtype} {weight.shape}".encode())
         if name not in changing:
-            is_text = weight.dtype == object
-            digest.update((weight.astype(str) if is_text else weight).tobytes())
+            plain = weight.astype(str) if weight.dtype == object else weight
+            digest.update(np.ascontiguousarray(plain).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
-def _read_same_model(path: Path, trainer: "Trainer", own: str) -> tuple[plain_values.Stored, Model]:
-    stored, objective = archive.read(path), trainer._recipe.objective
+def _read_same_model(
+    path: Path, learner: Learner, own: str
+) -> tuple[plain_values.Stored, dict[str, np.ndarray]]:
+    """The file's values and weights, if it is of the learner's model and trains the same."""
+    stored, base = archive.read(path), learner.base_file
     with archive.refusing(path):
-        model, trainable = import_model(stored["model"]), stored["settings"]["trainable"]
-        if _hash(model, {*objective.trainable, *objective.statistics}) != own:
+        is_same_base = base and stored["base"] and stored["base"]["sha256"] == base.sha256
+        model = import_model(plain_values.model_of(stored, base.files[0] if is_same_base else None))
+        model.weights.update({n: x for n, x in stored["weights"].items() if n in model.weights})
+        if _hash(model, learner.objective.changing) != own:
             raise ValueError(f"it is of another model, by its graph or frozen weights. {_ADVICE}")
-        if trainable != objective.trainable:
+        if stored["settings"]["trainable"] != learner.settings.trainable:
             raise ValueError(f"it trains other parameters of the model. {_ADVICE}")
-    return stored, model
+    return stored, model.weights | stored["weights"]
 
 
-def _check_settings(saved: plain_values.Stored, trainer: "Trainer") -> None:
-    own = archive.as_read_back(plain_values.settings_of(trainer))
-    for name in (*_FIXED_SETTINGS, "seed") if trainer._is_seeded else _FIXED_SETTINGS:
-        if saved[name] != own[name]:
+def _check_settings(saved: plain_values.Stored, learner: Learner) -> None:
+    own = archive.as_read_back(vars(learner.settings))
+    for name in (*_FIXED_SETTINGS, "seed") if learner.is_seeded else _FIXED_SETTINGS:
+        if saved.get(name) != own[name]:
             raise ValueError(
-                f"it was trained with {name}={saved[name]!r}, but this trainer has "
+                f"it was trained with {name}={saved.get(name)!r}, but this trainer has "
                 f"{name}={own[name]!r}. {_ADVICE}"
             )

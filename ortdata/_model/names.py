@@ -1,0 +1,141 @@
+"""Recovers the names that weights had before an exporter renamed them."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx
+
+from ortdata._model.model import Model
+from ortdata._model.protos import all_nodes
+from ortdata._model.roles import properties, torch_inputs, torch_origins
+
+# What exporters, optimizers and quantizers call a weight whose name they have lost.
+_MADE_UP = re.compile(
+    r"onnx::|\d+($|_)|(val|_?v|permute|transpose|t|view|slice|cat|expand|unsqueeze)(_\d+)*($|_q)"
+    r"|\w*__\d+|\w*Attention_\d+_|/"
+)
+# These hand a weight on to the node that uses it.
+_CARRIERS = frozenset(
+    {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Transpose"}
+    | {"Unsqueeze"}
+)
+_RECURRENT = ("", "weight_ih", "weight_hh", "bias")
+_ROLES = {
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], _RECURRENT),
+    **dict.fromkeys(["Attention", "QAttention"], ("", "qkv.weight", "qkv.bias")),
+    **dict.fromkeys(["BiasGelu", "FastGelu"], ("", "bias")),
+    "Add": ("bias", "bias"),
+    "BatchNormalization": ("", "weight", "bias", "running_mean", "running_var"),
+    "Gather": ("weight",),
+    "MatMul": ("weight", "weight"),
+    "MatMulInteger": ("", "weight"),
+    "MatMulNBits": ("", "weight", "", "", "", "bias"),
+    "Mul": ("weight", "weight"),
+}
+_USUAL_ROLES = ("", "weight", "bias")
+_FUNCTION_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
+
+
+def source_names(model: Model) -> dict[str, list[str]]:
+    """For each weight that has any, its module paths, the most certain first.
+
+    A weight that layers share has a path for each of them.
+    """
+    clues = _Clues(model)
+    found = {name: list(dict.fromkeys(clues.names(name))) for name in model.weights}
+    return {name: paths for name, paths in found.items() if paths and paths != [name]}
+
+
+class _Clues:
+    """What a file records of where its weights come from."""
+
+    def __init__(self, model: Model) -> None:
+        graph, self._weights = model.skeleton.graph, model.weights
+        self._torch_inputs, self._origins = torch_inputs(graph), torch_origins(graph)
+        self._is_tensorflow = model.skeleton.producer_name in ("tf2onnx", "keras2onnx")
+        self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
+        for node in all_nodes(graph.node):
+            for index, name in enumerate(node.input):
+                self._readers[name].append((node, index))
+
+    def names(self, weight: str) -> Iterator[str]:
+        if not self._weights[weight].ndim:
+            return
+        is_named = not self._is_tensorflow and not _MADE_UP.match(weight)
+        is_named = is_named and weight in self._origins.get(weight, (weight,))
+        if is_named:
+            yield re.sub(r"(\.MatMul)?\.q?weight(_quantized|_Q\d\w*)?$", ".weight", weight)
+        for node, index in self._uses(weight):
+            roles = _ROLES.get(node.op_type, _USUAL_ROLES)
+            if not (role := roles[index] if index < len(roles) else ""):
+                continue
+            if self._is_tensorflow:
+                yield from _tensorflow_names(node, role)
+            elif not is_named:
+                yield from self._torch_names(weight, node, role)
+            elif node.op_type in ("Gemm", "MatMul") and index == 1 and weight not in node.input:
+                # Only a tied weight, such as a language model's head, is read through a Transpose.
+                yield from [f"{module}.weight"] if (module := module_of(node)) else []
+        yield from sorted(self._origins.get(weight, ()))
+
+    def _uses(self, value: str) -> Iterator[tuple[onnx.NodeProto, int]]:
+        for node, index in self._readers.get(value, ()):
+            if node.op_type not in _CARRIERS:
+                yield node, index
+            elif index == 0:
+                yield from self._uses(node.output[0])
+
+    def _torch_names(self, weight: str, node: onnx.NodeProto, role: str) -> Iterator[str]:
+        call = properties(node).get("pkg.torch.onnx.fx_node", "")
+        read = (self._torch_inputs.get(each) for each in re.findall(r"%(\w+)", call))
+        recorded = sorted(self._origins.get(weight, ())) or [each.name for each in read if each]
+        if exact := [name for name in recorded if role in name.rpartition(".")[2]]:
+            yield from exact
+            return
+        yield from (name for name in recorded if name not in self._weights)
+        if role == "weight":
+            yield from self._beside_bias(node)
+        if module := module_of(node):
+            yield f"{module}.{role}"
+
+    def _beside_bias(self, product: onnx.NodeProto) -> Iterator[str]:
+        """A bias is never transposed, so it keeps its name where its weight does not."""
+        adding = (node for node, _ in self._readers.get(product.output[0], ()))
+        for node in (product, *adding) if product.op_type != "Mul" else ():
+            for name in node.input:
+                weight = name.removesuffix("bias") + "weight"
+                if name.endswith("bias") and name in self._weights and weight not in self._weights:
+                    yield weight
+
+
+def module_of(node: onnx.NodeProto) -> str:
+    """The path of the torch module that made the node."""
+    if scopes := properties(node).get("pkg.torch.onnx.name_scopes"):
+        try:
+            return str(ast.literal_eval(scopes)[-2])
+        except (IndexError, SyntaxError, TypeError, ValueError):
+            return ""
+    # A fused node has a new name, but the output of the last node that it replaces.
+    scoped = next((name for name in (node.name, *node.output) if name.startswith("/")), "")
+    path: list[str] = []
+    for scope in scoped.split("/")[1:-1]:
+        # TorchScript repeats a container's name in its items': /blocks.1/blocks.1.0/MatMul.
+        if path and scope.startswith(path[-1] + "."):
+            path.pop()
+        path.append(scope)
+    return ".".join(path)
+
+
+def _tensorflow_names(node: onnx.NodeProto, role: str) -> Iterator[str]:
+    """In torch's spelling, in Keras's, and under the scope that the layer's other weights have."""
+    scoped = next((name for name in (node.name, *node.output) if "/" in name), "")
+    *scopes, op = scoped.split("/")
+    while scopes and scopes[-1] in ("Tensordot", "batchnorm", "einsum"):
+        scopes.pop()
+    if path := ".".join(scope for scope in scopes if not _FUNCTION_CALL.fullmatch(scope)):
+        yield f"{path}.{role}"
+        in_keras = "kernel" if role == "weight" and not op.lower().startswith("mul") else role
+        yield f"{path}.{in_keras}"
+        yield "/".join([*scopes, in_keras])

@@ -1,0 +1,84 @@
+"""A table of a model's parameters by layer, for people to read."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from html import escape
+from math import prod
+from typing import NamedTuple, Self
+
+from ortdata._adapters import packed_weights
+from ortdata._model import Matcher, Model, all_nodes
+
+_HEADER = ("parameter", "shape", "count", "trains", "initializer")
+_COUNT = _HEADER.index("count")
+
+
+class _Entry(NamedTuple):
+    parameter: str
+    shape: str
+    size: int
+    trains: bool
+    # Where the file's name for it is another.
+    initializer: str
+
+
+class Summary(str):
+    """Text that shows as itself at a prompt, and as a table in a notebook."""
+
+    _html: str
+
+    @classmethod
+    def of(cls, model: Model, parameters: Sequence[str], trainable: Collection[str]) -> Self:
+        entries = _entries(model, parameters, set(trainable))
+        rows = [_HEADER, *map(_row, entries)]
+        total, trained = sum(e.size for e in entries), sum(e.size for e in entries if e.trains)
+        footer = f"{trained:,} of {total:,} values train ({trained / max(total, 1):.1%})."
+        summary = cls("\n".join([*_aligned(rows), footer]))
+        summary._html = _as_html(rows, footer)
+        return summary
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def _entries(model: Model, parameters: Sequence[str], trainable: set[str]) -> list[_Entry]:
+    """A layer's parameters together, and the layers in the order in which the data meets them."""
+    matcher, packed = Matcher(model), packed_weights(model)
+    nodes = (node for node in all_nodes(model.skeleton.graph.node) if node.op_type != "Identity")
+    read = (name for node in nodes for name in node.input)
+    listed = dict.fromkeys([*parameters, *packed])
+    layers: dict[str, list[_Entry]] = defaultdict(list)
+    for name in dict.fromkeys([*filter(listed.__contains__, read), *listed]):
+        title, shape = matcher.title(name), packed.get(name, model.weights[name].shape)
+        text = f"[{', '.join(map(str, shape))}]" + " quantized" * (name in packed)
+        entry = _Entry(title, text, prod(shape), name in trainable, name * (name != title))
+        layers[re.sub(r"(\.lora_[AB])?\.[^.]*$", "", title)].append(entry)
+    return [entry for entries in layers.values() for entry in entries]
+
+
+def _row(entry: _Entry) -> tuple[str, ...]:
+    trains = "yes" if entry.trains else "no"
+    return entry.parameter, entry.shape, f"{entry.size:,}", trains, entry.initializer
+
+
+def _aligned(rows: Sequence[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.rjust if index == _COUNT else str.ljust for index in range(len(widths))]
+    return [
+        "  ".join(
+            pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _as_html(rows: Sequence[tuple[str, ...]], footer: str) -> str:
+    lines = (
+        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
+    )
+    return f"<table>{''.join(lines)}</table><p>{footer}</p>"

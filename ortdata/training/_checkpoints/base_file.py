@@ -1,0 +1,77 @@
+"""The model file that an adapter's checkpoint names, in place of holding it."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from ortdata._disk import Stamp, stamps
+from ortdata._model import ModelSource, all_graphs
+
+
+@dataclass(frozen=True)
+class BaseFile:
+    """A model's file and its external data, as they were when a trainer read them."""
+
+    files: list[Path]
+    sha256: str
+    stamps: list[Stamp]
+
+    @classmethod
+    def of(cls, source: ModelSource) -> Self | None:
+        """None unless the source is the path of a model, which the importer then reports."""
+        if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+            return None
+        # Not resolved: in a Hugging Face cache, external data lies beside the link.
+        path = Path(source).absolute()
+        try:
+            files = [path, *_external_files(path)]
+        except (DecodeError, ValueError):
+            return None
+        if not all(file.is_file() for file in files):
+            return None
+        before, digests = stamps(files), []
+        for file in files:
+            with open(file, "rb") as content:
+                digests.append(hashlib.file_digest(content, "sha256").hexdigest())
+        return cls(files, "+".join(digests), before)
+
+    @property
+    def is_unchanged(self) -> bool:
+        return stamps(self.files) == self.stamps
+
+    def reference(self) -> dict[str, str]:
+        return {"path": str(self.files[0]), "sha256": self.sha256}
+
+
+def find_base(reference: dict[str, str], moved_to: ModelSource | None) -> ModelSource:
+    """The model that a checkpoint was trained on, once it has shown the same hash."""
+    source = reference["path"] if moved_to is None else moved_to
+    if isinstance(source, onnx.ModelProto | bytes):
+        content = source if isinstance(source, bytes) else source.SerializeToString()
+        name, found = "the model that is given", hashlib.sha256(content).hexdigest()
+    elif (file := BaseFile.of(source)) is not None:
+        name, found = repr(os.fspath(source)), file.sha256
+    else:
+        raise ValueError(
+            f"it holds an adapter, and its base model is not at {os.fspath(source)!r}. Give the "
+            "model's path as Trainer.load(model=...)"
+        )
+    if found != reference["sha256"]:
+        raise ValueError(
+            f"it holds an adapter for another file than {name}, by their SHA-256. Give the path "
+            "of the file that it was trained on as Trainer.load(model=...)"
+        )
+    return source
+
+
+def _external_files(path: Path) -> list[Path]:
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    tensors = (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer)
+    locations = {ExternalDataInfo(each).location for each in tensors if uses_external_data(each)}
+    return [path.parent / location for location in sorted(locations)]

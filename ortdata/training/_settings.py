@@ -1,0 +1,44 @@
+"""The choices that a trainer is made with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ortdata._adapters import LoRA
+from ortdata._execution import check_autodiff, check_precision
+from ortdata._options import check_flag
+from ortdata._runtime import check_threads
+from ortdata._step import LossSource, PenaltySource
+from ortdata.optim import Optimizer, check_optimizer
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Trainer`'s arguments, less the model and the communicator.
+
+    Checkpoints store these fields by name. The default of a field must be what a trainer did
+    before the field existed.
+    """
+
+    loss: LossSource
+    optimizer: Optimizer
+    trainable: Sequence[str] | None = None
+    output: str | None = None
+    penalty: PenaltySource = None
+    device: Any = "cpu"
+    threads: int | None = None
+    seed: int | None = None
+    autodiff: str = "ortdata"
+    precision: str | None = None
+    tf32: bool = True
+    adapter: LoRA | None = None
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        check_precision(self.precision, self.tf32)
+        check_autodiff(self.autodiff)
+        check_optimizer(self.optimizer)
+        check_threads(self.threads)
+        check_flag("recompute", self.recompute)
+        if not isinstance(self.adapter, LoRA | None):
+            raise TypeError(f"adapter is {self.adapter!r:.80}, but must be ortdata.LoRA(...).")
