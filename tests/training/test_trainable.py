@@ -83,7 +83,7 @@ def test_a_penalty_takes_source_names():
 
 
 def test_the_summary_counts_and_escapes():
-    trainer = Trainer(two_layers(["17", "<b>.bias", "w", "c"], "abcd"), trainable=["<b>"])
+    trainer = Trainer(two_layers(["17", "<b>.bias", "w", "v"], "abcd"), trainable=["<b>"])
     lines = trainer.summary().splitlines()
     assert lines[1].split() == ["<b>.weight", "[4,", "3]", "12", "yes", "17"]
     assert lines[-1] == "15 of 23 values train (65.2%)."
