@@ -12,7 +12,9 @@ def trace_rows(model: Model, output: str, given: Mapping[str, Tensor], mode: Mod
     """Like `trace`, for a batch that may not have the size that the model fixes."""
     size, names = model.fixed_rows, [name for name in model.inputs if name in given]
     rows = given[names[0]].shape[0] if size and names else size
-    if size is None or rows is None or rows == size:
+    ports = ((model.inputs[name].shape or (), given[name].shape) for name in names)
+    fits = all(stated[:1] in ((), (None,), found[:1]) for stated, found in ports)
+    if size is None or rows is None or rows == size or fits:
         return trace(model, [output], given, mode)[0]
     if mode.training:
         raise _wrong_size(rows, size)

@@ -14,6 +14,7 @@ from ortdata._model import (
     Model,
     all_nodes,
     attribute,
+    empty_caches,
     flattened,
     has_standard_body,
     label,
@@ -43,7 +44,8 @@ def needed_nodes(model: Model, outputs: Iterable[str]) -> list[tuple[int, onnx.N
 
 
 def needed_inputs(model: Model, output: str) -> list[str]:
-    reached = walk_back(model.nodes, [output], names_read)[1]
+    """Those that a batch must hold. A key-value cache need not be given."""
+    reached = walk_back(model.nodes, [output], names_read)[1].difference(empty_caches(model))
     return [name for name in model.inputs if name in reached]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ortdata._step import TARGET, Objective, fitted_shape
+from ortdata._step import TARGET, Objective, Placement, fitted_shape
 from ortdata.loader import Rows, is_sparse
 from ortdata.losses import ANY_NUMBER, Domain
 
@@ -27,9 +27,9 @@ class Checker:
                 _check(
                     array, label, _held_by(self._target_type) if target is ANY_NUMBER else target
                 )
-            elif port := self._ports.get(name):
-                fitted_shape(name, array.shape, port)
-                shown = label if label in ("X", "y") else f"X[{label!r}]"
+            elif port := self._ports.get((placement := Placement.of(name)).input):
+                fitted_shape(placement.input, placement.shape(array.shape), port)
+                shown = label if label in ("X", "y") else f"X[{placement.input!r}]"
                 _check(array, shown, _held_by(port.dtype), self._allows_nan)
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from ortdata.data import Dataset
 from ortdata.loader import BatchRange, Block, DataPosition, HostStorage, OrtDataLoader, Rows, ingest
 
+# (X, y, sample_weight) -> rows
+Ingest = Callable[[Any, Any, Any], Rows]
 NO_BATCHES = (
     "The data gave no batches. An iterator can be read only once: for more epochs, give a list, a "
     "loader or a Dataset."
@@ -145,8 +147,9 @@ class LoaderFeed(Feed):
 class StreamFeed(Feed):
     """Any iterable, whose batches are checked as they come. Its position is a count of them."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, intake: Ingest) -> None:
         super().__init__(data)
+        self._intake = intake
         self.can_repeat = not isinstance(data, Iterator)
         self.length = len(data) if hasattr(data, "__len__") else None
 
@@ -168,7 +171,7 @@ class StreamFeed(Feed):
         """Each rank's stream is its own, and has no seed."""
 
     def _wrap(self, batches: Iterable[Any]) -> Iterator[Batches]:
-        return _one_by_one(batches)
+        return _one_by_one(batches, self._intake)
 
     def _take(self, at_most: int) -> Batches | None:
         self._pass = self._pass or self._wrap(self._data)
@@ -182,20 +185,21 @@ class StreamFeed(Feed):
 class DatasetFeed(Feed):
     """A batched Dataset, which advances its own position."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, intake: Ingest) -> None:
         if not dataset._is_batched:
             raise ValueError(
                 "The Dataset gives single rows, but must give batches: add `.batch(n)`."
             )
         super().__init__(dataset, dataset._epochs.position)
+        self._intake = intake
         self.is_endless = dataset._is_endless
         self.length = None if self.is_endless else len(dataset)
 
     def plain(self) -> Iterator[Batches]:
-        return _one_by_one(self._data._peek())
+        return _one_by_one(self._data._peek(), self._intake)
 
     def _take(self, at_most: int) -> Batches | None:
-        self._pass = self._pass or _one_by_one(self._data)
+        self._pass = self._pass or _one_by_one(self._data, self._intake)
         if (batches := next(self._pass, None)) is None:
             self._pass = None
         return batches
@@ -204,8 +208,8 @@ class DatasetFeed(Feed):
 class ListFeed(StreamFeed):
     """Batches that are all at hand, and so are checked ahead."""
 
-    def __init__(self, data: Sequence[Any]) -> None:
-        super().__init__([_ingest_batch(batch) for batch in data])
+    def __init__(self, data: Sequence[Any], intake: Ingest) -> None:
+        super().__init__([_ingest_batch(batch, intake) for batch in data], intake)
         self._unchecked = self._data
 
     def _wrap(self, batches: Iterable[Rows]) -> Iterator[Batches]:
@@ -215,13 +219,13 @@ class ListFeed(StreamFeed):
                 self._unchecked = []
 
 
-def feed_of(data: Any) -> Feed:
+def feed_of(data: Any, intake: Ingest = ingest) -> Feed:
     check_batched(data)
     if isinstance(data, OrtDataLoader):
         return LoaderFeed(data)
     if isinstance(data, Dataset):
-        return DatasetFeed(data)
-    return ListFeed(data) if isinstance(data, list | tuple) else StreamFeed(data)
+        return DatasetFeed(data, intake)
+    return (ListFeed if isinstance(data, list | tuple) else StreamFeed)(data, intake)
 
 
 def check_batched(data: Any) -> None:
@@ -233,18 +237,18 @@ def check_batched(data: Any) -> None:
         )
 
 
-def _one_by_one(batches: Iterable[Any]) -> Iterator[Batches]:
-    return (whole(_ingest_batch(batch)) for batch in batches)
+def _one_by_one(batches: Iterable[Any], intake: Ingest) -> Iterator[Batches]:
+    return (whole(_ingest_batch(batch, intake)) for batch in batches)
 
 
-def _ingest_batch(batch: Any) -> Rows:
+def _ingest_batch(batch: Any, intake: Ingest) -> Rows:
     parts = batch if isinstance(batch, tuple | list) else [batch]
     if not 1 <= len(parts) <= 3:
         raise ValueError(
             f"A batch has {len(parts)} parts, but must be X, (X, y) or (X, y, sample_weight)."
         )
     X, y, weight = (*parts, None, None)[:3]
-    return ingest(_on_host(X), _on_host(y), _on_host(weight))
+    return intake(_on_host(X), _on_host(y), _on_host(weight))
 
 
 def _on_host(value: Any) -> Any:

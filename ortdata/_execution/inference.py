@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._execution.feed import Batches, Feed, feed_of, is_array, whole
+from ortdata._execution.feed import Batches, Feed, Ingest, feed_of, is_array, whole
 from ortdata._execution.programs import Programs
 from ortdata._execution.ranks import Ranks
 from ortdata._execution.tally import Tally, weighed
-from ortdata._step import DRAW, gradient_graph, loss_graph, prediction_graph
+from ortdata._step import DRAW, Placement, gradient_graph, loss_graph, prediction_graph
 from ortdata.data import Dataset
 from ortdata.loader import Batching, HostStorage, OrtDataLoader, Rows, ingest, row_bytes
 
@@ -27,17 +27,21 @@ class _PartsFeed(Feed):
 
     def plain(self) -> Iterator[Batches]:
         rows = self._rows
+        # With the rows on another axis of an input, they may be on any axis of the output.
+        if any(Placement.of(key).input != key for key in rows.keys or ()):
+            yield whole(rows)
+            return
         fitting = _PART_BYTES // max(1, sum(map(row_bytes, rows.arrays)))
         ranges = Batching(int(np.clip(fitting, *_PART_ROWS)), "short", None).ranges(len(rows))
         for index, block in enumerate(HostStorage(rows.arrays).blocks(ranges, None)):
             yield Batches(block, rows, [] if index else [rows])
 
 
-def scoring_feed(data: Any) -> Feed:
+def scoring_feed(data: Any, intake: Ingest = ingest) -> Feed:
     """Anything that `fit` takes, or arrays as ``(X, y)`` or ``(X, y, sample_weight)``."""
     if isinstance(data, tuple) and len(data) in (2, 3) and is_array(data[0]):
-        return _PartsFeed(ingest(*(*data, None)[:3]))
-    feed = feed_of(data)
+        return _PartsFeed(intake(*(*data, None)[:3]))
+    feed = feed_of(data, intake)
     if feed.is_endless:
         raise ValueError("The data to evaluate never ends. Cut it with `.take(n)`.")
     return feed
@@ -73,7 +77,7 @@ def _tally(programs: Programs, feed: Feed) -> Tally:
 
 def predict(programs: Programs, X: Any) -> np.ndarray:
     is_batched = isinstance(X, OrtDataLoader | Dataset)
-    feed = scoring_feed(X) if is_batched else _PartsFeed(ingest(X))
+    feed = scoring_feed(X, programs.intake) if is_batched else _PartsFeed(programs.intake(X))
     parts = [
         output
         for batches in feed.plain()

@@ -17,6 +17,7 @@ from ortdata._compiler import Serialized, serialize, tiled
 from ortdata._execution.checks import Checker
 from ortdata._execution.feed import Batches
 from ortdata._execution.gradient_check import check_gradient
+from ortdata._execution.intake import Intake
 from ortdata._execution.state import State
 from ortdata._execution.tally import weighed
 from ortdata._runtime import (
@@ -133,6 +134,7 @@ class Programs:
         # Not a method: a program that held this object would keep device memory until a collection.
         self.session = partial(Session, device=device, threads=threads, tf32=tf32)
         self._uploaded: WeakValueDictionary[bytes, DeviceArray] = WeakValueDictionary()
+        self.intake = Intake(recipe.objective)
         self._checker = Checker(recipe.objective)
         self._is_unchecked = recipe.autodiff != "ortdata"
         self._cache: SessionCache[Any] = SessionCache(_MAX_PROGRAMS)

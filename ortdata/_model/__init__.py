@@ -9,7 +9,8 @@ from ortdata._model.classical import (
     write_coefficients,
 )
 from ortdata._model.functions import has_standard_body, inline_functions, standard_body
-from ortdata._model.model import Model, Port
+from ortdata._model.inputs import axis_labels, batch_axes, empty_caches
+from ortdata._model.model import Model, Port, TextEncoder
 from ortdata._model.names import module_of, source_names
 from ortdata._model.notes import Notes, pop_notes
 from ortdata._model.opsets import OLDEST_OPSET, at_opset, opset_of
@@ -61,6 +62,7 @@ __all__ = [
     "ModelSource",
     "Notes",
     "Port",
+    "TextEncoder",
     "adapt_nodes",
     "add_weight",
     "all_graphs",
@@ -68,10 +70,13 @@ __all__ = [
     "as_patterns",
     "at_opset",
     "attribute",
+    "axis_labels",
+    "batch_axes",
     "constant_node",
     "constant_value",
     "copy_of",
     "drop_unread",
+    "empty_caches",
     "find_constants",
     "flattened",
     "has_standard_body",

@@ -33,6 +33,15 @@ class Port:
 
 
 @dataclass(frozen=True)
+class TextEncoder:
+    """The part of a file that turns text into numbers, as a model of its own."""
+
+    model: bytes
+    inputs: dict[str, Port]
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
 class Model:
     # The file at its own opset, with the initializers' data left out.
     skeleton: onnx.ModelProto
@@ -44,9 +53,15 @@ class Model:
     weights: dict[str, np.ndarray]
     # The weights that the file shows to be masks, tables or statistics, and not parameters.
     constants: frozenset[str]
+    # Where there is one, its outputs are among `inputs`, and the text that it reads is not.
+    text: TextEncoder | None = None
 
     @property
     def fixed_rows(self) -> int | None:
         """The batch size that the model cannot do without, if there is one."""
-        lengths = {port.shape[0] for port in self.inputs.values() if port.shape} - {None}
+        shapes = [port.shape for port in self.inputs.values() if port.shape]
+        if any(shape[0] is None for shape in shapes):
+            # The others may then be single numbers, or have their rows on a later axis.
+            shapes = [shape for shape in shapes if None not in shape and set(shape) != {1}]
+        lengths = {shape[0] for shape in shapes}
         return lengths.pop() if len(lengths) == 1 else None

@@ -20,6 +20,7 @@ from ortdata._step.scaling import SCALING_SLOTS
 from ortdata._step.signature import (
     TARGET,
     Field,
+    Placement,
     Signature,
     Specialiser,
     fitted_shape,
@@ -54,6 +55,7 @@ __all__ = [
     "LossSource",
     "Objective",
     "PenaltySource",
+    "Placement",
     "Recipe",
     "Signature",
     "Specialiser",

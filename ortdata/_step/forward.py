@@ -7,8 +7,9 @@ import numpy as np
 
 from ortdata._autodiff import Mode, trace_rows
 from ortdata._builder import Graph, ShapeError, Tensor, may_equal
+from ortdata._model import Model, empty_caches
 from ortdata._step.objective import Objective
-from ortdata._step.signature import TARGET, WEIGHT, Signature, fitted_shape
+from ortdata._step.signature import TARGET, WEIGHT, Placement, Signature, fitted_shape
 from ortdata.losses import ANY_NUMBER, Domain
 
 Tensors = Mapping[str, Tensor]
@@ -29,11 +30,23 @@ def batch_inputs(graph: Graph, signature: Signature) -> dict[str, Tensor]:
 def forward(
     objective: Objective, output: str, batch: Tensors, weights: Tensors, mode: Mode
 ) -> Tensor:
-    given = dict(weights)
-    for name, port in objective.model.inputs.items():
-        if (x := batch.get(name)) is not None:
-            given[name] = x.reshape(fitted_shape(name, x.shape, port)).cast(port.dtype)
+    given = dict(weights) | _model_inputs(objective.model, batch)
     return trace_rows(objective.model, output, given, mode)
+
+
+def _model_inputs(model: Model, batch: Tensors) -> dict[str, Tensor]:
+    """The batch's arrays as the model takes them, and an empty cache where none is given."""
+    first = next(iter(batch.values()))
+    given = {
+        name: first.graph.full(shape, 0, model.inputs[name].dtype)
+        for name, shape in empty_caches(model, first.shape[0]).items()
+    }
+    for field, x in batch.items():
+        placement = Placement.of(field)
+        if port := model.inputs.get(name := placement.input):
+            x = placement.restored(x)
+            given[name] = x.reshape(fitted_shape(name, x.shape, port)).cast(port.dtype)
+    return given
 
 
 def batch_loss(objective: Objective, batch: Tensors, weights: Tensors, mode: Mode) -> BatchLoss:

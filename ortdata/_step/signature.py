@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ortdata._builder import Tensor
 from ortdata._model import Port
 from ortdata._step.objective import Objective, some_of
 from ortdata.losses import without_trailing_ones
 
 TARGET = "ortdata:target"
 WEIGHT = "ortdata:sample_weight"
+_PLACED = "ortdata:rows@"
 
 
 class Field(NamedTuple):
@@ -24,10 +26,46 @@ class Field(NamedTuple):
 Signature = tuple[Field, ...]
 
 
+class Placement(NamedTuple):
+    """How an input whose first axis is not the rows travels in a batch, where it must be.
+
+    Its `axis` of rows is moved to the front. If it has none, it is repeated for each row.
+    """
+
+    input: str
+    axis: int | None
+
+    @property
+    def field(self) -> str:
+        return f"{_PLACED}{self.axis}:{self.input}"
+
+    @classmethod
+    def of(cls, field: Any) -> "Placement":
+        if not (isinstance(field, str) and field.startswith(_PLACED)):
+            return cls(field, 0)
+        axis, _, name = field.removeprefix(_PLACED).partition(":")
+        return cls(name, int(axis) if axis.isdigit() else None)
+
+    def by_rows(self, x: np.ndarray, rows: int) -> np.ndarray:
+        return np.repeat(x[None], rows, 0) if self.axis is None else np.moveaxis(x, self.axis, 0)
+
+    def shape(self, by_rows: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The input's own shape."""
+        rows, *rest = by_rows
+        return tuple(rest) if self.axis is None else (*rest[: self.axis], rows, *rest[self.axis :])
+
+    def restored(self, x: Tensor) -> Tensor:
+        if self.axis is None:
+            return x.slice(0, 0, 1).reshape(x.shape[1:])
+        return x.transpose(*self.shape(tuple(range(x.rank)))) if self.axis else x
+
+
 def input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[str]) -> list[str]:
     """The model's input for each array of X, whose keys are None if it is a plain array."""
     names = needed[:1] if keys is None else list(keys)
-    if unknown := [name for name in names if name not in objective.model.inputs]:
+    if unknown := [
+        name for name in names if Placement.of(name).input not in objective.model.inputs
+    ]:
         raise ValueError(
             f"X has {some_of(unknown)}, but the model's inputs are "
             f"{some_of(list(objective.model.inputs))}."
@@ -40,7 +78,7 @@ def scoring_names(
 ) -> list[str]:
     """The graph's input for each of X's arrays, y and the weights."""
     names = input_names(objective, keys, objective.scored_inputs)
-    unfed = [name for name in objective.scored_inputs if name not in names]
+    unfed = _unfed(names, objective.scored_inputs)
     if objective.loss_is_output and has_target and not unfed:
         raise ValueError(f"y is given, but X feeds every input of output {objective.scored!r}.")
     if not objective.loss_is_output and not has_target:
@@ -55,11 +93,16 @@ def scoring_names(
 
 
 def require_inputs(names: Sequence[str], needed: list[str]) -> None:
-    if missing := [name for name in needed if name not in names]:
+    if missing := _unfed(names, needed):
         raise ValueError(
             f"Nothing feeds the model's input {some_of(missing)}. Give X as a dict with an array "
             f"for each of {some_of(needed)}."
         )
+
+
+def _unfed(fields: Sequence[str], needed: list[str]) -> list[str]:
+    fed = {Placement.of(field).input for field in fields}
+    return [name for name in needed if name not in fed]
 
 
 def fitted_shape(name: str, shape: tuple[Any, ...], port: Port) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from ortdata._execution import (
     new_state,
     with_precision,
 )
-from ortdata._importer import import_model
+from ortdata._importer import import_model, with_constants, with_text_encoded
 from ortdata._model import Model, ModelSource, some_of
 from ortdata._runtime import require_device
 from ortdata._step import Layout, Objective, Recipe, resolve, slot_name, update_plan
@@ -44,7 +44,7 @@ class Learner:
         self.ranks, self._given = ranks, settings
         self._device, seed = require_device(settings.device), check_seed(settings.seed)
         self.base_file = BaseFile.of(source) if settings.adapter else None
-        model = import_model(source)
+        model = with_text_encoded(with_constants(import_model(source), settings.constants or {}))
         self._file_nodes = model.nodes
         objective = resolve(
             model,

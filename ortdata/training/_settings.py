@@ -1,8 +1,10 @@
 """The choices that a trainer is made with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from ortdata._adapters import LoRA
 from ortdata._execution import check_autodiff, check_precision
@@ -33,6 +35,7 @@ class Settings:
     tf32: bool = True
     adapter: LoRA | None = None
     recompute: bool = False
+    constants: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_precision(self.precision, self.tf32)
@@ -42,3 +45,8 @@ class Settings:
         check_flag("recompute", self.recompute)
         if not isinstance(self.adapter, LoRA | None):
             raise TypeError(f"adapter is {self.adapter!r:.80}, but must be ortdata.LoRA(...).")
+        if not isinstance(self.constants, Mapping | None):
+            raise TypeError(f"constants is {self.constants!r:.80}, but must be a dict by input.")
+        if self.constants is not None:
+            plain = {name: np.asarray(value).tolist() for name, value in self.constants.items()}
+            object.__setattr__(self, "constants", plain)

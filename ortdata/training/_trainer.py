@@ -31,7 +31,6 @@ from ortdata._options import check_number
 from ortdata._runtime import check_threads, require_device
 from ortdata._step import LossSource, PenaltySource, Recipe, Summary
 from ortdata.callbacks import Callback, ProgressBar
-from ortdata.loader import ingest
 from ortdata.optim import Adam, Optimizer
 from ortdata.training import _exporting
 from ortdata.training._checkpoints import archive, exported_step, plain_values, rerun
@@ -81,6 +80,8 @@ class Trainer:
         Train low-rank adapters. `trainable` then names what trains besides, by default nothing.
     recompute : bool
         Keep few activations, and compute the others again for the backward pass.
+    constants : dict, optional
+        A value for each input that is the same for all rows, such as ``{"sr": 16000}``.
 
     Examples
     --------
@@ -115,6 +116,7 @@ class Trainer:
         tf32: bool = True,
         adapter: LoRA | None = None,
         recompute: bool = False,
+        constants: Mapping[str, Any] | None = None,
     ) -> None:
         settings = Settings(
             loss=loss,
@@ -130,6 +132,7 @@ class Trainer:
             tf32=tf32,
             adapter=adapter,
             recompute=recompute,
+            constants=constants,
         )
         self._learner, self._record = Learner(model, settings, Ranks(comm)), FitRecord()
         with self._ranks.together("Trainer()"):
@@ -174,9 +177,11 @@ class Trainer:
         if steps_per_epoch is not None:
             check_number("steps_per_epoch", steps_per_epoch, 1, whole=True)
         with self._ranks.together("fit"):
-            feed, listeners = feed_of(data), _listeners(callbacks, verbose)
+            feed, listeners = feed_of(data, self._programs.intake), _listeners(callbacks, verbose)
             feed = self._learner.stepper(accumulate).feeding(feed, verbose)
-            held_out = None if validation is None else scoring_feed(validation)
+            held_out = (
+                None if validation is None else scoring_feed(validation, self._programs.intake)
+            )
             check_passes(feed, held_out, epochs, steps_per_epoch)
             if held_out is not None:
                 check_ahead(self._programs, held_out)
@@ -193,7 +198,7 @@ class Trainer:
         with self._ranks.together("step"):
             stepper = self._learner.stepper(1)
             stepper.begin(1)
-            stepper.run(whole(ingest(X, y, sample_weight)), tally)
+            stepper.run(whole(self._programs.intake(X, y, sample_weight)), tally)
         if not (math.isfinite(tally.last) and self._state.is_finite()):
             # The other side of the state still holds what the step read.
             self._state.steps = steps
@@ -204,7 +209,7 @@ class Trainer:
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[float, dict[str, np.ndarray]]:
         """The loss and each trainable parameter's gradient, with penalties and before clipping."""
-        return batch_gradients(self._programs, ingest(X, y, sample_weight))
+        return batch_gradients(self._programs, self._programs.intake(X, y, sample_weight))
 
     def evaluate(self, data: Any) -> float:
         """The mean loss in inference mode, without penalties.
@@ -213,7 +218,7 @@ class Trainer:
         A loader gives each row once, and is not advanced. Under MPI, a loader with a shard is
         scored by all the ranks together, and anything else by this rank alone.
         """
-        feed = scoring_feed(data)
+        feed = scoring_feed(data, self._programs.intake)
         ranks = Ranks() if feed.shard is None else self._ranks
         with ranks.together("evaluate"):
             return evaluate(self._programs, feed, ranks)

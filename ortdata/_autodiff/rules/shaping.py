@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortdata._autodiff.rules.table import Gradients, rule
+from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
 from ortdata._builder import Node, Tensor
 
 
@@ -19,6 +19,14 @@ def _expand(node: Node, grad: Tensor) -> Gradients:
 @rule("Transpose")
 def _transpose(node: Node, grad: Tensor) -> Gradients:
     return (grad.transpose(*np.argsort(node["perm"]).tolist()),)
+
+
+@lowering("Concat")
+def _drop_empty_parts(call: Call) -> list[Tensor] | None:
+    """An empty key-value cache need not have the other lengths of what is joined to it."""
+    axis = call["axis"]
+    parts = [x for x in call.inputs if x.known_shape is None or x.shape[axis] != 0]
+    return [call.graph.concat(parts, axis)] if 0 < len(parts) < len(call.inputs) else None
 
 
 @rule("Concat")
