@@ -26,6 +26,7 @@ setup(
         "onnx>=1.18",
         "optree>=0.13",
         "pandas>=2.2",
+        "pyarrow>=21",
         "safetensors>=0.4",
         "scikit-learn>=1.7",
         "scipy>=1.13",

@@ -12,6 +12,7 @@ NAMES = [
     "recurrent",
     "transformers",
     "ranks",
+    "read_csv",
     "large_csv",
     "cuda",
 ]

@@ -22,7 +22,7 @@ _MOVED = {
     "ortdata.data._tables._header": "ortdata.data._tables.header",
     "ortdata.data._tables._layout": "ortdata.data._tables.layout",
     "ortdata.data._tables._options": "ortdata.data._tables.options",
-    "ortdata.data._tables._parquet": "ortdata.data._tables.parquet",
+    "ortdata.data._tables._parquet": "ortdata.data._tables.binary",
     "ortdata.data._tables._records": "ortdata.data._tables.records",
     "ortdata.data._tables._source": "ortdata.data._tables.source",
     "ortdata.data._tables._spelling": "ortdata.data._tables.spelling",

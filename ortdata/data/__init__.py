@@ -1,5 +1,8 @@
 """Nested containers of arrays, and a lazy pipeline from files to batches."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ortdata.data._caching.stages import DiskCache
 from ortdata.data._container import Container
 from ortdata.data._dataset import Dataset, stage_of
@@ -7,18 +10,12 @@ from ortdata.data._sources.hdf5 import read_hdf5
 from ortdata.data._sources.sequences import read_sequences
 from ortdata.data._splits import Splits, interleave
 from ortdata.data._stage import next_chunk_size
-from ortdata.data._tables.csv import CsvFile
-from ortdata.data._tables.formats import open_table
-from ortdata.data._tables.header import Header, loosely
-from ortdata.data._tables.options import Options
-from ortdata.data._tables.parquet import ParquetFile
-from ortdata.data._tables.records import MAX_LINE
-from ortdata.data._tables.source import TableSource, read_csv, read_parquet
-from ortdata.data._tables.spelling import NUMBERS, spelling_of
-from ortdata.data._tables.table import Table, TableFile, TableSlice, expand
 from ortdata.data._trees import Column, take_column
 
-__all__ = [
+if TYPE_CHECKING:
+    from ortdata.data._tables import *  # noqa: F403
+
+__all__ = [  # noqa: F405
     "Container",
     "Dataset",
     "Splits",
@@ -27,4 +24,19 @@ __all__ = [
     "read_hdf5",
     "read_parquet",
     "read_sequences",
+    "read_table",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The readers of tables load on first use, so that a trainer or a worker does not pay for Arrow.
+    if (
+        not name.startswith("_")
+        and name in (tables := import_module(f"{__name__}._tables")).__all__
+    ):
+        return getattr(tables, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -57,9 +57,10 @@ class Dataset:
 
         Parameters
         ----------
-        data : array, nested mapping or tuple of arrays, or DataFrame
+        data : array, nested mapping or tuple of arrays, or table
             In place of an array there may be a list of rows that differ in shape, or the path of
-            a ``.npy`` file, which is memory-mapped. A DataFrame gives a key for each column.
+            a ``.npy`` file, which is memory-mapped. A pandas, polars or Arrow table gives a key
+            for each column.
         """
         return Dataset(GivenArrays(data))
 

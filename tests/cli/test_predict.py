@@ -22,7 +22,7 @@ def cells(path, **options):
 
 
 def test_writes_the_inputs_rows_in_order(ortdata, trained, monkeypatch):
-    monkeypatch.setattr(_csv, "_CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(_csv, "_MAX_PIECE_BYTES", 1000)
     frame = orders(300, seed=1).assign(remark='007, "two"\nlines').iloc[:, ::-1]
     frame.rename(columns=str.title).to_csv("t.csv", index=False)
     assert "Wrote 300 rows" in ortdata(f"predict {trained}/price.onnx t.csv --out p.csv").out
@@ -142,7 +142,7 @@ def test_a_model_in_format_1(ortdata):
     ],
 )
 def test_a_failure_keeps_the_old_output(ortdata, trained, monkeypatch, last_row, options, message):
-    monkeypatch.setattr(_csv, "_CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(_csv, "_MAX_PIECE_BYTES", 100)
     Path("t.csv").write_text(orders(100).iloc[:, :4].to_csv(index=False) + last_row, "utf-8")
     Path("p.csv").write_text("old")
     assert message in ortdata.error(f"predict {trained}/price.onnx t.csv --out p.csv {options}")

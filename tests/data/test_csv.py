@@ -26,7 +26,7 @@ def table(tmp_path):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_csv, "_CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(_csv, "_MAX_PIECE_BYTES", 100)
 
 
 def test_types(table):

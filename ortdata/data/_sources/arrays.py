@@ -1,6 +1,7 @@
 """Rows of arrays in memory or in `.npy` files."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._disk import stamps
+from ortdata._excerpts import quote_some
 from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._stage import Source
@@ -66,13 +68,27 @@ class GivenArrays(Arrays):
 def _as_given(data: Any) -> Tree:
     if type(data) is tuple:
         return tuple(map(_as_given, data))
-    if hasattr(data, "columns") and hasattr(data, "items"):
-        if len(names := [str(name) for name in data.columns]) != len(set(names)):
-            raise ValueError(f"Each column needs a name of its own, but they are {names}.")
-        data = {str(name): column for name, column in data.items()}
+    if (columns := _table_columns(data)) is not None:
+        counts = Counter(name for name, _ in columns)
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise ValueError(
+                f"Each column needs a name of its own, but several are {quote_some(repeated)}."
+            )
+        data = dict(columns)
     if isinstance(data, Mapping):
         return Container(data).map(lambda value, _: _as_column(value))
     return _as_column(data)
+
+
+def _table_columns(data: Any) -> list[tuple[str, Any]] | None:
+    """The names and columns of a pandas, polars or Arrow table."""
+    if hasattr(data, "columns") and hasattr(data, "items"):
+        return [(str(name), column) for name, column in data.items()]
+    if hasattr(type(data), "schema") and hasattr(data, "__arrow_c_stream__"):
+        from ortdata.data._arrow import columns_of
+
+        return columns_of(data)
+    return None
 
 
 def _as_column(value: Any) -> Column | Path:

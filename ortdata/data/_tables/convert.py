@@ -2,25 +2,28 @@
 
 import math
 import unicodedata
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
-from functools import lru_cache, partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from ortdata.data._tables.spelling import JOINT, MONTHS, NA_WORDS, match_date, match_number, tidy
+from ortdata.data._tables.cells import (
+    flags,
+    from_bytes,
+    map_non_ascii,
+    raw_bytes,
+    shapes,
+    without_missing,
+)
+from ortdata.data._tables.dates import to_dates
+from ortdata.data._tables.spelling import NA_WORDS, match_number, tidy
 
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
-_NOT_A_TIME = np.iinfo(np.int64).min
-# POSIX's rule: 69 is 1969, and 68 is 2068.
-_FIRST_SHORT_YEAR = 1969
-
-
-class BadCell(ValueError):
-    def __init__(self, row: int, reason: str) -> None:
-        super().__init__(reason)
-        self.row = row
+_WORDS = {"true": 1.0, "false": 0.0} | {
+    sign + word: -math.inf if sign == "-" else math.inf
+    for sign in ("", "+", "-")
+    for word in ("inf", "infinity")
+}
 
 
 @dataclass(frozen=True)
@@ -32,104 +35,83 @@ class Reading:
     decimal: str = "."
     date_order: str = "dmy"
     missing: tuple[str, ...] | None = None
+    # If the column's numbers are bare enough for Arrow to cast, the cells that have no value.
+    gaps: tuple[str, ...] | None = None
 
-    def convert(self, cells: Sequence[str]) -> np.ndarray:
+    def convert(self, cells: pa.StringArray) -> np.ndarray:
         cells = without_missing(cells, self.missing)
         match self.kind:
             case "integer":
-                return _integers(cells)
+                return self._numbers(cells, pa.int64())
             case "number":
-                return _numbers(cells, self.decimal)
+                return self._numbers(cells, pa.float64())
             case "boolean":
-                return _numbers(cells, self.decimal).astype(bool)
+                return self._numbers(cells, pa.float64()).astype(bool)
             case "date":
-                read = partial(_microseconds, self.date_order)
-                return _each_distinct(cells, read, np.int64).view("datetime64[us]")
-        return _each_distinct(cells, self._text, object)
+                return to_dates(cells, self.date_order)
+        return self._texts(cells)
 
-    def _text(self, cell: str) -> str:
-        text = cell.strip()
-        if self.missing is None and text.lower() in NA_WORDS:
-            return ""
+    def _numbers(self, cells: pa.StringArray, dtype: pa.DataType) -> np.ndarray:
+        if self.gaps is None:
+            return _spelt_numbers(cells, self.decimal, dtype)
+        if self.gaps or self.decimal == ",":
+            data, bounds = raw_bytes(cells)
+            valid = np.diff(bounds) > 0
+            if any(self.gaps):
+                valid &= ~flags(pc.is_in(cells, pa.array(self.gaps)))
+            cells = from_bytes(_with_points(data) if self.decimal == "," else data, bounds, valid)
+        return cells.cast(dtype).to_numpy(zero_copy_only=False, writable=True)
+
+    def _texts(self, cells: pa.StringArray) -> np.ndarray:
+        distinct = cells.dictionary_encode()
+        texts = pc.utf8_trim_whitespace(distinct.dictionary)
         # A path has to stay as the file system spells it.
-        if self.kind == "file":
-            return text
-        return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+        is_final = self.kind == "file" or _are_normal(texts)
+        tidied = texts if is_final else map_non_ascii(texts, _normalized)
+        objects = tidied.to_numpy(zero_copy_only=False, writable=True)
+        if self.missing is None:
+            objects[flags(pc.is_in(pc.ascii_lower(texts), pa.array(NA_WORDS)))] = ""
+        return objects[distinct.indices.to_numpy()]
 
 
-def without_missing(cells: Sequence[str], missing: tuple[str, ...] | None) -> Sequence[str]:
-    return ["" if cell.strip() in missing else cell for cell in cells] if missing else cells
+def _are_normal(texts: pa.StringArray) -> bool:
+    """Asked of all at once, since nearly always they are."""
+    whole = str(raw_bytes(texts)[0].data, "utf-8")
+    return "\N{NO-BREAK SPACE}" not in whole and unicodedata.is_normalized("NFC", whole)
 
 
-def _each_distinct(cells: Sequence[str], read: Callable[[str], object], dtype: type) -> np.ndarray:
-    values = dict.fromkeys(cells)
-    for cell in values:
-        try:
-            values[cell] = read(cell)
-        except ValueError as error:
-            raise BadCell(cells.index(cell), str(error)) from None
-    return np.fromiter(map(values.__getitem__, cells), dtype, len(cells))
+def _normalized(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
-def _integers(cells: Sequence[str]) -> np.ndarray:
-    try:
-        return np.fromiter(map(int, cells), np.int64, len(cells))
-    except ValueError:
-        return _each_distinct(cells, lambda cell: int(tidy(cell)), np.int64)
+def _spelt_numbers(cells: pa.StringArray, decimal: str, dtype: pa.DataType) -> np.ndarray:
+    """Numbers with signs, units or groups of thousands, which are cut down to what Arrow casts."""
+    cells = map_non_ascii(cells, tidy)
+    encoded = shapes(cells).dictionary_encode()
+    plans = [_plan(shape, decimal) for shape in encoded.dictionary.to_pylist()]
+    masks, codes = [mask for mask, _ in plans], encoded.indices.to_numpy()
+    is_kept = raw_bytes(pa.array(masks, pa.binary()).take(encoded.indices))[0].view(bool)
+    kept = _with_points(raw_bytes(cells)[0][is_kept])
+    lengths = np.array([sum(mask) for mask in masks], np.int32)[codes]
+    has_digits = lengths > 0
+    bare = from_bytes(kept, np.append(0, lengths[has_digits]).cumsum(dtype=np.int32))
+    sizes = bare.cast(dtype).to_numpy()
+    numbers = np.array([factor for _, factor in plans], sizes.dtype)[codes]
+    numbers[has_digits] *= sizes
+    return numbers
 
 
-def _numbers(cells: Sequence[str], decimal: str) -> np.ndarray:
-    if decimal == ",":
-        cells = JOINT.join(cells).replace(".", "").replace(",", ".").split(JOINT)
-    try:
-        return np.fromiter(map(float, cells), np.float64, len(cells))
-    except ValueError:
-        return np.fromiter(map(_number, cells), np.float64, len(cells))
+def _with_points(data: np.ndarray) -> np.ndarray:
+    return data + (data == ord(",")).view(np.uint8) * np.uint8(ord(".") - ord(","))
 
 
-def _number(cell: str) -> float:
-    try:
-        return float(cell or "nan")
-    except ValueError:
-        match = match_number(cell)
-    if not match:
-        word = cell.strip().lower().replace("\u2212", "-")
-        return {"true": 1.0, "false": 0.0, "-inf": -math.inf}.get(word, math.nan)
-    digits = match["digits"].replace(",", "").replace(" ", "").replace("'", "")
-    size = float(digits + (match["exponent"] or ""))
+def _plan(shape: str, decimal: str) -> tuple[bytes, float]:
+    """Which bytes of a cell make its bare number, and its sign. A word has none, and a value."""
+    if not (match := match_number(shape)):
+        return bytes(len(shape.encode())), _WORDS.get(shape.strip().lower(), math.nan)
+    skip = len(shape) - len(shape.lstrip())
+    places = {at + skip for at in range(*match.span("digits")) if match[0][at] in "9" + decimal}
+    places |= {at + skip for at in range(*match.span("exponent"))}
+    mask = bytes(at in places for at, letter in enumerate(shape) for _ in letter.encode())
     is_negative = match["bracket"] or "-" in match.group("sign", "late_sign", "last_sign")
-    return -size if is_negative else size
-
-
-# The same days come again in every chunk.
-@lru_cache(maxsize=2**14)
-def _microseconds(date_order: str, cell: str) -> int:
-    if not (match := match_date(cell)):
-        return _NOT_A_TIME
-    try:
-        return (_moment(match.groupdict(""), date_order) - _EPOCH) // _MICROSECOND
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"{cell!r} is not a date: {error}. Correct it.") from None
-
-
-def _moment(parts: dict[str, str], date_order: str) -> datetime:
-    """In UTC, if the cell names a zone."""
-    if "first" in parts:
-        day, month = (parts["first"], parts["next"])[:: 1 if date_order == "dmy" else -1]
-    else:
-        day, month = parts["day"], parts["month"]
-    year, hour = int(parts["year"]), int(parts["hour"] or 0)
-    if len(parts["year"]) == 2:
-        year = _FIRST_SHORT_YEAR + (year - _FIRST_SHORT_YEAR) % 100
-    if parts["half"]:
-        hour = hour % 12 + 12 * (parts["half"].lower() == "pm")
-    month_number = int(month) if month.isdigit() else MONTHS.index(month[:3].lower()) + 1
-    moment = datetime(year, month_number, int(day), hour, int(parts["minute"] or 0))
-    if parts["second"]:
-        # 60 is a leap second.
-        if (seconds := float(parts["second"].replace(",", "."))) >= 61:
-            raise ValueError("second must be in 0..60")
-        moment += timedelta(seconds=seconds)
-    if zone := parts["zone"]:
-        moment -= timedelta(hours=int(zone), minutes=int(zone[0] + (parts["zone_minute"] or "0")))
-    return moment
+    return mask, -1 if is_negative else 1

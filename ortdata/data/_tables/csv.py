@@ -1,49 +1,52 @@
 """A delimited text file: surveyed once, then read in chunks or at any row."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count, groupby, islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from ortdata.data._tables.convert import BadCell, Reading
+from ortdata._excerpts import quote
+from ortdata.data._prefetch.ahead import map_ahead
+from ortdata.data._tables.cells import are_blank, flags
+from ortdata.data._tables.convert import Reading
 from ortdata.data._tables.header import Header
-from ortdata.data._tables.layout import DELIMITERS, find_layout
+from ortdata.data._tables.layout import SAMPLE_BYTES, find_layout
 from ortdata.data._tables.options import Options
-from ortdata.data._tables.records import Mark, Record, Records, is_blank
-from ortdata.data._tables.spelling import is_file
-from ortdata.data._tables.survey import Evidence, settle_kind, settle_readings
-from ortdata.data._tables.table import Chunk, TableFile
+from ortdata.data._tables.records import RecordParser, Records
+from ortdata.data._tables.spelling import BadCell, is_file
+from ortdata.data._tables.survey import Evidence, Sighting, settle_kind, settle_readings
+from ortdata.data._tables.table import Chunk, TableFile, cells_of
+from ortdata.data._tables.text import Piece, TextFile, line_bounds
+
+T = TypeVar("T")
 
 # The survey notes the place of every so many rows, so a look-up parses no more than that.
 _ROWS_PER_MARK = 32
-# A chunk's cells are passed over several times, which is faster while they fit the CPU's cache.
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**19
-_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
-_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".gz", ".bz2", ".xz", ".zst")
-
-
-class _Group(NamedTuple):
-    lines: list[int]
-    # The rows end to end, so that a column is a slice.
-    cells: list[str]
+# Each column of a piece costs a few calls, so a wide table is read in larger pieces.
+_PIECE_BYTES, _BYTES_PER_COLUMN, _MAX_PIECE_BYTES = 2**21, 2**15, 2**23
+# If all the files' cells fit in this, the survey keeps them for the read that follows it.
+_KEPT_BYTES = 2**27
+_TOTAL = r"(?i)^\s*((grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*$"
 
 
 class CsvFile(TableFile):
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path, options)
-        if path.suffix.lower() in _NOT_TEXT:
-            raise ValueError(f"{path} is not a text file. Unpack it, or save it as CSV.")
-        self._layout = find_layout(path, options)
+        self._text = TextFile(path, options)
+        self._layout = find_layout(self._text, path, options)
         self.delimiter = self._layout.delimiter
         self.header = Header(self._layout.names, path)
-        self._width = len(self.header.cells)
-        self._skipped = frozenset(options.skip_lines or ())
-        self._marks: list[Mark] = []
+        self._parser = RecordParser(path, self._layout, options)
+        wanted = _BYTES_PER_COLUMN * len(self.header.cells)
+        self._piece_bytes = min(max(_PIECE_BYTES, wanted), _MAX_PIECE_BYTES)
+        # Each mark's offset and line, and then the offset of the text's end.
+        self._marks = np.empty((0, 2), np.int64)
         self._readings: dict[int, Reading] = {}
+        self._kept: list[Records] = []
 
     @classmethod
     def survey(
@@ -51,120 +54,107 @@ class CsvFile(TableFile):
     ) -> list[str]:
         notes: list[str] = []
         pairs = list(zip(files, positions, strict=True))
-        evidence = [file._gather(own, stated, notes) for file, own in pairs]
+        room = _KEPT_BYTES // len(files)
+        evidence = [file._gather(own, stated, notes, room) for file, own in pairs]
         kinds = [settle_kind(column, notes) for column in zip(*evidence, strict=True)]
         for (file, own), columns in zip(pairs, evidence, strict=True):
             file._settle(own, columns, kinds)
         return notes
 
+    def first_rows(self, count: int) -> list[list[str]]:
+        pieces = self._each(lambda records: cells_of(records.columns)(), SAMPLE_BYTES)
+        return [list(row) for row in islice(chain.from_iterable(pieces), count)]
+
     def files_in_first_row(self) -> set[int]:
-        with self._body() as records:
-            first = islice(records.rows(self.delimiter, self._skipped), 1)
-            return {n for row in first for n, cell in enumerate(row.cells) if is_file(cell)}
+        return {n for row in self.first_rows(1) for n, cell in enumerate(row) if is_file(cell)}
 
     def chunks(self, with_cells: bool = False) -> Iterator[Chunk]:
-        return map(self._converted, self._groups([]))
+        def chunk(records: Records) -> Chunk:
+            cells = cells_of(records.columns if with_cells else [])
+            return Chunk(self._converted(records), records.lines, cells)
+
+        kept, self._kept = self._kept, []
+        return map_ahead(chunk, kept) if kept else self._each(chunk)
 
     def take(self, rows: np.ndarray) -> Chunk:
-        chosen = _Group([], [])
-        with Records(self.path, self.options) as records:
-            for mark, wanted in groupby(rows.tolist(), lambda row: row // _ROWS_PER_MARK):
-                places = [row % _ROWS_PER_MARK for row in wanted]
-                records.seek(self._marks[mark])
-                near = list(islice(records.rows(self.delimiter, self._skipped), places[-1] + 1))
-                self._extend(chosen, [near[place] for place in places])
-        return self._converted(chosen)
+        if len(rows) == self.n_rows:
+            parts = list(self.chunks())
+        else:
+            self._kept, marks = [], rows // _ROWS_PER_MARK
+            starts_span = np.diff(marks, prepend=-1) > 0
+            sizes = (self._marks[marks + 1, 0] - self._marks[marks, 0]) * starts_span
+            cuts = np.flatnonzero(np.diff(sizes.cumsum() // self._piece_bytes)) + 1
+            parts = list(map_ahead(self._take_near, np.split(rows, cuts)))
+        columns = {n: np.concatenate([part.columns[n] for part in parts]) for n in self._readings}
+        return Chunk(columns, np.concatenate([part.lines for part in parts]), tuple)
 
-    @contextmanager
-    def _body(self) -> Iterator[Records]:
-        with Records(self.path, self.options) as records:
-            for _ in islice(records.lines(), self._layout.skipped):
-                pass
-            yield records
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": []}
 
-    def _groups(self, marks: list[Mark]) -> Iterator[_Group]:
-        with self._body() as records:
-            while (group := self._next_group(records, marks)).lines:
-                yield group
+    def _take_near(self, rows: np.ndarray) -> Chunk:
+        """Rows whose marks' spans fit in one piece."""
+        marks, ranks = np.unique(rows // _ROWS_PER_MARK, return_inverse=True)
+        # Neighbouring spans are read as one.
+        edges = [0, *(np.flatnonzero(np.diff(marks) > 1) + 1).tolist(), len(marks)]
+        runs = [(marks[first], marks[stop - 1] + 1) for first, stop in pairwise(edges)]
+        starts, stops = self._marks[np.array(runs).T].tolist()
+        texts = self._text.spans((a[0], b[0]) for a, b in zip(starts, stops, strict=True))
+        records = self._parser.parse([Piece(t, *at) for t, at in zip(texts, starts, strict=True)])
+        records = records.take(ranks * _ROWS_PER_MARK + rows % _ROWS_PER_MARK)
+        return Chunk(self._converted(records), records.lines, tuple)
 
-    def _next_group(self, records: Records, marks: list[Mark]) -> _Group:
-        group, is_plain, records.characters = _Group([], []), True, 0
-        while len(group.lines) < _CHUNK_ROWS and records.characters < _CHUNK_CHARACTERS:
-            marks.append(records.mark())
-            size = len(group.lines)
-            is_plain = is_plain and self._extend_plainly(group, records, marks[-1])
-            if not is_plain:
-                rows = records.rows(self.delimiter, self._skipped)
-                self._extend(group, list(islice(rows, _ROWS_PER_MARK)))
-            if len(group.lines) == size:
-                break
-        return group
+    def _body(self, size: int) -> Iterator[Piece]:
+        first = self._layout.skipped + 1
+        for data, offset, line in self._text.pieces(size):
+            if line < first:
+                start = int(line_bounds(data)[: first - line + 1][-1])
+                data, offset, line = data[start:], offset + start, first
+            if data:
+                yield Piece(data, offset, line)
 
-    def _extend_plainly(self, group: _Group, records: Records, start: Mark) -> bool:
-        """Faster than the csv module. Where it does not apply, the file is left at `start`."""
-        cells = records.plain_cells(_ROWS_PER_MARK, self.delimiter, self._width)
-        lines = range(start[1] + 1, records.line + 1)
-        if not cells or not self._skipped.isdisjoint(lines):
-            records.seek(start)
-            return False
-        group.lines.extend(lines)
-        group.cells.extend(cells)
-        return True
-
-    def _extend(self, group: _Group, rows: list[Record]) -> None:
-        for row in rows:
-            group.lines.append(row.line)
-            group.cells.extend(self._fitted(row))
-
-    def _fitted(self, row: Record) -> list[str]:
-        """A delimiter at the end of a line, or of the header alone, makes no column."""
-        names, cells = self.header.cells, row.cells
-        if len(cells) == len(names):
-            return cells
-        if is_blank(cells[len(names) :] + names[len(cells) :]):
-            return (cells + [""] * len(names))[: len(names)]
-        fix = f"Quote each cell that holds {self.delimiter!r}"
-        others = (mark for mark in DELIMITERS if mark != self.delimiter and mark in cells[0])
-        other = next(others, "") if len(cells) == 1 else ""
-        advice = f" If {other!r} divides the cells, give {self.options.hint('delimiter', other)}."
-        raise ValueError(
-            f"{self.path}, line {row.line} has {len(cells)} cell{'s' * (len(cells) > 1)}, starting "
-            f"{cells[0][:40]!r}, but the header has {len(names)}. "
-            f"{fix if len(cells) > len(names) else 'Complete it'}, or leave the line out with "
-            f"{self.options.hint('skip_lines', [row.line])}.{advice if other else ''}"
-        )
+    def _each(self, work: Callable[[Records], T], size: int | None = None) -> Iterator[T]:
+        return self._parser.stream(self._body(size or self._piece_bytes), work)
 
     def _gather(
-        self, positions: list[int], stated: list[str | None], notes: list[str]
+        self, positions: list[int], stated: list[str | None], notes: list[str], room: int
     ) -> list[Evidence]:
         evidence = [
             Evidence(self.path, self.header.names[position], kind, self.options)
             for position, kind in zip(positions, stated, strict=True)
         ]
-        self.n_rows, self._marks, last = 0, [], 0
-        totals: list[int] = []
-        for group in self._groups(self._marks):
-            lines, cells = group
-            for column, position in zip(evidence, positions, strict=True):
-                column.add(cells[position :: self._width], lines)
-            totals = [*totals, *self._totals(group)][-2:]
-            self.n_rows, last = self.n_rows + len(lines), lines[-1]
-        if totals == [last] and self.options.skip_lines is None and not self._skipped:
+        pairs = list(zip(evidence, positions, strict=True))
+
+        def look(records: Records) -> tuple[Records, list[Sighting]]:
+            return records, [column.look(records.columns[position]) for column, position in pairs]
+
+        self.n_rows, self._kept, marks, records = 0, [], [], None
+        left = room if self.path.stat().st_size < room else 0
+        for records, sightings in self._each(look):
+            for column, sighting in zip(evidence, sightings, strict=True):
+                column.add(sighting, records.lines)
+            marked = slice(-self.n_rows % _ROWS_PER_MARK, None, _ROWS_PER_MARK)
+            marks.append(np.column_stack([records.offsets[marked], records.lines[marked]]))
+            self.n_rows += len(records.lines)
+            left -= sum(column.get_total_buffer_size() for column in records.columns)
+            self._kept = [*self._kept, records] if left > 0 else []
+        self._marks = np.concatenate([*marks, [[self._text.size, 0]]])
+        if records and self._ends_in_totals(records):
+            self._parser.skipped = [last := int(records.lines[-1])]
             notes.append(f"{self.path}, line {last} is a row of totals, and is left out.")
-            self._skipped = frozenset(totals)
-            return self._gather(positions, stated, notes)
+            return self._gather(positions, stated, notes, room)
         if titles := self._layout.titles:
             which = f"line {titles[0]}" + f" to line {titles[-1]}" * (len(titles) > 1)
             notes.append(f"{self.path}, {which}: what stands above the header is left out.")
         return evidence
 
-    def _totals(self, group: _Group) -> Iterator[int]:
-        for line, start in zip(group.lines, count(0, self._width)):
-            first = group.cells[start] or next(
-                filter(None, group.cells[start : start + self._width])
-            )
-            if _TOTAL.fullmatch(first):
-                yield line
+    def _ends_in_totals(self, last: Records) -> bool:
+        """Whether the last row starts with a word such as Total, and no other does."""
+        return (
+            self.options.skip_lines is None
+            and not self._parser.skipped
+            and _count_totals([column[-1:] for column in last.columns]) == 1
+            and sum(self._each(lambda records: _count_totals(records.columns))) == 1
+        )
 
     def _settle(self, positions: list[int], evidence: list[Evidence], kinds: list[str]) -> None:
         readings = settle_readings(evidence, kinds, self.options)
@@ -173,16 +163,23 @@ class CsvFile(TableFile):
         self.file_columns = {n for n, reading in self._readings.items() if reading.kind == "file"}
         self.empty_columns = {n for n, e in zip(positions, evidence, strict=True) if e.is_empty}
 
-    def _converted(self, group: _Group) -> Chunk:
-        (lines, cells), width, columns = group, self._width, {}
+    def _converted(self, records: Records) -> dict[int, np.ndarray]:
+        columns = {}
         for position, reading in self._readings.items():
             try:
-                columns[position] = reading.convert(cells[position::width])
+                columns[position] = reading.convert(records.columns[position])
             except BadCell as error:
-                name = self.header.names[position]
-                raise ValueError(
-                    f"{self.path}, line {lines[error.row]}, column {name!r}: {error}"
-                ) from None
-        return Chunk(
-            columns, lines, lambda: [cells[n : n + width] for n in range(0, len(cells), width)]
-        )
+                line, name = records.lines[error.row], quote(self.header.names[position])
+                raise ValueError(f"{self.path}, line {line}, column {name}: {error}") from None
+        return columns
+
+
+def _count_totals(columns: list[pa.StringArray]) -> int:
+    """How many rows' first filled cell is a word such as Total."""
+    count, is_open = 0, np.ones(len(columns[0]), bool)
+    for column in columns:
+        count += int((is_open & flags(pc.match_substring_regex(column, _TOTAL))).sum())
+        is_open &= are_blank(column)
+        if not is_open.any():
+            break
+    return count

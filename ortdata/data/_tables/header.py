@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ortdata._excerpts import quote, quote_some
+
 MAX_COLUMNS = 20_000
-_NAMES_TO_SHOW = 12
 _LABELLED = re.compile(r"([^\W\d]\w*):\S.*")
 _ELEMENT = re.compile(r"(.+)__([0-9]{1,9})")
 _COMMENT = re.compile(r"#(\S.*)?")
@@ -75,20 +76,20 @@ class Header:
         """Letter case and spaces matter only between columns that differ in nothing else."""
         found = self._exact.get(name) or self._loose.get(loosely(name))
         if not found:
-            raise ValueError(f"{self.path} has no column {name!r}. {self._offer(name)}")
+            raise ValueError(f"{self.path} has no column {quote(name)}. {self._offer(name)}")
         if len(found) > 1:
             first, second = (field.positions[0] + 1 for field in found[:2])
             raise ValueError(
-                f"Columns {first} and {second} of {self.path} are both named {name!r}. Rename one."
+                f"Columns {first} and {second} of {self.path} are both named {quote(name)}. "
+                "Rename one."
             )
         return found[0]
 
     def _offer(self, name: str) -> str:
         names = [field.name for field in self.fields]
         if close := difflib.get_close_matches(name, names, n=1, cutoff=0.8):
-            return f"The nearest name is {close[0]!r}."
-        more = f" and {len(names) - _NAMES_TO_SHOW} more" * (len(names) > _NAMES_TO_SHOW)
-        return f"It has {', '.join(map(repr, names[:_NAMES_TO_SHOW]))}{more}."
+            return f"The nearest name is {quote(close[0])}."
+        return f"It has {quote_some(names)}."
 
 
 def loosely(name: str) -> str:

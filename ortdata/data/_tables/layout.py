@@ -3,18 +3,21 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from ortdata._excerpts import quote
 from ortdata.data._tables.header import check_width
 from ortdata.data._tables.options import Options
-from ortdata.data._tables.records import Record, Records, is_blank, split
 from ortdata.data._tables.spelling import DATES, MISSING, NUMBERS, is_value, spelling_of
+from ortdata.data._tables.text import TextFile
 
 # A tie goes to the earlier, which is the less likely to stand inside a cell.
 DELIMITERS = "\t;|,"
+SAMPLE_BYTES = 2**14
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**18
 _CELLS_TO_JUDGE_BY = 256
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
@@ -28,8 +31,21 @@ class Layout(NamedTuple):
     titles: list[int]
 
 
-def find_layout(path: Path, options: Options) -> Layout:
-    lines = _sample(path, options)
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def is_blank(cells: Iterable[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def first_cell(row: str, delimiter: str) -> str:
+    return next(csv.reader([row], delimiter=delimiter, skipinitialspace=True))[0]
+
+
+def find_layout(text: TextFile, path: Path, options: Options) -> Layout:
+    lines = _sample(text, options)
     delimiter = options.delimiter
     if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
         delimiter, lines[0] = delimiter or hint[1], "\n"
@@ -48,20 +64,23 @@ def find_layout(path: Path, options: Options) -> Layout:
     return Layout(delimiter, header.cells, ends[header.line], titles)
 
 
-def _sample(path: Path, options: Options) -> list[str]:
-    lines, above = [], max((options.header or 1) - 1, 0)
-    with Records(path, options) as records:
-        for line in records.lines():
-            lines.append(line if records.line > above else "\n")
-            is_long = records.characters > _SAMPLE_CHARACTERS and len(lines) > above + 5
+def _sample(text: TextFile, options: Options) -> list[str]:
+    lines: list[str] = []
+    size, above = 0, max((options.header or 1) - 1, 0)
+    for piece in text.pieces(SAMPLE_BYTES):
+        for line in piece.data.splitlines(keepends=True):
+            lines.append(line.decode() if len(lines) >= above else "\n")
+            size += len(line)
+            is_long = size > _SAMPLE_CHARACTERS and len(lines) > above + 5
             if is_long or len(lines) >= above + _SAMPLE_LINES:
-                break
+                return lines
     return lines
 
 
 def _rows(lines: list[str], delimiter: str) -> tuple[list[Record], dict[int, int]]:
     """The rows that are not blank, and each one's last line by its first."""
-    reader, rows, ends, line = split(lines, delimiter, strict=False), [], {}, 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows, ends, line = [], {}, 1
     with suppress(csv.Error):
         for cells in reader:
             if not is_blank(cells):
@@ -103,8 +122,8 @@ def _header(rows: list[Record], path: Path, options: Options) -> Record:
     if below and _is_data(header, below):
         raise ValueError(
             f"{path}, line {header.line} holds values, such as "
-            f"{next(filter(is_value, header.cells))!r}, where the columns' names should be. Give "
-            f"{options.hint('header', 0)} if it has no names, or their line, as in "
+            f"{quote(next(filter(is_value, header.cells)))}, where the columns' names should be. "
+            f"Give {options.hint('header', 0)} if it has no names, or their line, as in "
             f"{options.hint('header', header.line)}."
         )
     return header

@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,11 +14,14 @@ from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._dataset import Dataset
 from ortdata.data._stage import Source, offsets
-from ortdata.data._tables.csv import CsvFile
+from ortdata.data._tables.binary import ParquetFile
+from ortdata.data._tables.formats import open_table
 from ortdata.data._tables.options import Options
-from ortdata.data._tables.parquet import ParquetFile
 from ortdata.data._tables.table import Paths, Table, TableFile, expand
 from ortdata.data._trees import Tree
+
+# It rises whenever the readers' attributes change.
+_READER_VERSION = 2
 
 
 def read_csv(
@@ -46,7 +50,8 @@ def read_csv(
     Parameters
     ----------
     path : path, glob pattern, or list of those
-        The files need the same columns, in any order.
+        The files need the same columns, in any order. They may be compressed, as ``.gz``,
+        ``.bz2``, ``.xz``, ``.zst`` or ``.zip``.
     columns : list of str, optional
         Read only these, under these names. Letter case and spaces need not match the file's.
     types : mapping from column to {"number", "text", "date", "file"}, optional
@@ -79,7 +84,7 @@ def read_csv(
         skip_lines=None if skip_lines is None else tuple(skip_lines),
         encoding=encoding,
     )
-    return _read(CsvFile, path, options, columns, decode, normalize)
+    return _read(open_table, path, options, columns, decode, normalize)
 
 
 def read_parquet(
@@ -99,8 +104,23 @@ def read_parquet(
     return _read(ParquetFile, path, Options(dict(types or {})), columns, decode, normalize)
 
 
+def read_table(path: Paths, **options: Any) -> Dataset:
+    """A Dataset with a Container for each row of files of any kind, which their suffix tells.
+
+    ``.parquet``, ``.feather``, ``.jsonl`` and ``.npy`` files give what `read_parquet` does, and any
+    other is read as CSV. A matrix's columns are named ``column_1``, ``column_2`` and so on.
+
+    Parameters
+    ----------
+    path : path, glob pattern, or list of those
+    **options
+        Those of `read_csv`.
+    """
+    return read_csv(path, **options)
+
+
 def _read(
-    kind: type[TableFile],
+    kind: Callable[[Path, Options], TableFile],
     path: Paths,
     options: Options,
     columns: Sequence[str] | None,
@@ -121,6 +141,8 @@ def _warn(note: str) -> None:
 
 
 class TableSource(Source):
+    """The rows of a table's files. `kind` opens one, and `tell` is given each note."""
+
     _is_surveyed: bool
 
     def __init__(
@@ -177,10 +199,23 @@ class TableSource(Source):
                 vars(self).update(stale)
                 raise
 
+    @cached_property
+    def table(self) -> Table:
+        return Table([self.kind(path, self.options) for path in self.paths], *self.choices)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader_version": _READER_VERSION}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        # What other readers found out about the files is found out again.
+        if stored.pop("_reader_version", 1) != _READER_VERSION:
+            stored.pop("table", None)
+        vars(self).update(stored)
+
     def _open(self) -> None:
-        self._stamps = stamps(self.paths)
-        self.table = Table([self.kind(path, self.options) for path in self.paths], *self.choices)
-        self._is_surveyed = False
+        self._stamps, self._is_surveyed = stamps(self.paths), False
+        vars(self).pop("table", None)
+        _ = self.table
 
     def _may_name_files(self) -> bool:
         is_stated = "file" in self.options.types.values()

@@ -1,15 +1,14 @@
 """The ways in which a cell may spell a value."""
 
 import re
-from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
-from ortdata.data._sources.images import names_array_file
+from ortdata.data._sources.images import SUFFIXES, names_array_file
 
 
-class Form(Enum):
+class Form(IntEnum):
     EMPTY = auto()
     NA = auto()  # NA, null
     GAP = auto()  # -, ?, #DIV/0!: missing among numbers or dates, but text among text
@@ -29,6 +28,12 @@ class Form(Enum):
     TEXT = auto()
 
 
+class BadCell(ValueError):
+    def __init__(self, row: int, reason: str) -> None:
+        super().__init__(reason)
+        self.row = row
+
+
 class Spelling(NamedTuple):
     form: Form
     unit: str = ""
@@ -45,17 +50,13 @@ DATES = frozenset({Form.DATE, Form.DAY_OR_MONTH})
 NA_WORDS = frozenset({"na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
 CURRENCIES = "$€£¥₹₩₽"
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-# No cell holds this, so it can join a column into one string.
-JOINT = "\0"
 
 _LONGEST_VALUE = 64
 _EXACT_DIGITS = 15
 _GAP = re.compile(r"[-?.]|--|none|missing|-nan|#(div/\d!|value!|ref!|num!|null!|name\?)")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _TO_ASCII = _FULL_WIDTH | str.maketrans("\u2212\u2013\u2014\xa0\u202f\u2009\u2019", "---   '")
-_BEFORE_DIGITS = JOINT + "-+( \t\u2212\u2013\u2014\xa0\u202f\u2009" + CURRENCIES
-_TO_SHAPE = str.maketrans("012345678\1", "9999999990")
-_DIGITS_TO_NINES = bytes.maketrans(b"012345678", b"9" * 9)
+_OTHER_DIGIT = re.compile(r"(?![0-9])\d")
 
 _NUMBER = re.compile(
     rf"""(?P<bracket>\()? (?P<sign>[-+])? (?:(?P<before>[{CURRENCIES}])\ ?(?P<late_sign>-)?)?
@@ -69,11 +70,12 @@ _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}((\.\d{3})+|([ ']\d{3})+))(,\d+)?")
 
 _MONTH = rf"(?P<month>(?:{'|'.join(MONTHS)})(?:r?uary|ch|il|e|y|ust|t|(?:t?em|o)?ber)?)\.?"
 _TIME = (
-    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?"
-    r" ?(?P<half>[ap]m)? ?(?:z|utc|(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?)?"
+    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)"
+    r"(?:[.,](?P<fraction>\d+))?)? ?(?P<half>[ap]m)?"
+    r" ?(?:z|utc|(?P<zone_sign>[-+])(?P<zone>\d\d):?(?P<zone_minute>\d\d)?)?)?"
 )
 _DATES = [
-    re.compile(day + _TIME, re.IGNORECASE)
+    re.compile(day + _TIME, re.IGNORECASE | re.ASCII)
     for day in (
         r"(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
         r"(?P<first>\d\d?)(?P<mark>[-/.])(?P<next>\d\d?)(?P=mark)(?P<year>\d{4}|(?<=/)\d\d)",
@@ -83,26 +85,13 @@ _DATES = [
     )
 ]
 
-
-def shapes(cells: Sequence[str]) -> list[str]:
-    """Each cell with 9 for every digit but a leading zero, so a column has few to classify."""
-    text = JOINT + JOINT.join(cells)
-    for mark in filter(text.__contains__, _BEFORE_DIGITS):
-        text = text.replace(mark + "0", mark + "\1")
-    return text.translate(_TO_SHAPE).split(JOINT)[1:]
-
-
-def are_bare_numbers(cells: Sequence[str]) -> bool:
-    """Whether each cell is empty or like -12 or 0.5. It is much quicker than their shapes."""
-    text = (JOINT + JOINT.join(cells)).encode().translate(_DIGITS_TO_NINES)
-    marks = text.translate(None, b"9")
-    return (
-        not marks.translate(None, b"\0-.")
-        and b".." not in marks
-        and marks.count(b"-") == text.count(b"\0-9")
-        and marks.count(b".") == text.count(b"9.")
-        and b"9" * (_LONGEST_VALUE // 2 - 1) not in text
-    )
+# For Arrow's regular expressions. A cell is text if it matches the first and not the second.
+LOOKS_LIKE_TEXT = r"^[A-Za-z\x{C0}-\x{58F}\x{3041}-\x{9FFF}]|(?i)[a-z]\d+[a-z]+\d"
+MAY_BE_A_VALUE = "(?i)^({})\\W*$|^({}).*\\d|({})\\W*$".format(
+    "|".join([*map(re.escape, sorted(NA_WORDS)), "none|missing|true|false|inf|infinity"]),
+    "|".join(MONTHS),
+    "|".join(map(re.escape, SUFFIXES)),
+)
 
 
 def match_number(cell: str) -> re.Match[str] | None:
@@ -130,7 +119,10 @@ def is_value(cell: str) -> bool:
 
 
 def tidy(cell: str) -> str:
-    return (cell if cell.isascii() else cell.translate(_TO_ASCII)).strip()
+    """Trimmed, with ASCII for the digits, signs and spaces of other scripts."""
+    if not cell.isascii():
+        cell = _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), cell.translate(_TO_ASCII))
+    return cell.strip()
 
 
 @lru_cache(maxsize=4096)

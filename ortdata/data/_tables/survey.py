@@ -6,22 +6,35 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ortdata.data._tables.convert import Reading, without_missing
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ortdata._excerpts import quote, shorten
+from ortdata.data._tables.cells import (
+    are_blank,
+    are_counts,
+    flags,
+    map_non_ascii,
+    shapes,
+    without_missing,
+)
+from ortdata.data._tables.convert import Reading
+from ortdata.data._tables.dates import first_of_each_order
 from ortdata.data._tables.options import Options
-from ortdata.data._tables.records import is_blank
 from ortdata.data._tables.spelling import (
     CURRENCIES,
     DATES,
     INTEGERS,
+    LOOKS_LIKE_TEXT,
+    MAY_BE_A_VALUE,
     MISSING,
     NEEDS_COMMA,
     NUMBERS,
     Form,
     Spelling,
-    are_bare_numbers,
-    match_date,
-    shapes,
     spelling_of,
+    tidy,
 )
 
 _FORMS_OF: dict[str, Collection[Form]] = {
@@ -34,20 +47,31 @@ _NOUNS = {"number": "a number", "date": "a date", "boolean": "true or false", "f
 # Up to this many odd cells, or this share of a column, are slips. More make it a text column.
 _SLIPS, _SHARE_OF_SLIPS = 2, 0.05
 _CELLS_TO_PROVE_TEXT = 10_000
-_LONGEST_SHOWN = 60
-_POINT = Spelling(Form.POINT)
+_FEW_SHAPES = 200
+_TEXT = Spelling(Form.TEXT)
+_BARE_NUMBER = re.compile(r"-?([09]++[.,]?[09]*|[.,][09]+)([eE][-+]?[09]+)?")
 
 
 class Cell(NamedTuple):
+    """A cell and its place, for messages."""
+
     path: Path
     line: int
     column: str
     text: str
 
     def __str__(self) -> str:
-        text = self.text.strip()
-        shown = text if len(text) <= _LONGEST_SHOWN else text[:_LONGEST_SHOWN] + "..."
-        return f"{self.path}, line {self.line}, column {self.column!r}: {shown!r}"
+        return f"{self.path}, line {self.line}, column {quote(self.column)}: {quote(self.text)}"
+
+
+class Sighting(NamedTuple):
+    """Some cells of a column: as given, with missing values blank, and as shapes, with counts."""
+
+    given: pa.StringArray
+    cells: pa.StringArray
+    # None if one shape stands for all.
+    shapes: pa.StringArray | None
+    counts: dict[str, int]
 
 
 class Evidence:
@@ -60,31 +84,46 @@ class Evidence:
         # The first date that can only be "dmy", only "mdy", or "either".
         self.orders: dict[str, Cell] = {}
         self.overflows, self.is_empty = False, True
+        # The cells that have no value, for as long as all others are bare numbers, and their marks.
+        self._gaps: set[str] | None = set()
+        self._marks: set[str] = set()
+        self._known: dict[str, Spelling] = {}
         self._is_text = stated in ("text", "file")
 
-    def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:
-        self.is_empty = self.is_empty and is_blank(cells)
+    def look(self, cells: pa.StringArray) -> Sighting:
+        """The costly half of taking in some cells. It changes nothing, so any thread may run it."""
+        if self._is_text:
+            return Sighting(cells, cells, None, {})
+        present = without_missing(cells, self.options.missing)
+        if are_counts(present):
+            return Sighting(cells, present, None, {"9": len(cells)})
+        shaped = shapes(present, keep_zeros=True)
+        return Sighting(cells, present, shaped, _count_shapes(shaped))
+
+    def add(self, sighting: Sighting, lines: np.ndarray) -> None:
+        """Take in the cells that follow those added so far."""
+        given, cells, shaped, counts = sighting
+        if self.is_empty:
+            self.is_empty = not given[0].as_py().strip() and bool(are_blank(given).all())
         if self._is_text:
             return
-        cells = without_missing(cells, self.options.missing)
-        # Once a column has shown a decimal point, nothing depends on its other bare numbers' forms.
-        if _POINT in self.firsts and are_bare_numbers(cells):
-            gaps = cells.count("")
-            self.counts.update({_POINT: len(cells) - gaps, Spelling(Form.EMPTY): gaps})
-            return
-        shaped, forms = shapes(cells), set()
-        for shape, count in Counter(shaped).items():
-            spelling = self._spelling(shape)
+
+        def cell_at(row: int) -> Cell:
+            return Cell(self.path, int(lines[row]), self.name, cells[row].as_py().strip())
+
+        forms = set()
+        for shape, count in counts.items():
+            spelling = self._known.get(shape) or self._learn(shape)
             if spelling not in self.firsts:
-                row = shaped.index(shape)
-                self.firsts[spelling] = Cell(self.path, lines[row], self.name, cells[row])
+                self.firsts[spelling] = cell_at(shaped.index(shape).as_py() if shaped else 0)
             self.counts[spelling] += count
             forms.add(spelling.form)
         if Form.DAY_OR_MONTH in forms:
-            self._add_orders(cells, lines)
+            found = {order: cell_at(row) for order, row in first_of_each_order(cells).items()}
+            self.orders = found | self.orders
         if Form.LONG in forms and not self.overflows:
-            self.overflows = any(map(_overflows, cells))
-        texts = self.counts[Spelling(Form.TEXT)]
+            self.overflows = _overflows(cells)
+        texts = self.counts[_TEXT]
         self._is_text = not self.stated and texts > max(
             _CELLS_TO_PROVE_TEXT, self.counts.total() / 2
         )
@@ -92,25 +131,48 @@ class Evidence:
     def first(self, forms: Collection[Form]) -> Cell | None:
         return next((cell for found, cell in self.firsts.items() if found.form in forms), None)
 
-    def _spelling(self, shape: str) -> Spelling:
+    def gaps(self, decimal: str) -> tuple[str, ...] | None:
+        """As `Reading` takes them."""
+        is_bare = self._gaps is not None and self._marks <= {decimal}
+        return tuple(self._gaps or ()) if is_bare else None
+
+    def _learn(self, shape: str) -> Spelling:
         spelling = spelling_of(shape)
-        is_overruled = self.options.missing is not None and spelling.form in (Form.NA, Form.GAP)
-        return Spelling(Form.TEXT) if is_overruled else spelling
+        if self.options.missing is not None and spelling.form in (Form.NA, Form.GAP):
+            spelling = _TEXT
+        if _BARE_NUMBER.fullmatch(shape):
+            self._marks |= {*shape} & {".", ","}
+        elif self._gaps is not None:
+            # A shape with no 9 is the cell itself.
+            is_gap = spelling.form in MISSING and "9" not in shape
+            self._gaps = self._gaps | {shape} if is_gap else None
+        if len(self._known) < _FEW_SHAPES:
+            self._known[shape] = spelling
+        return spelling
 
-    def _add_orders(self, cells: Sequence[str], lines: Sequence[int]) -> None:
-        for cell in dict.fromkeys(cells):
-            date = match_date(cell)
-            if date and "first" in date.re.groupindex and int(date["first"]) != int(date["next"]):
-                # No country puts the month first between points.
-                day_leads = int(date["first"]) > 12 or date["mark"] == "."
-                order = "mdy" if int(date["next"]) > 12 else "dmy" if day_leads else "either"
-                if order not in self.orders:
-                    self.orders[order] = Cell(self.path, lines[cells.index(cell)], self.name, cell)
+
+def _count_shapes(shaped: pa.StringArray) -> dict[str, int]:
+    """In the order of appearance. Of many, the first that is surely text stands for all such."""
+    found, counted = shaped.value_counts().flatten()
+    counts = counted.to_numpy(zero_copy_only=False, writable=True)
+    if len(found) > _FEW_SHAPES:
+        is_text = flags(pc.match_substring_regex(found, LOOKS_LIKE_TEXT))
+        is_text &= ~flags(pc.match_substring_regex(found, MAY_BE_A_VALUE))
+        if is_text.any():
+            first = is_text.argmax()
+            counts[first], is_text[first] = counts[is_text].sum(), False
+            found, counts = found.filter(~is_text), counts[~is_text]
+    return dict(zip(found.to_pylist(), counts.tolist(), strict=True))
 
 
-def _overflows(cell: str) -> bool:
-    digits = re.fullmatch(r"\s*[-+]?(\d{19,64})\s*", cell)
-    return digits is not None and int(digits[1]) >= 2**63
+def _overflows(cells: pa.StringArray) -> bool:
+    """Whether some whole number is too large for int64."""
+    digits = pc.utf8_ltrim(pc.utf8_trim_whitespace(map_non_ascii(cells, tidy)), "+-")
+    try:
+        digits.filter(pc.ascii_is_decimal(digits)).cast(pa.int64())
+    except pa.ArrowInvalid:
+        return True
+    return False
 
 
 def settle_kind(column: Sequence[Evidence], notes: list[str]) -> str:
@@ -159,7 +221,8 @@ def _report(
     hint, noun = column.options.hint, _NOUNS[kind]
     if spelling_of(first.text).form in _FORMS_OF[kind]:
         noun = "in the same unit as the others"
-    as_missing = hint("missing", [first.text.strip()])
+    as_missing = hint("missing", [shorten(first.text, 60)])
+    as_text = hint("types", {shorten(column.name): "text"})
     fixes = f"Correct it, leave the line out with {hint('skip_lines', [first.line])}, "
     if column.stated:
         raise ValueError(f"{first} is not {noun}. {fixes}or give {as_missing} if it has no value.")
@@ -168,7 +231,7 @@ def _report(
     if odd <= max(_SLIPS, _SHARE_OF_SLIPS * total):
         raise ValueError(
             f"{first} is not {noun}, unlike {total - odd} of the column's {total} values. {fixes}"
-            f"give {as_missing} if it has no value, or {hint('types', {column.name: 'text'})}."
+            f"give {as_missing} if it has no value, or {as_text}."
         )
     notes.append(
         f"{first} is not {noun}, and nor are {odd - 1} more of {total} values, so the column is "
@@ -186,9 +249,10 @@ def settle_readings(
     return [
         Reading(
             kind,
-            marks.of(column) if kind == "number" else ".",
+            decimal := marks.of(column) if kind == "number" else ".",
             _date_order(column, orders - {"either"}, options) if kind == "date" else "dmy",
             options.missing,
+            column.gaps(decimal),
         )
         for column, kind in pairs
     ]
@@ -212,7 +276,7 @@ class _Marks:
             return stated
         if point and comma:
             raise ValueError(
-                f"{comma} has a decimal comma, but {point.text!r} in line {point.line} has a "
+                f"{comma} has a decimal comma, but {quote(point.text)} in line {point.line} has a "
                 "decimal point. Use one of the two in the whole column."
             )
         if point:
@@ -221,7 +285,9 @@ class _Marks:
             if self.comma and not self.groups_by_points:
                 raise self._ambiguous(dotted, "point", f"line {self.comma.line} has decimal commas")
             if not self.comma and (unsure := column.first({Form.COMMA_OR_GROUP})):
-                raise self._ambiguous(unsure, "comma", f"line {dotted.line} has {dotted.text!r}")
+                raise self._ambiguous(
+                    unsure, "comma", f"line {dotted.line} has {quote(dotted.text)}"
+                )
             return "," if self.comma else "."
         unsure = column.first({Form.COMMA_OR_GROUP})
         if unsure and not comma and bool(self.point) == bool(self.comma):
@@ -247,8 +313,8 @@ def _date_order(column: Evidence, in_file: set[str], options: Options) -> str:
     if len(own) == 2:
         other = column.orders["mdy"]
         raise ValueError(
-            f"{column.orders['dmy']} has the day first, but {other.text!r} in line {other.line} "
-            "has the month first. Use one order in the whole column."
+            f"{column.orders['dmy']} has the day first, but {quote(other.text)} in line "
+            f"{other.line} has the month first. Use one order in the whole column."
         )
     if len(known := own or in_file) == 1 or not column.orders:
         return min(known, default="dmy")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortdata._disk import stamps
+from ortdata._excerpts import quote, shorten
 from ortdata.data import _trees
 from ortdata.data._sources import images
 from ortdata.data._stage import next_chunk_size
@@ -27,12 +28,19 @@ class Chunk(NamedTuple):
     # The chosen columns, by position in the file.
     columns: dict[int, Any]
     # Each row's line in a text file, or else its number from 1.
-    lines: Sequence[int]
+    lines: np.ndarray
     # Every row's cells as the file has them, if they were asked for.
     cells: Callable[[], Sequence[Sequence[Any]]]
 
 
+def cells_of(columns: Sequence[Any]) -> Callable[[], Sequence[Sequence[Any]]]:
+    """`Chunk.cells`, for Arrow's columns."""
+    return lambda: list(zip(*(column.to_pylist() for column in columns), strict=True))
+
+
 class TableFile:
+    """One file of a table. Its header is known when it opens, and its types after `survey`."""
+
     path: Path
     header: Header
     place_word = "line"
@@ -68,6 +76,10 @@ class TableFile:
         """Settle how to read the columns at each file's `positions`, and give notes to the user."""
         raise NotImplementedError
 
+    def first_rows(self, count: int) -> list[list[str]]:
+        """The first rows' cells as the file spells them, if it is CSV. It needs no survey."""
+        return []
+
     def files_in_first_row(self) -> set[int]:
         """The positions at which the first row names a file. It needs no survey."""
         raise NotImplementedError
@@ -81,6 +93,8 @@ class TableFile:
 
 
 class TableSlice(NamedTuple):
+    """Some rows of a chunk, as the table's keys and their arrays."""
+
     values: dict[str, Column]
     file: TableFile
     chunk: Chunk
@@ -118,6 +132,8 @@ class Table:
     ) -> None:
         self.files, self.decode, self.normalize = files, decode, normalize
         header = files[0].header
+        if other := next((file for file in files if type(file) is not type(files[0])), None):
+            raise ValueError(f"{header.path} and {other.path} differ in format. Read them apart.")
         self._keys = header.data_names if columns is None else list(dict.fromkeys(columns))
         self._takes_all = columns is None
         self._stated = {
@@ -165,10 +181,13 @@ class Table:
 
     def take(self, number: int, rows: np.ndarray) -> dict[str, Column]:
         """Rows of one file, in any order."""
-        distinct, places = np.unique(rows, return_inverse=True)
+        is_rising = bool((np.diff(rows) > 0).all())
+        distinct, places = (rows, rows) if is_rising else np.unique(rows, return_inverse=True)
         with self.files[number].unchanged():
             chunk = self.files[number].take(distinct)
         values = self._values(number, chunk, slice(None))
+        if is_rising:
+            return values
         return {key: _trees.take_column(column, places) for key, column in values.items()}
 
     def named_files(self) -> list[Path]:
@@ -189,7 +208,7 @@ class Table:
         for key, field in fields.items():
             if len(field.positions) != len(first.find(key).positions):
                 raise ValueError(
-                    f"The vector {key!r} differs between {first.path} and {header.path}."
+                    f"The vector {quote(key)} differs between {first.path} and {header.path}."
                 )
         for name in header.data_names if self._takes_all else ():
             if name not in header.unnamed:
@@ -201,7 +220,9 @@ class Table:
         for key, field in self._fields[number].items():
             parts = [self._column(file, chunk, position, rows) for position in field.positions]
             if field.is_vector and len({np.asarray(p[:1]).dtype.kind in "biuf" for p in parts}) > 1:
-                raise ValueError(f"The vector {key!r} of {file.path} mixes numbers with others.")
+                raise ValueError(
+                    f"The vector {quote(key)} of {file.path} mixes numbers with others."
+                )
             values[key] = _side_by_side(parts) if field.is_vector else parts[0]
         return values
 
@@ -217,12 +238,16 @@ class Table:
                 arrays.append(images.decode(_locate(file, cell), self.normalize))
             except (FileNotFoundError, ValueError) as error:
                 name = file.header.names[position]
-                reason = error if isinstance(error, ValueError) else f"there is no file {cell!r}"
+                reason = (
+                    shorten(error)
+                    if isinstance(error, ValueError)
+                    else f"there is no file {quote(cell)}"
+                )
                 raise type(error)(
-                    f"{file.path}, {file.place_word} {line}, column {name!r}: "
+                    f"{file.path}, {file.place_word} {line}, column {quote(name)}: "
                     f"{reason if cell else 'the cell is empty'}. Paths start from the table's "
                     f"folder. To read the column as text, give "
-                    f"{file.options.hint('types', {name: 'text'})}."
+                    f"{file.options.hint('types', {shorten(name): 'text'})}."
                 ) from error
         return _trees.stack_column(arrays)
 

@@ -1,0 +1,81 @@
+"""Operations on a whole column of text cells at once."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def raw_bytes(cells: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
+    """The cells' UTF-8 end to end, and where each starts, and then where the last ends."""
+    _, bounds, data = cells.buffers()
+    if not len(cells):
+        return np.empty(0, np.uint8), np.zeros(1, np.int32)
+    bounds = np.frombuffer(bounds, np.int32, len(cells) + 1, 4 * cells.offset)
+    start = int(bounds[0])
+    return np.frombuffer(data or b"", np.uint8)[
+        start : bounds[-1]
+    ], bounds - start if start else bounds
+
+
+def from_bytes(
+    data: np.ndarray, bounds: np.ndarray, valid: np.ndarray | None = None
+) -> pa.StringArray:
+    """The inverse of `raw_bytes`, with a null where a cell is not `valid`."""
+    bitmap = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.StringArray.from_buffers(len(bounds) - 1, *map(pa.py_buffer, (bounds, data)), bitmap)
+
+
+def are_counts(cells: pa.StringArray) -> bool:
+    """Whether each cell has 1 to 15 digits alone, and no leading zero. Quicker than shapes."""
+    data, bounds = raw_bytes(cells)
+    if data.min(initial=ord("0")) < ord("0") or data.max(initial=0) > ord("9"):
+        return False
+    lengths = np.diff(bounds)
+    return bool(
+        0 < lengths.min() <= lengths.max() <= 15
+        and not ((data.take(bounds[:-1]) == ord("0")) & (lengths > 1)).any()
+    )
+
+
+def flags(mask: pa.BooleanArray) -> np.ndarray:
+    return mask.to_numpy(zero_copy_only=False, writable=True)
+
+
+def are_blank(cells: pa.StringArray) -> np.ndarray:
+    return flags(pc.utf8_is_space(cells)) | (np.diff(raw_bytes(cells)[1]) == 0)
+
+
+def without_missing(cells: pa.StringArray, missing: Collection[str] | None) -> pa.StringArray:
+    """With an empty cell for each of these spellings."""
+    if not missing:
+        return cells
+    is_missing = pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(missing, pa.string()))
+    return pc.if_else(is_missing, "", cells)
+
+
+def map_non_ascii(cells: pa.StringArray, function: Callable[[str], str]) -> pa.StringArray:
+    """Apply a Python function to the cells that are not ASCII, once to each distinct one."""
+    if raw_bytes(cells)[0].max(initial=0) < 128:
+        return cells
+    chosen = pc.invert(pc.string_is_ascii(cells))
+    distinct = cells.filter(chosen).dictionary_encode()
+    results = pa.array(map(function, distinct.dictionary.to_pylist()), pa.string())
+    return pc.replace_with_mask(cells, chosen, results.take(distinct.indices))
+
+
+def shapes(cells: pa.StringArray, *, keep_zeros: bool = False) -> pa.StringArray:
+    """Each cell with 9 for every digit, or with `keep_zeros`, for all but a leading zero.
+
+    A column has few shapes, and cells of one shape have their parts at the same places. So Python
+    looks at each shape once, and never at each cell.
+    """
+    data, bounds = raw_bytes(cells)
+    nines = data - ord("0") < 10
+    if keep_zeros:
+        follows_digit = np.empty(len(data) + 1, bool)
+        follows_digit[1:] = nines
+        follows_digit[bounds] = False
+        nines &= follows_digit[:-1] | (data != ord("0"))
+    return from_bytes(np.maximum(data, nines.view(np.uint8) * np.uint8(ord("9"))), bounds)
