@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # The installs compile nothing, so each process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-training lint docs bench bench-training clean
+.PHONY: demo test test-slow test-training fuzz lint docs bench bench-training clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -24,6 +24,10 @@ test-slow: .venv/ready examples/web/node_modules
 
 test-training: .venv-training/ready
 	.venv-training/bin/python $(PYTEST) -m "not slow and not browser and not stock_only" $(ARGS)
+
+# Random torch modules against autograd. ARGS="100 200" runs those seeds alone.
+fuzz: .venv/ready
+	.venv/bin/python -m tests.differential.fuzz $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

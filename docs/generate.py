@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx import defs
 
@@ -28,6 +28,16 @@ GUIDES = {
     "ortdata.losses": "[training](training.md#losses)",
     "ortdata.optim": "[training](training.md#optimizers)",
 }
+
+
+class NodeTests(NamedTuple):
+    version: str
+    right: int
+    refused: int
+
+
+# A slow test holds these to what that release of onnx gives.
+NODE_TESTS = NodeTests("1.24", 0, 0)
 
 
 def api() -> Iterator[str]:
@@ -82,6 +92,13 @@ def operators() -> Iterator[str]:
         "A gradient can pass through these operators. Any other that the runtime has may stand "
         "where none must pass. `ortdata inspect MODEL` says what would stop a model from training. "
         "`make docs` writes this page."
+    )
+    yield (
+        f"With their float inputs as weights, {NODE_TESTS.right:,} of onnx {NODE_TESTS.version}'s "
+        f"own node tests give the expected values and the right gradients, {NODE_TESTS.refused} "
+        "are refused with an error, and none is wrong. `python -m tests.differential.node_tests` "
+        "lists them. It leaves out those that expect numpy's random draws, and one pooling whose "
+        "expected values differ from ONNX Runtime's."
     )
     families = defaultdict(set)
     tabled = LOWERINGS | {("", op): rule.function for op, rule in RULES.items()}

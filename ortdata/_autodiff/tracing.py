@@ -51,6 +51,7 @@ from ortdata._model import (
 Values = dict[str, Any]
 # Odd and large, so that no iteration shares its masks with another step or rank.
 _DRAWS_APART = 2654435761
+_MAX_CONSTANT = 2**28
 
 
 def trace(
@@ -116,6 +117,8 @@ class Replay:
         if is_expanded(op) or schema.since_version > OPSET:
             return self._expand(index, node, inputs, "that operator")
         made = self.graph.ops(op, len(node.output), *inputs, **given)
+        if op in ("ConstantOfShape", "Expand", "Range", "Tile"):
+            _check_constant_size(node, inputs, made[0])
         return [softmax_last(made[0])] if op == "Reshape" else made
 
     def _call(
@@ -233,6 +236,16 @@ class Replay:
     ) -> Iterable[tuple[int, onnx.NodeProto]]:
         """Places for a node's inner nodes that no other node has. Random masks depend on them."""
         return (((index + 1) << 32 | place, node) for place, node in enumerate(nodes))
+
+
+def _check_constant_size(node: onnx.NodeProto, inputs: list[Any], made: Tensor) -> None:
+    """A few bytes of a file could otherwise ask for any amount of memory."""
+    size = made.size if made.known_shape is not None else 0
+    if isinstance(size, int) and size > _MAX_CONSTANT and all(x.is_constant for x in inputs):
+        raise ValueError(
+            f"Node {label(node)} makes a constant of {size:,} elements, but the limit is "
+            f"{_MAX_CONSTANT:,}."
+        )
 
 
 def _unrepeatable(node: onnx.NodeProto) -> str | None:

@@ -15,6 +15,8 @@ from ortdata._builder.tensor import Node, ShapeError
 
 # Above this a fold would copy weights into the graph, or hide a broadcast.
 _MAX_ELEMENTS = 8192
+# The runtime takes these ends of a Slice for the far end, in whichever direction it goes.
+OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 def fold(node: Node) -> np.ndarray | None:
@@ -71,7 +73,10 @@ def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> Any:
 def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
     index = [slice(None)] * x.ndim
     for k, axis in enumerate(range(len(starts)) if axes is None else axes):
-        index[axis] = slice(starts[k], ends[k], None if steps is None else steps[k])
+        step = 1 if steps is None else steps[k]
+        # Going backwards, ONNX clamps a start before the first element, and Python does not.
+        start = max(starts[k], -x.shape[axis]) if step < 0 else starts[k]
+        index[axis] = slice(start, None if ends[k] in OPEN_ENDS else ends[k], step)
     return x[tuple(index)]
 
 
@@ -83,7 +88,15 @@ def _expand(x: np.ndarray, shape: np.ndarray) -> Any:
 
 
 def _range(start: Any, stop: Any, step: Any) -> Any:
-    return np.arange(start, stop, step, dtype=start.dtype)
+    first, last, stride = (bound.item() for bound in (start, stop, step))
+    if not stride:
+        raise ValueError("its step is 0.")
+    is_short = (last - first) / stride <= _MAX_ELEMENTS
+    return np.arange(first, last, stride, dtype=start.dtype) if is_short else None
+
+
+def _squeeze(x: np.ndarray, axes: Any = None) -> Any:
+    return np.squeeze(x, None if axes is None or not axes.size else tuple(axes))
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,7 +145,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Sin": np.sin,
     "Slice": _slice,
     "Sqrt": np.sqrt,
-    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes)),
+    "Squeeze": _squeeze,
     "Sub": np.subtract,
     "Transpose": lambda x, perm=None: np.transpose(x, perm),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.ravel())),

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import helper
 
 from ortdata._builder.encoded import decode_after_gather, decode_for_product
+from ortdata._builder.folding import OPEN_ENDS
 from ortdata._builder.inference import broadcast, listed, reshaped
 from ortdata._builder.sizes import Dim, Size, is_static, product
 from ortdata._builder.tensor import Node, Tensor
@@ -20,7 +21,8 @@ _TO_THE_END = 2**63 - 1
 
 
 def simplify(node: Node) -> Tensor | None:
-    if any(x is not None and x.known_shape is None for x in node.inputs):
+    lacks_a_rank = any(x is not None and x.known_shape is None for x in node.inputs)
+    if lacks_a_rank and node.op != "CastLike":
         return None
     for rewrite in _REWRITES.get(node.op, ()):
         if (result := rewrite(node)) is not None:
@@ -99,6 +101,20 @@ def _unsqueeze_by_reshape(node: Node) -> Tensor | None:
     for axis in sorted(axis % (x.rank + len(axes)) for axis in axes):
         dims.insert(axis, 1)
     return x.reshape(dims)
+
+
+@_rewrites("Squeeze")
+def _no_axes_for_empty_ones(node: Node) -> Tensor | None:
+    """The runtime takes both for every axis of length 1, and ONNX's inference does not."""
+    return node.inputs[0].op("Squeeze") if listed(node.input(1)) == [] else None
+
+
+@_rewrites("Range")
+def _scalar_bounds(node: Node) -> Tensor | None:
+    """Function bodies of the standard give it vectors of one element."""
+    if not any(bound.rank for bound in node.inputs):
+        return None
+    return node.inputs[0].graph.op("Range", *(bound.reshape([]) for bound in node.inputs))
 
 
 @_rewrites("Squeeze")
@@ -282,6 +298,22 @@ def _state_axes(node: Node) -> Tensor | None:
         axes = x.graph.constant(range(starts.size), starts.dtype)
         return x.op("Slice", starts, stops, axes, node.inputs[4])
     return None
+
+
+@_rewrites("Slice")
+def _backwards_to_the_first(node: Node) -> Tensor | None:
+    """ONNX's inference takes an open end of a backward slice for an empty one."""
+    stops, steps = listed(node.inputs[2]), listed(node.input(4))
+    if stops is None or steps is None or not is_static([*stops, *steps]):
+        return None
+    lowest = np.iinfo(node.inputs[2].dtype).min
+    ends = [
+        lowest if n in OPEN_ENDS and step < 0 else n for n, step in zip(stops, steps, strict=True)
+    ]
+    if ends == stops:
+        return None
+    x, starts, given, *rest = node.inputs
+    return x.op("Slice", starts, x.graph.constant(ends, given.dtype), *rest)
 
 
 @_rewrites("Slice")

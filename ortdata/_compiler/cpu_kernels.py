@@ -62,7 +62,8 @@ def _step_function(node: Node, read_once: ReadOnce) -> Node | None:
 def _without_reshaped_bias(node: Node, read_once: ReadOnce) -> Node | None:
     """Gemm broadcasts a row as well as a vector."""
     reshape = read_once(reads(node)[2], "Reshape") if len(node.inputs) == 3 else None
-    if reshape and reshape.inputs[0].known_shape == (1, *reshape.output.shape):
+    is_vector = reshape and reshape.output.rank == 1
+    if reshape and is_vector and reshape.inputs[0].known_shape == (1, *reshape.output.shape):
         return replace(node, inputs=[*node.inputs[:2], reshape.inputs[0]])
     return None
 

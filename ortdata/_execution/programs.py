@@ -18,6 +18,7 @@ from ortdata._execution.checks import Checker
 from ortdata._execution.feed import Batches
 from ortdata._execution.gradient_check import check_gradient
 from ortdata._execution.intake import Intake
+from ortdata._execution.shape_floors import ShapeFloors
 from ortdata._execution.state import State
 from ortdata._execution.tally import weighed
 from ortdata._runtime import (
@@ -140,6 +141,7 @@ class Programs:
         self._cache: SessionCache[Any] = SessionCache(_MAX_PROGRAMS)
         self._specialisers: dict[tuple[Any, ...], Specialiser] = defaultdict(Specialiser)
         self._need_exact_shapes: set[Hashable] = set()
+        self._floors = ShapeFloors()
         self._locks: dict[int, RLock] = defaultdict(RLock)
 
     @property
@@ -237,6 +239,7 @@ class Programs:
 
         chosen = self._choose(builder.__name__, exact)
         if chosen != exact and (builder, chosen) not in self._need_exact_shapes:
+            self._floors.check((builder, chosen), chosen, exact, partial(builder, self.recipe))
             try:
                 return self._cache.get((builder, chosen), lambda: load(chosen))
             except ShapeError:

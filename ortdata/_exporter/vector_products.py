@@ -3,15 +3,16 @@
 A default session of ONNX Runtime fuses the two nodes, and then computes something else.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx
-from onnx import helper, shape_inference
+from onnx import helper
 
 from ortdata._model import (
+    Model,
     all_graphs,
+    all_nodes,
     constant_node,
+    inferred_shapes,
     names_defined,
     names_read,
     replace_all,
@@ -20,15 +21,16 @@ from ortdata._model import (
 )
 
 
-def vector_operands(model: onnx.ModelProto) -> dict[str, int]:
+def vector_operands(model: Model) -> dict[str, int]:
     """For each such MatMul, by its output, the position of its vector."""
     transposed: set[str] = set()
     products = []
-    for node in (node for graph in all_graphs(model.graph) for node in graph.node):
+    for node in all_nodes(model.skeleton.graph.node):
         if standard_op(node) == "Transpose" or transposed.intersection(names_read(node)):
             transposed.update(node.output)
             products += [node] * (standard_op(node) == "MatMul")
-    vectors = set(_vectors(model)) if products else set()
+    shapes = inferred_shapes(model.skeleton, model.weights) if products else {}
+    vectors = {name for name, shape in shapes.items() if len(shape) == 1}
     return {
         node.output[0]: int(node.input[1] in vectors)
         for node in products
@@ -47,13 +49,6 @@ def as_matrix_products(model: onnx.ModelProto, operands: dict[str, int]) -> None
             for node in graph.node
         ]
         replace_all(graph.node, (node for part in parts for node in part))
-
-
-def _vectors(model: onnx.ModelProto) -> Iterator[str]:
-    for graph in all_graphs(shape_inference.infer_shapes(model).graph):
-        yield from (tensor.name for tensor in graph.initializer if len(tensor.dims) == 1)
-        values = (*graph.input, *graph.value_info, *graph.output)
-        yield from (value.name for value in values if len(value.type.tensor_type.shape.dim) == 1)
 
 
 def _matrix_product(node: onnx.NodeProto, position: int, taken: set[str]) -> list[onnx.NodeProto]:

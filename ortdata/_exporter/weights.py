@@ -21,7 +21,6 @@ from ortdata._model import (
 )
 
 Weights = Mapping[str, np.ndarray]
-_MAX_SHAPE_ELEMENTS = 64
 
 
 def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
@@ -56,16 +55,7 @@ def for_inference(model: Model, weights: Weights) -> onnx.ModelProto:
     proto = as_exported(model, weights)
     for graph in reversed(list(all_graphs(proto.graph))):
         _leave_training_mode(graph)
-    as_matrix_products(proto, vector_operands(_outline(model)))
-    return proto
-
-
-def _outline(model: Model) -> onnx.ModelProto:
-    """The model with only its small weights, which are all that shape inference reads."""
-    proto = copy_of(model.skeleton)
-    for stub in proto.graph.initializer:
-        if (value := model.weights[stub.name]).size <= _MAX_SHAPE_ELEMENTS:
-            _fill(stub, value)
+    as_matrix_products(proto, vector_operands(model))
     return proto
 
 

@@ -6,6 +6,7 @@ import onnx
 from ortdata._importer.batch_axis import loosen
 from ortdata._importer.hoisting import hoist_weights
 from ortdata._importer.retying import retie
+from ortdata._importer.same_padding import spell_out_padding
 from ortdata._importer.untying import untie
 from ortdata._importer.validation import validate
 from ortdata._model import (
@@ -38,6 +39,7 @@ def import_model(source: ModelSource) -> Model:
     _use_short_domain(skeleton)
     inline_functions(skeleton)
     validate(skeleton)
+    spell_out_padding(skeleton, weights, must=notes is None)
     guesses = notes or _find_parameters(skeleton, weights)
     weights = {name: widened(weight) for name, weight in weights.items()}
     # A message frees its memory only as a whole.

@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 from onnx import checker, defs
 
+from ortdata._importer.attributes import check_attributes
 from ortdata._model import (
     OLDEST_OPSET,
     all_graphs,
@@ -17,6 +18,8 @@ from ortdata._model import (
     replace_all,
     subgraphs,
 )
+
+_NODES_SHOWN = 8
 
 
 def validate(model: onnx.ModelProto) -> None:
@@ -34,7 +37,11 @@ def validate(model: onnx.ModelProto) -> None:
             try:
                 checker.check_node(node, context)
             except checker.ValidationError as error:
-                raise ValueError(f"The model's node {label(node)} is not valid: {error}") from error
+                reason = f"{error!s:.300}"
+                raise ValueError(
+                    f"The model's node {label(node)} is not valid: {reason}"
+                ) from error
+        check_attributes(node)
 
 
 def _check_opset(version: int) -> None:
@@ -85,6 +92,6 @@ def _sort(graph: onnx.GraphProto) -> None:
     try:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
-        cycle = ", ".join(label(graph.node[index]) for index in error.args[1][:-1])
+        cycle = ", ".join(label(graph.node[index]) for index in error.args[1][:-1][:_NODES_SHOWN])
         raise ValueError(f"The model's nodes form a cycle: {cycle}.") from error
     replace_all(graph.node, [graph.node[index] for index in order])

@@ -51,6 +51,7 @@ from ortdata._model.roles import (
     torch_origins,
     varying_names,
 )
+from ortdata._model.shapes import inferred_shapes
 
 __all__ = [
     "CONTROL_FLOW",
@@ -80,6 +81,7 @@ __all__ = [
     "find_constants",
     "flattened",
     "has_standard_body",
+    "inferred_shapes",
     "inline_functions",
     "input_at",
     "invariant_states",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import count
+from typing import Any
 
 import onnx
 from onnx import defs
@@ -18,6 +19,8 @@ from ortdata._model.protos import (
 )
 
 _MAX_INLINED_NODES = 500_000
+# Protocol buffers nest at most 100 messages, and a subgraph takes three.
+_MAX_SUBGRAPH_DEPTH = 30
 
 
 def body_of(function: onnx.FunctionProto, call: onnx.NodeProto, prefix: str) -> Nodes:
@@ -72,24 +75,30 @@ def inline_functions(model: onnx.ModelProto) -> None:
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     serial, size = count(), count()
 
-    def inlined(nodes: Sequence[onnx.NodeProto], callers: tuple[object, ...]) -> Nodes:
-        result = []
-        for node in nodes:
-            key = (node.domain, node.op_type, node.overload)
-            if key in callers:
+    def inlined(nodes: Sequence[onnx.NodeProto], outer: frozenset[object], depth: int) -> Nodes:
+        """`outer` holds the functions that are being called. Only subgraphs recurse."""
+        if depth > _MAX_SUBGRAPH_DEPTH:
+            raise ValueError(f"The model's subgraphs nest over {_MAX_SUBGRAPH_DEPTH} deep.")
+        result, calls = [], {None: iter(nodes)}
+        while calls:
+            if (node := next(next(reversed(calls.values())), None)) is None:
+                calls.popitem()
+                continue
+            key: Any = (node.domain, node.op_type, node.overload)
+            if key in calls or key in outer:
                 raise ValueError(f"The model's function {node.op_type!r} calls itself.")
-            if callers and next(size) > _MAX_INLINED_NODES:
+            if (outer or len(calls) > 1) and next(size) > _MAX_INLINED_NODES:
                 raise ValueError(f"The model's functions hold over {_MAX_INLINED_NODES} nodes.")
             if key in functions:
-                body = body_of(functions[key], node, f"{node.op_type}:{next(serial)}/")
-                result += inlined(body, (*callers, key))
+                calls[key] = iter(body_of(functions[key], node, f"{node.op_type}:{next(serial)}/"))
                 continue
             for inner in subgraphs(node):
-                replace_all(inner.node, inlined(inner.node, callers))
+                callers = outer.union(filter(None, calls))
+                replace_all(inner.node, inlined(inner.node, callers, depth + 1))
             result.append(node)
         return result
 
-    replace_all(model.graph.node, inlined(model.graph.node, ()))
+    replace_all(model.graph.node, inlined(model.graph.node, frozenset(), 0))
     used = {node.domain for graph in all_graphs(model.graph) for node in graph.node} | {""}
     imports = [*(each for f in model.functions for each in f.opset_import), *model.opset_import]
     replace_all(model.opset_import, {o.domain: o for o in imports if o.domain in used}.values())

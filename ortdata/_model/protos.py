@@ -15,7 +15,7 @@ Nodes = list[onnx.NodeProto]
 
 def label(node: onnx.NodeProto) -> str:
     op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"{op} {node.name or next(filter(None, node.output), '')!r}"
+    return f"{op} {(node.name or next(filter(None, node.output), ''))[-100:]!r}"
 
 
 def standard_op(node: onnx.NodeProto) -> str:

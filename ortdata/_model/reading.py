@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, helper, numpy_helper
 
-from ortdata._model.protos import all_graphs, dense
+from ortdata._model.protos import dense
 
 ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
 
@@ -72,12 +72,15 @@ def _parse(source: ModelSource, name: str) -> onnx.ModelProto:
         raise ValueError(f"The external data of {name} cannot be read: {error}") from error
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    graphs = list(all_graphs(model.graph))
-    for graph in graphs:
-        yield from graph.initializer
-    for nodes in [*(each.node for each in graphs), *(each.node for each in model.functions)]:
-        yield from (each.t for node in nodes for each in node.attribute if each.HasField("t"))
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor, wherever it lies: in attributes, sparse tensors and functions too."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for each in [value] if isinstance(value, Message) else value:
+                    yield from _tensors(each)
 
 
 def _fields(message: Any, *left_out: str) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def export(module, example, exporter, free=(0,), **for_dynamo):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if exporter == "dynamo":
-            dynamic = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)
+            dynamic = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),) if free else None
             program = torch.onnx.export(
                 module, (example,), dynamo=True, dynamic_shapes=dynamic, verbose=False, **for_dynamo
             )

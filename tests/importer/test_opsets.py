@@ -86,10 +86,10 @@ def test_layer_normalization_with_one_output_an_integer_initializer_and_the_newe
     assert trainer.to_onnx().opset_import == model.opset_import
 
 
-@pytest.mark.skipif(NEWEST < 26, reason="onnx is too old to know CumProd")
+@pytest.mark.skipif(NEWEST < 26, reason="onnx is too old to know BitCast")
 def test_a_new_operator_with_no_definition_is_named():
-    model = parse("P = CumProd(X, axis) Y = Mul(P, W)", opset=26, W=(3,), axis=1)
-    with pytest.raises(ValueError, match=r"CumProd 'P' is not supported.*opset 21"):
+    model = parse("P = BitCast<to = 1>(X) Y = Mul(P, W)", opset=26, W=(3,))
+    with pytest.raises(ValueError, match=r"BitCast 'P' is not supported.*opset 21"):
         Trainer(model).predict(normal(2, 3))
 
 

@@ -83,6 +83,15 @@ def _compress(node: Node, grad: Tensor) -> Gradients:
     return (ungather(grad, condition.op("NonZero"), axis, shape).reshape(x.shape),)
 
 
+@rule("Unique")
+def _unique(node: Node, grad: Tensor, *_: None) -> Gradients:
+    """Of equal elements, the first gets the gradient."""
+    x = node.inputs[0]
+    axis, shape = (0, (x.size,)) if node["axis"] is None else (node["axis"] % x.rank, x.shape)
+    firsts = x.graph.ops("Unique", 2, x, **node.attributes)[1]
+    return (ungather(grad, firsts, axis, shape).reshape(x.shape),)
+
+
 def as_rows(x: Tensor, indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, list[Dim]]:
     """The rows that tuples of indices name, and the shape of the matrix that x then is."""
     depth = indices.shape[-1]

@@ -66,7 +66,9 @@ def _masked_softmax(call: Call) -> list[Tensor] | None:
     Taken node by node, the gradient of such a row would be NaN, and with it every weight's.
     """
     condition, zero, probabilities = call.inputs
-    softmax = probabilities.made_by("Softmax")
+    # The softmax may have a precision of its own.
+    cast = probabilities.made_by("Cast")
+    softmax = (cast.inputs[0] if cast else probabilities).made_by("Softmax")
     if (
         not softmax
         or _number(zero) != 0
@@ -85,7 +87,8 @@ def _masked_softmax(call: Call) -> list[Tensor] | None:
     ):
         return None
     value = value.assuming(scores.shape)
-    return [call.graph.alias(value, [scores], lambda _, g: (softmax_gradient(g, value, axis),))]
+    safe = call.graph.alias(value, [scores], lambda _, g: (softmax_gradient(g, value, axis),))
+    return [safe.cast(probabilities.dtype)]
 
 
 def _unscaled(x: Tensor) -> tuple[Tensor, float]:

@@ -16,8 +16,9 @@ from ortdata._builder import Step, Tensor, Tensors
 Activation = Callable[[Tensor], Tensor]
 
 # Each function, with the defaults of the settings that it takes: alpha, then beta.
+# They are the runtime's, which for Affine and ThresholdedRelu are not those of the operators.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float | None, ...]]] = {
-    "Affine": (lambda a, b, x: x * a + b, (1.0, 0.0)),
+    "Affine": (lambda a, b, x: x * a + b, (0.0, 0.0)),
     "Elu": (lambda a, x: x.op("Elu", alpha=a), (1.0,)),
     "HardSigmoid": (lambda a, b, x: x.op("HardSigmoid", alpha=a, beta=b), (0.2, 0.5)),
     "LeakyRelu": (lambda a, x: x.op("LeakyRelu", alpha=a), (0.01,)),
@@ -27,7 +28,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float | None, ...]]] 
     "Softplus": (softplus, ()),
     "Softsign": (lambda x: x.op("Softsign"), ()),
     "Tanh": (lambda x: x.op("Tanh"), ()),
-    "ThresholdedRelu": (lambda a, x: x.op("ThresholdedRelu", alpha=a), (1.0,)),
+    "ThresholdedRelu": (lambda a, x: x.op("ThresholdedRelu", alpha=a), (0.0,)),
 }
 
 

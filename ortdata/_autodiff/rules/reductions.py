@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortdata._autodiff.rules.table import Gradients, rule
+from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
 from ortdata._builder import Node, ShapeError, Tensor, listed, product
 
 
@@ -79,6 +79,33 @@ def _reduce_prod(node: Node, grad: Tensor) -> Gradients:
 def _cum_sum(node: Node, grad: Tensor) -> Gradients:
     axis = node.inputs[1]
     return (grad.op("CumSum", axis, exclusive=node["exclusive"], reverse=1 - node["reverse"]),)
+
+
+@lowering("CumProd")
+def _cum_prod(call: Call) -> list[Tensor]:
+    """Each round doubles how many factors an element holds. No division, so zeros do no harm."""
+    x, axis = call.inputs[0], call.inputs[1].scalar
+    if axis is None or not isinstance(length := x.shape[axis], int):
+        raise ShapeError("The axis of a CumProd, and its length, must be known.")
+
+    def shifted(y: Tensor, places: int) -> Tensor:
+        ends = [-places, places] if call["reverse"] else [places, -places]
+        return y.op("Pad", ends, 1, [axis % x.rank]).assuming(x.shape)
+
+    for doubling in range(max(length - 1, 0).bit_length()):
+        x = x * shifted(x, 2**doubling)
+    if call["exclusive"]:
+        return [shifted(x, 1) if length > 1 else x.graph.full(x.shape, 1, x.dtype)]
+    return [x]
+
+
+@lowering("MeanVarianceNormalization")
+def _mean_variance_normalization(call: Call) -> list[Tensor]:
+    """The standard's body takes the variance as a difference of squares, which cancels."""
+    x, axes = call.inputs[0], call["axes"]
+    centred = x - x.mean(axes, keepdims=True)
+    variance = (centred * centred).mean(axes, keepdims=True)
+    return [centred / (one_for_zero(variance).sqrt().masked(variance > 0) + 1e-9)]
 
 
 def one_for_zero(divisor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Operators that write updates into a copy of a tensor, by index."""
 
+import numpy as np
+
 from ortdata._autodiff.rules.gathering import add_at, as_rows
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
 from ortdata._builder import Node, Tensor
@@ -12,8 +14,34 @@ def _scatter_nd(call: Call) -> list[Tensor]:
     rows, shape = as_rows(x, indices)
     updates = updates.reshape([rows.size, shape[1]])
     places = rows.reshape([rows.size, 1]).expand(updates.shape)
-    written = x.reshape(shape).op("ScatterElements", places, updates, reduction=call["reduction"])
-    return [written.reshape(x.shape)]
+    return [_scattered(x.reshape(shape), places, updates, 0, call["reduction"]).reshape(x.shape)]
+
+
+@lowering("ScatterElements")
+def _lower_scatter_elements(call: Call) -> list[Tensor]:
+    x, indices, updates = call.inputs
+    return [_scattered(x, indices, updates, call["axis"], call["reduction"])]
+
+
+def _scattered(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    if reduction != "mean":
+        return x.op("ScatterElements", indices, updates, axis=axis, reduction=reduction)
+    total = _scattered(x, indices, updates, axis, "add")
+    # x's own element counts as one of the terms.
+    counts = add_at(x.shape, indices, x.graph.full(updates.shape, 1, x.dtype), axis) + 1
+    return (total if x.is_float else total - total.op("Mod", counts)) / counts
+
+
+@lowering("TensorScatter")
+def _tensor_scatter(call: Call) -> list[Tensor]:
+    (cache, update), starts = call.inputs[:2], call.input(2)
+    axis = call["axis"] % cache.rank
+    places = call.graph.arange(update.shape[axis]).reshape([-1] + [1] * (cache.rank - axis - 1))
+    if starts is not None:
+        places = places + starts.cast(np.int64).reshape([-1] + [1] * (cache.rank - 1))
+    if call["mode"] == "circular":
+        places = places.op("Mod", cache.shape[axis])
+    return [_scattered(cache, places.expand(update.shape), update, axis, "none")]
 
 
 @rule("ScatterElements")

@@ -4,7 +4,7 @@ A *rule* gives the gradients of a node's inputs from those of its outputs. A *lo
 a node of the user's model, as it is traced, in operators that have rules.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -14,6 +14,7 @@ from ortdata._builder import Graph, Precision, Tensor
 # The domain of ONNX Runtime's own operators.
 RUNTIME_DOMAIN = "com.microsoft"
 Gradients = Sequence[Tensor | None]
+_KINDS_SHOWN = 8
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -104,7 +105,17 @@ class UnsupportedOperatorError(NotImplementedError, ValueError):
 
     @classmethod
     def listing(cls, nodes: Iterable[str]) -> Self:
-        counted = [f"{name} ({n} times)" if n > 1 else name for name, n in Counter(nodes).items()]
+        """Each is an operator, perhaps with a name. A few stand for all of their kind."""
+        kinds = defaultdict(list)
+        for node in nodes:
+            kinds[node.partition(" ")[0]].append(node)
+        counted = [
+            ", ".join(dict.fromkeys(same[:2]))
+            + f" ({len(same)} in all)" * (len(set(same[:2])) < len(same))
+            for same in list(kinds.values())[:_KINDS_SHOWN]
+        ]
+        if len(kinds) > _KINDS_SHOWN:
+            counted.append(f"and {len(kinds) - _KINDS_SHOWN} other operators")
         return cls(
             "These nodes lie between a trainable parameter and the loss, and have no gradient "
             f"rule: {', '.join(counted)}. Replace them, or use `trainable` to train only the "

@@ -17,3 +17,4 @@ CASES = [
     case("Compress", floats(3, 4), [True, False, True], axis=-1),
     case("Compress", floats(2, 3), [False, True, True, False, True]),
 ]
+CASES += [case("Unique", floats(2, 3))]

@@ -16,3 +16,10 @@ CASES = [
     case("CumSum", floats(3, 4), 0),
     case("CumSum", floats(3, 4), -1, exclusive=1, reverse=1),
 ]
+CASES += [
+    case("MeanVarianceNormalization", floats(3, 2, 2, 2)),
+    *(
+        case("CumProd", floats(2, 5), 1, exclusive=e, reverse=r, opset=26, free=([0],))
+        for e, r in [(0, 0), (1, 1)]
+    ),
+]
