@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from ortdata._adapters.branches import Branch, is_beside, with_branches
+from ortdata._adapters.exposing import with_products_exposed
 from ortdata._adapters.sites import Site, Values, find_sites
 from ortdata._builder import is_float
 from ortdata._model import (
@@ -96,8 +97,9 @@ class Adaptation:
 def attach(model: Model, lora: LoRA, outputs: Sequence[str], seed: int) -> tuple[Model, Adaptation]:
     """The model with adapters in its nodes and weights, where they reach one of the outputs.
 
-    Its skeleton stays that of the file.
+    Its skeleton stays without them.
     """
+    model = with_products_exposed(model)
     adaptation = Adaptation(lora, list(_adapters(model, lora, outputs)))
     rng, weights = np.random.RandomState(seed % 2**32), dict(model.weights)
     first, branches = [], []

@@ -10,6 +10,8 @@ from onnx import defs, helper, numpy_helper
 OPSET = 21
 IR_VERSION = 10
 ML_DOMAIN = "ai.onnx.ml"
+# That of ONNX Runtime's own operators.
+RUNTIME_DOMAIN = "com.microsoft"
 
 
 @cache

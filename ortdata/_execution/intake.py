@@ -109,7 +109,7 @@ class Intake:
 
 def _count(values: Any) -> int | None:
     """The number of rows of a target, or of the first of several."""
-    first = next(iter(values.values()), None) if isinstance(values, Mapping) else values
+    first: Any = next(iter(values.values()), None) if isinstance(values, Mapping) else values
     return (
         first.shape[0]
         if getattr(first, "ndim", 0)

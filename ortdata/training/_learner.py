@@ -17,7 +17,6 @@ from ortdata._execution import (
     new_state,
     with_precision,
 )
-from ortdata._importer import import_model, with_constants, with_text_encoded
 from ortdata._model import Model, ModelSource, some_of
 from ortdata._runtime import require_device
 from ortdata._step import Layout, Objective, Recipe, resolve, slot_name, update_plan
@@ -44,8 +43,8 @@ class Learner:
         self.ranks, self._given = ranks, settings
         self._device, seed = require_device(settings.device), check_seed(settings.seed)
         self.base_file = BaseFile.of(source) if settings.adapter else None
-        model = with_text_encoded(with_constants(import_model(source), settings.constants or {}))
-        self._file_nodes = model.nodes
+        model = settings.imported(source)
+        self._file = replace(model, weights={})
         objective = resolve(
             model,
             settings.loss,
@@ -98,7 +97,7 @@ class Learner:
         """The model without adapters. Its trained weights are placeholders."""
         model, adapters = self.objective.model, set(self.objective.adapter_parameters)
         weights = {name: x for name, x in model.weights.items() if name not in adapters}
-        return replace(model, nodes=self._file_nodes, weights=weights)
+        return replace(self._file, weights=weights)
 
     @property
     def first_steps(self) -> dict[str, int]:

@@ -8,6 +8,8 @@ import numpy as np
 
 from ortdata._adapters import LoRA
 from ortdata._execution import check_autodiff, check_precision
+from ortdata._importer import import_model, with_constants, with_text_encoded
+from ortdata._model import Model, ModelSource
 from ortdata._options import check_flag
 from ortdata._runtime import check_threads
 from ortdata._step import LossSource, PenaltySource
@@ -50,3 +52,7 @@ class Settings:
         if self.constants is not None:
             plain = {name: np.asarray(value).tolist() for name, value in self.constants.items()}
             object.__setattr__(self, "constants", plain)
+
+    def imported(self, source: ModelSource) -> Model:
+        """The model as a trainer with these settings feeds it."""
+        return with_text_encoded(with_constants(import_model(source), self.constants or {}))

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._autodiff.rules.table import RUNTIME_DOMAIN, Call, lowering
-from ortdata._builder import Tensor, schema_of
+from ortdata._autodiff.rules.table import Call, lowering
+from ortdata._builder import RUNTIME_DOMAIN, Tensor, schema_of
 
 _EPSILON = 1e-12
 

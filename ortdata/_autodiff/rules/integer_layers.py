@@ -15,8 +15,8 @@ from ortdata._autodiff.rules.levels import (
     quantized,
     straight_through,
 )
-from ortdata._autodiff.rules.table import RUNTIME_DOMAIN, Call, lowering
-from ortdata._builder import Tensor, product
+from ortdata._autodiff.rules.table import Call, lowering
+from ortdata._builder import RUNTIME_DOMAIN, Tensor, product
 
 
 def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:

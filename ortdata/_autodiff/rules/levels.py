@@ -11,13 +11,12 @@ import numpy as np
 from onnx import helper
 
 from ortdata._autodiff.rules.table import (
-    RUNTIME_DOMAIN,
     Call,
     Gradients,
     UnsupportedOperatorError,
     lowering,
 )
-from ortdata._builder import Dim, Encoding, Node, Tensor
+from ortdata._builder import RUNTIME_DOMAIN, Dim, Encoding, Node, Tensor
 
 # These do the same to levels whatever their type.
 _MOVES = frozenset(

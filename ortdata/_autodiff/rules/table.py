@@ -11,8 +11,6 @@ from typing import Any, Self, TypeVar
 
 from ortdata._builder import Graph, Precision, Tensor
 
-# The domain of ONNX Runtime's own operators.
-RUNTIME_DOMAIN = "com.microsoft"
 Gradients = Sequence[Tensor | None]
 _KINDS_SHOWN = 8
 F = TypeVar("F", bound=Callable[..., Any])
