@@ -1,10 +1,11 @@
-"""Replacing a file in one step, and noticing that one has changed."""
+"""Replacing a file in one step, locking one, and noticing that one has changed."""
 
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 Stamp = list[int] | None
@@ -28,6 +29,19 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 def sync(path: Path) -> None:
     with open(path, "rb+") as file:
         os.fsync(file.fileno())
+
+
+def is_locked_by_another(descriptor: int) -> bool:
+    """If not, lock it until every copy of the descriptor is closed, where the system has locks."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False
 
 
 def stamps(paths: Iterable[Path]) -> list[Stamp]:

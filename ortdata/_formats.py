@@ -21,7 +21,7 @@ class Format(NamedTuple):
         return int(found)
 
 
-CACHE = Format(1)
+CACHE = Format(2)
 # Also that of a pickled trainer.
 CHECKPOINT = Format(2)
 CONTAINER_PICKLE = Format(1)

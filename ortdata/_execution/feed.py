@@ -131,6 +131,7 @@ class LoaderFeed(Feed):
         if self._pass is None:
             self._epoch, self._done = self._position.start_pass()
             self._pass = self._wrap(self._blocks(self._epoch, self._done))
+        self._loader._files.check_whole()
         batches, self._rest = self._rest or next(self._pass, None), None
         if batches is None:
             self._pass = None

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ortdata._execution import Batches, Tally, check_passes, feed_of, scoring_feed, weighed
 from ortdata._options import check_number
+from ortdata._ort_training.labels import check_labels, count_classes
 from ortdata._runtime import RUNTIME_ERRORS, ortvalue_view, require_training
 from ortdata.loader import Rows
 from ortdata.training import History
@@ -30,8 +33,7 @@ def fit_artifacts(
     ----------
     module : onnxruntime.training.api.Module
         Its first output is the loss. Its inputs take X, y and the sample weights in that order,
-        and a dict X by name. Nothing is cast, so the arrays must have the inputs' types. Class
-        labels cannot be checked, and the package's loss may crash on one that is out of range.
+        and a dict X by name. Nothing is cast, so the arrays must have the inputs' types.
     optimizer : onnxruntime.training.api.Optimizer
     data : OrtDataLoader, batched Dataset, or iterable of batches
     epochs : int
@@ -43,7 +45,8 @@ def fit_artifacts(
     Raises
     ------
     ValueError
-        If a batch does not fit the module, or its loss is not finite. That batch changes no weight.
+        If a batch does not fit the module, has a class label that is out of range, or gives a loss
+        that is not finite. That batch changes no weight.
     """
     require_training("fit_artifacts")
     _check_kind("module", module, "Module", "lazy_reset_grad")
@@ -75,10 +78,14 @@ fit_artifacts.__module__ = "ortdata"
 
 
 class _Driver:
+    """Runs a module on batches."""
+
     def __init__(self, module: Any) -> None:
         self._module = module
         # The inputs that take a loader's column as a vector, as class labels do.
         self._vectors: set[str] = set()
+        # For the input that takes labels, how many classes there are, once that has been tried.
+        self._classes: dict[str, int | None] = {}
 
     def require_eval_model(self) -> None:
         try:
@@ -111,16 +118,33 @@ class _Driver:
         return tally.mean
 
     def _batches(self, blocks: Iterable[Batches]) -> Iterator[tuple[dict[str, np.ndarray], float]]:
-        names = self._module.input_names()
+        names, unchecked = self._module.input_names(), list[Rows]()
         for block in blocks:
             places = _places(names, block.source)
+            unchecked += block.unchecked
             kept, weights = weighed(block)
             arrays, starts, rows = kept.block
             for start, weight in zip(starts, weights, strict=True):
-                yield (
-                    {name: arrays[at][start : start + rows] for name, at in places.items()},
-                    weight,
-                )
+                inputs = {name: arrays[at][start : start + rows] for name, at in places.items()}
+                while unchecked:
+                    self._check_labels(unchecked.pop(), inputs)
+                yield inputs, weight
+
+    def _check_labels(self, rows: Rows, batch: dict[str, np.ndarray]) -> None:
+        places = _places(list(batch), rows)
+        target = len(rows.arrays) - 1 - rows.has_weight if rows.has_target else places.get("labels")
+        for name in (name for name, at in places.items() if at == target):
+            if batch[name].dtype.kind == "i" and name not in self._classes:
+                self._classes[name] = count_classes(self._module, partial(self._probe, batch, name))
+            if count := self._classes.get(name):
+                check_labels(rows.arrays[places[name]], count, self._module)
+
+    def _probe(self, batch: dict[str, np.ndarray], name: str, label: int) -> float:
+        """The loss for a label: on one row, in case the module sums, or else on a whole batch."""
+        given = batch | {name: np.full_like(batch[name], label)}
+        with suppress(ValueError):
+            return self._loss({key: x[:1] for key, x in given.items()})
+        return self._loss(given)
 
     def _loss(self, inputs: dict[str, np.ndarray]) -> float:
         shaped = (x.reshape(-1) if name in self._vectors else x for name, x in inputs.items())

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from ortdata._excerpts import quote, shorten
 from ortdata._formats import CONTAINER_PICKLE
 from ortdata.data._sources import hdf5_files
 
@@ -85,7 +86,7 @@ class Container(MutableMapping[str, Any]):
         if name == "_entries":
             raise AttributeError(name)
         if name not in self._entries:
-            raise AttributeError(f"No key {name!r}. The keys are {list(self._entries)}.")
+            raise AttributeError(f"No key {name!r}. The keys are {shorten(list(self._entries))}.")
         return self._entries[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -253,7 +254,8 @@ class Container(MutableMapping[str, Any]):
     def _locate(self, chain: str) -> tuple["Container", str]:
         if found := self._find(chain):
             return found
-        raise KeyError(f"No key {chain!r}. The keys are {[name for name, _ in self.flat()]}.")
+        keys = shorten([name for name, _ in self.flat()])
+        raise KeyError(f"No key {quote(chain)}. The keys are {keys}.")
 
     def _without_empty_branches(self) -> "Container":
         return Container(
@@ -309,7 +311,9 @@ def count_rows(entries: Iterable[tuple[str, Any]]) -> int:
             raise ValueError(f"{chain!r} is a single value, but needs an axis of rows.")
         counts[chain] = len(value)
     if len(set(counts.values())) > 1:
-        raise ValueError(f"All entries need the same number of rows, but they have {counts}.")
+        raise ValueError(
+            f"All entries need the same number of rows, but they have {shorten(counts)}."
+        )
     return next(iter(counts.values()), 0)
 
 

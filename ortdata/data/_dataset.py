@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ortdata._excerpts import quote
 from ortdata._runtime import require_device
 from ortdata.data import _trees
 from ortdata.data._caching.stages import MemoryCache, cache_on_disk, open_cache
@@ -18,7 +19,7 @@ from ortdata.data._prefetch.delivery import Delivery
 from ortdata.data._sources.arrays import GivenArrays
 from ortdata.data._stage import Stage, require_finite
 from ortdata.data._transforms.batch import Batch, Unbatch, Window, require_regular
-from ortdata.data._transforms.join import Concatenate, Repeat
+from ortdata.data._transforms.join import Repeat, concatenate
 from ortdata.data._transforms.map import Keys, Map, Supervised, WithIds
 from ortdata.data._transforms.reorder import BufferShuffle, FileShuffle, Shuffle, Slice
 from ortdata.data._transforms.slicing import select
@@ -237,8 +238,8 @@ class Dataset:
         def lookup(name: str) -> Stage:
             if name:
                 raise ValueError(
-                    f"{text!r} names {name!r}, but one Dataset has no named splits. Write only the "
-                    "brackets, as in '[:90%]', or use Splits."
+                    f"{quote(text)} names {quote(name)}, but one Dataset has no named splits. "
+                    "Write only the brackets, as in '[:90%]', or use Splits."
                 )
             return self._stage
 
@@ -246,7 +247,7 @@ class Dataset:
 
     def concatenate(self, other: "Dataset") -> "Dataset":
         """These elements, and then those of `other`."""
-        return self._derive(Concatenate([self._stage, stage_of(other)]))
+        return self._derive(concatenate(self._stage, stage_of(other)))
 
     def with_ids(self, key: str = "id") -> "Dataset":
         """Add each row's number in its source, whatever was shuffled, split or grouped since.
@@ -284,8 +285,8 @@ class Dataset:
             How many to keep ready; at least one for each worker.
         workers : int, default 0
             Processes to compute them in, or 0 for a thread. The elements do not depend on it.
-            Each process gets a copy of the pipeline, lambdas included, and is kept from one epoch
-            to the next, until `close` or an early end of a pass.
+            Each process gets a copy of the pipeline, lambdas included, but they share its arrays.
+            They are kept from one epoch to the next, until `close` or an early end of a pass.
         """
         size, workers = check_integer(size, "size", 1), check_integer(workers, "workers", 0)
         return self._derive(self._stage, prefetch=size, workers=workers)
@@ -418,7 +419,7 @@ def _resolve(index: Any, length: int | None) -> np.ndarray:
     is_whole = isinstance(index, Integral) or indices.dtype.kind in "iu" or indices.size == 0
     if not is_whole or indices.ndim > 1 or isinstance(index, tuple):
         raise TypeError(
-            f"An index is an integer, a slice, a vector of integers or a mask, not {index!r}."
+            f"An index is an integer, a slice, a vector of integers or a mask, not {index!r:.80}."
         )
     if length is None:
         return indices.astype(np.int64)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from ortdata._excerpts import quote, quote_some
 from ortdata.data._dataset import Dataset, stage_of
 from ortdata.data._stage import Stage
 from ortdata.data._transforms.join import Concatenate, Interleave
@@ -42,7 +43,7 @@ class Splits(Mapping[str, Dataset]):
 
         def lookup(name: str) -> Stage:
             if name not in self._stages:
-                raise KeyError(f"No split is named {name!r}. The names are {list(self._stages)}.")
+                raise KeyError(f"No split is named {quote(name)}, only {quote_some(self._stages)}.")
             named.append(self._datasets[name])
             return self._stages[name]
 

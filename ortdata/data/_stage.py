@@ -1,19 +1,40 @@
 """The stages that a Dataset is made of, and the base class of its sources."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
 from ortdata.data import _trees
 from ortdata.data._trees import Column, Tree
 
+T = TypeVar("T")
+
 CHUNK_BYTES = 8 * 2**20
 CHUNK_ROWS = 2**16
 _TABLE_BYTES = 32 * 2**20
 _TABLE_COUNT = 256
+# How many stages may call one another on one thread's stack.
+_MAX_DEPTH = 50
+
+
+class computed_once(Generic[T]):
+    """Like `cached_property`, without the one lock that all instances share in Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+    if TYPE_CHECKING:
+
+        def __set__(self, instance: Any, value: T) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,8 @@ class Stage:
     """A length, and a pure map from an array of indices and an epoch to a block of elements."""
 
     parents: tuple["Stage", ...] = ()
+    # The most stages that lie between this one and a source or a Relay.
+    depth = 0
     endless = False
     batch_depth = 0
     # Whether the order of the rows changes from one epoch to the next, and whether anything does.
@@ -37,9 +60,14 @@ class Stage:
     # A seed that a checkpoint holds and restores.
     seed: int | None = None
 
-    @cached_property
+    @computed_once
     def length(self) -> int:
         return self.count()
+
+    def follow(self, parents: Sequence["Stage"]) -> None:
+        """Take these as the parents, through a Relay where a chain has grown long."""
+        self.parents = tuple(Relay(p) if p.depth >= _MAX_DEPTH else p for p in parents)
+        self.depth = 1 + max(parent.depth for parent in self.parents)
 
     def count(self) -> int:
         """The length. It is asked for once, as late as possible, and never when endless."""
@@ -181,7 +209,7 @@ class Transform(Stage):
 
     def __init__(self, parent: Stage) -> None:
         self._tables: dict[Hashable, np.ndarray] = {}
-        self.parents = (parent,)
+        self.follow([parent])
         self.endless = parent.endless
         self.batch_depth = parent.batch_depth
         self.reorders = parent.reorders
@@ -212,6 +240,62 @@ class Transform(Stage):
 
     def forget(self) -> None:
         self._tables = {}
+
+
+def on_new_stack(function: Callable[..., T], *arguments: Any) -> T:
+    """Call it on another thread and wait, since Python limits the depth of each thread's stack."""
+    with ThreadPoolExecutor(1, "ortdata-relay") as thread:
+        return thread.submit(function, *arguments).result()
+
+
+def _relayed(name: str) -> Any:
+    return lambda self, *arguments: on_new_stack(getattr(self.parent, name), *arguments)
+
+
+class Relay(Transform):
+    """Passes each call to its parent on a new stack, so that a pipeline may be of any length."""
+
+    get, read, whole, sizes, ids = map(_relayed, ["get", "read", "whole", "sizes", "ids"])
+    describe, prepare, close, seeds = map(_relayed, ["describe", "prepare", "close", "seeds"])
+
+    def follow(self, parents: Sequence[Stage]) -> None:
+        self.parents = tuple(parents)
+
+    def count(self) -> int:
+        return on_new_stack(lambda: self.parent.length)
+
+    def chunks(self, epoch: int) -> Iterator[Tree]:
+        blocks = on_new_stack(self.parent.chunks, epoch)
+        while (block := on_new_stack(next, blocks, None)) is not None:
+            yield block
+
+    @computed_once
+    def sources(self) -> tuple[Stage, ...]:  # type: ignore[override]
+        return on_new_stack(lambda: self.parent.sources)
+
+    @property
+    def layout(self) -> Layout:
+        return on_new_stack(lambda: self.parent.layout)
+
+    def fingerprint(self) -> object:
+        return None
+
+    def reseeded(self, seeds: Iterator[int]) -> Stage:
+        return Relay(on_new_stack(self.parent.reseeded, seeds))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # pickle recurses too, so it meets the relays beneath this one first, from the deepest up.
+        found: dict[Stage, None] = {}
+        waiting = [self.parent]
+        for stage in waiting:
+            if stage not in found:
+                found[stage] = None
+                waiting += stage.parents
+        return _relay_over, ([s for s in reversed(found) if isinstance(s, Relay)], self.parent)
+
+
+def _relay_over(beneath: list[Relay], parent: Stage) -> Relay:
+    return Relay(parent)
 
 
 def _latest_few(tables: dict[Hashable, np.ndarray]) -> dict[Hashable, np.ndarray]:

@@ -3,11 +3,13 @@
 import hashlib
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 256
@@ -27,8 +29,18 @@ class MappedFiles:
             if size < needed:
                 raise ValueError(
                     f"{whole.filename} has changed since it was mapped: it holds {size} bytes, and "
-                    f"held at least {needed}. Load it again, and make a new loader."
+                    f"held at least {needed}. Load it again, and make a new loader or Dataset."
                 )
+
+    def checking(self, items: Iterator[T]) -> Iterator[T]:
+        """The items, with `check_whole` before each is made."""
+        return self._checked(items) if self._maps else items
+
+    def _checked(self, items: Iterator[T]) -> Iterator[T]:
+        self.check_whole()
+        for item in items:
+            yield item
+            self.check_whole()
 
     def reference(self, array: np.ndarray) -> dict[str, Any] | None:
         """Plain values from which `open_reference` maps the array, if its file still holds it."""

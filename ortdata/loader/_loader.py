@@ -362,7 +362,7 @@ class OrtDataLoader:
     def _pass(self, deliver: Callable[[Iterator[Block]], Iterator[T]]) -> Iterator[T]:
         epoch, first = self._position.start_pass()
         blocks = (self._on_device or self._storage).blocks(*self._plan(epoch, first))
-        return self._tracked(deliver(blocks), epoch, first)
+        return self._tracked(self._files.checking(deliver(blocks)), epoch, first)
 
     def _tracked(self, items: Iterator[T], epoch: int, first: int) -> Iterator[T]:
         count, position = self._batch_count(epoch), self._position
@@ -391,9 +391,8 @@ class OrtDataLoader:
 
     def _plain_blocks(self) -> Iterator[Block]:
         """Every row of this shard once, as stored. Advances nothing."""
-        self._files.check_whole()
         ranges = replace(self._batching, last_batch="short").ranges(len(self))
-        return self._storage.blocks(ranges, None)
+        return self._files.checking(self._storage.blocks(ranges, None))
 
     def _indices(self, epoch: int) -> np.ndarray | None:
         """The epoch's row order, or None where rows stay as stored."""

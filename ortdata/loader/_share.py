@@ -2,15 +2,18 @@
 
 import hashlib
 import os
+import platform
 import shutil
 import tempfile
 import uuid
+from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ortdata._disk import is_locked_by_another
 from ortdata.loader._files import MappedFiles, reference_to
 
 _PREFIX = "ortdata-shared-"
@@ -20,24 +23,52 @@ _AFTER_CHILDREN_ARE_JOINED = -1
 class TemporaryFolder:
     """Files that go with `close()` or with the exit of the process that made them.
 
-    They outlive this object, since a pickle may be all that still refers to them.
+    They outlive this object, since a pickle may be all that still refers to them. The process holds
+    a lock on the folder, so the next one to be made can remove those whose makers were killed.
     """
 
-    def __init__(self, mapped: MappedFiles) -> None:
-        self._mapped = mapped
-        self._path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    def __init__(self, mapped: MappedFiles | None = None) -> None:
+        _sweep()
+        self._mapped = mapped or MappedFiles([])
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        lock = os.open(self.path / "lock", os.O_CREAT | os.O_RDWR)
         # Unlike atexit, this also runs when the creator is a worker, and never in a forked child.
         self.close = Finalize(
-            None, shutil.rmtree, (self._path, True), exitpriority=_AFTER_CHILDREN_ARE_JOINED
+            None, _remove, (self.path, lock), exitpriority=_AFTER_CHILDREN_ARE_JOINED
         )
+        # It gets the name that a sweep looks for only once the lock is seen to keep others out.
+        if not is_locked_by_another(lock) and _is_held(self.path / "lock"):
+            (self.path / "lock").rename(self.path / _lock_name())
 
     def locate(self, array: np.ndarray) -> dict[str, Any]:
         reference = self._mapped.reference(array)
         if reference and not Path(reference["path"]).parent.name.startswith(_PREFIX):
             return reference
-        path = self._path / f"{uuid.uuid4().hex}.npy"
+        path = self.path / f"{uuid.uuid4().hex}.npy"
         np.save(path, array)
         return reference_to(path)
+
+
+def _lock_name() -> str:
+    """Another host that shares the folder may not see our locks."""
+    return f"{platform.node()}.lock"
+
+
+def _is_held(lock: Path) -> bool:
+    with lock.open("r+b") as file:
+        return is_locked_by_another(file.fileno())
+
+
+def _sweep() -> None:
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if not _is_held(folder / _lock_name()):
+                shutil.rmtree(folder)
+
+
+def _remove(folder: Path, lock: int) -> None:
+    os.close(lock)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 class KeptFolder:

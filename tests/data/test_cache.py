@@ -2,6 +2,8 @@ import functools
 import importlib
 import json
 import os
+import pickle
+import random
 import shutil
 import subprocess
 import sys
@@ -57,6 +59,68 @@ def test_a_cache_from_the_first_release_opens():
     ds = Dataset.from_cache(STORED)
     assert ds[:] == every_kind()[1:]
     assert ds.with_ids()[:].id.tolist() == [1, 2]
+
+
+def records():
+    fields = [("name", object), ("age", "i2"), ("marks", object), ("at", "f4", 2)]
+    return np.array([("é", 3, np.arange(2), [1, 2]), (b"oak", 4, np.arange(3), [3, 4])], fields)
+
+
+def assert_records(found):
+    assert found.dtype == records().dtype
+    assert (found["name"].tolist(), found["age"].tolist()) == (["é", b"oak"], [3, 4])
+    assert [marks.tolist() for marks in found["marks"]] == [[0, 1], [0, 1, 2]]
+    assert found["at"].tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_cache_of_version_2_opens():
+    rows = Dataset.from_cache(STORED.with_name("cache_v2"))[:]
+    assert_records(rows.pop("records"))
+    assert rows == every_kind()[1:]
+
+
+@pytest.mark.parametrize("group", [lambda ds: ds, lambda ds: ds.repeat(2).batch(3)])
+def test_records_with_text_are_stored_as_text(group, tmp_path):
+    cached = group(Dataset.from_arrays(records())).cache(tmp_path)
+    assert_records((cached.unbatch() if cached._is_batched else cached)[:2])
+    assert any(b"oak" in file.read_bytes() for file in entries(tmp_path)[0].iterdir())
+
+
+def test_records_that_the_first_release_stored_as_addresses_are_refused(tmp_path):
+    path = shutil.copytree(STORED, tmp_path / "copy") / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["columns"][0] = {"dtype": [["name", "|O"], ["x", "<f8"]], "shape": []}
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match="addresses of texts"):
+        Dataset.from_cache(tmp_path / "copy")
+
+
+def test_any_flipped_bit_is_noticed_or_harmless(tmp_path):
+    rng, source, refusals = random.Random(0), Dataset.from_arrays(every_kind()), 0
+    source.cache(tmp_path)
+    data = [file for file in entries(tmp_path)[0].iterdir() if file.name != "manifest.json"]
+    for file in [*data, *[data[0].with_name("manifest.json")] * 12, tmp_path / "latest"]:
+        content, status = bytearray(file.read_bytes()), file.stat()
+        content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+        file.write_bytes(content)
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+        try:
+            assert Dataset.from_cache(tmp_path)[:] == every_kind()
+        except ValueError:
+            refusals += 1
+        assert source.cache(tmp_path)[:] == every_kind()
+    assert refusals >= len(data) + 10
+
+
+def test_a_worker_checks_only_a_cache_that_has_been_touched(tmp_path, monkeypatch):
+    message = pickle.dumps(numbers().cache(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.delattr("ortdata.data._caching.disk_format._file_checksum")
+        assert pickle.loads(message)[5] == 5
+    (file := entries(tmp_path)[0] / "0.values").write_bytes(bytes(48))
+    os.utime(file, (0, 0))
+    with pytest.raises(ValueError, match=r"0\.values has changed"):
+        pickle.loads(message)
 
 
 def test_noise_repeats_only_with_the_cache_after_it(folder):
@@ -199,6 +263,16 @@ def test_a_damaged_cache_is_built_again(npy, tmp_path, name, damage):
         assert reopen()[:].tolist() == list(range(5000))
 
 
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_file_cut_short_during_a_pass(cached, npy, tmp_path):
+    rows = Dataset.from_arrays(npy)
+    batches = iter((rows.cache(tmp_path) if cached else rows).batch(2000))
+    next(batches)
+    os.truncate(entries(tmp_path)[0] / "0.values" if cached else npy, 200)
+    with pytest.raises(ValueError, match="holds 200 bytes"):
+        next(batches)
+
+
 def test_an_untouched_source_is_not_read_but_a_changed_value_is_seen(npy, tmp_path, monkeypatch):
     folder = tmp_path / "cache"
     time.sleep(0.02)
@@ -228,7 +302,7 @@ def test_a_failed_build_leaves_no_cache(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path):
     manifest = shutil.copytree(STORED, tmp_path / "copy") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     with pytest.raises(ValueError, match="Upgrade"):
         Dataset.from_cache(tmp_path / "copy")
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ortdata.data import Container, read_hdf5
+from tests.loader.probes import python
 
 
 def rows(start, stop):
@@ -180,3 +181,55 @@ def test_a_value_that_the_file_cannot_hold(path, key, value, message):
     with pytest.raises(ValueError, match=message):
         row.to_hdf5(path, at=0)
     assert Container.from_hdf5(path).y.tolist() == list(range(10))
+
+
+FULL_DISK = """
+import errno, resource, sys
+from pathlib import Path
+from tests.data.test_hdf5 import Container, rows
+
+path, more, failures = Path(sys.argv[1]), rows(0, 6000), 0
+more.to_hdf5(path)
+before, unlimited = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+changes = [
+    lambda: more.to_hdf5(path, at="end"),
+    lambda: rows(1, 9000).to_hdf5(path, at=0),
+    lambda: rows(1, 9000).to_hdf5(path),
+    lambda: Container(y=more.y[::-1], x=more.x).to_hdf5(path, at=0),
+    lambda: Container.shuffle_hdf5(path, 0),
+]
+for limit, count in ((100, 5), (len(before) // 2, 5), (len(before), 3), (len(before) + 50_000, 3)):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, unlimited[1]))
+    for change in changes[:count]:
+        try:
+            change()
+        except OSError as error:
+            failures += error.errno == errno.EFBIG
+        assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+changes[0]()
+print(failures, Container.from_hdf5(path) == Container.concat([more, more]))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")
+def test_a_write_that_finds_no_room_changes_no_byte(path):
+    done = python(FULL_DISK, path)
+    assert (done.returncode, done.stdout.split()) == (0, ["16", "True"]), done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no advisory locks")
+def test_a_file_that_is_being_read_is_not_changed(path):
+    with read_hdf5(path) as ds:
+        assert ds[0].y == 0
+        with pytest.raises(OSError, match=r"rows\.h5 cannot be written.*open in another"):
+            rows(10, 12).to_hdf5(path, at="end")
+
+
+def test_a_compound_dataset_with_text_is_cached(tmp_path):
+    dtype = np.dtype([("name", h5py.string_dtype()), ("age", "i4")])
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["people"] = np.array([("Ann", 3), ("Zoë", 4)], dtype)
+    read_hdf5(tmp_path / "a.h5").cache(tmp_path / "cache")
+    program = "from ortdata.data import Dataset; print(Dataset.from_cache(sys.argv[1])[1].people)"
+    assert python(program, tmp_path / "cache").stdout.strip() == str(("Zoë".encode(), 4))

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from ortdata.data import Container, Dataset, read_hdf5
+from tests.loader.probes import hide_torch_from_workers
 
 
 def numbers(n):
@@ -137,3 +139,22 @@ def test_a_script_needs_no_main_guard_and_may_print(tmp_path):
     )
     assert (done.returncode, done.stdout, set(done.stderr.split())) == (0, "2 4\n", {"mapped"})
     assert os.listdir(tmp_path) == ["script.py"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_share_one_copy_of_the_arrays(tmp_path, monkeypatch):
+    def private_bytes(batch):
+        scratch[:] = batch.x.sum()
+        with open("/proc/self/status") as status:
+            private = next(line for line in status if line.startswith("RssAnon"))
+        return np.array([scratch[0], 1024 * int(private.split()[1])])
+
+    hide_torch_from_workers(monkeypatch, tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    x, scratch = np.ones((50_000, 2000), np.float32)[:, ::2], np.zeros(1000)
+    with Dataset.from_arrays({"x": x}).batch(500).map(private_bytes).prefetch(workers=2) as ds:
+        sums, private = np.array(list(ds)).T
+        assert len(list(tmp_path.glob("ortdata-*"))) == 1
+    assert sums.tolist() == [500_000] * 100
+    assert private.max() < x.nbytes / 2
+    assert not list(tmp_path.glob("ortdata-*"))

@@ -12,7 +12,7 @@ from joblib.externals.loky import get_reusable_executor
 from numpy.testing import assert_equal
 from scipy import sparse
 
-from ortdata import OrtDataLoader
+from ortdata import OrtDataLoader, Trainer, callbacks, layers
 from tests.loader.probes import hide_torch_from_workers, python, read_everything
 
 X = np.arange(40_000, dtype=np.float32).reshape(-1, 4)
@@ -28,7 +28,7 @@ def temporary(tmp_path, monkeypatch):
 
 
 def files(folder):
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -124,6 +124,36 @@ def test_temporary_files_go_with_their_creators_exit_and_no_other(temporary):
     result = python(EXITS, env=os.environ | {"TMPDIR": str(temporary)})
     assert result.stdout.strip() == "[1 2 3] 0 1", result.stderr
     assert not list(temporary.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no advisory locks")
+def test_the_next_share_sweeps_a_killed_creators_files_and_no_others(temporary):
+    program = "import os; from ortdata import OrtDataLoader\n"
+    program += "OrtDataLoader([1]).share(); os.kill(os.getpid(), 9)"
+    with OrtDataLoader(X).share() as living:
+        python(program, env=os.environ | {"TMPDIR": str(temporary)})
+        assert len(list(temporary.iterdir())) == 2
+        OrtDataLoader(X).share().close()
+        assert len(list(temporary.iterdir())) == 1
+        assert_equal(pickle.loads(pickle.dumps(living)).X_np, X)
+
+
+@pytest.mark.parametrize("order", [True, False, "batches"])
+def test_a_file_cut_short_in_mid_epoch(order, tmp_path):
+    class Cut(callbacks.Callback):
+        def on_batch_end(self, run):
+            os.truncate(next(tmp_path.glob("*.npy")), 200)
+
+    def shared():
+        return OrtDataLoader(X / 1e5, X / 1e5, batch_size=500, random_iter=order).share(tmp_path)
+
+    batches = iter(shared())
+    next(batches)
+    Cut().on_batch_end(None)
+    with pytest.raises(ValueError, match="holds 200 bytes"):
+        next(batches)
+    with pytest.raises(ValueError, match="holds 200 bytes"):
+        Trainer(layers.sequential([layers.Linear(4)], 4)).fit(shared(), callbacks=[Cut()])
 
 
 def in_four_jobs(engine, loader):

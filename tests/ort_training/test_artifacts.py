@@ -69,15 +69,15 @@ def test_equals_the_trainer(theirs, ours, outputs, y, tmp_path):
 @needs_training
 def test_batches_are_views_of_the_callers_arrays(tmp_path, monkeypatch):
     module, optimizer = sessions(mlp(), tmp_path)
-    call, seen = type(module).__call__, set()
+    call, seen = type(module).__call__, []
 
     def spy(self, *values):
-        seen.add(tuple(value.data_ptr() for value in values))
+        seen.append(tuple(value.data_ptr() for value in values))
         return call(self, *values)
 
     monkeypatch.setattr(type(module), "__call__", spy)
     fit_artifacts(module, optimizer, loader(random_iter=False))
-    assert seen == {(X[at:].ctypes.data, LABELS[at:].ctypes.data) for at in range(0, 50, 16)}
+    assert seen[-4:] == [(X[at:].ctypes.data, LABELS[at:].ctypes.data) for at in range(0, 50, 16)]
 
 
 @needs_training
@@ -123,3 +123,19 @@ def test_bad_input_is_named_and_changes_no_weight(tmp_path):
     with pytest.raises(TypeError, match=r"must be an onnxruntime\.training\.api\.Optimizer"):
         fit_artifacts(module, optim.Adam(), loader())
     assert_same_parameters(parameters(module), before)
+
+
+@needs_training
+@pytest.mark.parametrize("with_eval", [True, False])
+def test_a_label_out_of_range_changes_no_weight(with_eval, tmp_path):
+    module, optimizer = sessions(mlp(), tmp_path, with_eval=with_eval)
+    before = parameters(module)
+    for label in (-1, -100, 3, 10**9):
+        y = np.append(LABELS[1:], label)
+        for data in (loader(X, y, random_iter=False), iter([(X, y)])):
+            with pytest.raises(ValueError, match=f"label {label}, but the module has 3 classes"):
+                fit_artifacts(module, optimizer, data)
+    assert_same_parameters(parameters(module), before, 0)
+    if with_eval:
+        with pytest.raises(ValueError, match="label 1000000000"):
+            fit_artifacts(module, optimizer, loader(), validation=(X, y))

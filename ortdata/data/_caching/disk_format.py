@@ -1,31 +1,37 @@
 """A cache on disk: a folder with `manifest.json` and flat, memory-mapped files for each column.
 
-In version 1, column `k` has:
+Column `k` has:
 
 - `k.values`: every row's values end to end, in C order. For text, the cells' bytes end to end,
   each after a letter for its kind: `s` UTF-8, `b` bytes, `j` JSON.
 - `k.cells`, for text: where each cell starts in `k.values`, then where the last one ends.
 - `k.rows`, if rows differ in shape: for each row, its first value's number and then its shape.
 
-The last two hold little-endian int64.
+The last two hold little-endian int64. Since version 2, the manifest has the CRC-32 of each file
+and of itself, and a column of records with text has a column `k-j` for each field, and no values.
 """
 
 import json
 import math
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ortdata._disk import stamps, sync
+from ortdata._disk import Stamp, stamps, sync
+from ortdata._excerpts import shorten
 from ortdata._formats import CACHE
 from ortdata.data import _trees
 from ortdata.data._container import Container
-from ortdata.data._stage import CHUNK_ROWS, offsets
+from ortdata.data._stage import CHUNK_BYTES, CHUNK_ROWS, offsets
 from ortdata.data._trees import Column, Tree
+from ortdata.loader import MappedFiles
 
 MANIFEST = "manifest.json"
+UNREADABLE = (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError)
 _INDEX = np.dtype("<i8")
 _TEXT_KINDS = "OUST"
 
@@ -51,20 +57,37 @@ def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str,
         "tree": _encode_tree(structure.unflatten(range(len(writers)))),
         "columns": [writer.finish() for writer in writers],
         "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
+        "checksums": {file.name: _file_checksum(file) for file in sorted(folder.iterdir())},
         **describe(),
     }
+    manifest["checksum"] = _checksum(manifest)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     for file in folder.iterdir():
         sync(file)
 
 
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        for data in iter(partial(file.read, CHUNK_BYTES), b""):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({k: v for k, v in manifest.items() if k != "checksum"}).encode())
+
+
 class _ColumnWriter:
+    """Appends one column's blocks to its files."""
+
     def __init__(self, stem: Path, name: str) -> None:
         self.stem, self.name = stem, name or "the element"
         self.dtype: np.dtype | None = None
         self.n_rows = 0
         # Runs of rows of one shape, as [count, shape].
         self.runs: list[list[Any]] = []
+        self.fields: dict[str, _ColumnWriter] = {}
 
     def append(self, column: Column) -> None:
         if isinstance(column, list):
@@ -99,9 +122,14 @@ class _ColumnWriter:
             rows = np.column_stack([offsets(table.prod(axis=1))[:-1], table])
             self._append(".rows", rows.astype(_INDEX).tobytes())
         shape = list(other) if len(shapes) == 1 else [None] * len(other)
-        return {"dtype": np.lib.format.dtype_to_descr(self.dtype), "shape": shape}
+        dtype = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(self.dtype))
+        fields = [field.finish() | {"n_rows": field.n_rows} for field in self.fields.values()]
+        return {"dtype": dtype, "shape": shape} | ({"fields": fields} if fields else {})
 
     def _append_values(self, values: np.ndarray) -> None:
+        if values.dtype.names and values.dtype.hasobject:
+            self._append_records(values)
+            return
         if values.dtype.kind == "T":
             values = values.astype(object)
         path = self.stem.with_suffix(".values")
@@ -113,6 +141,20 @@ class _ColumnWriter:
             self._append_cells(values.tolist())
         else:
             self._append(".values", values.astype(self.dtype, copy=False).tobytes())
+
+    def _append_records(self, values: np.ndarray) -> None:
+        """Their bytes would be pointers."""
+        if self.dtype is not None and self.dtype != values.dtype:
+            raise ValueError(f"The records of {self.name!r} must all have the same fields.")
+        self.dtype = values.dtype
+        for number, name in enumerate(values.dtype.names or ()):
+            if name not in self.fields:
+                self.fields[name] = _ColumnWriter(
+                    Path(f"{self.stem}-{number}"), f"{self.name}/{name}"
+                )
+            field = values[name]
+            holds_arrays = field.dtype == object and np.ndim(field[:1].tolist()) > field.ndim == 1
+            self.fields[name].append(list(field) if holds_arrays else field)
 
     def _widen(self, old: np.dtype, other: np.dtype) -> None:
         """A function that gave 0 for the first rows may give 0.5 for a later one."""
@@ -177,22 +219,32 @@ def _decode_tree(tree: Any, columns: list["StoredColumn"]) -> Tree:
     return columns[tree]
 
 
-def _map(path: Path, dtype: np.dtype) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
-
-
 class StoredColumn:
-    def __init__(self, stem: Path, n_rows: int, dtype: Any, shape: list[Any]) -> None:
+    """One column's mapped files. `dense` is its whole array, if it is stored as one."""
+
+    def __init__(
+        self, stem: Path, n_rows: int, dtype: Any, shape: list[Any], fields: Sequence[Any] = ()
+    ) -> None:
         self.dtype = np.lib.format.descr_to_dtype(dtype)
-        self.shape = shape
-        is_text = self.dtype.kind in _TEXT_KINDS
-        self.values = _map(stem.with_suffix(".values"), np.dtype("u1") if is_text else self.dtype)
-        self.cells = _map(stem.with_suffix(".cells"), _INDEX) if is_text else None
-        self.rows = self.dense = None
+        self.shape, self.maps = shape, list[np.ndarray]()
+        self.cells = self.rows = self.dense = None
+        self.fields = {
+            name: StoredColumn(Path(f"{stem}-{number}"), **field)
+            for number, (name, field) in enumerate(
+                zip(self.dtype.names or (), fields, strict=False)
+            )
+        }
+        self.maps += [found for field in self.fields.values() for found in field.maps]
+        if self.dtype.kind in _TEXT_KINDS:
+            self.values = self._map(stem.with_suffix(".values"), np.dtype("u1"))
+            self.cells = self._map(stem.with_suffix(".cells"), _INDEX)
+        elif self.dtype.hasobject and not fields:
+            raise ValueError("it holds the addresses of texts, and not the texts. Build it again.")
+        elif not fields:
+            self.values = self._map(stem.with_suffix(".values"), self.dtype)
+            self.dense = None if None in shape else self.values.reshape(n_rows, *shape)
         if None in shape:
-            self.rows = _map(stem.with_suffix(".rows"), _INDEX).reshape(n_rows, 1 + len(shape))
-        elif not is_text:
-            self.dense = self.values.reshape(n_rows, *shape)
+            self.rows = self._map(stem.with_suffix(".rows"), _INDEX).reshape(n_rows, 1 + len(shape))
 
     def take(self, indices: np.ndarray) -> Column:
         if self.dense is not None:
@@ -205,12 +257,27 @@ class StoredColumn:
 
     def _row(self, start: int, *shape: int) -> np.ndarray:
         stop = start + math.prod(shape)
-        flat = (
-            self.values[start:stop] if self.cells is None else self._values(np.arange(start, stop))
-        )
-        return flat.reshape(shape)
+        if self.cells is None and not self.fields:
+            return self.values[start:stop].reshape(shape)
+        return self._values(np.arange(start, stop)).reshape(shape)
+
+    def _map(self, path: Path, dtype: np.dtype) -> np.ndarray:
+        if not path.stat().st_size:
+            return np.empty(0, dtype)
+        self.maps.append(np.asarray(np.memmap(path, dtype, "r")))
+        return self.maps[-1]
+
+    def _records(self, numbers: np.ndarray) -> np.ndarray:
+        records = np.empty(len(numbers), self.dtype)
+        for name, field in self.fields.items():
+            values = field.take(numbers)
+            holds_arrays = len(field.shape) > self.dtype[name].ndim
+            records[name] = np.fromiter(values, object, len(values)) if holds_arrays else values
+        return records
 
     def _values(self, numbers: np.ndarray) -> np.ndarray:
+        if self.fields:
+            return self._records(numbers)
         assert self.cells is not None
         data = self.values.data
         bounds = zip(self.cells[numbers].tolist(), self.cells[numbers + 1].tolist(), strict=True)
@@ -219,27 +286,43 @@ class StoredColumn:
 
 
 class CacheFiles:
-    """An open cache. It raises DamagedCache if a file is missing or has the wrong size."""
+    """An open cache. It raises DamagedCache if a file is missing, or is not as it was written.
 
-    def __init__(self, folder: Path) -> None:
+    Checking reads every file through, unless the files have the `trusted` stamps.
+    """
+
+    def __init__(self, folder: Path, trusted: list[Stamp] | None = None) -> None:
         try:
-            self.manifest = json.loads((folder / MANIFEST).read_bytes())
-            self._open(folder, self.manifest)
-        except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
-            raise DamagedCache(f"The cache in {folder} cannot be opened: {error}") from error
+            self.manifest = read_manifest(folder)
+            self._paths = [folder / name for name in [MANIFEST, *self.manifest["files"]]]
+            self.stamps = stamps(self._paths)
+            self._check(folder, thoroughly=self.stamps != trusted)
+            columns = [
+                StoredColumn(folder / str(k), self.manifest["rows"], **column)
+                for k, column in enumerate(self.manifest["columns"])
+            ]
+            self.tree = _decode_tree(self.manifest["tree"], columns)
+        except UNREADABLE as error:
+            reason = shorten(error)
+            raise DamagedCache(f"The cache in {folder} cannot be opened: {reason}") from error
+        self.mapped = MappedFiles(found for column in columns for found in column.maps)
 
     def is_unchanged(self) -> bool:
-        return stamps(self._paths) == self._stamps
+        return stamps(self._paths) == self.stamps
 
-    def _open(self, folder: Path, manifest: dict[str, Any]) -> None:
-        CACHE.check(manifest["version"], "it")
-        self._paths = [folder / name for name in [MANIFEST, *manifest["files"]]]
-        self._stamps = stamps(self._paths)
-        for name, size in manifest["files"].items():
+    def _check(self, folder: Path, thoroughly: bool) -> None:
+        for name, size in self.manifest["files"].items():
             if (found := (folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes, but should have {size}.")
-        columns = [
-            StoredColumn(folder / str(k), manifest["rows"], column["dtype"], column["shape"])
-            for k, column in enumerate(manifest["columns"])
-        ]
-        self.tree = _decode_tree(manifest["tree"], columns)
+        for name, checksum in self.manifest.get("checksums", {}).items() if thoroughly else ():
+            if _file_checksum(folder / name) != checksum:
+                raise ValueError(f"{name} has changed since it was written.")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """It raises one of UNREADABLE if the manifest is missing or damaged."""
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    is_sealed = CACHE.check(manifest["version"], "it") > 1 or "checksum" in manifest
+    if is_sealed and manifest["checksum"] != _checksum(manifest):
+        raise ValueError(f"{MANIFEST} has changed since it was written.")
+    return manifest

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from ortdata.data._container import Container
-from ortdata.data._stage import CHUNK_BYTES, Source, Stage
+from ortdata.data._stage import CHUNK_BYTES, Relay, Source, Stage, on_new_stack
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...), np.dtype)
 # A function may print or take a lock, but neither decides what it returns.
@@ -99,6 +99,9 @@ class _Hasher:
     def _add_object(self, value: Any) -> None:
         if not isinstance(value, Stage):
             self.add(_parts(value))
+            return
+        if isinstance(value, Relay):
+            on_new_stack(self.add, value.parent)
             return
         self.add([type(value).__name__, value.seed, value.parents])
         self._in_source = isinstance(value, Source)

@@ -18,10 +18,16 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ortdata import __version__
-from ortdata._disk import replacing, stamps
+from ortdata._disk import Stamp, replacing, stamps
 from ortdata.data import _trees
 from ortdata.data._caching import disk_format
-from ortdata.data._caching.disk_format import MANIFEST, CacheFiles, DamagedCache
+from ortdata.data._caching.disk_format import (
+    MANIFEST,
+    UNREADABLE,
+    CacheFiles,
+    DamagedCache,
+    read_manifest,
+)
 from ortdata.data._caching.fingerprint import Unhashable, fingerprint
 from ortdata.data._sources.arrays import Arrays
 from ortdata.data._stage import Layout, Source, Stage
@@ -97,6 +103,7 @@ class DiskCache(Source):
         self._adopt(entry, files)
 
     def rows(self, indices: np.ndarray) -> Tree:
+        self.files.mapped.check_whole()
         return self.structure.unflatten([column.take(indices) for column in self.columns])
 
     def whole(self, epoch: int) -> Tree:
@@ -112,6 +119,7 @@ class DiskCache(Source):
         return np.full(len(indices), first.shape[0]) if first.shape else None
 
     def ids(self, indices: np.ndarray, epoch: int) -> Column:
+        self.files.mapped.check_whole()
         return self.files.tree[1].take(indices)
 
     @property
@@ -125,20 +133,21 @@ class DiskCache(Source):
     def describe(self) -> str:
         return self.files.manifest["description"]
 
-    def __reduce__(self) -> tuple[Any, tuple[Path]]:
-        return open_cache, (self.entry,)
+    def __reduce__(self) -> tuple[Any, tuple[Path, list[Stamp]]]:
+        # Each worker would otherwise read the whole cache through, to check it.
+        return open_cache, (self.entry, self.files.stamps)
 
     def _adopt(self, entry: Path, files: CacheFiles) -> None:
         self.entry, self.files = entry, files
         self.columns, self.structure = _trees.flatten(files.tree[0])
 
 
-def open_cache(folder: Path) -> DiskCache:
+def open_cache(folder: Path, trusted: list[Stamp] | None = None) -> DiskCache:
     if (folder / _LATEST).is_file():
-        folder = folder / (folder / _LATEST).read_text().strip()
+        folder = folder / (folder / _LATEST).read_text(errors="replace").strip()
     elif not (folder / MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} holds no cache. Dataset.cache(folder) builds one.")
-    return DiskCache(folder, CacheFiles(folder))
+    return DiskCache(folder, CacheFiles(folder, trusted))
 
 
 def cache_on_disk(stage: Stage, folder: Path, overwrite: bool) -> DiskCache:
@@ -240,12 +249,17 @@ def _build(stage: Stage, entry: Path, lineage: str, sources_unchanged: Callable[
         stage.close()
 
 
+def _lineage_of(entry: Path) -> str | None:
+    with suppress(*UNREADABLE):
+        return read_manifest(entry)["lineage"]
+    return None
+
+
 def _remove_leftovers(entry: Path, lineage: str) -> None:
     """Remove builds that were killed, and this pipeline's caches of its files' earlier content."""
     for other in entry.parent.glob("[0-9a-f]" * len(entry.name) + "*"):
         if other.stem == entry.name or not other.is_dir():
             continue
-        files = _open_if_sound(other)
-        if other.suffix == ".partial" or (files and files.manifest["lineage"] == lineage):
+        if other.suffix == ".partial" or _lineage_of(other) == lineage:
             with suppress(Timeout), FileLock(other.with_suffix(".lock"), timeout=0):
                 shutil.rmtree(other, ignore_errors=True)

@@ -17,8 +17,10 @@ from typing import IO, Any
 
 import cloudpickle
 
+from ortdata.data._prefetch import shared_pickle
 from ortdata.data._stage import Stage
 from ortdata.data._trees import Tree
+from ortdata.loader import TemporaryFolder
 
 # Ctrl-C reaches the whole process group, and it is for the caller to handle.
 _PROGRAM = (
@@ -31,11 +33,16 @@ class Workers:
     """`get` may be called from as many threads as there are workers."""
 
     def __init__(self, stage: Stage, count: int) -> None:
-        payload = _pickled(stage)
+        folder = TemporaryFolder()
         self.stage, self.pass_number, self._owner = stage, 0, os.getpid()
         self._all: list[_Worker] = []
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        self.close = weakref.finalize(self, _stop, self._all, self._owner)
+        self.close = weakref.finalize(self, _stop, self._all, self._owner, folder)
+        try:
+            payload = _pickled(stage, folder)
+        except BaseException:
+            self.close()
+            raise
         for _ in range(count):
             self._all.append(_Worker(payload))
             self._idle.put(self._all[-1])
@@ -82,9 +89,9 @@ def _cause(code: int) -> str:
     return f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
 
 
-def _pickled(stage: Stage) -> bytes:
+def _pickled(stage: Stage, folder: TemporaryFolder) -> bytes:
     try:
-        return cloudpickle.dumps(stage)
+        return shared_pickle.dumps(stage, folder.path / "arrays")
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"The pipeline cannot be sent to worker processes: {error}. Make that object inside "
@@ -92,7 +99,7 @@ def _pickled(stage: Stage) -> bytes:
         ) from error
 
 
-def _stop(workers: list[_Worker], owner: int) -> None:
+def _stop(workers: list[_Worker], owner: int, folder: TemporaryFolder) -> None:
     # A forked child inherits the finalizer, but not the workers.
     for worker in workers if owner == os.getpid() else ():
         worker.process.kill()
@@ -100,6 +107,7 @@ def _stop(workers: list[_Worker], owner: int) -> None:
         for stream in (worker.process.stdin, worker.process.stdout):
             with suppress(OSError):
                 stream.close()
+    folder.close()
 
 
 def _send(stream: IO[bytes], message: bytes) -> None:

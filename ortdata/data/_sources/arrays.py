@@ -14,6 +14,7 @@ from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._stage import Source
 from ortdata.data._trees import Column, Tree
+from ortdata.loader import MappedFiles
 
 
 class Arrays(Source):
@@ -49,6 +50,11 @@ class GivenArrays(Arrays):
         if not self.columns:
             raise ValueError("from_arrays was given no arrays.")
         self.length = _trees.n_rows(self.whole(0))
+        self._note_maps()
+
+    def rows(self, indices: np.ndarray) -> Tree:
+        self._mapped.check_whole()
+        return super().rows(indices)
 
     def prepare(self) -> None:
         # Reading past the end of a mapped file that has been cut short kills the process.
@@ -56,6 +62,7 @@ class GivenArrays(Arrays):
             block = _trees.map_leaves(_open, self.given)
             self.require_same_length(_trees.n_rows(block), ", ".join(map(str, self.paths)))
             self.columns, self.stamps = _trees.flatten(block)[0], current
+            self._note_maps()
 
     def fingerprint(self) -> object:
         return self.given
@@ -63,6 +70,9 @@ class GivenArrays(Arrays):
     def __reduce__(self) -> tuple[type, tuple[Tree]]:
         # A memory map would pickle whole; its path does not.
         return GivenArrays, (self.given,)
+
+    def _note_maps(self) -> None:
+        self._mapped = MappedFiles(c for c in self.columns if isinstance(c, np.ndarray))
 
 
 def _as_given(data: Any) -> Tree:

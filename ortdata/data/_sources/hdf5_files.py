@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from ortdata._disk import replacing
 from ortdata._extras import require
+from ortdata.data._sources.hdf5_transaction import Transaction, transaction
 
 PathLike = str | os.PathLike[str]
 
@@ -19,9 +21,9 @@ PathLike = str | os.PathLike[str]
 _CHUNK_BYTES = 2**14
 
 
-def open_file(path: PathLike, mode: str = "r", **options: Any) -> Any:
+def open_file(path: PathLike) -> Any:
     try:
-        return require("h5py", "hdf5").File(path, mode, **options)
+        return require("h5py", "hdf5").File(path)
     except FileNotFoundError:
         raise
     except OSError as error:
@@ -84,21 +86,41 @@ def write(path: PathLike, entries: Mapping[str, Any], n_rows: int, at: int | str
     if at is None or (at in (0, "end") and not Path(path).exists()):
         _create(path, arrays)
         return
-    with open_file(path, "r+") as file:
+    with open_file(path) as file:
+        _require_inside(datasets(file)[0], file)
+    with _changing(path, Path(path), is_draft=False) as (file, _):
         found, n_stored = datasets(file)
         start = n_stored if at == "end" else int(at)
-        _check_fit(found, arrays, start, n_stored, file.filename)
-        try:
-            for chain, dataset in found.items():
-                if start + n_rows > n_stored:
-                    dataset.resize(start + n_rows, axis=0)
-                dataset[start : start + n_rows] = arrays[chain]
-        except BaseException:
-            # Otherwise the file would keep blank rows, or datasets of different lengths.
-            for dataset in found.values():
-                if len(dataset) > n_stored:
-                    dataset.resize(n_stored, axis=0)
-            raise
+        _check_fit(found, arrays, start, n_stored, os.fspath(path))
+        for chain, dataset in found.items():
+            if start + n_rows > n_stored:
+                dataset.resize(start + n_rows, axis=0)
+            dataset[start : start + n_rows] = arrays[chain]
+
+
+@contextmanager
+def _changing(path: PathLike, target: Path, *, is_draft: bool) -> Iterator[tuple[Any, Transaction]]:
+    """`target`, which is `path` or its draft, open for changes that take effect together."""
+    h5py = require("h5py", "hdf5")
+    mode = "w" if is_draft and not target.exists() else "r+"
+    try:
+        with (
+            transaction(target, is_draft=is_draft) as changes,
+            h5py.File(changes, mode, **({"track_order": True} if mode == "w" else {})) as file,
+        ):
+            yield file, changes
+    except OSError as error:
+        reason = error.strerror or error
+        message = f"{os.fspath(path)} cannot be written, and is as it was: {reason}"
+        raise type(error)(*filter(None, [error.errno, message])) from error
+
+
+def _require_inside(found: Mapping[str, Any], file: Any) -> None:
+    for chain, dataset in found.items():
+        if dataset.is_virtual or dataset.external or dataset.file != file:
+            raise ValueError(
+                f"{chain!r} is stored outside {file.filename}, and cannot be changed through it."
+            )
 
 
 def _storable(value: Any, chain: str) -> np.ndarray:
@@ -120,7 +142,7 @@ def _storable(value: Any, chain: str) -> np.ndarray:
 
 
 def _create(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
-    with replacing(path) as draft, open_file(draft, "w", track_order=True) as file:
+    with replacing(path) as draft, _changing(path, draft, is_draft=True) as (file, _):
         for chain, array in arrays.items():
             *branches, name = chain.split("/")
             group = file
@@ -171,20 +193,18 @@ def _holds(dtype: np.dtype, array: np.ndarray) -> bool:
 def shuffle(path: PathLike, seed: int | None, max_bytes: int) -> None:
     with replacing(path) as draft, open_file(path) as file:
         found, n_rows = datasets(file)
-        for chain, dataset in found.items():
-            if dataset.is_virtual or dataset.external or dataset.file != file:
-                raise ValueError(f"{chain!r} is stored outside {path}, and cannot be shuffled.")
+        _require_inside(found, file)
         order = np.random.RandomState(seed).permutation(n_rows)
         # A copy keeps the attributes, the compression and all else that is not rows.
         shutil.copyfile(path, draft)
-        with open_file(draft, "r+") as shuffled:
+        with _changing(path, draft, is_draft=True) as (shuffled, changes):
             for chain, dataset in found.items():
                 # A block is held twice, beside a few index arrays.
                 block = max(1, max_bytes // (2 * row_bytes(dataset) + 40))
-                _permute(dataset, shuffled[chain], order, block)
+                _permute(dataset, shuffled[chain], order, block, changes)
 
 
-def _permute(source: Any, target: Any, order: np.ndarray, block: int) -> None:
+def _permute(source: Any, target: Any, order: np.ndarray, block: int, changes: Transaction) -> None:
     """Set `target = source[order]` in two passes of long reads, with no read of a single row."""
     starts = range(0, len(order), block)
     homes = np.empty_like(order)
@@ -199,9 +219,11 @@ def _permute(source: Any, target: Any, order: np.ndarray, block: int) -> None:
             number = home[group[0]]
             _put(target, filled[number], rows[group])
             filled[number] += len(group)
+        changes.check()
     for start in starts:
         ranks = np.argsort(np.argsort(order[start : start + block]))
         _put(target, start, target[start : start + block][ranks])
+        changes.check()
 
 
 def _put(dataset: Any, start: int, rows: np.ndarray) -> None:

@@ -2,27 +2,31 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ortdata.data import _trees
-from ortdata.data._stage import Layout, Stage, offsets
+from ortdata.data._stage import Layout, Stage, computed_once, offsets
 from ortdata.data._trees import Column, Tree
 
 _PASSES_PER_ENDLESS_EPOCH = 2**48
+# Joining a Dataset to itself doubles its parts each time.
+_MAX_FLAT = 1024
 
 
 class Join(Stage):
     """Sends each index to one part, and puts the answers back in order."""
+
+    # Sources whose ids come before those of the parents' own.
+    earlier: tuple[Stage, ...] = ()
 
     def __init__(self, parents: Sequence[Stage]) -> None:
         if len({parent.batch_depth for parent in parents}) > 1:
             raise ValueError(
                 "Some of these Datasets are batched and some are not. Batch all or none."
             )
-        self.parents = tuple(parents)
+        self.follow(parents)
         self.batch_depth = parents[0].batch_depth
         self.endless = any(parent.endless for parent in parents)
         self.reorders = any(parent.reorders for parent in parents)
@@ -35,6 +39,10 @@ class Join(Stage):
     def part(self, number: int, epoch: int) -> tuple[Stage, int]:
         """A part's stage, and the epoch in which it is read."""
         return self.parents[number], epoch
+
+    @computed_once
+    def sources(self) -> tuple[Stage, ...]:  # type: ignore[override]
+        return tuple(dict.fromkeys([*self.earlier, *super().sources]))
 
     def count(self) -> int:
         return sum(parent.length for parent in self.parents)
@@ -55,8 +63,8 @@ class Join(Stage):
             indices, epoch, lambda stage, *where: self._renumber(stage.ids(*where), stage)
         )
 
-    @cached_property
-    def layout(self) -> Layout:
+    @computed_once
+    def layout(self) -> Layout:  # type: ignore[override]
         layouts = [source.layout for source in self.sources]
         starts = offsets([layout.n_ids for layout in layouts])
         placed = list(zip(layouts, starts, strict=False))
@@ -68,7 +76,7 @@ class Join(Stage):
         ]
         return Layout(int(starts[-1]), files, np.unique(np.concatenate([starts[:-1], *runs])))
 
-    @cached_property
+    @computed_once
     def _id_starts(self) -> dict[Stage, int]:
         starts = offsets([source.layout.n_ids for source in self.sources[:-1]])
         return dict(zip(self.sources, starts.tolist(), strict=True))
@@ -77,8 +85,11 @@ class Join(Stage):
         """A parent's ids count through its own sources, and ours through all parents' sources."""
         if isinstance(ids, list):
             return [self._renumber(row, stage) for row in ids]
-        ours = np.array([self._id_starts[source] for source in stage.sources])
-        theirs = offsets([source.layout.n_ids for source in stage.sources[:-1]])
+        sources = stage.sources
+        if sources == self.sources[: len(sources)]:
+            return ids
+        ours = np.array([self._id_starts[source] for source in sources])
+        theirs = offsets([source.layout.n_ids for source in sources[:-1]])
         shifts = (ours - theirs)[np.searchsorted(theirs, ids, side="right") - 1]
         return np.where(ids < 0, ids, ids + shifts)
 
@@ -122,18 +133,21 @@ class Repeat(Join):
 class Concatenate(Join):
     """One parent after another. Ids start after those of the `earlier` sources."""
 
+    # How `describe` groups the parents, if they come from concatenating concatenations.
+    grouping: str | None = None
+
     def __init__(self, parents: Sequence[Stage], earlier: Sequence[Stage] = ()) -> None:
         if any(parent.endless for parent in parents[:-1]):
             raise ValueError("Nothing can follow a Dataset that repeats for ever. Repeat last.")
         super().__init__(parents)
         self.earlier = tuple(earlier)
 
-    @property
-    def sources(self) -> tuple[Stage, ...]:
-        return tuple(dict.fromkeys([*self.earlier, *super().sources]))
+    @computed_once
+    def _starts(self) -> np.ndarray:
+        return offsets([parent.length for parent in self.parents[:-1]])
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts = offsets([parent.length for parent in self.parents[:-1]])
+        starts = self._starts
         parts = np.maximum(np.searchsorted(starts, indices, side="right") - 1, 0)
         return parts, indices - starts[parts]
 
@@ -145,8 +159,27 @@ class Concatenate(Join):
         return self.earlier
 
     def describe(self) -> str:
-        parts = " + ".join(parent.describe() for parent in self.parents)
-        return parts if len(self.parents) == 1 else f"({parts})"
+        return self.template().format(*(parent.describe() for parent in self.parents))
+
+    def template(self) -> str:
+        parts = " + ".join(["{}"] * len(self.parents))
+        return self.grouping or (parts if len(self.parents) == 1 else f"({parts})")
+
+
+def concatenate(first: Stage, second: Stage) -> Concatenate:
+    """One flat stage, however many calls have led to it, so that a look-up takes one step."""
+    parents: list[Stage] = []
+    templates = []
+    for stage in (first, second):
+        if type(stage) is Concatenate and not stage.earlier and len(stage.parents) < _MAX_FLAT:
+            parents += stage.parents
+            templates.append(stage.template())
+        else:
+            parents.append(stage)
+            templates.append("{}")
+    joined = Concatenate(parents)
+    joined.grouping = f"({' + '.join(templates)})"
+    return joined
 
 
 class Interleave(Join):
@@ -170,7 +203,7 @@ class Interleave(Join):
         parts = np.searchsorted(starts, joined, side="right") - 1
         return parts, joined - starts[parts]
 
-    @cached_property
+    @computed_once
     def _order(self) -> np.ndarray:
         free_turns = list(range(self.cycle))
         turns = []

@@ -1,11 +1,10 @@
 """Stages that only pick or permute indices."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
-from ortdata.data._stage import Stage, Transform, id_ranges, require_finite
+from ortdata.data._stage import Stage, Transform, computed_once, id_ranges, require_finite
 from ortdata.data._trees import Column, Tree
 from ortdata.loader import permutation
 
@@ -68,7 +67,7 @@ class Part(Reindex):
         super().__init__(parent)
         self.text, self._rows_of = text, rows
 
-    @cached_property
+    @computed_once
     def rows(self) -> range:
         return self._rows_of(self.parent.length)
 

@@ -5,18 +5,19 @@ from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 
+from ortdata._excerpts import quote
 from ortdata.data._stage import Stage
 from ortdata.data._transforms.join import Concatenate
 from ortdata.data._transforms.reorder import Part
 
-_BOUND = r"\s*(-?[0-9][0-9_]*|-?[0-9]+(?:\.[0-9]+)?%)?\s*"
-_TERM = re.compile(rf"\s*([^\[\]]*?)\s*(\[{_BOUND}:{_BOUND}\])?\s*")
+_BOUND = r"\s*+(-?[0-9][0-9_]{0,40}|-?[0-9]{1,40}(?:\.[0-9]{1,40})?%)?\s*+"
+_TERM = re.compile(rf"([^\[\]]*+)(\[{_BOUND}:{_BOUND}\])?\s*+")
 
 
 def select(text: str, lookup: Callable[[str], Stage]) -> Stage:
     """`lookup` gives the stage that a name stands for; the name may be empty."""
     if not isinstance(text, str):
-        raise TypeError(f"A split is text such as '[:90%]', not {text!r}.")
+        raise TypeError(f"A split is text such as '[:90%]', not {text!r:.80}.")
     parts = [_term(term, lookup) for term in text.split("+")]
     return parts[0] if len(parts) == 1 else Concatenate(parts)
 
@@ -25,14 +26,14 @@ def _term(text: str, lookup: Callable[[str], Stage]) -> Stage:
     match = _TERM.fullmatch(text)
     if not match or not text.strip():
         raise ValueError(
-            f"{text!r} is not a split. Write rows or percents in brackets, as in '[:90%]', "
+            f"{quote(text)} is not a split. Write rows or percents in brackets, as in '[:90%]', "
             "'train[48000:]' or 'train[:10%]+test'."
         )
     name, brackets, start, stop = match.groups()
     for bound in (start, stop):
         if bound and bound.endswith("%") and abs(Fraction(bound[:-1])) > 100:
-            raise ValueError(f"{text!r} has the bound {bound}, but a percent is at most 100.")
-    stage = lookup(name)
+            raise ValueError(f"{quote(text)} has the bound {bound}, but a percent is at most 100.")
+    stage = lookup(name.strip())
     return (
         Part(stage, brackets.replace(" ", ""), partial(_rows, start, stop)) if brackets else stage
     )
