@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # onnxruntime-training has no wheel for a later Python.
 PYTHON_311 ?= python3.11
+# The newest that onnxruntime has a wheel for.
+PYTHON_NEWEST ?= python3.14
 TORCH = torch==2.13.0
 INSTALL = -m pip install --quiet --no-compile --disable-pip-version-check
 PYTEST = -m pytest -q -n 2 --dist worksteal
@@ -10,7 +12,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # The installs compile nothing, so each process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-training fuzz lint docs bench bench-training clean
+.PHONY: demo test test-slow test-training test-newest fuzz lint docs bench bench-training clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -18,12 +20,19 @@ demo: .venv-demo/ready
 test: .venv/ready
 	.venv/bin/python $(PYTEST) -m "not slow and not browser" $(ARGS)
 
-# These download models and packages, and need Node, Chromium and Debian's dataset-fashion-mnist.
+# These download models and packages, and need Node and the Debian packages that .ci/run lists.
 test-slow: .venv/ready examples/web/node_modules
 	.venv/bin/python $(PYTEST) -m "slow or browser" $(ARGS)
 
+# On onnxruntime-training 1.19.2, the oldest runtime, with every other dependency at its floor.
 test-training: .venv-training/ready
 	.venv-training/bin/python $(PYTEST) -m "not slow and not browser and not stock_only" $(ARGS)
+
+# What depends most on the interpreter, and needs no torch: pickles, bytecode, processes and files.
+QUICK = tests/data tests/loader tests/callbacks tests/test_public_api.py tests/cli/test_main.py \
+	tests/training/test_stored.py tests/training/test_trainer.py tests/estimators/test_conventions.py
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python $(PYTEST) -m "not slow and not stock_only" $(QUICK) $(ARGS)
 
 # Random torch modules against autograd. ARGS="100 200" runs those seeds alone.
 fuzz: .venv/ready
@@ -45,7 +54,7 @@ bench-training: .venv-training/ready
 	.venv-training/bin/python -m benchmarks.training_runtime
 
 clean:
-	rm -rf .venv .venv-demo .venv-training build dist *.egg-info examples/web/node_modules
+	rm -rf .venv .venv-* build dist *.egg-info examples/web/node_modules
 
 .venv-demo/ready: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv-demo
@@ -55,17 +64,24 @@ clean:
 .venv/ready: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(INSTALL) $(TORCH)
-	.venv/bin/python $(INSTALL) -e ".[test,lint]"
+	.venv/bin/python $(INSTALL) -e ".[test,test-slow,lint]"
 	touch $@
 
 .venv/ready-bench: .venv/ready
 	.venv/bin/python $(INSTALL) -e ".[bench]"
 	touch $@
 
+# Each `name>=version` that is declared becomes a constraint, `name==version`.
 .venv-training/ready: pyproject.toml setup.py
 	$(PYTHON_311) -m venv .venv-training
-	.venv-training/bin/python $(INSTALL) $(TORCH)
-	ORTDATA_RUNTIME=onnxruntime-training-cpu .venv-training/bin/python $(INSTALL) -e ".[test]"
+	grep -ohE '"[a-z0-9-]+>=[0-9.]+' $^ | sed '/setuptools/d; s/"//; s/>=/==/' > .venv-training/floors.txt
+	ORTDATA_RUNTIME=onnxruntime-training-cpu .venv-training/bin/python $(INSTALL) \
+		-c .venv-training/floors.txt $(TORCH) -e ".[test]"
+	touch $@
+
+.venv-newest/ready: pyproject.toml setup.py
+	$(PYTHON_NEWEST) -m venv .venv-newest
+	.venv-newest/bin/python $(INSTALL) -e ".[test-quick]"
 	touch $@
 
 examples/web/node_modules: examples/web/package.json

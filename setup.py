@@ -17,15 +17,16 @@ flavour = os.environ.get("ORTDATA_RUNTIME") or "onnxruntime"
 if flavour not in RUNTIMES:
     raise SystemExit(f"ORTDATA_RUNTIME is {flavour!r}, but must be one of: {', '.join(RUNTIMES)}.")
 
+# `make test-training` runs the tests on exactly these floors, and on those of the extras.
 setup(
     install_requires=[
         RUNTIMES[flavour],
         "cloudpickle>=3",
         "filelock>=3.12",
         "numpy>=2.0",
-        "onnx>=1.18",
+        "onnx>=1.21",
         "optree>=0.13",
-        "pandas>=2.2",
+        "pandas>=2.2.2",
         "pyarrow>=21",
         "safetensors>=0.4",
         "scikit-learn>=1.7",

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from examples.web.serve import digits, make_server, make_trainer
+from ortdata import Trainer
+from tests.training.fits import ROOT, run_python
 
 pytestmark = pytest.mark.browser
 
@@ -27,7 +29,8 @@ def page(tmp_path):
         server.shutdown()
 
 
-def test_the_page_trains_to_pythons_losses(page):
+def test_the_page_trains_to_pythons_losses_and_gives_its_weights_back(page, tmp_path):
+    assert not page.is_visible("#download")
     page.click("#train")
     page.wait_for_selector("#train:enabled", timeout=120_000)
     assert page.inner_text("#status") == "Done"
@@ -38,3 +41,13 @@ def test_the_page_trains_to_pythons_losses(page):
     np.testing.assert_allclose(losses[: len(wanted)], wanted, rtol=1e-3)
     assert len(losses) == 20 * len(wanted) == len(page.get_attribute("#curve", "points").split())
     assert float(page.inner_text("#accuracy").rstrip("%")) > 95
+
+    with page.expect_download() as pending:
+        page.click("#download")
+    pending.value.save_as(state := tmp_path / "downloads" / pending.value.suggested_filename)
+    done = run_python(ROOT / "examples" / "web" / "finish.py", state, folder=state.parent)
+    assert f"after {len(losses)} steps: {page.inner_text('#accuracy')}" in done.stdout, done.stderr
+    trainer.load_state(state)
+    written = Trainer(state.with_name("digits.onnx"))
+    np.testing.assert_allclose(written.predict(data["X"]), trainer.predict(data["X"]), atol=1e-4)
+    assert trainer.step(data["X"][:32], data["y"][:32]) < 0.1

@@ -37,10 +37,13 @@ async function train() {
     drawCurve(losses, EPOCHS * Math.ceil(X.length / BATCH));
     await new Promise((painted) => setTimeout(painted));
   }
+  URL.revokeObjectURL(element("download").href);
+  element("download").href = URL.createObjectURL(trainer.save());
+  element("result").hidden = false;
 }
 
 element("train").onclick = async () => {
-  element("train").disabled = true;
+  element("train").disabled = element("result").hidden = true;
   element("status").value = "Training";
   element("status").value = await train().then(() => "Done", (error) => `Failed: ${error}`);
   element("train").disabled = false;

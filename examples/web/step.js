@@ -22,6 +22,22 @@ function readSafetensors(bytes) {
   return tensors;
 }
 
+function writeSafetensors(tensors) {
+  // The widest types come first, so that every array is aligned.
+  const width = ([, { data }]) => data.BYTES_PER_ELEMENT;
+  const entries = Object.entries(tensors).sort((a, b) => width(b) - width(a));
+  const header = {};
+  let end = 0;
+  for (const [name, { type, dims, data }] of entries) {
+    const dtype = Object.keys(TYPES).find((key) => TYPES[key][0] === type);
+    header[name] = { dtype, shape: dims, data_offsets: [end, (end += data.byteLength)] };
+  }
+  const text = new TextEncoder().encode(JSON.stringify(header));
+  const padding = " ".repeat(-text.length & 7);
+  const length = BigUint64Array.of(BigInt(text.length + padding.length));
+  return new Blob([length, text, padding, ...entries.map(([, { data }]) => data)]);
+}
+
 export async function loadTrainer(folder) {
   const protocol = await (await fetch(`${folder}/step.json`)).json();
   const state = readSafetensors(await (await fetch(`${folder}/state.safetensors`)).arrayBuffer());
@@ -35,6 +51,8 @@ export async function loadTrainer(folder) {
       for (const [name, output] of Object.entries(protocol.state)) state[name] = outputs[output];
       return outputs[protocol.loss].data[0];
     },
+    // A file for Trainer.load_state: the weights, the optimizer's state and the step count.
+    save: () => writeSafetensors(state),
     async predict(X) {
       const feeds = predictor.inputNames.map((name) => [name, state[name] ?? X]);
       return (await predictor.run(Object.fromEntries(feeds)))[predictor.outputNames[0]];

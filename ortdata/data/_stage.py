@@ -270,7 +270,7 @@ class Relay(Transform):
             yield block
 
     @computed_once
-    def sources(self) -> tuple[Stage, ...]:  # type: ignore[override]
+    def sources(self) -> tuple[Stage, ...]:
         return on_new_stack(lambda: self.parent.sources)
 
     @property

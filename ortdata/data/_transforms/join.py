@@ -41,7 +41,7 @@ class Join(Stage):
         return self.parents[number], epoch
 
     @computed_once
-    def sources(self) -> tuple[Stage, ...]:  # type: ignore[override]
+    def sources(self) -> tuple[Stage, ...]:
         return tuple(dict.fromkeys([*self.earlier, *super().sources]))
 
     def count(self) -> int:
@@ -64,7 +64,7 @@ class Join(Stage):
         )
 
     @computed_once
-    def layout(self) -> Layout:  # type: ignore[override]
+    def layout(self) -> Layout:
         layouts = [source.layout for source in self.sources]
         starts = offsets([layout.n_ids for layout in layouts])
         placed = list(zip(layouts, starts, strict=False))
