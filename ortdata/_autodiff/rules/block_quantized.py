@@ -1,5 +1,7 @@
 """Weights of a few bits each, packed into bytes, with a scale for each block of them."""
 
+from typing import Any
+
 import numpy as np
 
 from ortdata._autodiff.rules.fused import plus
@@ -9,6 +11,8 @@ from ortdata._builder import RUNTIME_DOMAIN, Dim, Encoding, Tensor, product
 
 # MatMulNBits's `accuracy_level` at which the runtime rounds the activations to int8.
 _INT8_ACTIVATIONS = 4
+# Bounds the floats that exist at once: the head of a language model has a billion bytes of them.
+_MAX_DECODED = 2**23
 
 
 @lowering("MatMulNBits", domain=RUNTIME_DOMAIN, differentiable=(0, 5))
@@ -30,6 +34,7 @@ def _matmul_n_bits(call: Call) -> list[Tensor] | None:
     shifts = 2 ** np.arange(0, 8, bits).reshape(per_byte, 1)
 
     def decode(packed: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        outputs = packed.shape[0]
         # Each element stays where it is in its byte, and its scale makes up for that.
         planes = packed.reshape([outputs, 1, -1]).op("BitwiseAnd", (2**bits - 1) * shifts)
         scales = scales.reshape([outputs, 1, blocks])
@@ -48,9 +53,23 @@ def _matmul_n_bits(call: Call) -> list[Tensor] | None:
             weight = weight.reshape([outputs, per_byte, blocks, -1]) - (zeros * scales).unsqueeze(3)
         return weight.reshape([outputs, width])
 
-    weight = Encoding(decode, [call.inputs[1], call.inputs[2], call.input(3)]).decoded()
-    y = call.standard("Gemm", rows.reshape([count, width]), weight, transB=1)
+    rows = rows.reshape([count, width])
+    parts = _in_bands([call.inputs[1], call.inputs[2], call.input(3)], outputs, width)
+    weights = (Encoding(decode, part).decoded() for part in parts)
+    y = call.graph.concat([call.standard("Gemm", rows, w, transB=1) for w in weights], 1)
     return [plus(y, call.input(5)).reshape([*x.shape[:-1], outputs])]
+
+
+def _in_bands(parts: list[Any], outputs: int, width: int) -> list[list[Any]]:
+    """The parts of a weight as matrices, in bands of rows that are small enough to decode."""
+    if not all(x is None or x.is_constant for x in parts):
+        return [[x if x is None else x.reshape([outputs, -1]) for x in parts]]
+    graph, height = parts[0].graph, max(1, _MAX_DECODED // width)
+    arrays = [x if x is None else x.value.reshape(outputs, -1) for x in parts]
+    return [
+        [x if x is None else graph.constant(x[top : top + height]) for x in arrays]
+        for top in range(0, outputs, height)
+    ]
 
 
 def _rounded_to_int8(blocks: Tensor) -> Tensor:

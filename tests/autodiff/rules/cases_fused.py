@@ -16,7 +16,7 @@ CASES = [
     *(contrib(op, ROWS, VECTOR) for op in ["BiasGelu", "FastGelu"]),
     contrib("SkipLayerNormalization", ROWS, ROWS, VECTOR),
     contrib("SkipLayerNormalization", ROWS, ROWS, VECTOR, VECTOR, VECTOR, epsilon=0.1),
-    contrib("SkipSimplifiedLayerNormalization", ROWS, ROWS, VECTOR, VECTOR, epsilon=0.1),
+    contrib("SkipSimplifiedLayerNormalization", ROWS, ROWS, VECTOR, epsilon=0.1),
     case("SimplifiedLayerNormalization", ROWS, VECTOR, oracle="runtime", epsilon=0.1),
     embed(IDS, None, *TABLES, None, VECTOR, VECTOR),
     embed(IDS, SEGMENTS, *TABLES, floats(2, 4), VECTOR, VECTOR, SEGMENTS, IDS, outputs=3),

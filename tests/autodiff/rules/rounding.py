@@ -67,7 +67,8 @@ def between_grids(name, nodes, shape, function, **constants):
     def whole(t, x):
         return on_grid(t, function(t, on_grid(t, x)), "ys", "yz")
 
-    return Rounding(name, text, shape, whole, constants)
+    # That release has no QLinearMatMul at opset 21, and fuses QDQ into one.
+    return Rounding(name, text, shape, whole, constants, is_old="MatMul" not in nodes)
 
 
 def packed(levels, bits):

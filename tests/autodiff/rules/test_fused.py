@@ -1,0 +1,57 @@
+"""The options of fused operators that only the runtime's later releases get right on the CPU."""
+
+import numpy as np
+import pytest
+
+from ortdata import Trainer
+from tests.autodiff.rules.cases_fused_attention import KEYS, LATER, MASK, X, contrib, multi_head, PROMPT, QKV, TURNS, grouped, small
+from tests.autodiff.rules.harness import check
+from tests.importer.files import normal, parse, run
+
+pytestmark = pytest.mark.stock_only
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        multi_head(X, KEYS, small(2, 5, 6), small(22), np.int32([4, 2])),
+        multi_head(X, X, X, None, MASK, small(1, 2, 3, 3), free=[]),
+        grouped(small(1, 3, 128), None, None, *LATER, *TURNS, do_rotary=1),
+        contrib("SkipSimplifiedLayerNormalization", X, X, small(8), small(8)),
+        grouped(*QKV, *PROMPT, local_window_size=2),
+        grouped(*QKV, *PROMPT, softcap=0.5),
+        grouped(*QKV, *PROMPT, smooth_softmax=1),
+        grouped(*QKV, *PROMPT, causal=0),
+        grouped(*QKV, *PROMPT, *TURNS, [[0, 1, 2]] * 2, small(1, 4, 3, 3), small(4), do_rotary=1),
+    ],
+    ids=str,
+)
+def test_gradient_equals_finite_differences(case):
+    check(case, open_shapes=False)
+    check(case, open_shapes=True)
+
+
+def grouped_model(settings=""):
+    ports = """(float[N, T, 128] X, float[N, 2, P, 16] past_key, float[N, 2, P, 16] past_value,
+        int32[N] last, int32 total) => (float[N, T, 64] Y)"""
+    body = f"""Z = Mul(X, gain) Y, k, v = com.microsoft.GroupQueryAttention<
+        num_heads = 4, kv_num_heads = 2, do_rotary = 1 {settings}>(
+        Z, "", "", past_key, past_value, last, total, cos, sin)"""
+    return parse(body, ports, gain=(128,), cos=np.float32(TURNS[0]), sin=np.float32(TURNS[1]))
+
+
+@pytest.mark.parametrize(("length", "cached", "totals"), [(4, 0, [4, 2]), (1, 5, [6, 3])])
+def test_rows_of_different_lengths_give_the_runtimes_values(length, cached, totals):
+    X = {"X": normal(2, length, 128), "last": np.int32(totals) - 1}
+    X |= {"past_key": normal(2, 2, cached, 16), "past_value": normal(2, 2, cached, 16, seed=1)}
+    X["total"] = np.array(max(totals), np.int32)
+    trainer, is_real = Trainer(grouped_model()), np.arange(length) < np.c_[totals]
+    assert trainer.trainable == ["gain"]
+    expected = run(grouped_model(), X)[0]
+    np.testing.assert_allclose(trainer.predict(X)[is_real], expected[is_real], atol=1e-5)
+
+
+def test_an_option_that_is_not_traced_is_named():
+    trainer = Trainer(grouped_model(", sliding_window_cache = 1"))
+    with pytest.raises(NotImplementedError, match="uses sliding_window_cache"):
+        trainer.predict({"X": normal(2, 3, 128), "last": [2, 2], "total": 3})
