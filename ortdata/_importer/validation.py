@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 from onnx import checker, defs
 
+from ortdata._builder import RUNTIME_DOMAIN
 from ortdata._importer.attributes import check_attributes
 from ortdata._model import (
     OLDEST_OPSET,
@@ -29,7 +30,9 @@ def validate(model: onnx.ModelProto) -> None:
         _sort(graph)
     context = checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
-    context.opset_imports = opsets = {each.domain: each.version for each in model.opset_import}
+    # The runtime takes its own operators with no opset, and its optimizer relies on that.
+    stated = {each.domain: each.version for each in model.opset_import}
+    context.opset_imports = opsets = {RUNTIME_DOMAIN: 1} | stated
     for node in all_nodes(model.graph.node):
         if node.domain not in opsets:
             raise ValueError(f"The model has node {label(node)}, but no opset for its domain.")

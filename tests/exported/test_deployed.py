@@ -34,9 +34,9 @@ def fused(source, target, multi_head=False):
     found.save_model_to_file(str(target))
 
 
-def saved_by_a_session(source, target):
+def saved_by_a_session(source, target, level="ORT_ENABLE_EXTENDED"):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.optimized_model_filepath = str(target)
     onnxruntime.InferenceSession(source, options)
 
@@ -176,6 +176,14 @@ def test_fused_convolutions_have_the_plain_files_gradients(convolutional, tmp_pa
     model = through([saved_by_a_session], convolutional, tmp_path)
     assert "FusedConv" in operators(model)
     assert_same_gradients(model, convolutional, [(IMAGES, CLASSES)])
+
+
+def test_convolutions_saved_for_this_processor_train_as_the_plain_file(convolutional, tmp_path):
+    model = through([partial(saved_by_a_session, level="ORT_ENABLE_ALL")], convolutional, tmp_path)
+    ours, theirs = (Trainer(x, "cross_entropy", optim.SGD(0.5)) for x in (model, convolutional))
+    for _ in range(4):
+        assert ours.step(IMAGES, CLASSES) == pytest.approx(theirs.step(IMAGES, CLASSES), rel=1e-5)
+    np.testing.assert_allclose(run(ours.to_onnx(), IMAGES)[0], theirs.predict(IMAGES), atol=1e-5)
 
 
 @pytest.mark.parametrize(

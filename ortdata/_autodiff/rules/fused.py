@@ -85,10 +85,15 @@ def _fused_gemm(call: Call) -> list[Tensor]:
 @lowering("FusedConv", domain=RUNTIME_DOMAIN)
 def _fused_conv(call: Call) -> list[Tensor]:
     y = plus(call.standard("Conv", *call.inputs[:3], **own_attributes(call, "Conv")), call.input(3))
+    return [activated(call, y)]
+
+
+def activated(call: Call, y: Tensor) -> Tensor:
+    """y after the activation that is fused into this convolution."""
     activation, numbers = call["activation"] or "Identity", call["activation_params"] or []
     if activation == "Clip":
-        return [y.op("Clip", *numbers)]
-    return [call.standard(activation, y, **dict(zip(("alpha", "beta"), numbers, strict=False)))]
+        return y.op("Clip", *numbers)
+    return call.standard(activation, y, **dict(zip(("alpha", "beta"), numbers, strict=False)))
 
 
 def own_attributes(call: Call, op: str) -> dict[str, Any]:

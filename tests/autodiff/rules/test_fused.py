@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 
 from ortdata import Trainer
-from tests.autodiff.rules.cases_fused_attention import KEYS, LATER, MASK, X, contrib, multi_head, PROMPT, QKV, TURNS, grouped, small
+from tests.autodiff.rules.cases_fused_attention import (
+    KEYS,
+    LATER,
+    MASK,
+    PROMPT,
+    QKV,
+    TURNS,
+    X,
+    contrib,
+    grouped,
+    multi_head,
+    small,
+)
 from tests.autodiff.rules.harness import check
 from tests.importer.files import normal, parse, run
 
