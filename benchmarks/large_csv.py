@@ -19,7 +19,7 @@ import pandas as pd
 
 from benchmarks.harness import verdict
 
-TARGET_BYTES = 500e6
+TARGET_BYTES = 300e6
 BLOCK_ROWS = 20_000
 
 

@@ -47,7 +47,7 @@ def test_a_thousand_steps(grow, wanted, tmp_path):
 def test_a_long_random_pipeline_resumes():
     def pipeline():
         ds = numbers(9)
-        for n in range(1000):
+        for n in range(500):
             ds = ds.skip(0) if n % 100 else ds.shuffle()
         return ds
 

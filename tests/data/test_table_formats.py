@@ -66,12 +66,15 @@ def test_a_file_cut_short_is_refused(suffix, tmp_path):
 
 def test_json_keys_and_types_may_come_late(tmp_path, monkeypatch):
     monkeypatch.setattr(json_lines, "_PIECE_BYTES", 50)
-    early = {"n": 1, "day": "2024-01-01", "at": {"x": 1}, "v": [1, 2]}
-    late = {"n": 0.5, "day": "soon", "at": {"y": "a"}, "v": [3], "new": True}
+    early = {"n": 1, "day": "2024-01-01", "kg": "1,5", "gap": np.nan, "at": {"x": 1}, "v": [1, 2]}
+    late = {"n": 0.5, "day": "25/12/2024", "gap": 2, "at": {"y": "a"}, "v": [3], "new": True}
     text = "\ufeff" + f"{json.dumps(early)}\r\n\r\n" * 9 + json.dumps(late)
     (tmp_path / "t.jsonl").write_bytes(text.encode())
     rows = read_table(tmp_path / "t.jsonl")[[0, 9]]
-    assert (rows.n.tolist(), rows.day.tolist()) == ([1, 0.5], ["2024-01-01", "soon"])
+    assert rows.day.astype("M8[D]").astype(str).tolist() == ["2024-01-01", "2024-12-25"]
+    np.testing.assert_array_equal(
+        [rows.n, rows.kg, rows.gap], [[1, 0.5], [1.5, np.nan], [np.nan, 2]]
+    )
     assert (rows["at.y"].tolist(), [v.tolist() for v in rows.v]) == (["", "a"], [[1, 2], [3]])
     np.testing.assert_array_equal([rows.new, rows["at.x"]], [[np.nan, 1], [1, np.nan]])
 
@@ -81,16 +84,18 @@ def test_json_keys_and_types_may_come_late(tmp_path, monkeypatch):
     [
         ('{"a": 1}\n\n{"a": "x"}\n', "line 3 cannot .* changed from number to string"),
         ('{"a": 1}\n{"a" 2}\n', "line 2 cannot be read as JSON Lines"),
+        ('{"a": 1}\n{"a": -Infinity}', "line 2 .* no -Infinity"),
+        ('\n{"a": "01/02/2024"}', "line 2, column 'a'.*date_order='dmy'"),
         ('[{"a": 1}]', "Each line needs one object"),
         ('{"a": ' + "[" * 10**5 + "]" * 10**5 + "}", "nests past the limit"),
         ("\n", "holds no table"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_bad_json(text, message, tmp_path):
     (tmp_path / "t.jsonl").write_text(text)
     with pytest.raises(ValueError, match=message):
-        read_table(tmp_path / "t.jsonl")
+        len(read_table(tmp_path / "t.jsonl"))
 
 
 def test_npy(tmp_path):

@@ -30,6 +30,7 @@ _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS_MEMBER = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__"}
 _CLASS_BOOKKEEPING |= {"__slotnames__", "__annotations__", "__dataclass_fields__", "_abc_impl"}
+_CLASS_BOOKKEEPING |= {"__annotate_func__", "__annotations_cache__"}
 
 
 class Unhashable(TypeError):

@@ -70,14 +70,21 @@ class Reading:
         tidied = texts if is_final else map_non_ascii(texts, _normalized)
         objects = tidied.to_numpy(zero_copy_only=False, writable=True)
         if self.missing is None:
-            objects[flags(pc.is_in(pc.ascii_lower(texts), pa.array(NA_WORDS)))] = ""
+            short = np.flatnonzero(np.diff(raw_bytes(texts)[1]) <= max(map(len, NA_WORDS)))
+            words = pc.ascii_lower(texts.take(short))
+            objects[short[flags(pc.is_in(words, pa.array(NA_WORDS)))]] = ""
         return objects[distinct.indices.to_numpy()]
 
 
 def _are_normal(texts: pa.StringArray) -> bool:
-    """Asked of all at once, since nearly always they are."""
-    whole = str(raw_bytes(texts)[0].data, "utf-8")
-    return "\N{NO-BREAK SPACE}" not in whole and unicodedata.is_normalized("NFC", whole)
+    """Asked of all at once, since nearly always they are. Nothing below U+0300 combines."""
+    data = raw_bytes(texts)[0]
+    if (highest := data.max(initial=0)) < 128:
+        return True
+    has_no_break_space = ((data[:-1] == 0xC2) & (data[1:] == 0xA0)).any()
+    return not has_no_break_space and (
+        highest < 0xCC or unicodedata.is_normalized("NFC", str(data.data, "utf-8"))
+    )
 
 
 def _normalized(text: str) -> str:

@@ -108,7 +108,8 @@ def read_table(path: Paths, **options: Any) -> Dataset:
     """A Dataset with a Container for each row of files of any kind, which their suffix tells.
 
     ``.parquet``, ``.feather``, ``.jsonl`` and ``.npy`` files give what `read_parquet` does, and any
-    other is read as CSV. A matrix's columns are named ``column_1``, ``column_2`` and so on.
+    other is read as CSV. JSON's strings are read as a CSV file's cells are. A matrix's columns are
+    named ``column_1``, ``column_2`` and so on.
 
     Parameters
     ----------

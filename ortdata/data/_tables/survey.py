@@ -88,11 +88,11 @@ class Evidence:
         self._gaps: set[str] | None = set()
         self._marks: set[str] = set()
         self._known: dict[str, Spelling] = {}
-        self._is_text = stated in ("text", "file")
+        self.is_text = stated in ("text", "file")
 
     def look(self, cells: pa.StringArray) -> Sighting:
         """The costly half of taking in some cells. It changes nothing, so any thread may run it."""
-        if self._is_text:
+        if self.is_text:
             return Sighting(cells, cells, None, {})
         present = without_missing(cells, self.options.missing)
         if are_counts(present):
@@ -100,12 +100,12 @@ class Evidence:
         shaped = shapes(present, keep_zeros=True)
         return Sighting(cells, present, shaped, _count_shapes(shaped))
 
-    def add(self, sighting: Sighting, lines: np.ndarray) -> None:
+    def add(self, sighting: Sighting, lines: np.ndarray | Sequence[int]) -> None:
         """Take in the cells that follow those added so far."""
         given, cells, shaped, counts = sighting
         if self.is_empty:
             self.is_empty = not given[0].as_py().strip() and bool(are_blank(given).all())
-        if self._is_text:
+        if self.is_text:
             return
 
         def cell_at(row: int) -> Cell:
@@ -124,7 +124,7 @@ class Evidence:
         if Form.LONG in forms and not self.overflows:
             self.overflows = _overflows(cells)
         texts = self.counts[_TEXT]
-        self._is_text = not self.stated and texts > max(
+        self.is_text = not self.stated and texts > max(
             _CELLS_TO_PROVE_TEXT, self.counts.total() / 2
         )
 

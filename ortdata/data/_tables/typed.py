@@ -13,7 +13,6 @@ from ortdata._excerpts import quote, shorten
 from ortdata.data import _arrow
 from ortdata.data._stage import offsets
 from ortdata.data._tables.convert import Reading
-from ortdata.data._tables.dates import to_dates
 from ortdata.data._tables.header import Header, check_width
 from ortdata.data._tables.options import Options
 from ortdata.data._tables.spelling import BadCell, is_file
@@ -47,6 +46,8 @@ class TypedFile(TableFile):
         self._starts = offsets(sizes)
         self.n_rows = int(self._starts[-1])
         self._types: dict[int, pa.DataType] = {}
+        # For the columns that are read as text.
+        self._readings: dict[int, Reading] = {}
         self._kept: dict[int, pa.Table] = {}
 
     def _outline(self) -> tuple[pa.Schema, list[int]]:
@@ -59,10 +60,6 @@ class TypedFile(TableFile):
 
     def _read_all(self, names: list[str] | None) -> Iterator[pa.Table]:
         return (self._read_group(number, names) for number in range(len(self._starts) - 1))
-
-    def _holds_dates(self, position: int) -> bool:
-        """Whether a column of text is of dates, in a format that has no type for them."""
-        return False
 
     @classmethod
     def survey(
@@ -77,6 +74,9 @@ class TypedFile(TableFile):
             for file, position in pairs:
                 file._types[position] = dtype
                 file.file_columns |= {position} if names_files else set()
+                if dtype == _arrow.TEXT and not names_files:
+                    # As a CSV file gives it, except that only null is missing.
+                    file._readings[position] = Reading("text", missing=())
         return []
 
     def files_in_first_row(self) -> set[int]:
@@ -154,21 +154,13 @@ class TypedFile(TableFile):
         return Chunk(columns, lines, cells_of(table.columns))
 
     def _as_column(self, column: pa.Array, position: int) -> Column:
-        dtype = self._types[position]
-        if dtype == _arrow.MOMENT and _arrow.is_text(column.type) and self._holds_dates(position):
-            return to_dates(_cells(column), "dmy")
-        if (
-            dtype == _arrow.TEXT
-            and position not in self.file_columns
-            and not column.type.num_fields
-        ):
-            # Text as a CSV file gives it, except that only null is missing.
-            return Reading("text", missing=()).convert(_cells(column))
-        values = _arrow.as_column(column, dtype)
+        if position in self._readings and not column.type.num_fields:
+            return self._readings[position].convert(as_cells(column))
+        values = _arrow.as_column(column, self._types[position])
         return np.require(values, requirements="W") if isinstance(values, np.ndarray) else values
 
 
-def _cells(column: pa.Array) -> pa.StringArray:
+def as_cells(column: pa.Array) -> pa.StringArray:
     return column.cast(pa.string(), safe=False).fill_null("")
 
 
@@ -178,10 +170,7 @@ def _depth(dtype: pa.DataType) -> int:
 
 def _common_type(columns: list[tuple[TypedFile, int]]) -> pa.DataType:
     """One type for a column's values in every file."""
-    types = [
-        _arrow.MOMENT if file._holds_dates(n) else _arrow.leaf_type(file._schema.field(n).type)
-        for file, n in columns
-    ]
+    types = [_arrow.leaf_type(file._schema.field(n).type) for file, n in columns]
     try:
         schemas = [pa.schema({"": dtype}) for dtype in types]
         (dtype,) = pa.unify_schemas(schemas, promote_options="permissive").types
