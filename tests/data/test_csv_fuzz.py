@@ -12,6 +12,7 @@ import pytest
 
 from ortdata.data import read_csv, read_table
 from ortdata.data._tables import csv as _csv
+from ortdata.data._tables import survey
 
 FRAGMENTS = ["a", "é", "7", " ", ",", ";", '"', "\n", "\r\n", "\r", "\t", "§"]
 CELLS = ["1", "-2", "007", "0,5", "1.234", "1e5", "(3)", "$4", "5 kg", "\u22126", "\u0663", "inf"]
@@ -65,6 +66,26 @@ def test_numbers_in_any_notation(seed, decimal, tmp_path):
         cells.append(rng.choice(signs).format(size))
     (tmp_path / "t.csv").write_text("a;b\nNA;0\n" + "".join(f"{c};0\n" for c in cells), "utf-8")
     np.testing.assert_array_equal(read_csv(tmp_path / "t.csv").cache()[:].a, [np.nan, *numbers])
+
+
+@pytest.mark.parametrize("usual", ["0.25", "7"])
+@pytest.mark.parametrize("odd", ["", "NA", "-inf", "+1", "1e3", "(2)", "nan(1)", "0x10", "1-", "-"])
+def test_one_odd_cell_among_bare_numbers(usual, odd, tmp_path, monkeypatch):
+    """The quick ways with bare numbers give what the general one gives."""
+    monkeypatch.undo()
+    (tmp_path / "t.csv").write_text("a,b\n" + f"{usual},0\n" * 20 + f"{odd},0\n")
+
+    def outcome():
+        try:
+            return repr(read_csv(tmp_path / "t.csv")[:].a)
+        except ValueError as error:
+            return str(error)
+
+    quick = outcome()
+    monkeypatch.setattr(survey, "are_whole", lambda cells: False)
+    monkeypatch.setattr(survey, "bare_floats", lambda cells: None)
+    monkeypatch.setattr(survey.Evidence, "gaps", lambda self, decimal: None)
+    assert quick == outcome()
 
 
 @pytest.mark.parametrize("day", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d %b %Y", "%B %d, %Y"])

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 import tracemalloc
 
@@ -118,7 +117,7 @@ def dying(self, *args, **options):
 h5py.Dataset.write_direct = dying
 Container.shuffle_hdf5({str(path)!r}, 1, max_bytes=200)
 """
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 9
+    assert python(program).returncode == 9
     assert Container.from_hdf5(path) == rows(0, 10)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from ortdata.data import Container, Dataset, read_hdf5
-from tests.loader.probes import hide_torch_from_workers
+
+pytestmark = pytest.mark.usefixtures("quick_children")
 
 
 def numbers(n):
@@ -149,7 +150,6 @@ def test_workers_share_one_copy_of_the_arrays(tmp_path, monkeypatch):
             private = next(line for line in status if line.startswith("RssAnon"))
         return np.array([scratch[0], 1024 * int(private.split()[1])])
 
-    hide_torch_from_workers(monkeypatch, tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     x, scratch = np.ones((50_000, 2000), np.float32)[:, ::2], np.zeros(1000)
     with Dataset.from_arrays({"x": x}).batch(500).map(private_bytes).prefetch(workers=2) as ds:

@@ -32,7 +32,8 @@ def open_file(path: PathLike) -> Any:
 
 def datasets(file: Any) -> tuple[dict[str, Any], int]:
     """Each dataset by its chain, and their number of rows."""
-    found = dict(_walk(file, "", []))
+    # In h5py 3.11, the file itself lists its members by name, and its root group as written.
+    found = dict(_walk(file["/"], "", []))
     counts = {chain: len(dataset) for chain, dataset in found.items()}
     if len(set(counts.values())) != 1:
         raise ValueError(

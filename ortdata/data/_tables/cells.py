@@ -27,16 +27,29 @@ def from_bytes(
     return pa.StringArray.from_buffers(len(bounds) - 1, *map(pa.py_buffer, (bounds, data)), bitmap)
 
 
-def are_counts(cells: pa.StringArray) -> bool:
-    """Whether each cell has 1 to 15 digits alone, and no leading zero. Quicker than shapes."""
+def are_whole(cells: pa.StringArray) -> bool:
+    """Whether every cell is like 0 or -12, with no leading zero, and exact as a float."""
     data, bounds = raw_bytes(cells)
-    if data.min(initial=ord("0")) < ord("0") or data.max(initial=0) > ord("9"):
-        return False
     lengths = np.diff(bounds)
-    return bool(
-        0 < lengths.min() <= lengths.max() <= 15
-        and not ((data.take(bounds[:-1]) == ord("0")) & (lengths > 1)).any()
-    )
+    if not 0 < lengths.min() <= lengths.max() <= 15:
+        return False
+    firsts, is_long = data.take(bounds[:-1]), lengths > 1
+    signs = np.count_nonzero((firsts == ord("-")) & is_long)
+    is_padded = ((firsts == ord("0")) & is_long).any()
+    return not is_padded and np.count_nonzero(data - ord("0") > 9) == signs
+
+
+def bare_floats(cells: pa.StringArray) -> np.ndarray | None:
+    """The values, with NaN for empty cells, if all others are finite and like -12, 0.5 or 1e-3."""
+    data, bounds = raw_bytes(cells)
+    lengths = np.diff(bounds)
+    try:
+        cast = from_bytes(data, bounds, lengths > 0).cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    values = cast.to_numpy(zero_copy_only=False, writable=True)
+    is_sound = np.count_nonzero(np.isfinite(values)) + cast.null_count == len(values)
+    return values if is_sound and lengths.max() <= 32 else None
 
 
 def flags(mask: pa.BooleanArray) -> np.ndarray:

@@ -46,7 +46,8 @@ class CsvFile(TableFile):
         # Each mark's offset and line, and then the offset of the text's end.
         self._marks = np.empty((0, 2), np.int64)
         self._readings: dict[int, Reading] = {}
-        self._kept: list[Records] = []
+        # Each piece's rows, and the floats that the survey has made of them, by position.
+        self._kept: list[tuple[Records, dict[int, np.ndarray]]] = []
 
     @classmethod
     def survey(
@@ -69,12 +70,12 @@ class CsvFile(TableFile):
         return {n for row in self.first_rows(1) for n, cell in enumerate(row) if is_file(cell)}
 
     def chunks(self, with_cells: bool = False) -> Iterator[Chunk]:
-        def chunk(records: Records) -> Chunk:
+        def chunk(records: Records, floats: dict[int, np.ndarray] | None = None) -> Chunk:
             cells = cells_of(records.columns if with_cells else [])
-            return Chunk(self._converted(records), records.lines, cells)
+            return Chunk(self._converted(records, floats or {}), records.lines, cells)
 
         kept, self._kept = self._kept, []
-        return map_ahead(chunk, kept) if kept else self._each(chunk)
+        return map_ahead(lambda piece: chunk(*piece), kept) if kept else self._each(chunk)
 
     def take(self, rows: np.ndarray) -> Chunk:
         if len(rows) == self.n_rows:
@@ -101,7 +102,7 @@ class CsvFile(TableFile):
         texts = self._text.spans((a[0], b[0]) for a, b in zip(starts, stops, strict=True))
         records = self._parser.parse([Piece(t, *at) for t, at in zip(texts, starts, strict=True)])
         records = records.take(ranks * _ROWS_PER_MARK + rows % _ROWS_PER_MARK)
-        return Chunk(self._converted(records), records.lines, tuple)
+        return Chunk(self._converted(records, {}), records.lines, tuple)
 
     def _body(self, size: int) -> Iterator[Piece]:
         first = self._layout.skipped + 1
@@ -135,8 +136,11 @@ class CsvFile(TableFile):
             marked = slice(-self.n_rows % _ROWS_PER_MARK, None, _ROWS_PER_MARK)
             marks.append(np.column_stack([records.offsets[marked], records.lines[marked]]))
             self.n_rows += len(records.lines)
+            found = zip(positions, (sighting.floats for sighting in sightings), strict=True)
+            floats = {position: values for position, values in found if values is not None}
             left -= sum(column.get_total_buffer_size() for column in records.columns)
-            self._kept = [*self._kept, records] if left > 0 else []
+            left -= sum(values.nbytes for values in floats.values())
+            self._kept = [*self._kept, (records, floats)] if left > 0 else []
         self._marks = np.concatenate([*marks, [[self._text.size, 0]]])
         if records and self._ends_in_totals(records):
             self._parser.skipped = [last := int(records.lines[-1])]
@@ -163,11 +167,13 @@ class CsvFile(TableFile):
         self.file_columns = {n for n, reading in self._readings.items() if reading.kind == "file"}
         self.empty_columns = {n for n, e in zip(positions, evidence, strict=True) if e.is_empty}
 
-    def _converted(self, records: Records) -> dict[int, np.ndarray]:
+    def _converted(self, records: Records, floats: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         columns = {}
         for position, reading in self._readings.items():
             try:
-                columns[position] = reading.convert(records.columns[position])
+                is_ready = position in floats and reading.kind == "number"
+                cells = records.columns[position]
+                columns[position] = floats[position] if is_ready else reading.convert(cells)
             except BadCell as error:
                 line, name = records.lines[error.row], quote(self.header.names[position])
                 raise ValueError(f"{self.path}, line {line}, column {name}: {error}") from None

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from ortdata._excerpts import quote, shorten
 from ortdata.data._tables.cells import (
     are_blank,
-    are_counts,
+    are_whole,
+    bare_floats,
     flags,
     map_non_ascii,
     shapes,
@@ -49,6 +50,10 @@ _SLIPS, _SHARE_OF_SLIPS = 2, 0.05
 _CELLS_TO_PROVE_TEXT = 10_000
 _FEW_SHAPES = 200
 _TEXT = Spelling(Form.TEXT)
+# The first cells say whether a quicker way than shapes is worth a try.
+_HEAD = 8
+_WHOLE = re.compile(r"-?[0-9]+")
+_POINT = re.compile(r"-?(0\.[0-9]+|[0-9]+\.([0-9]{1,2}|[0-9]{4,}))")
 _BARE_NUMBER = re.compile(r"-?([09]++[.,]?[09]*|[.,][09]+)([eE][-+]?[09]+)?")
 
 
@@ -65,13 +70,15 @@ class Cell(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """Some cells of a column: as given, with missing values blank, and as shapes, with counts."""
+    """Some cells of a column, as given and with missing values blank, and their shapes' counts."""
 
     given: pa.StringArray
     cells: pa.StringArray
-    # None if one shape stands for all.
-    shapes: pa.StringArray | None
     counts: dict[str, int]
+    # The shapes of as many of the first cells as it takes to find each spelling of a value.
+    shapes: pa.StringArray | None = None
+    # The cells' values under a decimal point, if they were found on the way.
+    floats: np.ndarray | None = None
 
 
 class Evidence:
@@ -93,16 +100,25 @@ class Evidence:
     def look(self, cells: pa.StringArray) -> Sighting:
         """The costly half of taking in some cells. It changes nothing, so any thread may run it."""
         if self.is_text:
-            return Sighting(cells, cells, None, {})
+            return Sighting(cells, cells, {})
         present = without_missing(cells, self.options.missing)
-        if are_counts(present):
-            return Sighting(cells, present, None, {"9": len(cells)})
+        head = present[:_HEAD].to_pylist()
+        if all(map(_WHOLE.fullmatch, head)) and are_whole(present):
+            return Sighting(cells, present, {"9": len(cells)})
+        # Once a cell has shown a decimal point, nothing depends on other bare numbers' forms.
+        shows_point = any(map(_POINT.fullmatch, head)) and not any(self._gaps or ())
+        if shows_point and (floats := bare_floats(present)) is not None:
+            first, gaps = shapes(present[:_HEAD], keep_zeros=True), int(np.isnan(floats).sum())
+            counts = Counter(first.to_pylist())
+            counts[""] = gaps
+            counts["0.9"] += len(cells) - counts.total()
+            return Sighting(cells, present, +counts, first, floats)
         shaped = shapes(present, keep_zeros=True)
-        return Sighting(cells, present, shaped, _count_shapes(shaped))
+        return Sighting(cells, present, _count_shapes(shaped), shaped)
 
     def add(self, sighting: Sighting, lines: np.ndarray | Sequence[int]) -> None:
         """Take in the cells that follow those added so far."""
-        given, cells, shaped, counts = sighting
+        given, cells, counts, shaped, _ = sighting
         if self.is_empty:
             self.is_empty = not given[0].as_py().strip() and bool(are_blank(given).all())
         if self.is_text:
