@@ -17,15 +17,27 @@ from ortdata._builder.schemas import schema_of
 
 # The page does not change with each release of onnx.
 NEWEST_LISTED_OPSET = 24
-NOT_CALLED_BY_USERS = (ortdata.History, ortdata.callbacks.Run, ortdata.data.Dataset)
+NOT_CALLED_BY_USERS = (
+    ortdata.losses.Tensor,
+    ortdata.History,
+    ortdata.callbacks.Run,
+    ortdata.data.Dataset,
+)
 # Their subclasses have no methods for users to call.
-BASES = (ortdata.callbacks.Callback, ortdata.optim.Optimizer, ortdata.optim.Schedule)
+BASES = (
+    ortdata.layers.Layer,
+    ortdata.losses.Loss,
+    ortdata.callbacks.Callback,
+    ortdata.optim.Optimizer,
+    ortdata.optim.Schedule,
+)
 GUIDES = {
     "ortdata": "[loader](loader.md), [training](training.md), [estimators](estimators.md)",
     "ortdata.callbacks": "[training](training.md#callbacks), [checkpoints](checkpoints.md)",
     "ortdata.data": "[data](data.md), [tables](tables.md)",
     "ortdata.layers": "[models](models.md)",
     "ortdata.losses": "[training](training.md#losses)",
+    "ortdata.metrics": "[training](training.md#metrics)",
     "ortdata.optim": "[training](training.md#optimizers)",
 }
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ortdata import _moved
 
 if _TYPE_CHECKING:
-    from ortdata import callbacks, data, layers, losses, optim
+    from ortdata import callbacks, data, layers, losses, metrics, optim
     from ortdata._adapters import LoRA
     from ortdata._autodiff import UnsupportedOperatorError
     from ortdata._ort_training import fit_artifacts
@@ -32,6 +32,7 @@ __all__ = [
     "fit_artifacts",
     "layers",
     "losses",
+    "metrics",
     "optim",
 ]
 

@@ -19,7 +19,7 @@ from ortdata._autodiff.reach import (
 from ortdata._autodiff.rules import Mode, Rule, UnsupportedOperatorError
 from ortdata._autodiff.rules.activations import softplus
 from ortdata._autodiff.tracing import Replay, trace
-from ortdata._autodiff.user_code import call_user
+from ortdata._autodiff.user_code import UserTensor, call_user
 
 __all__ = [
     "Mode",
@@ -27,6 +27,7 @@ __all__ = [
     "Replay",
     "Rule",
     "UnsupportedOperatorError",
+    "UserTensor",
     "before_link",
     "binary_logits",
     "call_user",

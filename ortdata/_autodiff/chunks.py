@@ -2,23 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 
+from ortdata._autodiff.recompute import trace_recomputing
 from ortdata._autodiff.rules import Mode
 from ortdata._autodiff.tracing import trace
 from ortdata._builder import Dim, ShapeError, Tensor, scan
 from ortdata._model import Model
 
 
-def trace_rows(model: Model, output: str, given: Mapping[str, Tensor], mode: Mode) -> Tensor:
+def trace_rows(
+    model: Model, outputs: Sequence[str], given: Mapping[str, Tensor], mode: Mode
+) -> list[Tensor]:
     """Like `trace`, for a batch that may not have the size that the model fixes."""
     size, names = model.fixed_rows, [name for name in model.inputs if name in given]
     rows = given[names[0]].shape[0] if size and names else size
     ports = ((model.inputs[name].shape or (), given[name].shape) for name in names)
     fits = all(stated[:1] in ((), (None,), found[:1]) for stated, found in ports)
     if size is None or rows is None or rows == size or fits:
-        return trace(model, [output], given, mode)[0]
+        return (trace_recomputing if mode.recomputes else trace)(model, outputs, given, mode)
     if mode.training:
         raise _wrong_size(rows, size)
-    ends_in_exp = False
+    return [_in_loop(model, output, given, mode, size) for output in outputs]
+
+
+def _in_loop(
+    model: Model, output: str, given: Mapping[str, Tensor], mode: Mode, size: int
+) -> Tensor:
+    names = [name for name in model.inputs if name in given]
+    rows, ends_in_exp = given[names[0]].shape[0], False
 
     def run(_: object, parts: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         nonlocal ends_in_exp

@@ -14,7 +14,16 @@ from ortdata._builder.schemas import (
     schema_of,
     write_attribute,
 )
-from ortdata._builder.sizes import Dim, Shape, Size, is_static, larger, may_equal, product
+from ortdata._builder.sizes import (
+    Dim,
+    Shape,
+    Size,
+    is_static,
+    larger,
+    length_of,
+    may_equal,
+    product,
+)
 from ortdata._builder.subgraphs import (
     Body,
     ForeignBody,
@@ -67,6 +76,7 @@ __all__ = [
     "is_float",
     "is_static",
     "larger",
+    "length_of",
     "listed",
     "loop",
     "may_equal",

@@ -14,14 +14,13 @@ from ortdata._execution.feed import (
 from ortdata._execution.gradient_check import check_autodiff, with_available_autodiff
 from ortdata._execution.inference import (
     batch_gradients,
-    check_ahead,
-    evaluate,
     predict,
     scoring_feed,
 )
 from ortdata._execution.precision import check_precision, with_precision
 from ortdata._execution.programs import Programs
 from ortdata._execution.ranks import Ranks, SharedError
+from ortdata._execution.scoring import Scorer
 from ortdata._execution.split_stepper import SplitStepper
 from ortdata._execution.state import Snapshot, State
 from ortdata._execution.stepper import Stepper
@@ -34,6 +33,7 @@ __all__ = [
     "Feed",
     "Programs",
     "Ranks",
+    "Scorer",
     "SharedError",
     "Snapshot",
     "SplitStepper",
@@ -41,12 +41,10 @@ __all__ = [
     "Stepper",
     "Tally",
     "batch_gradients",
-    "check_ahead",
     "check_autodiff",
     "check_batched",
     "check_passes",
     "check_precision",
-    "evaluate",
     "feed_of",
     "new_state",
     "predict",

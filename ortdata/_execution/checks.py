@@ -1,13 +1,13 @@
 """Finds values that would spoil the weights, before any step reads them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ortdata._step import TARGET, Objective, Placement, fitted_shape
+from ortdata._step import Objective, Placement, fitted_shape
 from ortdata.loader import Rows, is_sparse
 from ortdata.losses import ANY_NUMBER, Domain
 
@@ -19,14 +19,17 @@ class Checker:
     def __init__(self, objective: Objective) -> None:
         self._ports = objective.model.inputs
         self._allows_nan = any(node.op_type in _HANDLE_NAN for node in objective.model.nodes)
-        self._target_type = objective.model.outputs[objective.scored].dtype
+        self._target_types = {
+            t.target: objective.model.outputs[t.output].dtype for t in objective.terms
+        }
 
-    def check(self, rows: Rows, names: Sequence[str], target: Domain) -> None:
+    def check(self, rows: Rows, names: Sequence[str], targets: Mapping[str, Domain]) -> None:
         for label, name, array in zip(rows.labels, names, rows.arrays, strict=False):
-            if name == TARGET:
-                _check(
-                    array, label, _held_by(self._target_type) if target is ANY_NUMBER else target
-                )
+            if target := targets.get(name):
+                held = _held_by(self._target_types[name])
+                _check(array, label, held if target is ANY_NUMBER else target)
+                if target.fault and (fault := target.fault(array)):
+                    raise ValueError(f"{label} {fault}.")
             elif port := self._ports.get((placement := Placement.of(name)).input):
                 fitted_shape(placement.input, placement.shape(array.shape), port)
                 shown = label if label in ("X", "y") else f"X[{placement.input!r}]"
@@ -53,6 +56,8 @@ def _check(array: Any, label: str, domain: Domain, allow_nan: bool = False) -> N
             wrong |= piece > np.float64(domain.high)
             if domain.whole and piece.dtype.kind == "f":
                 wrong |= piece != np.floor(piece)
+            if domain.ignored is not None:
+                wrong &= piece != domain.ignored
             if allow_nan and not domain.whole:
                 wrong &= ~np.isnan(piece)
             if wrong.any():
@@ -73,7 +78,8 @@ def _refuse(array: Any, label: str, domain: Domain, index: int, values: np.ndarr
         row = index // (len(values) // len(array))
     value = values[index]
     if np.isfinite(value):
-        raise ValueError(f"{label} holds {value} in row {row}, but {domain.reason}.")
+        hint = " For padding, use CrossEntropy(ignore_index=-100)." * bool(value == -100)
+        raise ValueError(f"{label} holds {value} in row {row}, but {domain.reason}.{hint}")
     raise ValueError(
         f"{label} holds {'NaN' if np.isnan(value) else 'infinity'} in row {row}, but every value "
         "must be finite. Drop those rows, or fill them in."

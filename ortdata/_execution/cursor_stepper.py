@@ -13,7 +13,7 @@ from ortdata._execution.feed import Batches, Feed, LoaderFeed
 from ortdata._execution.programs import Program, Programs, runtime_errors
 from ortdata._execution.staging import Pooled, PoolFeed
 from ortdata._execution.stepper import Stepper
-from ortdata._execution.tally import Tally, weighed
+from ortdata._execution.tally import Tally
 from ortdata._runtime import DeviceArray, Replayer, Scratch, Wiring
 from ortdata._step import CURSOR, LAST_LOSS, ROWS, SHARES, SUMS, CursorGraph, next_name
 
@@ -63,7 +63,7 @@ class CursorStepper(Stepper):
             tally.add([], [], 0)
             return
         single = self._programs.prepare_as(_ReplayedProgram, CursorGraph(1), batches)
-        batches, weights = weighed(self._pooled(batches._replace(unchecked=())))
+        batches, weights = self._programs.weighed(self._pooled(batches._replace(unchecked=())))
         _, starts, rows = batches.block
         lines = int(np.clip(_MAX_NUMBERS // rows, 1, _MAX_LINES))
         tally.last = 0.0

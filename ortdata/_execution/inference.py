@@ -7,9 +7,7 @@ import numpy as np
 
 from ortdata._execution.feed import Batches, Feed, Ingest, feed_of, is_array, whole
 from ortdata._execution.programs import Programs
-from ortdata._execution.ranks import Ranks
-from ortdata._execution.tally import Tally, weighed
-from ortdata._step import DRAW, Placement, gradient_graph, loss_graph, prediction_graph
+from ortdata._step import DRAW, Placement, gradient_graph, prediction_graph
 from ortdata.data import Dataset
 from ortdata.loader import Batching, HostStorage, OrtDataLoader, Rows, ingest, row_bytes
 
@@ -32,7 +30,9 @@ class _PartsFeed(Feed):
             yield whole(rows)
             return
         fitting = _PART_BYTES // max(1, sum(map(row_bytes, rows.arrays)))
-        ranges = Batching(int(np.clip(fitting, *_PART_ROWS)), "short", None).ranges(len(rows))
+        # Even, for a loss that takes its rows in pairs.
+        size = int(np.clip(fitting, *_PART_ROWS)) // 2 * 2
+        ranges = Batching(size, "short", None).ranges(len(rows))
         for index, block in enumerate(HostStorage(rows.arrays).blocks(ranges, None)):
             yield Batches(block, rows, [] if index else [rows])
 
@@ -45,34 +45,6 @@ def scoring_feed(data: Any, intake: Ingest = ingest) -> Feed:
     if feed.is_endless:
         raise ValueError("The data to evaluate never ends. Cut it with `.take(n)`.")
     return feed
-
-
-def check_ahead(programs: Programs, feed: Feed) -> None:
-    """Find a fault in validation data now, and not after an epoch has changed the weights."""
-    if feed.can_repeat:
-        first = next((batches for batches in feed.plain() if batches.block.rows), None)
-        if first is not None:
-            programs.prepare(loss_graph, first)
-
-
-def evaluate(programs: Programs, feed: Feed | None, ranks: Ranks) -> float:
-    """The mean loss over what all the ranks hold."""
-    tallies = ranks.gather(Tally() if feed is None else _tally(programs, feed))
-    return Tally(sum(t.total for t in tallies), sum(t.weight for t in tallies)).mean
-
-
-def _tally(programs: Programs, feed: Feed) -> Tally:
-    tally, is_empty = Tally(), True
-    for batches in feed.plain():
-        is_empty = False
-        if batches.block.rows:
-            program = programs.prepare(loss_graph, batches)
-            batches, weights = weighed(batches)
-            losses = [loss.item() for (loss,) in program.each(batches)]
-            tally.add(losses, weights, batches.block.rows)
-    if is_empty:
-        raise ValueError("The data to evaluate gave no batches.")
-    return tally
 
 
 def predict(programs: Programs, X: Any) -> np.ndarray:
@@ -94,7 +66,7 @@ def batch_gradients(programs: Programs, rows: Rows) -> tuple[float, dict[str, np
         batches = whole(rows)
         program = programs.prepare(gradient_graph, batches)
         program.share({DRAW: np.array(programs.state.steps, np.float64)})
-        for value, *found in program.each(weighed(batches)[0]):
+        for value, *found in program.each(programs.weighed(batches)[0]):
             loss, grads = value.item(), found
     named = {
         n: x

@@ -41,6 +41,7 @@ from ortdata._step import (
     Specialiser,
     input_names,
     loss_graph,
+    metrics_graph,
     next_name,
     prediction_graph,
     require_inputs,
@@ -69,7 +70,7 @@ class Program:
         self._outputs = {port.name for port in serialized.model.graph.output}
         self.signature = signature
         self.outputs = {name: tensor.dtype for name, tensor in built.outputs.items()}
-        self.domain = built.domain
+        self.domains = built.domains
         # The input for each position in a batch that the graph reads.
         self.fed = {
             at: field.name for at, field in enumerate(signature) if field.name in self._inputs
@@ -166,10 +167,15 @@ class Programs:
         with self.lock:
             program = self._program(builder, exact, setup, kind)
         for source in batches.unchecked:
-            self._checker.check(source, self._names(builder, source), program.domain)
-        if self._is_unchecked and builder not in (loss_graph, prediction_graph):
-            self._check_gradient(exact, weighed(batches)[0])
+            self._checker.check(source, self._names(builder, source), program.domains)
+        if self._is_unchecked and builder not in (loss_graph, metrics_graph, prediction_graph):
+            self._check_gradient(exact, self.weighed(batches)[0])
         return program
+
+    def weighed(self, batches: Batches) -> tuple[Batches, list[float]]:
+        """The batches that count for anything, and what each counts for in the mean loss."""
+        terms = self.recipe.objective.terms
+        return weighed(batches, terms[0] if len(terms) == 1 else None)
 
     def _check_gradient(self, exact: Signature, batches: Batches) -> None:
         arrays, starts, rows = batches.block
@@ -219,7 +225,7 @@ class Programs:
     def _names(self, builder: Builder, rows: Rows) -> list[str]:
         objective = self.recipe.objective
         if builder is not prediction_graph:
-            return scoring_names(objective, rows.keys, rows.has_target, rows.has_weight)
+            return scoring_names(objective, rows)
         names = input_names(objective, rows.keys, objective.output_inputs)
         require_inputs(names, objective.output_inputs)
         return names

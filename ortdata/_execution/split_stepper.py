@@ -10,7 +10,7 @@ from ortdata._execution.feed import Batches, Feed
 from ortdata._execution.programs import Program, Programs, runtime_errors
 from ortdata._execution.ranks import Ranks
 from ortdata._execution.stepper import Stepper
-from ortdata._execution.tally import Tally, weighed
+from ortdata._execution.tally import Tally
 from ortdata._step import DRAW, LOSS, WEIGHT_SUM, sum_shapes, sums_graph, update_graph
 
 # The flat buffer ends in votes, so that one all-reduce a step is all that ranks exchange.
@@ -69,7 +69,7 @@ class SplitStepper(Stepper):
             goes_on = self._exchange(tally, has_batch=False, halt=halt)
 
     def _add(self, program: Program | None, batch: Batches) -> None:
-        if program is not None and (weights := weighed(batch)[1]):
+        if program is not None and (weights := self._programs.weighed(batch)[1]):
             self._check_range(weights[0])
             part = self._parts * self._ranks.size + self._ranks.rank
             self._draw[...] = self._state.steps + part * _DRAWS_APART

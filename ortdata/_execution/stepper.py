@@ -6,7 +6,7 @@ import numpy as np
 
 from ortdata._execution.feed import Batches, Feed
 from ortdata._execution.programs import Program, Programs, runtime_errors
-from ortdata._execution.tally import Tally, weighed
+from ortdata._execution.tally import Tally
 from ortdata._step import LOSS, STRETCH, scalar_table, step_graph
 from ortdata.loader import row_bytes
 
@@ -36,7 +36,7 @@ class Stepper:
             tally.add([], [], 0)
             return
         program = self._programs.prepare(step_graph, batches, self._bind_scalars)
-        batches, weights = weighed(batches)
+        batches, weights = self._programs.weighed(batches)
         with program.lock, runtime_errors("run the model on this batch"):
             losses = self._take_steps(program, batches)
         tally.add(losses, weights, batches.block.rows)

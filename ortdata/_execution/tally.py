@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortdata._execution.feed import Batches
+from ortdata._step import Term
 
 
 @dataclass
@@ -35,14 +36,23 @@ class Tally:
         self.last = losses[-1] if losses else 0.0
 
 
-def weighed(batches: Batches) -> tuple[Batches, list[float]]:
+def batch_weights(batches: Batches, term: Term | None) -> list[float]:
+    """Each batch's rows, or its positions that the term does not ignore, by the sample weights."""
+    (arrays, starts, rows), source = batches.block, batches.source
+    ignored = None if term is None else term.loss._ignored
+    if ignored is None and not source.has_weight:
+        return [rows] * len(starts)
+    positions = np.add.outer(np.asarray(starts, np.intp), np.arange(rows))
+    weights = arrays[-1][positions].astype(np.float64) if source.has_weight else 1.0
+    if term is not None and ignored is not None:
+        counts = term.target_in(source.split(arrays)[1])[positions] != ignored
+        weights = weights * counts.sum(axis=tuple(range(2, counts.ndim)))
+    return np.sum(weights, axis=1).tolist()
+
+
+def weighed(batches: Batches, term: Term | None = None) -> tuple[Batches, list[float]]:
     """The batches that have any weight, and the weight of each."""
-    arrays, starts, rows = batches.block
-    if batches.source.has_weight:
-        positions = np.add.outer(np.asarray(starts, np.intp), np.arange(rows))
-        weights = arrays[-1][positions].sum(axis=1, dtype=np.float64).tolist()
-    else:
-        weights = [rows] * len(starts)
+    starts, weights = batches.block.starts, batch_weights(batches, term)
     if all(weights):
         return batches, weights
     kept = [start for start, weight in zip(starts, weights, strict=True) if weight]

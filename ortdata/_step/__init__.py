@@ -8,17 +8,16 @@ from ortdata._step.graphs import (
     Built,
     Recipe,
     gradient_graph,
-    loss_graph,
     prediction_graph,
     step_graph,
 )
 from ortdata._step.layout import LOSS_GROUP, Group, Layout, next_name, slot_name
-from ortdata._step.objective import LossSource, Objective, PenaltySource, resolve, some_of
+from ortdata._step.objective import Objective, PenaltySource, resolve, some_of
 from ortdata._step.portable_step import counter_name, portable
 from ortdata._step.scalars import DRAW, STRETCH, scalar_table
 from ortdata._step.scaling import SCALING_SLOTS
+from ortdata._step.scoring import BINARY_LOGITS, LOGITS, loss_graph, metrics_graph
 from ortdata._step.signature import (
-    TARGET,
     Field,
     Placement,
     Signature,
@@ -30,13 +29,16 @@ from ortdata._step.signature import (
 )
 from ortdata._step.split import WEIGHT_SUM, sum_shapes, sums_graph, update_graph
 from ortdata._step.summary import Summary
+from ortdata._step.terms import TARGET, LossSource, Term
 from ortdata._step.update import update_plan
 
 __all__ = [
+    "BINARY_LOGITS",
     "CURSOR",
     "DRAW",
     "ENGINES",
     "LAST_LOSS",
+    "LOGITS",
     "LOSS",
     "LOSS_GROUP",
     "PREDICTION",
@@ -60,11 +62,13 @@ __all__ = [
     "Signature",
     "Specialiser",
     "Summary",
+    "Term",
     "counter_name",
     "fitted_shape",
     "gradient_graph",
     "input_names",
     "loss_graph",
+    "metrics_graph",
     "next_name",
     "portable",
     "prediction_graph",

@@ -60,7 +60,7 @@ class CursorGraph:
             sums, cursor = sums + loss * _at(shares, cursor), (cursor + 1).detach()
         carried = state | {CURSOR: cursor, SUMS: sums}
         outputs = {next_name(name): x for name, x in carried.items()} | {LAST_LOSS: loss}
-        return Built(outputs, found.loss.domain)
+        return Built(outputs, found.loss.domains)
 
 
 def _at(table: Tensor, lines: Tensor) -> Tensor:

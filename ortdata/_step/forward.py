@@ -1,7 +1,8 @@
 """From a batch and the weights to the prediction and the loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from ortdata._autodiff import Mode, trace_rows
 from ortdata._builder import Graph, ShapeError, Tensor, may_equal
 from ortdata._model import Model, empty_caches
 from ortdata._step.objective import Objective
-from ortdata._step.signature import TARGET, WEIGHT, Placement, Signature, fitted_shape
-from ortdata.losses import ANY_NUMBER, Domain
+from ortdata._step.signature import WEIGHT, Placement, Signature, fitted_shape
+from ortdata._step.terms import Term
+from ortdata.losses import Domain
 
 Tensors = Mapping[str, Tensor]
 
@@ -18,9 +20,9 @@ Tensors = Mapping[str, Tensor]
 @dataclass(frozen=True)
 class BatchLoss:
     mean: Tensor
-    # The sum of the sample weights, or the number of rows.
+    # What the batch counts for: its rows, or its positions that count, by the sample weights.
     weight: Tensor
-    domain: Domain
+    domains: Mapping[str, Domain]
 
 
 def batch_inputs(graph: Graph, signature: Signature) -> dict[str, Tensor]:
@@ -30,8 +32,14 @@ def batch_inputs(graph: Graph, signature: Signature) -> dict[str, Tensor]:
 def forward(
     objective: Objective, output: str, batch: Tensors, weights: Tensors, mode: Mode
 ) -> Tensor:
-    given = dict(weights) | _model_inputs(objective.model, batch)
-    return trace_rows(objective.model, output, given, mode)
+    return forward_all(objective, [output], batch, weights, mode)[output]
+
+
+def forward_all(
+    objective: Objective, outputs: Sequence[str], batch: Tensors, weights: Tensors, mode: Mode
+) -> dict[str, Tensor]:
+    given, names = dict(weights) | _model_inputs(objective.model, batch), [*dict.fromkeys(outputs)]
+    return dict(zip(names, trace_rows(objective.model, names, given, mode), strict=True))
 
 
 def _model_inputs(model: Model, batch: Tensors) -> dict[str, Tensor]:
@@ -50,19 +58,56 @@ def _model_inputs(model: Model, batch: Tensors) -> dict[str, Tensor]:
 
 
 def batch_loss(objective: Objective, batch: Tensors, weights: Tensors, mode: Mode) -> BatchLoss:
-    values, domain = forward(objective, objective.scored, batch, weights, mode), ANY_NUMBER
-    if not objective.loss_is_output:
-        values, domain = objective.loss._values(values, batch[TARGET])
-    rows = next(iter(batch.values())).shape[0]
+    """The weighted sum of the terms. Several count their batch by its rows."""
+    outputs = forward_all(objective, objective.scored_outputs, batch, weights, mode)
+    found = term_losses(objective, batch, outputs)
+    dtype = np.result_type(*(each.mean.dtype for each in found))
+    shares = (
+        x.mean.cast(dtype) * term.weight for x, term in zip(found, objective.terms, strict=True)
+    )
+    weight = found[0].weight if len(found) == 1 else _rows_weight(batch, dtype)
+    domains = {name: domain for each in found for name, domain in each.domains.items()}
+    return BatchLoss(reduce(Tensor.__add__, shares), weight, domains)
+
+
+def term_losses(objective: Objective, batch: Tensors, outputs: Tensors) -> list[BatchLoss]:
+    return [_term_loss(term, batch, outputs[term.output]) for term in objective.terms]
+
+
+def _term_loss(term: Term, batch: Tensors, prediction: Tensor) -> BatchLoss:
+    target = batch.get(term.target)
+    values, domain = term.loss._values(prediction, target)
+    domains, dtype = {term.target: domain}, values.dtype
+    if target is None or term.loss._ignored is None:
+        weight = _rows_weight(batch, dtype)
+        if WEIGHT not in batch:
+            return BatchLoss(values.mean(), weight, domains)
+        wide = batch[WEIGHT].cast(np.float64)
+        by_row = _by_row(values, "ReduceMean", wide)
+        # Shares are taken before narrowing, so that very small or large weights stay in range.
+        return BatchLoss((by_row * (wide / wide.sum()).cast(dtype)).sum(), weight, domains)
+    counts = (~target.cast(np.int64).equals(term.loss._ignored)).cast(dtype)
     if WEIGHT not in batch:
-        return BatchLoss(values.mean(), values.graph.constant(rows, values.dtype), domain)
-    if not may_equal(values.shape[:1], (rows,)):
+        return BatchLoss(values.sum() / counts.sum().maximum(1), counts.sum(), domains)
+    wide = batch[WEIGHT].cast(np.float64)
+    total = (wide * _by_row(counts, "ReduceSum", wide).cast(np.float64)).sum()
+    shares = (total > 0).where(wide / total, 0).cast(dtype)
+    return BatchLoss(
+        (_by_row(values, "ReduceSum", wide) * shares).sum(), total.cast(dtype), domains
+    )
+
+
+def _rows_weight(batch: Tensors, dtype: np.dtype) -> Tensor:
+    if WEIGHT in batch:
+        return batch[WEIGHT].cast(np.float64).sum().cast(dtype)
+    first = next(iter(batch.values()))
+    return first.graph.constant(first.shape[0], dtype)
+
+
+def _by_row(values: Tensor, reduction: str, weights: Tensor) -> Tensor:
+    if not may_equal(values.shape[:1], weights.shape):
         raise ShapeError(
             f"The loss has shape {values.shape}, but sample weights need a value for each of the "
-            f"{rows} rows."
+            f"{weights.shape[0]} rows."
         )
-    # Shares are taken before narrowing, so that very small or large weights stay in range.
-    wide = batch[WEIGHT].cast(np.float64)
-    shares = (wide / wide.sum()).cast(values.dtype)
-    by_row = values.mean(range(1, values.rank)).assuming(shares.shape)
-    return BatchLoss((by_row * shares).sum(), wide.sum().cast(values.dtype), domain)
+    return values.reduce(reduction, range(1, values.rank)).assuming(weights.shape)

@@ -1,7 +1,7 @@
 """The graphs that a trainer runs. Each takes a batch and the state."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from ortdata._step.scalars import DRAW, scalar_name
 from ortdata._step.scaling import SCALE, unless_overflowed
 from ortdata._step.signature import Signature
 from ortdata._step.update import factors, penalised, updated
-from ortdata.losses import ANY_NUMBER, Domain
+from ortdata.losses import Domain
 from ortdata.optim import UpdatePlan
 
 LOSS = "ortdata:loss"
@@ -42,8 +42,8 @@ class Recipe:
 @dataclass(frozen=True)
 class Built:
     outputs: dict[str, Tensor]
-    # What the loss allows the target to hold.
-    domain: Domain = ANY_NUMBER
+    # What the loss allows each target to hold.
+    domains: Mapping[str, Domain] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def step_graph(recipe: Recipe, signature: Signature) -> Built:
     found = backward(recipe, batch, state, draw)
     loss, following = descend(recipe, state, found, scalar_inputs(graph, recipe, draw))
     outputs = {LOSS: loss} | {next_name(name): x for name, x in following.items()}
-    return Built(outputs, found.loss.domain)
+    return Built(outputs, found.loss.domains)
 
 
 def gradient_graph(recipe: Recipe, signature: Signature) -> Built:
@@ -75,15 +75,7 @@ def gradient_graph(recipe: Recipe, signature: Signature) -> Built:
     found = backward(recipe, batch, state, graph.input(DRAW, np.float64, []))
     grads, loss = _with_penalties(recipe, state, found)
     named = {f"ortdata:gradient:{index}": grad for index, grad in enumerate(grads)}
-    return Built({LOSS: loss} | named, found.loss.domain)
-
-
-def loss_graph(recipe: Recipe, signature: Signature) -> Built:
-    """The loss in inference mode, without the penalties."""
-    graph = Graph()
-    weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
-    loss = batch_loss(recipe.objective, batch_inputs(graph, signature), weights, Mode())
-    return Built({LOSS: loss.mean}, loss.domain)
+    return Built({LOSS: loss} | named, found.loss.domains)
 
 
 def prediction_graph(recipe: Recipe, signature: Signature) -> Built:

@@ -1,6 +1,6 @@
 """What is minimised: the user's choices, checked against the model and resolved to its names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,11 +13,10 @@ from ortdata._autodiff import (
     obstacles,
     running_statistics,
 )
-from ortdata._builder import is_float
 from ortdata._model import Matcher, Model, some_of
+from ortdata._step.terms import TARGET, LossSource, Term, resolve_terms
 
-LossSource = str | losses._Loss | Callable[[Any, Any], Any]
-PenaltySource = losses._Penalty | Sequence[losses._Penalty] | None
+PenaltySource = losses.Penalty | Sequence[losses.Penalty] | None
 
 
 @dataclass(frozen=True)
@@ -27,26 +26,48 @@ class Objective:
     # With its adapters, if it has any.
     model: Model
     adaptation: Adaptation | None
-    loss: losses._Loss
-    # The output that `predict` gives, and the one that the loss reads, with the inputs of each.
+    terms: list[Term]
+    # The output that `predict` gives, its inputs, and those of the outputs that the loss reads.
     output: str
     output_inputs: list[str]
-    scored: str
     scored_inputs: list[str]
     statistics: list[str]
     # Frozen parameters are in `parameters` alone.
     parameters: list[str] = field(default_factory=list)
     trainable: list[str] = field(default_factory=list)
-    penalties: list[tuple[losses._Penalty, list[str]]] = field(default_factory=list)
+    penalties: list[tuple[losses.Penalty, list[str]]] = field(default_factory=list)
+
+    @property
+    def scored_outputs(self) -> list[str]:
+        return [term.output for term in self.terms]
+
+    @property
+    def is_by_output(self) -> bool:
+        """Whether the loss was given as a dict."""
+        return self.terms[0].target != TARGET
+
+    @property
+    def loss(self) -> losses.Loss:
+        """The loss, or the first of several."""
+        return self.terms[0].loss
 
     @property
     def loss_is_output(self) -> bool:
-        return isinstance(self.loss, losses.ModelOutput)
+        return not self.is_by_output and isinstance(self.loss, losses.ModelOutput)
 
     @property
     def loss_source(self) -> LossSource:
-        """What `resolve` takes to give this loss again."""
-        return getattr(self.loss, "function", self.loss)
+        """What `resolve` takes to give these terms again."""
+        if not self.is_by_output:
+            return self.terms[0].source
+        return {term.output: (term.source, term.weight) for term in self.terms}
+
+    @property
+    def measured(self) -> dict[str, Term]:
+        """The outputs that metrics may read, each with the term whose target it is held against."""
+        if self.loss_is_output:
+            return {self.output: self.terms[0]}
+        return {term.output: term for term in self.terms}
 
     @property
     def adapter_parameters(self) -> list[str]:
@@ -60,7 +81,9 @@ class Objective:
     def training(self, trainable: Sequence[str] | None) -> Self:
         """The same objective, with these patterns of parameters to train."""
         model, matcher = self.model, Matcher(self.model)
-        learnable = learnable_weights(model, self.scored)
+        scored = self.scored_outputs
+        reached = {name for each in scored for name in learnable_weights(model, each)}
+        learnable = [name for name in model.weights if name in reached]
         usual = [n for n in learnable if model.weights[n].ndim and n not in model.constants]
         start = self.adapter_parameters or None
         # A scalar is chosen only by its exact name: exporters keep plain constants that way.
@@ -72,10 +95,11 @@ class Objective:
         if not (chosen := [name for name in learnable if name in matched]):
             raise ValueError(
                 f"There is nothing to train: no {'chosen ' * (trainable is not None)}float "
-                f"initializer of rank 1 or more has a gradient from output {self.scored!r}."
+                f"initializer of rank 1 or more has a gradient from output {some_of(scored)}."
             )
-        if found := obstacles(model, self.scored, chosen):
-            raise UnsupportedOperatorError.listing(found)
+        for output in scored:
+            if found := obstacles(model, output, chosen):
+                raise UnsupportedOperatorError.listing(found)
         known = {*usual, *chosen, *self.parameters}
         parameters = [name for name in learnable if name in known]
         penalties = [
@@ -95,65 +119,29 @@ def resolve(
     adapter: LoRA | None = None,
     seed: int = 0,
 ) -> Objective:
-    loss = _loss(model, loss)
-    own = _float_output(model, loss.name) if isinstance(loss, losses.ModelOutput) else None
-    output = _default_output(model, own) if output is None else _float_output(model, output)
-    scored, adaptation = own or output, None
+    terms, output = resolve_terms(model, loss, output)
+    scored, adaptation = [term.output for term in terms], None
     if adapter is not None:
-        model, adaptation = attach(model, adapter, [scored], seed)
+        model, adaptation = attach(model, adapter, scored, seed)
+    needed = {name for each in scored for name in needed_inputs(model, each)}
+    statistics = (name for each in scored for name in running_statistics(model, each))
     return Objective(
         model=model,
         adaptation=adaptation,
-        loss=loss,
+        terms=terms,
         output=output,
         output_inputs=needed_inputs(model, output),
-        scored=scored,
-        scored_inputs=needed_inputs(model, scored),
-        statistics=running_statistics(model, scored),
+        scored_inputs=[name for name in model.inputs if name in needed],
+        statistics=list(dict.fromkeys(statistics)),
         penalties=[(each, []) for each in _penalties(penalty)],
     ).training(trainable)
 
 
-def _loss(model: Model, loss: LossSource) -> losses._Loss:
-    if isinstance(loss, losses._Loss):
-        return loss
-    if isinstance(loss, str) and loss in losses._BY_NAME:
-        return losses._BY_NAME[loss]()
-    if isinstance(loss, str) and loss in model.outputs:
-        return losses.ModelOutput(loss)
-    if callable(loss) and not isinstance(loss, type):
-        return losses._Function(loss)
-    raise ValueError(
-        f"loss is {loss!r}, but must be one of {some_of(list(losses._BY_NAME))}, an object from "
-        f"ortdata.losses, a function, or an output of the model: {some_of(list(model.outputs))}."
-    )
-
-
-def _float_outputs(model: Model) -> list[str]:
-    return [name for name, port in model.outputs.items() if is_float(port.dtype)]
-
-
-def _float_output(model: Model, name: str) -> str:
-    if name not in (names := _float_outputs(model)):
-        raise ValueError(
-            f"The model has no floating-point output {name!r}. It has: {some_of(names) or 'none'}."
-        )
-    return name
-
-
-def _default_output(model: Model, own_loss: str | None) -> str:
-    if not (names := _float_outputs(model)):
-        raise ValueError(
-            f"The model has no floating-point output to train, only {some_of(list(model.outputs))}."
-        )
-    return next((name for name in names if name != own_loss), names[0])
-
-
-def _penalties(penalty: PenaltySource) -> list[losses._Penalty]:
+def _penalties(penalty: PenaltySource) -> list[losses.Penalty]:
     listed: Any = (
         [] if penalty is None else penalty if isinstance(penalty, list | tuple) else [penalty]
     )
-    if not all(isinstance(each, losses._Penalty) for each in listed):
+    if not all(isinstance(each, losses.Penalty) for each in listed):
         raise TypeError(
             f"penalty is {penalty!r}, but must be losses.L1(strength), losses.L2(strength) or a "
             "list of them."
@@ -162,7 +150,7 @@ def _penalties(penalty: PenaltySource) -> list[losses._Penalty]:
 
 
 def _penalised(
-    penalty: losses._Penalty, trainable: list[str], parameters: list[str], matcher: Matcher
+    penalty: losses.Penalty, trainable: list[str], parameters: list[str], matcher: Matcher
 ) -> list[str]:
     if penalty.parameters is None:
         return trainable

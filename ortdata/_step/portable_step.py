@@ -15,7 +15,7 @@ from ortdata._step.forward import forward
 from ortdata._step.graphs import Recipe, backward, descend, state_inputs, unpacked_weights
 from ortdata._step.layout import Layout, next_name
 from ortdata._step.objective import Objective, some_of
-from ortdata._step.signature import TARGET
+from ortdata._step.terms import Term
 from ortdata._step.update import factors
 
 
@@ -46,11 +46,15 @@ def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str,
     batch = _model_inputs(graph, objective, objective.scored_inputs)
     state = state_inputs(graph, recipe.layout)
     counter = graph.input(counter_name(objective), np.int64, [1])
+    target: Any = {}
+    for term in objective.terms:
+        if term.needs_target:
+            batch[term.target] = _target(recipe, term, batch, state)
+            target[term.output] = batch[term.target].name
     if objective.loss_is_output:
         target = next((name for name in batch if name not in objective.output_inputs), None)
-    else:
-        batch[TARGET] = _target(recipe, batch, state)
-        target = batch[TARGET].name
+    elif not objective.is_by_output:
+        target = next(iter(target.values()), None)
     steps = counter.reshape([])
     # In the weights' type, because the runtimes for browsers and phones leave out float64.
     scalars = factors(recipe.optimizer, steps.cast(recipe.layout.dtype), rate_scale)
@@ -89,16 +93,20 @@ def _model_inputs(graph: Graph, objective: Objective, names: Collection[str]) ->
     return batch
 
 
-def _target(recipe: Recipe, batch: dict[str, Tensor], state: dict[str, Tensor]) -> Tensor:
+def _target(
+    recipe: Recipe, term: Term, batch: dict[str, Tensor], state: dict[str, Tensor]
+) -> Tensor:
     objective = recipe.objective
     weights = unpacked_weights(recipe.layout, state)
-    prediction = forward(objective, objective.scored, batch, weights, Mode())
-    dtype, shape = objective.loss._usual_target(prediction)
+    prediction = forward(objective, term.output, batch, weights, Mode())
+    dtype, shape = term.loss._usual_target(prediction)
     rows = objective.model.inputs[objective.scored_inputs[0]].shape
     assert rows
     lengths = [dim if isinstance(dim, int) else None for dim in shape[1:]]
     return prediction.graph.input(
-        _unused("target", objective), dtype, [rows[0] or "batch", *lengths]
+        _unused(f"target_{term.output}" if objective.is_by_output else "target", objective),
+        dtype,
+        [rows[0] or "batch", *lengths],
     )
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from ortdata._builder import Tensor
 from ortdata._model import Port
 from ortdata._step.objective import Objective, some_of
+from ortdata._step.terms import Term
+from ortdata.loader import Rows
 from ortdata.losses import without_trailing_ones
 
-TARGET = "ortdata:target"
 WEIGHT = "ortdata:sample_weight"
 _PLACED = "ortdata:rows@"
 
@@ -73,23 +74,48 @@ def input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[s
     return names
 
 
-def scoring_names(
-    objective: Objective, keys: Sequence[Any] | None, has_target: bool, has_weight: bool
-) -> list[str]:
-    """The graph's input for each of X's arrays, y and the weights."""
-    names = input_names(objective, keys, objective.scored_inputs)
-    unfed = _unfed(names, objective.scored_inputs)
-    if objective.loss_is_output and has_target and not unfed:
-        raise ValueError(f"y is given, but X feeds every input of output {objective.scored!r}.")
-    if not objective.loss_is_output and not has_target:
-        raise ValueError(
-            "The loss needs a target, but the data has no y. A batch is (X, y) or "
-            "(X, y, sample_weight)."
-        )
-    if has_target:
-        names.append(unfed[0] if objective.loss_is_output else TARGET)
+def scoring_names(objective: Objective, rows: Rows) -> list[str]:
+    """The graph's input for each of X's arrays, y's and the weights."""
+    names = input_names(objective, rows.keys, objective.scored_inputs)
+    if objective.loss_is_output:
+        names += _fed_by_target(objective, rows, names)
+    else:
+        names += _target_names(objective.terms, rows)
     require_inputs(names, objective.scored_inputs)
-    return names + [WEIGHT] * has_weight
+    return names + [WEIGHT] * rows.has_weight
+
+
+def _fed_by_target(objective: Objective, rows: Rows, names: list[str]) -> list[str]:
+    """The inputs that y is for, where the model computes its own loss."""
+    unfed = _unfed(names, objective.scored_inputs)
+    if rows.has_target and not unfed:
+        output = objective.terms[0].output
+        raise ValueError(f"y is given, but X feeds every input of output {output!r}.")
+    if unknown := [key for key in rows.target_keys or () if key not in unfed]:
+        raise ValueError(f"y has {some_of(unknown)}, but X leaves only {some_of(unfed)} to feed.")
+    return list(rows.target_keys or unfed[: rows.has_target])
+
+
+def _target_names(terms: list[Term], rows: Rows) -> list[str]:
+    takers = {term.output: term.target for term in terms if term.takes_target}
+    needed = [term.output for term in terms if term.needs_target]
+    if not rows.has_target:
+        if needed:
+            raise ValueError(
+                "The loss needs a target, but the data has no y. A batch is (X, y) or "
+                "(X, y, sample_weight)."
+            )
+        return []
+    if not takers:
+        raise ValueError("y is given, but the loss takes no target. Leave it out.")
+    keys = list(rows.target_keys or needed[:1] or takers)
+    is_ambiguous = rows.target_keys is None and len(keys) > 1
+    if is_ambiguous or not set(needed) <= set(keys) <= set(takers):
+        found = "is one array" if rows.target_keys is None else f"has {some_of(keys)}"
+        raise ValueError(
+            f"y {found}, but must be a dict with an array for each of {some_of(list(takers))}."
+        )
+    return [takers[key] for key in keys]
 
 
 def require_inputs(names: Sequence[str], needed: list[str]) -> None:

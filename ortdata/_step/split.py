@@ -17,7 +17,6 @@ from ortdata._step.graphs import (
 from ortdata._step.layout import Layout, next_name
 from ortdata._step.scalars import DRAW
 from ortdata._step.signature import Signature
-from ortdata.losses import ANY_NUMBER
 
 LOSS_SUM = "ortdata:sum:loss"
 WEIGHT_SUM = "ortdata:sum:weight"
@@ -38,7 +37,7 @@ def sums_graph(recipe: Recipe, signature: Signature) -> Built:
     statistics = [x * weight.cast(x.dtype) for x in found.statistics.values()]
     sums = [*found.grads, *statistics, found.loss.mean * weight, weight]
     outputs = {name: x.cast(layout.dtype) for name, x in zip(sum_shapes(layout), sums, strict=True)}
-    return Built(outputs, found.loss.domain)
+    return Built(outputs, found.loss.domains)
 
 
 def update_graph(recipe: Recipe, signature: Signature) -> Built:
@@ -52,7 +51,7 @@ def update_graph(recipe: Recipe, signature: Signature) -> Built:
     groups = (*layout.trained, *layout.statistics)
     means = {g.name: (sums[_sum_name(g.name)] * share).cast(g.dtype) for g in groups}
     found = Backward(
-        BatchLoss(sums[LOSS_SUM] * share, sums[WEIGHT_SUM], ANY_NUMBER),
+        BatchLoss(sums[LOSS_SUM] * share, sums[WEIGHT_SUM], {}),
         [means[group.name] for group in layout.trained],
         {group.name: means[group.name] for group in layout.statistics},
     )

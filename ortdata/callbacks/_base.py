@@ -32,6 +32,8 @@ class Run:
         Whether `stop` was called.
     rank : int
         This process's MPI rank, or 0. Log and write files on rank 0 alone.
+    maximized : set of str
+        The keys of the history whose metrics are the better the higher they are.
     first_step : int
         The trainer's step count when this fit began. It tells the fit from the trainer's others.
     """
@@ -47,6 +49,7 @@ class Run:
         self.stopped = False
         self.rank = trainer._ranks.rank
         self.first_step = trainer.steps
+        self.maximized: set[str] = set()
 
     @property
     def loss(self) -> float:

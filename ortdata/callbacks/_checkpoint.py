@@ -43,7 +43,7 @@ class Checkpoint(Watcher):
         keep: int = 3,
         keep_best: bool = True,
         monitor: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["auto", "min", "max"] = "auto",
     ) -> None:
         super().__init__(1, monitor, 0, mode)
         check_number("keep", keep, 1, whole=True)

@@ -13,8 +13,8 @@ class Watcher(Callback):
     def __init__(self, patience: int, monitor: str | None, min_delta: float, mode: str) -> None:
         check_number("patience", patience, 1, whole=True)
         check_number("min_delta", min_delta)
-        if mode not in ("min", "max"):
-            raise ValueError(f"mode is {mode!r}, but must be 'min' or 'max'.")
+        if mode not in ("auto", "min", "max"):
+            raise ValueError(f"mode is {mode!r}, but must be 'auto', 'min' or 'max'.")
         self.patience, self.monitor, self.min_delta, self.mode = patience, monitor, min_delta, mode
         self._best, self._waited = math.inf, 0
 
@@ -35,7 +35,8 @@ class Watcher(Callback):
                 f"{type(self).__name__} monitors {name!r}, but the history has only "
                 f"{list(run.history)}. For 'val_loss', give `validation` to fit."
             )
-        value = run.history[name][-1] * (1 if self.mode == "min" else -1)
+        rises = name in run.maximized if self.mode == "auto" else self.mode == "max"
+        value = run.history[name][-1] * (-1 if rises else 1)
         if value < self._best - self.min_delta:
             self._best, self._waited = value, 0
         else:
@@ -53,8 +54,8 @@ class EarlyStopping(Watcher):
         A key of the history: by default "val_loss" if there is one, else "loss".
     min_delta : float
         The least change that counts as an improvement.
-    mode : {"min", "max"}
-        Whether less or more is better.
+    mode : {"auto", "min", "max"}
+        Whether less or more is better. By default less, but for a metric such as "val_accuracy".
     restore_best : bool
         Whether the fit ends on the best weights, however it ends.
 
@@ -70,7 +71,7 @@ class EarlyStopping(Watcher):
         *,
         monitor: str | None = None,
         min_delta: float = 0.0,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["auto", "min", "max"] = "auto",
         restore_best: bool = True,
     ) -> None:
         super().__init__(patience, monitor, min_delta, mode)
@@ -115,7 +116,7 @@ class ReduceOnPlateau(Watcher):
         min_rate: float = 0.0,
         monitor: str | None = None,
         min_delta: float = 0.0,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["auto", "min", "max"] = "auto",
     ) -> None:
         super().__init__(patience, monitor, min_delta, mode)
         check_number("factor", factor, 0, 1, above=True, below=True)

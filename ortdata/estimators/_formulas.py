@@ -81,7 +81,7 @@ def _capped(log_loss: Tensor) -> Tensor:
     return log_loss.graph.alias(capped, [log_loss], lambda _, grad: (grad,))
 
 
-LOSS_AFTER: dict[str, losses._Loss] = {
+LOSS_AFTER: dict[str, losses.Loss] = {
     "identity": HalfSquaredError(),
     "exp": HalfPoissonDeviance(),
     "logistic": BinaryLogLoss(),

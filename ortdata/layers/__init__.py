@@ -7,6 +7,7 @@
 
 from ortdata.layers._activations import GELU, LeakyReLU, ReLU, Sigmoid, Softmax, Tanh
 from ortdata.layers._dense import Dropout, Embedding, Flatten, Linear
+from ortdata.layers._layer import Layer
 from ortdata.layers._models import sequential, with_head
 from ortdata.layers._norms import BatchNorm, LayerNorm
 from ortdata.layers._sequences import LSTM, MeanPool
@@ -23,6 +24,7 @@ __all__ = [
     "Flatten",
     "GlobalAveragePool",
     "GlobalMaxPool",
+    "Layer",
     "LayerNorm",
     "LeakyReLU",
     "Linear",

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ortdata._autodiff import UserTensor, call_user
 from ortdata._builder import Graph, Tensor
 
 
@@ -31,9 +32,43 @@ class Parameters:
         return self.add(name, self.rng.uniform(-bound, bound, shape))
 
 
+class _UserParameters:
+    """What a user's layer may ask of `Parameters`."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters, self.rng = parameters, parameters.rng
+
+    def add(self, name: str, value: Any) -> UserTensor:
+        if self._parameters.prefix + name in self._parameters.values:
+            raise ValueError(f"A layer adds the parameter {name!r} twice.")
+        return UserTensor(self._parameters.add(name, np.asarray(value)))
+
+
 class Layer:
+    """The base of all layers. A subclass defines `forward`, which needs no gradient.
+
+    Examples
+    --------
+    >>> class Scale(layers.Layer):
+    ...     def forward(self, x, parameters):
+    ...         return x * parameters.add("weight", np.full(x.shape[-1], 2.0))
+    >>> Trainer(layers.sequential([Scale()], 2)).predict([[1.0, 3.0]]).tolist()
+    [[2.0, 6.0]]
+    """
+
+    def forward(self, x: Any, parameters: Any) -> Any:
+        """The layer's output, as a formula over `losses.Tensor`.
+
+        ``parameters.add(name, array)`` gives a weight that trains, and ``parameters.rng`` is the
+        model's seeded `RandomState`.
+        """
+        raise NotImplementedError(f"{self._title} must define `forward`.")
+
     def _apply(self, x: Tensor, parameters: Parameters) -> Tensor:
-        raise NotImplementedError
+        result = call_user(self.forward, x, _UserParameters(parameters))
+        if not isinstance(result, Tensor):
+            raise TypeError(f"{self._title}.forward gave {result!r:.80}, but must give a tensor.")
+        return result
 
     def _fixed_length(self, x: Tensor, axis: int) -> int:
         length = x.shape[axis] if x.rank > 1 else None

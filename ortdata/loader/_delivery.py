@@ -12,7 +12,7 @@ def batches(
     blocks: Iterable[Block], rows: Rows, view: Callable[[Any], Any] | None = None
 ) -> Iterator[Any]:
     """Slices of each block, grouped as users get them, and passed through `view` if given."""
-    pack = tuple if rows.keys is None and rows.has_target else rows.pack
+    pack = tuple if rows.has_target and not (rows.keys or rows.target_keys) else rows.pack
     for arrays, starts, size in blocks:
         for start in starts:
             slices = [array[start : start + size] for array in arrays]

@@ -13,7 +13,8 @@ _TENSOR_TYPES = frozenset(np.dtype(code) for code in "?bBhHiIlLqQefd")
 
 @dataclass(slots=True, eq=False)
 class Rows:
-    """Aligned arrays: X (or its values, in the order of `keys`), then y, then the weights.
+    """Aligned arrays: X (or its values, in the order of `keys`), then y (or its values, in the
+    order of `target_keys`), then the weights.
 
     Each is C-contiguous and native-endian, but for a sparse X, which is a CSR matrix.
     """
@@ -22,6 +23,7 @@ class Rows:
     keys: tuple[Any, ...] | None
     has_target: bool
     has_weight: bool
+    target_keys: tuple[Any, ...] | None = None
 
     def __len__(self) -> int:
         return self.arrays[0].shape[0]
@@ -30,12 +32,15 @@ class Rows:
     def labels(self) -> list[Any]:
         """What users call each array."""
         inputs = ["X"] if self.keys is None else list(self.keys)
-        return inputs + ["y"] * self.has_target + ["sample_weight"] * self.has_weight
+        targets = [f"y[{key!r}]" for key in self.target_keys or ()] or ["y"] * self.has_target
+        return inputs + targets + ["sample_weight"] * self.has_weight
 
     def split(self, values: Any) -> tuple[Any, Any, Any]:
         """Group a value for each array as (X, y, weight), with None for what is absent."""
         X = values[0] if self.keys is None else dict(zip(self.keys, values, strict=False))
         y = values[-1 - self.has_weight] if self.has_target else None
+        if self.target_keys is not None:
+            y = dict(zip(self.target_keys, values[len(self.keys or [X]) :], strict=False))
         return X, y, values[-1] if self.has_weight else None
 
     def pack(self, values: Any) -> Any:
@@ -48,21 +53,34 @@ class Rows:
 
 def ingest(X: Any, y: Any = None, sample_weight: Any = None) -> Rows:
     """Check and align the data, copying only what cannot be read where it lies."""
-    # scipy's DOK format is a dict too.
-    if type(X) is np.ndarray or is_sparse(X) or not isinstance(X, Mapping):
+    if not _is_dict(X):
         keys, arrays = None, [_input(X, "X")]
     elif X:
         keys, arrays = tuple(X), [_input(value, f"X[{key!r}]") for key, value in X.items()]
     else:
         raise ValueError("X is an empty dict, but must hold an array for each of a model's inputs.")
-    if y is not None:
-        target = _dense(y, "y")
-        arrays.append(target.reshape(-1, 1) if target.ndim == 1 else target)
+    target_keys = tuple(y) if _is_dict(y) else None
+    if target_keys == ():
+        raise ValueError("y is an empty dict, but must hold an array for each output with a loss.")
+    if target_keys:
+        arrays += [_target(y[key], f"y[{key!r}]") for key in target_keys]
+    elif y is not None:
+        arrays.append(_target(y, "y"))
     if sample_weight is not None:
         arrays.append(_weights(sample_weight))
-    rows = Rows(tuple(arrays), keys, y is not None, sample_weight is not None)
+    rows = Rows(tuple(arrays), keys, y is not None, sample_weight is not None, target_keys)
     _check_aligned(rows)
     return rows
+
+
+def _is_dict(value: object) -> bool:
+    # scipy's DOK format is a dict too.
+    return type(value) is not np.ndarray and isinstance(value, Mapping) and not is_sparse(value)
+
+
+def _target(value: Any, name: str) -> np.ndarray:
+    target = _dense(value, name)
+    return target.reshape(-1, 1) if target.ndim == 1 else target
 
 
 def is_sparse(value: object) -> bool:

@@ -260,8 +260,8 @@ class OrtDataLoader:
         return self._rows.split(self._rows.arrays)[0]
 
     @property
-    def y_np(self) -> np.ndarray | None:
-        """All of y, or None."""
+    def y_np(self) -> Any:
+        """All of y: an array, a dict of them, or None."""
         return self._rows.split(self._rows.arrays)[1]
 
     @property
@@ -282,7 +282,10 @@ class OrtDataLoader:
     @property
     def y_ort(self) -> Any:
         """An OrtValue over `y_np`, or None."""
-        return None if self.y_np is None else self._ortvalue(-1 - self._rows.has_weight)
+        places = self._rows.split(range(len(self._rows.arrays)))[1]
+        if isinstance(places, dict):
+            return {key: self._ortvalue(place) for key, place in places.items()}
+        return None if places is None else self._ortvalue(places)
 
     @property
     def w_ort(self) -> Any:

@@ -29,13 +29,15 @@ def store_rows(rows: Rows, locate: Locate) -> dict[str, Any]:
         "keys": rows.keys,
         "has_target": rows.has_target,
         "has_weight": rows.has_weight,
+        "target_keys": rows.target_keys,
     }
 
 
 def restore_rows(stored: dict[str, Any]) -> tuple[Any, Any, Any]:
     """X, y and the weights."""
     arrays = tuple(map(_restore, stored["arrays"]))
-    return Rows(arrays, stored["keys"], stored["has_target"], stored["has_weight"]).split(arrays)
+    parts = stored["keys"], stored["has_target"], stored["has_weight"], stored.get("target_keys")
+    return Rows(arrays, *parts).split(arrays)
 
 
 def _store(array: Any, locate: Locate) -> Any:

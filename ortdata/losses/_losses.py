@@ -1,32 +1,20 @@
-"""The losses and the penalties."""
+"""The losses of regression and of classification."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from ortdata._autodiff import before_link, binary_logits, call_user, class_logits, softplus
+from ortdata._autodiff import before_link, binary_logits, class_logits, softplus
 from ortdata._builder import Shape, Tensor
 from ortdata._options import check_number
+from ortdata.losses._base import Loss
 from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, class_axis, class_indices, one_hot
 
 
 @dataclass(frozen=True)
-class _Loss:
-    _name: ClassVar[str]
-
-    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
-        """The loss of each row or element, and the values that the target may hold."""
-        raise NotImplementedError
-
-    def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
-        """The target's type and shape, for a step that is exported before it has met one."""
-        return prediction.dtype, prediction.shape
-
-
-@dataclass(frozen=True)
-class _Elementwise(_Loss):
+class _Elementwise(Loss):
     _domain: ClassVar[Domain] = ANY_NUMBER
 
     def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
@@ -125,7 +113,7 @@ class BinaryCrossEntropy(_Elementwise):
 
 
 @dataclass(frozen=True)
-class CrossEntropy(_Loss):
+class CrossEntropy(Loss):
     """The log loss of one class among several. By name: ``"cross_entropy"``.
 
     The model gives logits, probabilities or their logarithms. y holds class indices, or
@@ -139,16 +127,22 @@ class CrossEntropy(_Loss):
         The share of each target that is spread evenly over all classes.
     axis : int, optional
         The output's axis of classes. Needed only where the shapes leave it open.
+    ignore_index : int, optional
+        The label of positions that do not count, such as -100 for padding. The loss is then the
+        mean over the others, also across batches, accumulation and ranks.
     """
 
     _: KW_ONLY
     class_weight: Sequence[float] | None = None
     label_smoothing: float = 0.0
     axis: int | None = None
+    ignore_index: int | None = None
     _name = "cross_entropy"
 
     def __post_init__(self) -> None:
         check_number("label_smoothing", self.label_smoothing, 0, 1)
+        if self.ignore_index is not None:
+            check_number("ignore_index", self.ignore_index, -np.inf, whole=True)
         if self.class_weight is not None:
             if np.ndim(self.class_weight) != 1:
                 raise ValueError("class_weight must be a sequence with a number for each class.")
@@ -156,10 +150,24 @@ class CrossEntropy(_Loss):
                 check_number("A class weight", weight)
             object.__setattr__(self, "class_weight", tuple(map(float, self.class_weight)))
 
+    @property
+    def _ignored(self) -> int | None:
+        return self.ignore_index
+
     def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
-        logits = class_logits(prediction)
-        axis = self._axis(prediction, target)
+        logits, axis = class_logits(prediction), self._axis(prediction, target)
         indices, domain = class_indices(target, prediction, axis, self._name)
+        if self.ignore_index is None:
+            return self._log_loss(logits, target, indices, axis), domain
+        if indices is None:
+            raise ValueError("ignore_index needs class indices in y, but y holds probabilities.")
+        counts = ~indices.equals(self.ignore_index)
+        values = self._log_loss(logits, target, indices.masked(counts), axis)
+        return counts.where(values, 0), replace(domain, ignored=self.ignore_index)
+
+    def _log_loss(
+        self, logits: Tensor, target: Tensor, indices: Tensor | None, axis: int
+    ) -> Tensor:
         log_probabilities = logits.op("LogSoftmax", axis=axis)
         wanted = target.cast(logits.dtype) if indices is None else one_hot(indices, logits, axis)
         if indices is None or self.label_smoothing or self.class_weight is not None:
@@ -170,7 +178,7 @@ class CrossEntropy(_Loss):
             chosen = log_probabilities.op("GatherElements", indices, axis=axis)
             predicted = log_probabilities.exp()
         slope = predicted - wanted
-        return logits.graph.alias(chosen * -1, [logits], lambda _, grad: (slope * grad,)), domain
+        return logits.graph.alias(chosen * -1, [logits], lambda _, grad: (slope * grad,))
 
     def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
         axis = self._axis(prediction, None)
@@ -195,7 +203,7 @@ class CrossEntropy(_Loss):
 
 
 @dataclass(frozen=True)
-class Hinge(_Loss):
+class Hinge(Loss):
     """The loss of a support vector machine. By name: ``"hinge"``.
 
     Where y has the output's shape, 1 marks a positive and 0 or -1 a negative. Where y holds
@@ -224,77 +232,6 @@ class Hinge(_Loss):
         if _scores_classes(prediction):
             return np.dtype(np.int64), prediction.shape[:1]
         return super()._usual_target(prediction)
-
-
-@dataclass(frozen=True)
-class ModelOutput(_Loss):
-    """A loss that the model computes itself: a scalar, or values with a leading axis of rows.
-
-    y, if given, feeds the one input that X does not. The output's bare name also serves.
-    """
-
-    name: str
-
-
-@dataclass(frozen=True)
-class _Function(_Loss):
-    function: Callable[[Tensor, Tensor], Tensor]
-
-    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
-        if prediction.rank == 1 and target.shape[1:] == (1,):
-            target = target.squeeze(1)
-        values = call_user(self.function, prediction, target.cast(prediction.dtype))
-        if not isinstance(values, Tensor) or not values.is_float:
-            raise TypeError(f"The loss function gave {values!r}, but must give a tensor of floats.")
-        return values, ANY_NUMBER
-
-
-@dataclass(frozen=True)
-class _Penalty:
-    strength: float
-    parameters: Sequence[str] | None = None
-    # The penalty is `strength * sum(abs(w) ** degree)`.
-    _degree: ClassVar[int]
-    # scikit-learn divides its penalty by each batch's total sample weight.
-    _per_sample_weight: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        check_number("strength", self.strength)
-
-
-@dataclass(frozen=True)
-class L1(_Penalty):
-    """Adds ``strength * sum(abs(w))`` to the loss.
-
-    `parameters` holds names or glob patterns. By default it is every trainable parameter.
-    """
-
-    _degree = 1
-
-
-@dataclass(frozen=True)
-class L2(_Penalty):
-    """Adds ``strength * sum(w ** 2)`` to the loss.
-
-    `parameters` holds names or glob patterns. By default it is every trainable parameter.
-    """
-
-    _degree = 2
-
-
-_BY_NAME: dict[str, type[_Loss]] = {
-    loss._name: loss
-    for loss in (
-        SquaredError,
-        AbsoluteError,
-        Huber,
-        Quantile,
-        Poisson,
-        CrossEntropy,
-        BinaryCrossEntropy,
-        Hinge,
-    )
-}
 
 
 def _scores_classes(prediction: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Fits a target to a prediction, for the losses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,10 @@ class Domain:
     high: float
     reason: str
     whole: bool = False
+    # One more value that is allowed: the label of padding.
+    ignored: int | None = None
+    # Says what else is wrong with an array, if anything is.
+    fault: Callable[[np.ndarray], str | None] | None = None
 
 
 ANY_NUMBER = Domain(-np.inf, np.inf, "")

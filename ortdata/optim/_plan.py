@@ -48,7 +48,7 @@ class UpdatePlan:
 
     def factors(self, step: Tensor, rate_scale: Tensor | float) -> Tensors:
         """Every cohort's scalars, for the update that follows `step` others."""
-        found = {}
+        found: Tensors = {}
         for cohort in sorted(set(self.cohorts.values())):
             leaf, first = self._leaf(cohort), cohort.first_step
             rate = call_user(as_schedule(leaf.learning_rate).rate, step) * rate_scale

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from ortdata._execution import NO_BATCHES, Feed, Ranks, SharedError, SplitStepper, Tally, evaluate
+from ortdata._execution import NO_BATCHES, Feed, Ranks, Scorer, SharedError, SplitStepper, Tally
 from ortdata.callbacks import Callback, Checkpoint, Run
 from ortdata.training._checkpoints import plain_values
 from ortdata.training._history import History
@@ -27,10 +27,12 @@ class DivergenceError(SharedError):
     @classmethod
     def _of(cls, trainer: "Trainer", loss: float, kept: str) -> "DivergenceError":
         found = "a weight is no longer finite" if math.isfinite(loss) else f"the loss is {loss}"
+        terms = trainer._recipe.objective.terms if loss == math.inf else []
+        hints = "".join(f" {hint}" for hint in {term.loss._if_infinite for term in terms} if hint)
         return cls(
             f"Training diverged: {found}, at a learning rate of {trainer.learning_rate:g}. The "
             f"weights {kept} are kept. Lower the learning rate, scale the inputs, or clip the "
-            "gradients with optim.ClipByGlobalNorm."
+            f"gradients with optim.ClipByGlobalNorm.{hints}"
         )
 
 
@@ -41,6 +43,7 @@ class Plan:
     epochs: int
     steps_per_epoch: int | None
     accumulate: int
+    scorer: Scorer
 
 
 class Loop:
@@ -53,8 +56,12 @@ class Loop:
         self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
         self._run = Run(trainer, History(loss=[], learning_rate=[]), plan.epochs)
         self._validates = any(self._ranks.gather(plan.validation is not None))
+        metrics = {f"val_{name}": metric for name, metric in plan.scorer.metrics.items()}
         if self._validates:
-            self._run.history["val_loss"] = []
+            self._run.history.update({name: [] for name in ["val_loss", *metrics]})
+        elif metrics:
+            raise SharedError("Metrics are computed on the validation data: give `validation`.")
+        self._run.maximized = {name for name, each in metrics.items() if each.higher_is_better}
         self._run._tally, self._first_rate = Tally(), 0.0
 
     def fit(self) -> History:
@@ -173,8 +180,8 @@ class Loop:
         history["learning_rate"].append(self._first_rate)
         history["loss"].append(self._run._tally.mean)
         if self._validates:
-            loss = evaluate(self._trainer._programs, self._plan.validation, self._ranks)
-            history["val_loss"].append(loss)
+            for name, value in self._plan.scorer.score(self._plan.validation, self._ranks).items():
+                history[f"val_{name}"].append(value)
 
     def _train(self) -> None:
         run, state = self._run, self._trainer._state

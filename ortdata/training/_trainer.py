@@ -14,13 +14,12 @@ from ortdata._adapters import LoRA
 from ortdata._execution import (
     Programs,
     Ranks,
+    Scorer,
     State,
     Tally,
     batch_gradients,
-    check_ahead,
     check_batched,
     check_passes,
-    evaluate,
     feed_of,
     predict,
     scoring_feed,
@@ -31,6 +30,7 @@ from ortdata._options import check_number
 from ortdata._runtime import check_threads, require_device
 from ortdata._step import LossSource, PenaltySource, Recipe, Summary
 from ortdata.callbacks import Callback, ProgressBar
+from ortdata.metrics import MetricsSource
 from ortdata.optim import Adam, Optimizer
 from ortdata.training import _exporting
 from ortdata.training._checkpoints import archive, exported_step, plain_values, rerun
@@ -50,7 +50,8 @@ class Trainer:
         It is never changed.
     loss : str, object from `ortdata.losses`, or function
         A loss or its name, the name of an output that is the loss, or a function
-        ``(prediction, target) -> values`` of graph tensors.
+        ``(prediction, target) -> values`` of `losses.Tensor`, which may take no target. For
+        several outputs, a dict from each to its loss or to ``(loss, weight)``; y is then a dict.
     optimizer : object from `ortdata.optim`, optional
         By default ``optim.Adam()``.
     trainable : list of str, optional
@@ -148,6 +149,7 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         verbose: bool = False,
         accumulate: int = 1,
+        metrics: MetricsSource = (),
     ) -> History:
         """Train for `epochs` further epochs.
 
@@ -165,11 +167,15 @@ class Trainer:
             Show a progress bar, and on CUDA, say why a step cannot be captured as a graph.
         accumulate : int
             Make each update from this many batches, as if they were one.
+        metrics : list, optional
+            As for `score`. Each is computed on the validation data, as ``"val_<name>"``.
 
         Raises
         ------
         ValueError
-            If the data is bad, or training diverges. The last finite epoch's weights are kept.
+            If the data is bad.
+        DivergenceError
+            If training diverges. The last finite epoch's weights are kept.
         """
         check_batched(data)
         check_number("epochs", epochs, whole=True)
@@ -183,9 +189,10 @@ class Trainer:
                 None if validation is None else scoring_feed(validation, self._programs.intake)
             )
             check_passes(feed, held_out, epochs, steps_per_epoch)
+            scorer = Scorer(self._programs, metrics)
             if held_out is not None:
-                check_ahead(self._programs, held_out)
-            plan = Plan(feed, held_out, epochs, steps_per_epoch, accumulate)
+                scorer.check_ahead(held_out)
+            plan = Plan(feed, held_out, epochs, steps_per_epoch, accumulate, scorer)
             self._is_fitting = True
             try:
                 return Loop(self, plan, listeners).fit()
@@ -218,10 +225,21 @@ class Trainer:
         A loader gives each row once, and is not advanced. Under MPI, a loader with a shard is
         scored by all the ranks together, and anything else by this rank alone.
         """
-        feed = scoring_feed(data, self._programs.intake)
+        return self._scores("evaluate", data, ())["loss"]
+
+    def score(self, data: Any, metrics: MetricsSource) -> dict[str, float]:
+        """Each metric by its name, for anything that `evaluate` takes.
+
+        `metrics` lists names, objects from `ortdata.metrics`, or functions ``(prediction, y)`` of
+        arrays. In a dict, a key is a metric's name, or the output that its metrics are for.
+        """
+        return {k: x for k, x in self._scores("score", data, metrics).items() if k != "loss"}
+
+    def _scores(self, call: str, data: Any, metrics: MetricsSource) -> dict[str, float]:
+        feed, scorer = scoring_feed(data, self._programs.intake), Scorer(self._programs, metrics)
         ranks = Ranks() if feed.shard is None else self._ranks
-        with ranks.together("evaluate"):
-            return evaluate(self._programs, feed, ranks)
+        with ranks.together(call):
+            return scorer.score(feed, ranks)
 
     def predict(self, X: Any) -> np.ndarray:
         """The output in inference mode, for arrays, a loader's rows as stored, or a Dataset."""

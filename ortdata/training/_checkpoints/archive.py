@@ -28,7 +28,7 @@ _LARGE = "large/{}.npy"
 _CANNOT_HOLD = "A checkpoint holds JSON values and arrays of numbers, and cannot hold {}."
 _NOT_JSON = (UnicodeError, json.JSONDecodeError)
 # The only classes that a file can name.
-_CLASSES = {
+_CLASSES: dict[str, Any] = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (losses, optim)
     for name in module.__all__

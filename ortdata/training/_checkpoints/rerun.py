@@ -79,8 +79,9 @@ def _read_same_model(
     """The file's values and weights, if it is of the learner's model and trains the same."""
     stored, base = archive.read(path), learner.base_file
     with archive.refusing(path):
-        is_same_base = base and stored["base"] and stored["base"]["sha256"] == base.sha256
-        model = import_model(plain_values.model_of(stored, base.files[0] if is_same_base else None))
+        named = (stored["base"] or {}).get("sha256")
+        moved_to = base.files[0] if base and base.sha256 == named else None
+        model = import_model(plain_values.model_of(stored, moved_to))
         model.weights.update({n: x for n, x in stored["weights"].items() if n in model.weights})
         if _hash(model, learner.objective.changing) != own:
             raise ValueError(f"it is of another model, by its graph or frozen weights. {_ADVICE}")

@@ -1,0 +1,102 @@
+"""Losses that shape a model's outputs after other outputs: its own, or a teacher's."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from ortdata._autodiff import class_logits
+from ortdata._builder import ShapeError, Tensor
+from ortdata._options import check_number
+from ortdata.losses._base import Loss, TargetUse
+from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, one_hot
+
+
+@dataclass(frozen=True)
+class InfoNCE(Loss):
+    """Ranks each embedding's partner above the batch's other rows. By name: ``"info_nce"``.
+
+    It is the cross-entropy of cosine similarities over `temperature`. The pairs come as
+
+    - an output of shape (rows, width), and a y of that shape, which holds the partners;
+    - an output of shape (rows, 2, width) and no y. Further items in a row are hard negatives;
+    - an output of shape (rows, width) and no y: rows 0 and 1 are a pair, then 2 and 3, and so on.
+      Shuffle such data by pairs or by batches, never by rows.
+    """
+
+    temperature: float = 0.05
+    _name = "info_nce"
+    _target_use = TargetUse.OPTIONAL
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, above=True)
+
+    def _values(self, prediction: Tensor, target: Tensor | None) -> tuple[Tensor, Domain]:
+        rows, width = prediction.shape[0], prediction.shape[-1]
+        if target is not None and prediction.rank == 2:
+            partners = aligned(target, prediction, self._name).cast(prediction.dtype)
+            return self._ranked(prediction, partners), ANY_NUMBER
+        if target is None and prediction.rank == 3 and prediction.shape[1] != 1:
+            return self._within_rows(prediction), ANY_NUMBER
+        if target is None and prediction.rank == 2 and not (isinstance(rows, int) and rows % 2):
+            values = self._within_rows(prediction.reshape([rows // 2, 2, width]))
+            return values.expand([rows // 2, 2]).reshape([rows]), ANY_NUMBER
+        raise ShapeError(
+            f"The model's output has shape {prediction.shape}, but InfoNCE needs (rows, width) and "
+            "a y of that shape; or with no y, (rows, 2, width), or an even number of rows."
+        )
+
+    def _within_rows(self, groups: Tensor) -> Tensor:
+        others = groups.slice(1, 1, 2**62).transpose(1, 0, 2)
+        candidates = others.reshape([others.shape[0] * others.shape[1], others.shape[2]])
+        return self._ranked(
+            groups.op("Gather", groups.graph.constant(0, np.int64), axis=1), candidates
+        )
+
+    def _ranked(self, anchors: Tensor, candidates: Tensor) -> Tensor:
+        """Anchor k's partner is candidate k."""
+        scores = (_unit(anchors) / self.temperature).op("Gemm", _unit(candidates), transB=1)
+        is_partner = one_hot(scores.graph.arange(scores.shape[0]).unsqueeze(1), scores, 1)
+        return -(scores.op("LogSoftmax", axis=1) * is_partner).sum(1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class KLDivergence(Loss):
+    """Distils a teacher, whose logits y holds. By name: ``"kl_divergence"``.
+
+    It is ``KL(softmax(y / T), softmax(logits / T)) * T ** 2`` at each position. For a teacher's
+    probabilities, give their logarithms.
+
+    Parameters
+    ----------
+    temperature : float
+    axis : int
+        The output's axis of classes.
+    """
+
+    temperature: float = 1.0
+    _: KW_ONLY
+    axis: int = -1
+    _name = "kl_divergence"
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, above=True)
+        check_number("axis", self.axis, -np.inf, whole=True)
+
+    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
+        axis, rank = self.axis % max(prediction.rank, 1), prediction.rank
+        if not -rank < self.axis < rank or axis == 0 or prediction.shape[axis] == 1:
+            raise ShapeError(
+                f"The model's output has shape {prediction.shape}, but KLDivergence needs two or "
+                f"more classes along axis {self.axis}."
+            )
+        teacher = aligned(target, prediction, self._name).cast(prediction.dtype)
+        wanted, found = (
+            (logits / self.temperature).op("LogSoftmax", axis=axis)
+            for logits in (teacher, class_logits(prediction))
+        )
+        divergence = (wanted.exp() * (wanted - found)).sum(axis, keepdims=True)
+        return divergence * self.temperature**2, ANY_NUMBER
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / (x * x).sum(1, keepdims=True).maximum(1e-24).sqrt()

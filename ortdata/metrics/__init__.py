@@ -1,0 +1,15 @@
+"""Metrics, for `Trainer.score` and for `fit`'s validation data.
+
+Each is also known by its `name`. They weigh rows by the sample weights, and leave out the
+positions that the loss ignores. A metric of your own is a function ``(prediction, y) -> float``
+of numpy arrays that hold all the rows.
+"""
+
+from ortdata.metrics._base import Metric, ScoredBatch
+from ortdata.metrics._metrics import AUC, F1, R2, Accuracy, Perplexity, TopK
+from ortdata.metrics._naming import MetricsSource, named_metrics
+
+__all__ = ["AUC", "F1", "R2", "Accuracy", "Perplexity", "TopK"]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,159 @@
+"""The metrics, which equal scikit-learn's."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ortdata._options import check_number
+from ortdata.metrics._base import Arrays, Metric, ScoredBatch
+
+
+@dataclass(frozen=True)
+class Accuracy(Metric):
+    """The share of positions whose highest score is the label's. By name: ``"accuracy"``."""
+
+    def _collect(self, batch: ScoredBatch) -> Arrays:
+        logits, labels, weights = batch.labelled
+        return logits.argmax(axis=1) == labels, weights
+
+    def _result(self, hits: np.ndarray, weights: np.ndarray) -> float:
+        return _mean(hits, weights)
+
+
+@dataclass(frozen=True)
+class TopK(Metric):
+    """The share of positions whose label is among the `k` highest. By name: ``"top_5"``."""
+
+    k: int = 5
+
+    def __post_init__(self) -> None:
+        check_number("k", self.k, 1, whole=True)
+
+    @property
+    def name(self) -> str:
+        return f"top_{self.k}"
+
+    def _collect(self, batch: ScoredBatch) -> Arrays:
+        logits, labels, weights = batch.labelled
+        own = np.take_along_axis(logits, labels[:, None], 1)
+        # Of equal scores the first wins, as in `Accuracy`.
+        is_earlier = np.arange(logits.shape[1]) < labels[:, None]
+        ahead = ~(logits <= own) | ((logits == own) & is_earlier)
+        return ahead.sum(axis=1) < self.k, weights
+
+    def _result(self, hits: np.ndarray, weights: np.ndarray) -> float:
+        return _mean(hits, weights)
+
+
+@dataclass(frozen=True)
+class F1(Metric):
+    """The harmonic mean of precision and recall. By name: ``"f1"``.
+
+    Parameters
+    ----------
+    average : {"macro", "weighted"}, optional
+        By default it is that of class 1 among two classes, and the macro average among more.
+    """
+
+    average: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.average not in (None, "macro", "weighted"):
+            raise ValueError(f"average is {self.average!r}, but must be 'macro' or 'weighted'.")
+
+    @property
+    def name(self) -> str:
+        return f"f1_{self.average}" if self.average else "f1"
+
+    def _collect(self, batch: ScoredBatch) -> Arrays:
+        logits, labels, weights = batch.labelled
+        return logits.argmax(axis=1), labels, weights, np.array([logits.shape[1]])
+
+    def _result(
+        self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: np.ndarray
+    ) -> float:
+        count = classes.max()
+        hits = np.bincount(labels, weights * (predicted == labels), count)
+        support = np.bincount(labels, weights, count)
+        either = support + np.bincount(predicted, weights, count)
+        scores = 2 * hits / np.where(either, either, 1)
+        if self.average is None and count == 2:
+            return float(scores[1])
+        return _mean(scores, support if self.average == "weighted" else either > 0)
+
+
+@dataclass(frozen=True)
+class AUC(Metric):
+    """The area under the ROC curve. By name: ``"auc"``.
+
+    Among more than two classes, it is the mean over those in y of each against the rest.
+    """
+
+    def _collect(self, batch: ScoredBatch) -> Arrays:
+        logits, labels, weights = batch.labelled
+        wide = logits.astype(np.float64)
+        # The margin ranks as the probability does, and does not saturate.
+        return np.diff(wide) if wide.shape[1] == 2 else _log_softmax(wide), labels, weights
+
+    def _result(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+        if scores.shape[1] == 1:
+            return _area(scores[:, 0], labels == 1, weights)
+        present = np.unique(labels[weights > 0])
+        areas = np.array([_area(scores[:, each], labels == each, weights) for each in present])
+        return _mean(areas, np.ones(len(areas)))
+
+
+@dataclass(frozen=True)
+class R2(Metric):
+    """The share of y's variance that is explained, averaged over outputs. By name: ``"r2"``."""
+
+    def _collect(self, batch: ScoredBatch) -> Arrays:
+        prediction, target = batch.prediction, batch.target
+        if prediction.size != target.size:
+            raise ValueError(
+                f"r2 needs a y of the output's shape, {prediction.shape}, not {target.shape}."
+            )
+        columns = prediction.shape[-1] if prediction.ndim > 1 else 1
+        found, wanted = (x.reshape(-1, columns).astype(np.float64) for x in (prediction, target))
+        return found - wanted, wanted, batch.weights(len(wanted))
+
+    def _result(self, errors: np.ndarray, target: np.ndarray, weights: np.ndarray) -> float:
+        unexplained = weights @ errors**2
+        total = weights @ (target - np.average(target, 0, weights)) ** 2
+        scores = np.where(total, 1 - unexplained / np.where(total, total, 1), unexplained == 0)
+        return float(scores.mean())
+
+
+@dataclass(frozen=True)
+class Perplexity(Metric):
+    """The exponential of the mean cross-entropy over positions. By name: ``"perplexity"``."""
+
+    higher_is_better = False
+
+    def _collect(self, batch: ScoredBatch) -> Arrays:
+        logits, labels, weights = batch.labelled
+        return np.take_along_axis(_log_softmax(logits), labels[:, None], 1)[:, 0], weights
+
+    def _result(self, log_likelihoods: np.ndarray, weights: np.ndarray) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(-_mean(log_likelihoods, weights)))
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.average(values, weights=weights)) if weights.any() else math.nan
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _area(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float:
+    """The chance that a positive outranks a negative, where a tie counts half."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    positive, negative = (
+        np.bincount(ranks, weights * side) for side in (is_positive, ~is_positive)
+    )
+    pairs = positive.sum() * negative.sum()
+    return float(positive @ (negative.cumsum() - negative / 2) / pairs) if pairs else math.nan
