@@ -11,6 +11,7 @@ NAMES = [
     "vision",
     "recurrent",
     "transformers",
+    "fine_tuning",
     "ranks",
     "read_csv",
     "large_csv",

@@ -84,9 +84,10 @@ class _Checkpointed:
                 continue
             read = set(_inputs_of(segment))
             preparing = [each for each in _feeding(self._preparing, read) if self._is_active(each)]
-            start = {name: self._after(latest, name) for name in _inputs_of([*preparing, *segment])}
+            zero = _zero_after(latest)
+            start = {name: self._anew(name, zero) for name in _inputs_of([*preparing, *segment])}
             leaves = [name for name in start if name in self._active]
-            values = self._run([*preparing, *segment], start)
+            values = self._run([*preparing, *segment], start, zero)
             upstream = [grads.pop(name) for name in results]
             if leaves:
                 latest = pull_back(
@@ -96,25 +97,28 @@ class _Checkpointed:
                     grad = grad.assuming(self._plain[name].shape)
                     grads[name] = grads[name] + grad if name in grads else grad
 
-    def _after(self, gradients: list[Tensor], name: str) -> Tensor:
-        """The value as a new leaf, which the runtime can compute only after these gradients.
-
-        It would otherwise merge a repeated node with the first, or run every segment at once.
-        """
+    def _anew(self, name: str, zero: Tensor) -> Tensor:
+        """The value as a new leaf, to which the zero is added if it comes from the batch."""
         x = self._plain[name]
         if not isinstance(x, Tensor) or x.value is not None or x.known_shape is None:
             return x
         if name in self._varying and (x.is_float or (x.node is None and x.dtype.kind == "i")):
-            firsts = (g.reshape([g.size]).slice(0, 0, 1).cast(np.float32) for g in gradients)
-            x = x + (reduce(Tensor.__add__, firsts).sum() * 0).cast(x.dtype)
+            x = x + zero.cast(x.dtype)
         return x.detach() if name in self._active else x
 
-    def _run(self, nodes: Numbered, start: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _run(
+        self, nodes: Numbered, start: Mapping[str, Tensor], zero: Tensor | None = None
+    ) -> dict[str, Tensor]:
         """Running statistics are updated by the first pass alone."""
-        self._replay.values, statistics = {**self._plain, **start}, dict(self._mode.statistics)
+        mode, draw, statistics = self._mode, self._mode.draw, dict(self._mode.statistics)
+        if draw is not None and zero is not None:
+            # Dropout's masks are then made again too, and not kept.
+            mode.draw = draw + zero.cast(draw.dtype)
+        self._replay.values = {**self._plain, **start}
         for index, node in nodes:
             self._replay.run(index, node)
-        self._mode.statistics.update(statistics)
+        mode.draw = draw
+        mode.statistics.update(statistics)
         return self._replay.values
 
     def _is_active(self, numbered: tuple[int, onnx.NodeProto]) -> bool:
@@ -143,6 +147,15 @@ class _Checkpointed:
                 # No cut may cross a sequence, or a value of unknown rank.
                 live[at + 1 : last.get(name, at) + 1] += np.inf if size is None else size
         return made.cumsum(), live
+
+
+def _zero_after(gradients: list[Tensor]) -> Tensor:
+    """A zero that the runtime can compute only after these, and cannot tell to be one.
+
+    It would otherwise merge a repeated node with the first, or run every segment at once.
+    """
+    firsts = (grad.reshape([grad.size]).slice(0, 0, 1).cast(np.float32) for grad in gradients)
+    return reduce(Tensor.__add__, firsts).sum() * 0
 
 
 def _best_cuts(made: np.ndarray, live: np.ndarray) -> list[int]:

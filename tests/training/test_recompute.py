@@ -41,7 +41,7 @@ def test_the_backward_pass_reads_few_activations():
     plain, frugal = (
         kept_elements(Trainer(deep(), "cross_entropy", recompute=r)) for r in (False, True)
     )
-    assert frugal < 0.5 * plain
+    assert frugal < 0.35 * plain
 
 
 class Tied(nn.Module):
