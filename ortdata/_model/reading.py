@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, helper, numpy_helper
 
-from ortdata._model.protos import dense
+from ortdata._model.protos import copy_of, dense
 
 ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
 
@@ -21,16 +21,17 @@ def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     model = _parse(source, name)
     if not model.graph.output or not model.opset_import:
         raise ValueError(f"{name} is not an ONNX model: it has no outputs, or names no opset.")
-    for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
-        raise ValueError(
-            f"The model keeps {tensor.name!r} in another file, which is not loaded. Give the "
-            "model's path, or load it with onnx.load(path)."
-        )
+    # A message frees its memory only as a whole, so each weight is loaded into a copy of its own.
+    weights = {x.name: _array(_loaded(x, source, copy=True)) for x in model.graph.initializer}
+    initializers = list(model.graph.initializer)
+    done = set(map(id, initializers))
+    for tensor in _tensors(model):
+        if id(tensor) not in done:
+            _loaded(tensor, source, copy=False)
     skeleton = onnx.ModelProto(**_fields(model, "graph"))
     skeleton.graph.MergeFrom(
         onnx.GraphProto(**_fields(model.graph, "initializer", "sparse_initializer"))
     )
-    weights = {tensor.name: _array(tensor) for tensor in model.graph.initializer}
     skeleton.graph.initializer.extend(
         onnx.TensorProto(
             name=tensor.name,
@@ -39,7 +40,7 @@ def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
             doc_string=tensor.doc_string or None,
             metadata_props=tensor.metadata_props,
         )
-        for tensor in model.graph.initializer
+        for tensor in initializers
     )
     for sparse in model.graph.sparse_initializer:
         add_weight(skeleton.graph, weights, sparse.values.name, dense(sparse))
@@ -65,11 +66,43 @@ def _parse(source: ModelSource, name: str) -> onnx.ModelProto:
     try:
         if isinstance(source, bytes):
             return onnx.load_from_string(source)
-        return onnx.load(Path(source), format="protobuf")
+        return onnx.load(Path(source), format="protobuf", load_external_data=False)
     except DecodeError as error:
         raise ValueError(f"{name} is not an ONNX model, or is cut short: {error}") from error
+
+
+def _loaded(tensor: onnx.TensorProto, source: ModelSource, copy: bool) -> onnx.TensorProto:
+    """The tensor with its data, which may lie in a file beside the model's."""
+    if not external_data_helper.uses_external_data(tensor):
+        return tensor
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(
+            f"The model keeps {tensor.name!r} in another file, which is not loaded. Give the "
+            "model's path, or load it with onnx.load(path)."
+        )
+    tensor, path = copy_of(tensor) if copy else tensor, Path(source).absolute()
+    try:
+        external_data_helper.load_external_data_for_tensor(tensor, _data_folder(tensor, path))
     except (onnx.checker.ValidationError, ValueError) as error:
+        name = repr(os.fspath(source))
         raise ValueError(f"The external data of {name} cannot be read: {error}") from error
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+    return tensor
+
+
+def _data_folder(tensor: onnx.TensorProto, model: Path) -> str:
+    """onnx refuses links. One that leads beside the model's own target is followed here.
+
+    Hugging Face's cache holds every file so.
+    """
+    for entry in tensor.external_data:
+        if entry.key == "location" and model.is_symlink():
+            target = Path(os.path.realpath(model.parent / entry.value))
+            if target.parent == model.resolve().parent:
+                entry.value = target.name
+                return str(target.parent)
+    return str(model.parent)
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
