@@ -1,7 +1,7 @@
 """The names, types and shapes of a batch, to which a graph is specialised."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from ortdata._builder import Tensor
 from ortdata._model import Port
 from ortdata._step.objective import Objective, some_of
 from ortdata._step.terms import Term
-from ortdata.loader import Rows
 from ortdata.losses import without_trailing_ones
 
 WEIGHT = "ortdata:sample_weight"
@@ -61,6 +60,15 @@ class Placement(NamedTuple):
         return x.transpose(*self.shape(tuple(range(x.rank)))) if self.axis else x
 
 
+class BatchParts(Protocol):
+    """What the arrays of a batch are, as a loader's rows tell it."""
+
+    keys: tuple[Any, ...] | None
+    target_keys: tuple[Any, ...] | None
+    has_target: bool
+    has_weight: bool
+
+
 def input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[str]) -> list[str]:
     """The model's input for each array of X, whose keys are None if it is a plain array."""
     names = needed[:1] if keys is None else list(keys)
@@ -74,7 +82,7 @@ def input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[s
     return names
 
 
-def scoring_names(objective: Objective, rows: Rows) -> list[str]:
+def scoring_names(objective: Objective, rows: BatchParts) -> list[str]:
     """The graph's input for each of X's arrays, y's and the weights."""
     names = input_names(objective, rows.keys, objective.scored_inputs)
     if objective.loss_is_output:
@@ -85,7 +93,7 @@ def scoring_names(objective: Objective, rows: Rows) -> list[str]:
     return names + [WEIGHT] * rows.has_weight
 
 
-def _fed_by_target(objective: Objective, rows: Rows, names: list[str]) -> list[str]:
+def _fed_by_target(objective: Objective, rows: BatchParts, names: list[str]) -> list[str]:
     """The inputs that y is for, where the model computes its own loss."""
     unfed = _unfed(names, objective.scored_inputs)
     if rows.has_target and not unfed:
@@ -96,7 +104,7 @@ def _fed_by_target(objective: Objective, rows: Rows, names: list[str]) -> list[s
     return list(rows.target_keys or unfed[: rows.has_target])
 
 
-def _target_names(terms: list[Term], rows: Rows) -> list[str]:
+def _target_names(terms: list[Term], rows: BatchParts) -> list[str]:
     takers = {term.output: term.target for term in terms if term.takes_target}
     needed = [term.output for term in terms if term.needs_target]
     if not rows.has_target:

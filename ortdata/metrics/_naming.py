@@ -22,7 +22,8 @@ def named_metrics(
 ) -> dict[str, tuple[Metric, str]]:
     """A dict's key is the output that its metrics score, or else the name of its one metric."""
     found = []
-    for key, listed in metrics.items() if isinstance(metrics, Mapping) else [(None, metrics)]:
+    groups: Any = metrics.items() if isinstance(metrics, Mapping) else [(None, metrics)]
+    for key, listed in groups:
         is_one = isinstance(listed, str) or not isinstance(listed, Iterable)
         for metric in map(_metric, [listed] if is_one else listed):
             if key is None:
