@@ -140,7 +140,11 @@ class Graph:
 
     def new_tensor(self, kind: TensorType, node: Node | None = None, name: str = "") -> Tensor:
         dtype, dims = kind
-        name = name or f"ortdata:{next(self._order)}"
+        if name in self._tensors:
+            raise ValueError(f"The model has the name {name!r}, which ortdata needs. Rename it.")
+        # A model that was cut out of one of ours has inputs with such names.
+        while not name or name in self._tensors:
+            name = f"ortdata:{next(self._order)}"
         shape = None
         if dims is not None:
             shape = tuple(length_of(name, i) if d is None else d for i, d in enumerate(dims))

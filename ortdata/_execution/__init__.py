@@ -24,10 +24,11 @@ from ortdata._execution.scoring import Scorer
 from ortdata._execution.split_stepper import SplitStepper
 from ortdata._execution.state import Snapshot, State
 from ortdata._execution.stepper import Stepper
-from ortdata._execution.tally import Tally, weighed
+from ortdata._execution.tally import NO_WEIGHT, Tally, weighed
 
 __all__ = [
     "NO_BATCHES",
+    "NO_WEIGHT",
     "Batches",
     "CursorStepper",
     "Feed",

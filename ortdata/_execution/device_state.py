@@ -10,7 +10,7 @@ from ortdata._builder import Graph, Tensor
 from ortdata._compiler import serialize
 from ortdata._execution.state import Snapshot, State
 from ortdata._runtime import Device, DeviceArray, DeviceBinding, Session, copy
-from ortdata._step import Layout, slot_name
+from ortdata._step import Layout
 
 _ZERO = "ortdata:zero"
 
@@ -37,10 +37,10 @@ class DeviceState(State):
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, group, slot in self.layout.entries():
             stored = self.sides[self.side][name]
-            if given := [member for member in group.members if slot_name(member, slot) in arrays]:
+            if given := [member for member in group.members if group.key(member, slot) in arrays]:
                 views = group.views(packed := stored.read())
                 for member in given:
-                    views[member][...] = arrays[slot_name(member, slot)]
+                    views[member][...] = arrays[group.key(member, slot)]
                 stored.write(packed)
 
     def snapshot(self) -> Snapshot:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._step import Layout, slot_name
+from ortdata._step import Layout
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class State:
     def _views(self, slots: bool) -> dict[str, np.ndarray]:
         current = self.on_host(slots)
         return {
-            slot_name(member, slot): view
+            group.key(member, slot): view
             for name, group, slot in self.layout.entries()
             if slots or slot is None
             for member, view in group.views(current[name]).items()

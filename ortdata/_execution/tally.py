@@ -8,6 +8,11 @@ import numpy as np
 from ortdata._execution.feed import Batches
 from ortdata._step import Term
 
+NO_WEIGHT = (
+    "No row of the data counts towards the loss: every sample weight is 0, or every label is "
+    "ignored."
+)
+
 
 @dataclass
 class Tally:

@@ -1,7 +1,7 @@
 """How the weights that change, and the optimizer's state, are grouped into the step's inputs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import prod
@@ -28,6 +28,12 @@ class Group:
     # The optimizer's arrays that go with it, with the value that they start at.
     slots: dict[str, float] = field(default_factory=dict)
     cohort: Cohort = field(default_factory=Cohort)
+    # What stands for a member in the keys of its slots, where those would be a user's names.
+    stems: dict[str, str] = field(default_factory=dict)
+
+    def key(self, member: str, slot: str | None) -> str:
+        """The name under which a weight, or one of its slots, is read and stored."""
+        return member if slot is None else slot_name(self.stems.get(member, member), slot)
 
     @property
     def sizes(self) -> list[int]:
@@ -40,13 +46,13 @@ class Group:
 
     def unpack(self, packed: Tensor) -> dict[str, Tensor]:
         """Each member as a leaf, which no rewrite looks through, so that it gets its gradient."""
-        parts = [packed] if self.name in self.members else packed.split(1, self.sizes)
+        parts = [packed] if len(self.members) == 1 else packed.split(1, self.sizes)
         pairs = zip(self.members.items(), parts, strict=True)
         return {name: part.reshape(shape).detach() for (name, shape), part in pairs}
 
     def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        if self.name in self.members:
-            return tensors[self.name].reshape(self.shape)
+        if len(self.members) == 1:
+            return tensors[next(iter(self.members))].reshape(self.shape)
         parts = [tensors[name].reshape([1, -1]) for name in self.members]
         return parts[0].graph.concat(parts, 1)
 
@@ -67,6 +73,7 @@ class Layout:
         plan: UpdatePlan,
         *,
         packed: bool = True,
+        inputs: Collection[str] = (),
     ) -> "Layout":
         """Packed, each group is one row, which a Gemm can update. Else each weight is as it is."""
         trained = []
@@ -75,7 +82,9 @@ class Layout:
             groups = _groups(members, f"ortdata:{cohort.prefix}packed", packed)
             trained += [replace(each, slots=plan.slots(cohort), cohort=cohort) for each in groups]
         running = {name: weights[name] for name in statistics}
-        return cls(trained, _groups(running, "ortdata:statistics", packed))
+        stored = _groups(running, "ortdata:statistics", packed)
+        taken = {*weights, *inputs}
+        return cls(*([_apart(g, taken, packed) for g in groups] for groups in (trained, stored)))
 
     @property
     def slots(self) -> dict[str, float]:
@@ -105,6 +114,25 @@ def slot_name(weight: str, slot: str | None) -> str:
 
 def next_name(name: str) -> str:
     return f"{name}:next"
+
+
+def _apart(group: Group, taken: set[str], packed: bool) -> Group:
+    """The group, with no name of ours among the model's own."""
+    slots = [slot_name("", slot) for slot in group.slots]
+    stems = {member: _stem(member, slots, taken) for member in group.members}
+    name = stems.get(group.name, group.name)
+    # In a step that we run, other values have such names.
+    name = f"'{name}" if packed and name in group.members and name.startswith("ortdata:") else name
+    name = _stem(name, [next_name(ending) for ending in ("", *slots)] + slots, taken)
+    return replace(group, name=name, stems={k: stem for k, stem in stems.items() if stem != k})
+
+
+def _stem(name: str, endings: list[str], taken: set[str]) -> str:
+    """The name, after as many marks as it takes for no ending to make it one that is taken."""
+    stem = name
+    while (stem != name and stem in taken) or any(stem + each in taken for each in endings):
+        stem = f"'{stem}"
+    return stem
 
 
 def _groups(weights: Mapping[str, np.ndarray], label: str, packed: bool) -> list[Group]:

@@ -11,6 +11,7 @@ from ortdata._autodiff import Mode
 from ortdata._builder import Graph, Tensor
 from ortdata._compiler import serialize
 from ortdata._formats import EXPORTED_STEP
+from ortdata._model import rename_values
 from ortdata._step.forward import forward
 from ortdata._step.graphs import Recipe, backward, descend, state_inputs, unpacked_weights
 from ortdata._step.layout import Layout, next_name
@@ -35,10 +36,24 @@ def portable(recipe: Recipe, rate_scale: float) -> Portable:
     objective = recipe.objective
     weights, plan = objective.model.weights, recipe.optimizer
     # Unpacked, so that a client finds each weight under its own name.
-    layout = Layout.of(weights, objective.trainable, objective.statistics, plan, packed=False)
+    changing, inputs = (objective.trainable, objective.statistics), objective.model.inputs
+    layout = Layout.of(weights, *changing, plan, packed=False, inputs=inputs)
     recipe = Recipe(objective, recipe.optimizer, layout, recipe.seed)
     step, protocol = _step(recipe, rate_scale)
-    return Portable(_standard(step), _standard(_predict(recipe)), protocol)
+    keys = {
+        name: group.key(next(iter(group.members)), slot) for name, group, slot in layout.entries()
+    }
+    protocol["state"] = {keys.get(name, name): after for name, after in protocol["state"].items()}
+    step, predict = (_standard(_renamed(model, keys)) for model in (step, _predict(recipe)))
+    return Portable(step, predict, protocol)
+
+
+def _renamed(model: onnx.ModelProto, names: dict[str, str]) -> onnx.ModelProto:
+    for node in model.graph.node:
+        rename_values(node, lambda name: names.get(name, name))
+    for port in model.graph.input:
+        port.name = names.get(port.name, port.name)
+    return model
 
 
 def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str, Any]]:
@@ -111,7 +126,8 @@ def _target(
 
 
 def _unused(name: str, objective: Objective) -> str:
-    while name in objective.model.inputs or name in objective.model.weights:
+    taken = {*objective.model.inputs, *objective.model.weights}
+    while name in taken or next_name(name) in taken:
         name += "_"
     return name
 

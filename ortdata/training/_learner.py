@@ -19,7 +19,7 @@ from ortdata._execution import (
 )
 from ortdata._model import Model, ModelSource, some_of
 from ortdata._runtime import require_device
-from ortdata._step import Layout, Objective, Recipe, resolve, slot_name, update_plan
+from ortdata._step import Group, Layout, Objective, Recipe, resolve, slot_name, update_plan
 from ortdata.loader import check_seed
 from ortdata.training._checkpoints.base_file import BaseFile
 from ortdata.training._settings import Settings
@@ -131,6 +131,10 @@ class Learner:
 
     def restore(self, steps: int, weights: Arrays, slots: Arrays) -> None:
         """Set the optimizer's state, and those of the weights that training changes."""
+        if slots.keys() != self._slot_shapes().keys():
+            # Version 1 let the key of a slot be a weight's name too.
+            keys = {slot_name(name, slot): g.key(name, slot) for g, name, slot in self._each_slot()}
+            slots = {keys.get(key, key): array for key, array in slots.items()}
         if {name: array.shape for name, array in slots.items()} != self._slot_shapes():
             raise ValueError("the optimizer's state is not that of this model and optimizer")
         self.state.restore(Snapshot(steps, {**weights, **slots}))
@@ -182,7 +186,8 @@ class Learner:
     ) -> Recipe:
         given = self._given
         plan = update_plan(objective, given.optimizer, first_steps)
-        layout = Layout.of(objective.model.weights, objective.trainable, objective.statistics, plan)
+        weights, inputs = objective.model.weights, objective.model.inputs
+        layout = Layout.of(weights, objective.trainable, objective.statistics, plan, inputs=inputs)
         recipe = Recipe(objective, plan, layout, seed, given.autodiff, recompute=given.recompute)
         return with_precision(recipe, given.precision, self._device)
 
@@ -198,13 +203,12 @@ class Learner:
         self._steppers: dict[bool, Stepper] = {}
         self.changed.update(objective.changing, objective.adapter_parameters)
 
+    def _each_slot(self) -> list[tuple[Group, str, str]]:
+        entries = self.recipe.layout.entries()
+        return [(group, name, slot) for _, group, slot in entries if slot for name in group.members]
+
     def _slot_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            slot_name(name, slot): shape
-            for _, group, slot in self.recipe.layout.entries()
-            if slot is not None
-            for name, shape in group.members.items()
-        }
+        return {g.key(name, slot): g.members[name] for g, name, slot in self._each_slot()}
 
 
 def _check_same_on_all_ranks(recipe: Recipe, ranks: Ranks) -> None:

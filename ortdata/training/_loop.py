@@ -6,7 +6,16 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from ortdata._execution import NO_BATCHES, Feed, Ranks, Scorer, SharedError, SplitStepper, Tally
+from ortdata._execution import (
+    NO_BATCHES,
+    NO_WEIGHT,
+    Feed,
+    Ranks,
+    Scorer,
+    SharedError,
+    SplitStepper,
+    Tally,
+)
 from ortdata.callbacks import Callback, Checkpoint, Run
 from ortdata.training._checkpoints import plain_values
 from ortdata.training._history import History
@@ -195,6 +204,11 @@ class Loop:
             raise DivergenceError._of(self._trainer, run._tally.total, kept)
         if not any(self._ranks.gather(run.batch)):
             raise SharedError(NO_BATCHES)
+        # A few steps of a stream may well meet no weight, but not a whole pass or a whole fit.
+        is_whole = self._plan.steps_per_epoch is None or run.epoch + 1 == run.epochs
+        is_idle = not (run._tally.weight or run.stopped) and state.steps == run._first_step
+        if is_whole and all(self._ranks.gather(is_idle)):
+            raise SharedError(NO_WEIGHT)
 
     def _steps(self) -> None:
         run, plan, stepper = self._run, self._plan, self._stepper

@@ -174,3 +174,10 @@ def test_accumulating_refuses_weights_that_its_sums_cannot_hold(weight):
     loader = OrtDataLoader(*blobs(), np.full(96, weight))
     with pytest.raises(ValueError, match="sample weights sum to"):
         Trainer(mlp(), "cross_entropy").fit(loader, accumulate=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 2}, {"accumulate": 2}])
+def test_a_fit_in_which_no_row_has_weight_is_refused(options):
+    rows = OrtDataLoader(np.ones((8, 4)), np.ones((8, 3)), np.zeros(8), batch_size=2)
+    with pytest.raises(ValueError, match="every sample weight is 0"):
+        Trainer(mlp()).fit(rows, 2, **options)
