@@ -206,7 +206,7 @@ class Loop:
             raise SharedError(NO_BATCHES)
         # A few steps of a stream may well meet no weight, but not a whole pass or a whole fit.
         is_whole = self._plan.steps_per_epoch is None or run.epoch + 1 == run.epochs
-        is_idle = not (run._tally.weight or run.stopped) and state.steps == run._first_step
+        is_idle = not (run._tally.weight or run.stopped) and state.steps == run.first_step
         if is_whole and all(self._ranks.gather(is_idle)):
             raise SharedError(NO_WEIGHT)
 
