@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pickle
+import random
 import re
 import resource
 import zipfile
@@ -152,6 +153,19 @@ def test_a_callback_gets_back_the_values_that_it_gave(tmp_path):
     np.testing.assert_equal(keep({}, tmp_path), state)
 
 
+def test_the_text_does_not_grow_with_the_history(tmp_path):
+    trainer, sizes = Trainer(mlp(), "cross_entropy"), []
+    for epochs in (40, 4000):
+        trainer.history["loss"] = [np.float64(np.nan), *np.linspace(1, 0, epochs).tolist()]
+        trainer.history["best"] = [1] * 20 + [0.5] * 20
+        trainer.save(path := tmp_path / "run.ckpt")
+        sizes.append(len(members(path)["checkpoint.json"]))
+    assert sizes[0] == sizes[1]
+    assert repr(Trainer.load(path).history["best"]) == repr(trainer.history["best"])
+    np.testing.assert_equal(Trainer.load(path).history["loss"], trainer.history["loss"])
+    assert type(Trainer.load(path).history["loss"]) is list
+
+
 @pytest.mark.parametrize(
     ("value", "shown"),
     [
@@ -188,6 +202,33 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(data, trainer, saved):
         assert_refused(path, "damaged")
     else:
         assert_same_run(loaded, trainer)
+
+
+def places(value):
+    """Each container in a JSON value, with each of its keys."""
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+def test_any_value_in_the_json_opens_or_is_refused_in_a_few_lines(saved, tmp_path):
+    rng, refused = random.Random(0), 0
+    odd = [None, -1, 1e308, 10**30, "9" * 10**5, [], [[1]], {}, {"$array": "0"}, {"$floats": "0"}]
+
+    def edit(described):
+        owner, key = rng.choice(list(places(described)))
+        owner[key] = rng.choice(odd)
+
+    for _ in range(60):
+        try:
+            Trainer.load(path := edited(saved, tmp_path / "odd.ckpt", edit))
+        except ValueError as error:
+            refused += 1
+            message = str(error)
+            assert path.name in message
+            assert len(message) < 1000
+    assert refused > 30
 
 
 def test_a_newer_file(saved, tmp_path):

@@ -16,6 +16,7 @@ import safetensors.numpy
 from ortdata import losses, optim
 from ortdata._adapters import LoRA
 from ortdata._disk import replacing
+from ortdata._excerpts import shorten
 from ortdata._formats import CHECKPOINT
 from ortdata.training._checkpoints.plain_values import Stored, migrated
 
@@ -26,6 +27,9 @@ _FORMAT = "ortdata checkpoint"
 _JSON, _MODEL, _ARRAYS = "checkpoint.json", "model.onnx", "state.safetensors"
 _LARGE = "large/{}.npy"
 _CANNOT_HOLD = "A checkpoint holds JSON values and arrays of numbers, and cannot hold {}."
+# Each file holds the whole history, and as text that would make a long fit's saves ever slower.
+_MOST_FLOATS_AS_TEXT = 32
+_FLOATS = {float, np.float64, np.float32}
 _NOT_JSON = (UnicodeError, json.JSONDecodeError)
 # The only classes that a file can name.
 _CLASSES: dict[str, Any] = {
@@ -91,7 +95,7 @@ def refusing(path: FilePath) -> Iterator[None]:
     except (FileNotFoundError, PermissionError, MemoryError):
         raise
     except Exception as error:
-        reason = str(error).rstrip(".")
+        reason = shorten(error, 600).rstrip(".")
         # Our own errors state their reason. Those of the libraries need one.
         if not isinstance(error, ValueError) or isinstance(error, _NOT_JSON):
             reason = f"it is damaged, cut short, or no checkpoint ({reason})"
@@ -129,21 +133,26 @@ def _has_code(value: Any) -> bool:
 def _to_json(value: Any) -> tuple[str, Arrays]:
     arrays: Arrays = {}
 
+    def stored(array: np.ndarray) -> str:
+        # safetensors saves wrong values for an array that is not contiguous.
+        arrays[key := str(len(arrays))] = np.asarray(array, order="C")
+        return key
+
     def encode(item: Any) -> Any:
         if isinstance(item, dict):
             return {_checked_key(key): encode(x) for key, x in item.items()}
         if isinstance(item, list | tuple):
+            if len(item) > _MOST_FLOATS_AS_TEXT and {*map(type, item)} <= _FLOATS:
+                return {"$floats": stored(np.array(item, np.float64))}
             return [encode(x) for x in item]
         if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-            # safetensors saves wrong values for an array that is not contiguous.
-            arrays[key := str(len(arrays))] = np.asarray(item, order="C")
-            return {"$array": key}
+            return {"$array": stored(item)}
         if type(item) in _NAMES:
             settings = {field.name: encode(getattr(item, field.name)) for field in fields(item)}
             return {"$class": _NAMES[type(item)], **settings}
         plain = item.item() if isinstance(item, np.generic) else item
         if not isinstance(plain, str | int | float | None):
-            raise TypeError(_CANNOT_HOLD.format(repr(item)))
+            raise TypeError(_CANNOT_HOLD.format(shorten(repr(item))))
         return plain
 
     return json.dumps(encode(value), indent=1), arrays
@@ -151,7 +160,7 @@ def _to_json(value: Any) -> tuple[str, Arrays]:
 
 def _checked_key(key: object) -> str:
     """JSON would quietly turn any other key into text."""
-    if not isinstance(key, str) or key in ("$array", "$class"):
+    if not isinstance(key, str) or key in ("$array", "$floats", "$class"):
         raise TypeError(_CANNOT_HOLD.format(f"the key {key!r}"))
     return key
 
@@ -160,6 +169,8 @@ def _from_json(text: str | bytes, arrays: Arrays) -> Any:
     def decode(item: dict[str, Any]) -> Any:
         if "$array" in item:
             return arrays[item["$array"]]
+        if "$floats" in item:
+            return arrays[item["$floats"]].tolist()
         if "$class" in item:
             if (name := item.pop("$class")) not in _CLASSES:
                 raise ValueError(f"it names {name!r}, which this ortdata does not have")
