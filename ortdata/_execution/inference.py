@@ -1,6 +1,7 @@
 """Runs that leave the state as it is."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ def scoring_feed(data: Any, intake: Ingest = ingest) -> Feed:
 
 
 def predict(programs: Programs, X: Any) -> np.ndarray:
+    """The output for all rows. Where batches differ in length, an object array of the rows'."""
     is_batched = isinstance(X, OrtDataLoader | Dataset)
     feed = scoring_feed(X, programs.intake) if is_batched else _PartsFeed(programs.intake(X))
     parts = [
@@ -56,6 +58,8 @@ def predict(programs: Programs, X: Any) -> np.ndarray:
         if batches.block.rows
         for (output,) in programs.prepare(prediction_graph, batches).each(batches)
     ]
+    if len({part.shape[1:] for part in parts}) > 1:
+        return np.fromiter(chain.from_iterable(parts), object)
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -170,6 +170,13 @@ def test_evaluate_and_predict_take_each_row_once_and_advance_nothing(classifier)
     assert rows.state_dict() == position
 
 
+def test_predict_gives_an_array_for_each_row_where_batches_differ_in_length(new_trainer):
+    model = parse("g (float[n, t] X) => (float[n, t] out) { out = Mul(X, w) }", w=np.float32([2]))
+    rows = [np.arange(length, dtype=np.float32) for length in (3, 3, 5, 5, 1)]
+    found = new_trainer(model).predict(data.Dataset.from_arrays(rows).batch(2))
+    assert [row.tolist() for row in found] == [(2 * row).tolist() for row in rows]
+
+
 def test_predict_takes_more_rows_than_one_part(new_trainer):
     rows = np.arange(5000.0).reshape(-1, 1)
     np.testing.assert_array_equal(new_trainer(linear([[2.0]])).predict(rows), 2 * rows)
