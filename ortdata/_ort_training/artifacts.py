@@ -134,10 +134,11 @@ class _Driver:
         places = _places(list(batch), rows)
         target = len(rows.arrays) - 1 - rows.has_weight if rows.has_target else places.get("labels")
         for name in (name for name, at in places.items() if at == target):
-            if batch[name].dtype.kind == "i" and name not in self._classes:
+            if batch[name].dtype.kind != "i":
+                continue
+            if name not in self._classes:
                 self._classes[name] = count_classes(self._module, partial(self._probe, batch, name))
-            if count := self._classes.get(name):
-                check_labels(rows.arrays[places[name]], count, self._module)
+            check_labels(rows.arrays[places[name]], self._classes[name], self._module)
 
     def _probe(self, batch: dict[str, np.ndarray], name: str, label: int) -> float:
         """The loss for a label: on one row, in case the module sums, or else on a whole batch."""

@@ -12,10 +12,11 @@ _MOST_CLASSES = 10**6
 
 
 def count_classes(module: Any, loss_for: Callable[[int], float]) -> int | None:
-    """How many classes the module tells apart, or None if its loss is no cross-entropy.
+    """How many classes the module tells apart, or None if its loss does not show that.
 
     A module shows neither its graph nor its scores. But with every parameter at zero all classes
-    are equally likely, and the loss for any label is the logarithm of their number.
+    are equally likely, and the loss for any label is the logarithm of their number. That fails
+    for a loss other than cross-entropy, and for a last layer that is no parameter.
     """
     parameters = module._state.parameters
     kept = {name: np.array(parameter.data) for name, parameter in parameters}
@@ -32,12 +33,15 @@ def count_classes(module: Any, loss_for: Callable[[int], float]) -> int | None:
         module.lazy_reset_grad()
 
 
-def check_labels(labels: np.ndarray, count: int, module: Any) -> None:
-    outside = labels[(labels < 0) | (labels >= count)]
-    if not module.output_names()[0].startswith("onnx::loss"):
+def check_labels(labels: np.ndarray, count: int | None, module: Any) -> None:
+    """With no count, the package's own loss is still spared labels that no model can have."""
+    has_package_loss = module.output_names()[0].startswith("onnx::loss")
+    if not (count or has_package_loss):
+        return
+    outside = labels[(labels < 0) | (labels >= (count or _MOST_CLASSES))]
+    if not has_package_loss:
         outside = outside[outside != _IGNORED]
     if outside.size:
-        raise ValueError(
-            f"y holds the label {outside[0]}, but the module has {count} classes, so labels must "
-            f"run from 0 to {count - 1}."
-        )
+        wanted = f"the module has {count} classes, so labels" if count else "labels"
+        last = count - 1 if count else "one less than the number of classes"
+        raise ValueError(f"y holds the label {outside[0]}, but {wanted} must run from 0 to {last}.")

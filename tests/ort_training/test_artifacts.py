@@ -11,12 +11,12 @@ needs_training = pytest.mark.training_runtime
 X, LABELS = blobs(50)
 
 
-def sessions(model, folder, loss="CrossEntropyLoss", with_eval=True):
+def sessions(model, folder, loss="CrossEntropyLoss", with_eval=True, trained=slice(None)):
     from onnxruntime.training import api, artifacts
 
     artifacts.generate_artifacts(
         onnx.load_from_string(model.SerializeToString()),
-        requires_grad=Trainer(model).trainable,
+        requires_grad=Trainer(model).trainable[trained],
         loss=artifacts.LossType[loss],
         optimizer=artifacts.OptimType.SGD,
         artifact_directory=folder,
@@ -139,3 +139,12 @@ def test_a_label_out_of_range_changes_no_weight(with_eval, tmp_path):
     if with_eval:
         with pytest.raises(ValueError, match="label 1000000000"):
             fit_artifacts(module, optimizer, loader(), validation=(X, y))
+
+
+@needs_training
+def test_impossible_labels_are_refused_where_the_classes_cannot_be_counted(tmp_path):
+    module, optimizer = sessions(mlp(), tmp_path, trained=slice(1))
+    assert np.isfinite(fit_artifacts(module, optimizer, loader())["loss"]).all()
+    for label in (-1, 10**9):
+        with pytest.raises(ValueError, match=f"label {label}, but labels must run from 0"):
+            fit_artifacts(module, optimizer, loader(X, np.append(LABELS[1:], label)))
