@@ -86,7 +86,7 @@ class Container(MutableMapping[str, Any]):
         if name == "_entries":
             raise AttributeError(name)
         if name not in self._entries:
-            raise AttributeError(f"No key {name!r}. The keys are {shorten(list(self._entries))}.")
+            raise AttributeError(f"No key {quote(name)}. The keys are {shorten([*self])}.")
         return self._entries[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -319,7 +319,7 @@ def count_rows(entries: Iterable[tuple[str, Any]]) -> int:
 
 def _checked_key(key: object) -> str:
     if not isinstance(key, str):
-        raise TypeError(f"A Container's keys are strings, but {key!r} is {type(key).__name__}.")
+        raise TypeError(f"A Container's keys are strings, but {key!r:.80} is {type(key).__name__}.")
     return key
 
 
@@ -345,8 +345,8 @@ def _combine(containers: Sequence[Mapping[str, Any]], join: Callable[[list], Any
     for position, flat in enumerate(flats):
         if flat.keys() != flats[0].keys():
             raise ValueError(
-                f"Container {position} has the keys {list(flat)}, but the first has "
-                f"{list(flats[0])}. They must be the same."
+                f"Container {position} has the keys {shorten([*flat])}, but the first has "
+                f"{shorten([*flats[0]])}. They must be the same."
             )
 
     def join_entry(_: Any, chain: str) -> Any:

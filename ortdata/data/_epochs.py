@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import astuple
 from typing import Any
 
+from ortdata._excerpts import shorten
 from ortdata._formats import DATASET_STATE
 from ortdata.data._prefetch.delivery import Delivery
 from ortdata.data._prefetch.workers import Workers
@@ -67,8 +68,9 @@ class Epochs:
             raise ValueError(f"This is not a Dataset's state_dict(), which has the keys {[*own]}.")
         if state["pipeline"] != own["pipeline"] or len(state["seeds"]) != len(own["seeds"]):
             raise ValueError(
-                f"The state is of the pipeline {state['pipeline']}, but this one is "
-                f"{own['pipeline']}. Build the same pipeline, with the seeds that it shows."
+                f"The state is of the pipeline {shorten(state['pipeline'])}, but this one is "
+                f"{shorten(own['pipeline'])}. Build the same pipeline, with the seeds that it "
+                "shows."
             )
         seeds = [check_integer(seed, "seed", 0) for seed in state["seeds"]]
         epoch, done = (check_integer(state[key], key, 0) for key in ("epoch", "position"))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from ortdata._excerpts import shorten
 from ortdata.data._container import NAMESPACE, Container, count_rows
 
 Tree = Any
@@ -48,8 +49,8 @@ def leaves_like(tree: Tree, structure: optree.PyTreeSpec) -> list[Any]:
     by_path = dict(zip(own.paths(), leaves, strict=True))
     if by_path.keys() != set(structure.paths()):
         raise ValueError(
-            f"All elements need the same keys, but one has {names(structure)} and another "
-            f"{names(own)}."
+            f"All elements need the same keys, but one has {shorten(names(structure))} and "
+            f"another {shorten(names(own))}."
         )
     return [by_path[path] for path in structure.paths()]
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ortdata._excerpts import shorten
+
 # Booleans, integers and floats of up to 64 bits, in this machine's byte order.
 _TENSOR_TYPES = frozenset(np.dtype(code) for code in "?bBhHiIlLqQefd")
 
@@ -104,7 +106,7 @@ def _check_aligned(rows: Rows) -> None:
     counts = [array.shape[0] for array in rows.arrays]
     if counts.count(counts[0]) != len(counts):
         found = ", ".join(f"{label} has {n}" for label, n in zip(rows.labels, counts, strict=True))
-        raise ValueError(f"Every array must have the same number of rows, but {found}.")
+        raise ValueError(f"Every array must have the same number of rows, but {shorten(found)}.")
 
 
 def _input(value: Any, name: str) -> Any:

@@ -21,7 +21,7 @@ _LAST_BATCH = ("short", "drop", "overlap")
 
 def check_integer(value: Any, name: str, minimum: int | None = None) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool):
-        raise ValueError(f"{name} is {value!r}, but must be an integer.")
+        raise ValueError(f"{name} is {value!r:.80}, but must be an integer.")
     if minimum is not None and int(value) < minimum:
         raise ValueError(f"{name} is {value}, but must be at least {minimum}.")
     return int(value)
@@ -101,7 +101,7 @@ class Batching:
     @classmethod
     def checked(cls, batch_size: Any, last_batch: Any, shard: Any) -> "Batching":
         if last_batch not in _LAST_BATCH:
-            raise ValueError(f"last_batch is {last_batch!r}, but must be one of {_LAST_BATCH}.")
+            raise ValueError(f"last_batch is {last_batch!r:.80}, but must be one of {_LAST_BATCH}.")
         return cls(check_integer(batch_size, "batch_size"), last_batch, _check_shard(shard))
 
     def size(self, n: int) -> int:
@@ -149,4 +149,4 @@ def _check_shard(shard: Any) -> tuple[int, int] | None:
     match shard:
         case (Integral(), Integral()) if 0 <= int(shard[0]) < int(shard[1]):
             return int(shard[0]), int(shard[1])
-    raise ValueError(f"shard is {shard!r}, but must be (index, count) with 0 <= index < count.")
+    raise ValueError(f"shard is {shard!r:.80}, but must be (index, count) with 0 <= index < count.")

@@ -232,3 +232,13 @@ def test_a_compound_dataset_with_text_is_cached(tmp_path):
     read_hdf5(tmp_path / "a.h5").cache(tmp_path / "cache")
     program = "from ortdata.data import Dataset; print(Dataset.from_cache(sys.argv[1])[1].people)"
     assert python(program, tmp_path / "cache").stdout.strip() == str(("Zoë".encode(), 4))
+
+
+def test_groups_nest_to_a_limit(tmp_path):
+    with h5py.File(tmp_path / "deep.h5", "w") as file:
+        file["g/" * 200 + "x"] = [7]
+    assert read_hdf5(tmp_path / "deep.h5")[0]["g/" * 200 + "x"] == 7
+    with h5py.File(tmp_path / "deep.h5", "w") as file:
+        file["g/" * 2000 + "x"] = [7]
+    with pytest.raises(ValueError, match="past the limit of 200"):
+        read_hdf5(tmp_path / "deep.h5")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._disk import replacing
+from ortdata._excerpts import shorten
 from ortdata._extras import require
 from ortdata.data._sources.hdf5_transaction import Transaction, transaction
 
@@ -19,6 +20,8 @@ PathLike = str | os.PathLike[str]
 
 # Small, since reading one row at random reads its whole chunk.
 _CHUNK_BYTES = 2**14
+# Python's stack ends a few hundred levels down.
+_MAX_NESTING = 200
 
 
 def open_file(path: PathLike) -> Any:
@@ -37,15 +40,18 @@ def datasets(file: Any) -> tuple[dict[str, Any], int]:
     counts = {chain: len(dataset) for chain, dataset in found.items()}
     if len(set(counts.values())) != 1:
         raise ValueError(
-            f"{file.filename} needs datasets with the same number of rows, but has {counts}."
+            f"{file.filename} needs datasets with the same number of rows, but has "
+            f"{shorten(counts)}."
         )
     return found, max(counts.values())
 
 
 def _walk(group: Any, prefix: str, ancestors: list[Any]) -> Iterator[tuple[str, Any]]:
+    if len(ancestors) > _MAX_NESTING:
+        raise ValueError(f"{group.file.filename} nests groups past the limit of {_MAX_NESTING}.")
     for name, node in group.items():
         if node is None:
-            raise ValueError(f"{prefix}{name} in {group.file.filename} is a broken link.")
+            raise ValueError(f"{shorten(prefix + name)} in {group.file.filename} is a broken link.")
         if hasattr(node, "items"):
             if node.id not in (lineage := [*ancestors, group.id]):
                 yield from _walk(node, f"{prefix}{name}/", lineage)
@@ -162,7 +168,8 @@ def _check_fit(
 ) -> None:
     """All is checked before anything is written, so that a refusal leaves the file whole."""
     if found.keys() != arrays.keys():
-        raise ValueError(f"{name} has the keys {list(found)}, but the rows have {list(arrays)}.")
+        stored, given = shorten([*found]), shorten([*arrays])
+        raise ValueError(f"{name} has the keys {stored}, but the rows have {given}.")
     if start > n:
         raise ValueError(f"at is {start}, which would leave a gap: {name} has {n} rows.")
     for chain, array in arrays.items():

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ortdata._excerpts import quote, shorten
 from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._dataset import Dataset
@@ -178,8 +179,9 @@ class Frames(Source):
         frame = frame.prune(*filter(frame.__contains__, self.prune), empty=True)
         if differing := {chain for chain, _ in frame.flat()} ^ set(self.chains):
             raise ValueError(
-                f"Only one of {path} and {self.paths[0]} has the keys {sorted(differing)}. All "
-                "frames need the same keys; prune leaves some out."
+                f"Only one of {path} and {self.paths[0]} has the keys "
+                f"{shorten(sorted(differing))}. All frames need the same keys; prune leaves "
+                "some out."
             )
         return frame
 
@@ -190,7 +192,7 @@ class Frames(Source):
         usual = self._usual[chain]
         if usual.kinds and (odd := _kinds(value) - usual.kinds):
             raise ValueError(
-                f"{chain!r} holds {' and '.join(sorted(odd))} in {path}, but only "
+                f"{quote(chain)} holds {' and '.join(sorted(odd))} in {path}, but only "
                 f"{' and '.join(sorted(usual.kinds))} in {usual.example}. A key needs one type in "
                 "all frames, with null for a missing value."
             )
@@ -205,11 +207,11 @@ class Frames(Source):
     def _locate(self, name: str, frame: Path) -> Path:
         relative = name.strip().replace("\\", "/")
         for folder in (frame.parent, self.root):
-            if (folder / relative).is_file():
+            if os.path.isfile(folder / relative):
                 return folder / relative
         raise FileNotFoundError(
-            f"{frame} names {name!r}, which is neither beside it nor in {self.root}. Restore the "
-            "file, or leave it out with prune or skip_frames."
+            f"{frame} names {quote(name)}, which is neither beside it nor in {self.root}. "
+            "Restore the file, or leave it out with prune or skip_frames."
         )
 
 
