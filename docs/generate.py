@@ -22,6 +22,7 @@ NOT_CALLED_BY_USERS = (
     ortdata.History,
     ortdata.callbacks.Run,
     ortdata.data.Dataset,
+    ortdata.tabular.Report,
 )
 # Their subclasses have no methods for users to call.
 BASES = (
@@ -39,6 +40,7 @@ GUIDES = {
     "ortdata.losses": "[training](training.md#losses)",
     "ortdata.metrics": "[training](training.md#metrics)",
     "ortdata.optim": "[training](training.md#optimizers)",
+    "ortdata.tabular": "[models of tables](table-models.md)",
 }
 
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ortdata import _moved
 
 if _TYPE_CHECKING:
-    from ortdata import callbacks, data, layers, losses, metrics, optim
+    from ortdata import callbacks, data, layers, losses, metrics, optim, tabular
     from ortdata._adapters import LoRA
     from ortdata._autodiff import UnsupportedOperatorError
     from ortdata._ort_training import fit_artifacts
     from ortdata.estimators import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor
     from ortdata.loader import OrtDataLoader
+    from ortdata.tabular import OrtTableClassifier, OrtTableRegressor
     from ortdata.training import DivergenceError, History, Trainer
 
 __version__ = "0.1.0"
@@ -25,6 +26,8 @@ __all__ = [
     "OrtMLPClassifier",
     "OrtMLPRegressor",
     "OrtRegressor",
+    "OrtTableClassifier",
+    "OrtTableRegressor",
     "Trainer",
     "UnsupportedOperatorError",
     "callbacks",
@@ -34,6 +37,7 @@ __all__ = [
     "losses",
     "metrics",
     "optim",
+    "tabular",
 ]
 
 # Names load on first use, so that the loader does not pay for onnx, scikit-learn or pandas.
@@ -46,6 +50,8 @@ _PACKAGE_OF = {
     "OrtMLPClassifier": "estimators",
     "OrtMLPRegressor": "estimators",
     "OrtRegressor": "estimators",
+    "OrtTableClassifier": "tabular",
+    "OrtTableRegressor": "tabular",
     "Trainer": "training",
     "UnsupportedOperatorError": "_autodiff",
     "fit_artifacts": "_ort_training",

@@ -30,4 +30,7 @@ ESTIMATOR_PICKLE = Format(1)
 EXPORTED_STEP = Format(1)
 LOADER_PICKLE = Format(1)
 LOADER_STATE = Format(1)
-TABLE_MODEL = Format(1)
+TABLE_ESTIMATOR_PICKLE = Format(1)
+TABLE_MODEL = Format(2)
+# The run.json of `ortdata train --checkpoint`.
+TABLE_RUN = Format(2)

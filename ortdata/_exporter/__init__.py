@@ -1,11 +1,12 @@
 """Writes a user's file again, with trained weights and the outputs that are asked for."""
 
-from ortdata._exporter.heads import Head
+from ortdata._exporter.heads import Head, usual_loss
 from ortdata._exporter.weights import as_exported, for_inference, with_weights
 
 __all__ = [
     "Head",
     "as_exported",
     "for_inference",
+    "usual_loss",
     "with_weights",
 ]

@@ -172,6 +172,16 @@ class Head:
         return scores if self.link == "identity" else tail.add(_OPS[self.link], scores)
 
 
+def usual_loss(model: Model, output: str) -> str:
+    """The name of the loss that the model's ending suggests."""
+    scores = _traced(model, output, {})
+    is_clamped = any(before_link(scores, op) is not None for op in ("Clip", "HardSigmoid"))
+    if is_clamped or output_kind(scores) is OutputKind.LOGITS:
+        return "squared_error"
+    is_binary = before_link(scores, "Sigmoid") is not None or product(scores.shape[1:]) == 1
+    return "binary_cross_entropy" if is_binary else "cross_entropy"
+
+
 def _traced(model: Model, output: str, shapes: Mapping[str, Sequence[int]]) -> Tensor:
     """The output as training sees it, where no weight's value is known."""
     graph, given = Graph(), {}

@@ -8,14 +8,14 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import NoReturn
 
 from ortdata import __version__
-from ortdata.cli import _export_step, _inspect, _predict, _train
+from ortdata.cli import _flags
 
-# A command is a module with a docstring, `add_arguments(parser)` and `run(arguments)`. It imports
-# numpy, onnx and the runtime only inside `run`, so that --help answers at once.
-_COMMANDS = {"train": _train, "predict": _predict, "inspect": _inspect, "export-step": _export_step}
+# A command is a function in `_flags`, and a module of that name with `run(arguments)`.
+_COMMANDS = ("train", "predict", "evaluate", "inspect", "export_step")
 _FAILURE, _MISUSE, _SIGNALLED = 1, 2, 128
 
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
         with _cleaning_up_on_termination():
-            _COMMANDS[arguments.command].run(arguments)
+            import_module(f"ortdata.cli._{arguments.command.replace('-', '_')}").run(arguments)
         sys.stdout.flush()
     except SystemExit as request:
         return int(request.code or 0)
@@ -56,11 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"ortdata {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        about = module.__doc__
-        module.add_arguments(
-            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+    for name in _COMMANDS:
+        add_flags = getattr(_flags, name)
+        about = {"help": add_flags.__doc__, "description": add_flags.__doc__}
+        add_flags(commands.add_parser(name.replace("_", "-"), allow_abbrev=False, **about))
     return parser
 
 

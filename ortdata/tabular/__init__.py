@@ -1,21 +1,27 @@
 """From the raw columns of a table to a model that holds its own preprocessing."""
 
-from ortdata.tabular._card import Card, input_ports, load_model, regular, unused_name
-from ortdata.tabular._categories import Vocabulary
-from ortdata.tabular._network import encoding_part, new_model, trained_part, with_trained_part
-from ortdata.tabular._notes import counted, note
-from ortdata.tabular._plain import (
-    add_decoding,
-    fit_classes,
-    last_operator,
-    loss_of,
-    output_width,
-    plain_card,
-    scored_output,
-)
-from ortdata.tabular._profile import Moments, profile
-from ortdata.tabular._rows import Rows, mapped
-from ortdata.tabular._running import Predictor
-from ortdata.tabular._target import encode_target, find_classes
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__: list[str] = []
+from ortdata.tabular._card import Card
+from ortdata.tabular._encoding.dates import order_shown
+from ortdata.tabular._encoding.profiles import Reading
+from ortdata.tabular._examples import Examples
+from ortdata.tabular._fitting import VALIDATION_SHARE, Settings, adopt, draft_model, fit
+from ortdata.tabular._model import Draft, TableModel
+from ortdata.tabular._predictor import Predictor, Surprises
+from ortdata.tabular._report import Report, evaluate, permutation_importance
+from ortdata.tabular._targets import find_classes
+from ortdata.tabular._wording import counted
+
+if TYPE_CHECKING:
+    from ortdata.tabular._estimators import OrtTableClassifier, OrtTableRegressor, load
+
+__all__ = ["Report", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # These load on first use, so that the command line does not pay for scikit-learn.
+    if name in ("OrtTableClassifier", "OrtTableRegressor", "load"):
+        return getattr(import_module(f"{__name__}._estimators"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,41 +1,81 @@
 """What ties a model to a table. It is stored, as JSON, in the model's metadata."""
 
 import json
-from collections.abc import Container, Mapping
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from ortdata._formats import TABLE_MODEL
-from ortdata._model import Port, read
+from ortdata._model import Port
 from ortdata.data import Column
 
 KEY = "ortdata.table"
 
 
 @dataclass
+class Target:
+    """A column of classes, or all the columns of numbers, and the outputs that predict it."""
+
+    columns: list[str]
+    prediction: str = "prediction"
+    probabilities: str | None = None
+    # None means regression.
+    classes: list[Any] | None = None
+    # The values are ``scores * scale + offset``.
+    offset: list[float] = field(default_factory=lambda: [0.0])
+    scale: list[float] = field(default_factory=lambda: [1.0])
+
+    @property
+    def name(self) -> str:
+        return " and ".join(map(repr, self.columns))
+
+    @property
+    def width(self) -> int:
+        """How many of a new network's scores are this target's."""
+        return len(self.classes or self.scale)
+
+    @property
+    def labels(self) -> np.ndarray:
+        assert self.classes
+        return np.array(self.classes, object if isinstance(self.classes[0], str) else None)
+
+    def to_json(self) -> dict[str, Any]:
+        stored = asdict(self)
+        columns = stored.pop("columns")
+        return {"target": columns[0] if len(columns) == 1 else columns} | stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Takes its own keys out of `stored`."""
+        columns = stored.pop("target")
+        own = {each.name: stored.pop(each.name) for each in fields(cls) if each.name in stored}
+        return cls([columns] if isinstance(columns, str) else list(columns), **own)
+
+
+@dataclass
 class Card:
+    """Which columns a model reads and predicts, and how."""
+
     # The columns that feed each input, side by side, and each column's type.
     inputs: dict[str, list[str]]
     types: dict[str, str]
-    # The outputs that `predict` writes.
-    prediction: str
-    probabilities: str | None = None
-    target: str = ""
-    # None means regression.
-    classes: list[Any] | None = None
+    targets: list[Target]
     # The part between these two tensors is trained. With no `features`, it starts at the inputs.
     features: str | None = None
     scores: str | None = None
-    # The target is ``scores * scale + offset``.
-    offset: list[float] = field(default_factory=lambda: [0.0])
-    scale: list[float] = field(default_factory=lambda: [1.0])
     # The spellings of a missing value that training was given.
     missing: list[str] | None = None
+    # By column, "dmy" or "mdy" where training saw dates such as 06/11/2017.
+    date_orders: dict[str, str] = field(default_factory=dict)
+    # By column. Format 1 has none, and its graph matches a category only letter for letter.
+    categories: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def target_columns(self) -> list[str]:
+        return [column for target in self.targets for column in target.columns]
 
     @classmethod
     def read(cls, model: onnx.ModelProto) -> Self | None:
@@ -45,14 +85,17 @@ class Card:
         try:
             stored = json.loads(text)
             TABLE_MODEL.check(stored.pop("version"), "it")
-            return cls(**stored)
+            targets = [Target.from_json(each) for each in (stored, *stored.pop("more_targets", ()))]
+            return cls(targets=targets, **stored)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"The model's metadata {KEY!r} cannot be read: {error}") from error
 
     def write(self, model: onnx.ModelProto) -> None:
+        first, *more = (target.to_json() for target in self.targets)
+        rest = {name: value for name, value in vars(self).items() if name != "targets"}
+        stored = {"version": TABLE_MODEL.version} | first | {"more_targets": more} | rest
         entries = {entry.key: entry.value for entry in model.metadata_props}
-        entries[KEY] = json.dumps({"version": TABLE_MODEL.version} | asdict(self))
-        onnx.helper.set_model_props(model, entries)
+        onnx.helper.set_model_props(model, entries | {KEY: json.dumps(stored)})
 
     def feeds(self, ports: Mapping[str, Port], values: Mapping[str, Column]) -> dict[str, Any]:
         """The model's inputs for a block of the table's rows."""
@@ -62,25 +105,9 @@ class Card:
         }
 
 
-def load_model(path: Path) -> onnx.ModelProto:
-    """The model in one piece, with any weights that its file keeps beside it."""
-    model, weights = read(path)
-    for stub in model.graph.initializer:
-        stub.CopyFrom(numpy_helper.from_array(weights[stub.name], stub.name))
-    return model
-
-
 def input_ports(model: onnx.ModelProto) -> dict[str, Port]:
     weights = {tensor.name for tensor in model.graph.initializer}
     return {port.name: Port.of(port) for port in model.graph.input if port.name not in weights}
-
-
-def unused_name(name: str, taken: Container[str]) -> str:
-    number, candidate = 1, name
-    while candidate in taken:
-        number += 1
-        candidate = f"{name}_{number}"
-    return candidate
 
 
 def regular(column: Column, name: str) -> np.ndarray:

@@ -53,6 +53,13 @@ def test_the_loss_follows_the_models_ending(ortdata, ending, options, loss):
     assert f" on {loss}, with Adam" in ortdata(f"export-step m.onnx --out out {options}").out
 
 
+def test_a_step_that_trains_adapters_alone(ortdata):
+    onnx.save(layers.sequential([layers.Linear(4), layers.Linear(1)], 3, seed=0), "m.onnx")
+    ortdata("export-step m.onnx --out out --optimizer sgd --lora-rank 2 --lora-target 0.weight")
+    *_, after = step(np.ones((2, 3), np.float32), np.ones((2, 1), np.float32))
+    assert sorted(x.shape for x in after.values() if x.ndim == 2) == [(2, 3), (4, 2)]
+
+
 @pytest.mark.parametrize("target", ["size", "price"])
 def test_a_tables_model_comes_with_its_encoding(ortdata, trained, target):
     model, rows = trained / f"{target}.onnx", orders(50, seed=1)
@@ -67,13 +74,13 @@ def test_a_tables_model_comes_with_its_encoding(ortdata, trained, target):
         expected = np.mean(((whole["prediction"] - rows.price) / card["scale"][0]) ** 2)
     loss, before, after = step(X, y)
     np.testing.assert_allclose(loss, expected, rtol=1e-3)
-    assert (before["network.0.weight"] != after["network.0.weight"]).any()
+    assert (before["network.1.weight"] != after["network.1.weight"]).any()
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("step.onnx --out out --loss mse", "must be one of 'squared_error'"),
+        ("step.onnx --out out --loss mse", "loss is 'mse', but must be one of"),
         ("step.onnx --out out --trainable head*", "matches none of"),
         ("step.onnx --out step.onnx", "which is a file"),
         ("step.onnx --out .", "also an input"),

@@ -9,6 +9,8 @@ from pathlib import Path
 import onnx
 import pytest
 
+from ortdata import Trainer
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -30,8 +32,10 @@ def test_inspect_a_trained_model(ortdata, trained):
     assert "Predicts 'size': classes 'large', 'small'" in report
     assert re.search(r"\n day string \[\w+\] date\n", report)
     assert re.search(r"\n probabilities float32 \[\w+, 2\]\n", report)
-    assert re.findall(r"network\.\d\.(\w+)", report) == ["weight", "bias"] * 3
-    assert report.endswith("Nothing would stop training.\n")
+    assert "values train (100.0%)" in report
+    assert "Nothing would stop training" in report
+    chosen = ortdata(f"inspect {trained}/size.onnx --trainable *bias --trainable !*.0.*").out
+    assert re.findall(r"(network\S+) .* yes", chosen) == ["network.1.bias", "network.2.bias"]
 
 
 def test_inspect_names_what_would_stop_training(ortdata):
@@ -39,13 +43,36 @@ def test_inspect_names_what_would_stop_training(ortdata):
     g (float[N, 2] x) => (float[N, 2] y) <float[2] w = {1, 2}> { z = Mul(x, w) y = mine.Odd(z) }"""
     onnx.save(onnx.parser.parse_model(text), "m.onnx")
     report = ortdata("inspect m.onnx").out
-    assert "Trainable parameters (2 values)\n  w  float32  [2]" in report
+    assert re.search(r"\nw +\[2\] +2 +no", report)
     assert re.search(r"Training would stop: .*mine\.Odd", report)
+
+
+def save(inputs, body):
+    text = f"""<ir_version: 8, opset_import: ["" : 17]>
+    g ({inputs}) => (float[N, M] y) <float[1] w = {{2}}> {{ {body} }}"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+
+
+def test_inspect_finds_a_batch_that_the_file_takes(ortdata):
+    body = "s = Constant<value_ints = [-1, {}]>() z = Mul(x, w) y = Reshape(z, s)"
+    save("float[N, L] x", body.format(64))
+    assert "Nothing would stop training" in ortdata("inspect m.onnx").out
+    save("float[N, L] x", body.format(13))
+    assert "Whether it trains is unknown" in ortdata("inspect m.onnx").out
+
+
+def test_inspect_does_not_call_a_file_trainable_whose_step_fails(ortdata, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no such kernel")
+
+    save("float[N, M] x", "y = Mul(x, w)")
+    monkeypatch.setattr(Trainer, "step", fail)
+    assert "Training would stop: no such kernel" in ortdata("inspect m.onnx").out
 
 
 def test_a_later_format_is_refused(ortdata, trained):
     model = onnx.load(trained / "size.onnx")
-    onnx.helper.set_model_props(model, {"ortdata.table": '{"version": 2}'})
+    onnx.helper.set_model_props(model, {"ortdata.table": '{"version": 99}'})
     onnx.save(model, "m.onnx")
     assert "Upgrade ortdata" in ortdata.error("inspect m.onnx")
 

@@ -34,7 +34,7 @@ def test_a_cell_past_the_csv_modules_usual_limit(ortdata, trained):
     frame = orders(3).assign(shape=["POLYGON (0 0, " * 20_000, "", "x"])
     frame.to_csv("t.csv", index=False)
     ortdata(f"predict {trained}/price.onnx t.csv --out p.csv")
-    assert [row[:-1] for row in cells("p.csv")] == cells("t.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("p.csv").iloc[:, :-1], pd.read_csv("t.csv"))
 
 
 def test_probabilities_over_several_files(ortdata, trained):

@@ -1,5 +1,6 @@
 """`ortdata train --checkpoint`."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,10 +8,11 @@ import time
 from pathlib import Path
 
 import onnx
+import pandas as pd
 import pytest
 
 from ortdata import layers
-from ortdata.tabular import _rows
+from ortdata.tabular import _examples
 from tests.cli.tables import orders
 
 ROOT = Path(__file__).parents[2]
@@ -31,10 +33,10 @@ def kill_after(steps, line, monkeypatch):
 
 
 def test_a_killed_run_ends_with_the_unbroken_runs_bits(ortdata, monkeypatch):
-    # An epoch has 2,400 steps, so the first kill falls inside one.
-    orders(3000).to_csv("t.csv", index=False)
+    # An epoch has 1,300 steps, so the first kill falls inside one.
+    orders(1300).to_csv("t.csv", index=False)
     line = TRAIN + "--batch-size 1 --epochs 4 --checkpoint run --out m.onnx"
-    for steps in (1000, 4800):
+    for steps in (1000, 2600):
         kill_after(steps, line, monkeypatch)
     assert sorted(path.name for path in Path().iterdir()) == ["run", "t.csv"]
     resumed = ortdata(line)
@@ -45,7 +47,7 @@ def test_a_killed_run_ends_with_the_unbroken_runs_bits(ortdata, monkeypatch):
 
 
 def test_more_epochs_go_on_to_the_same_early_stop(ortdata, monkeypatch):
-    monkeypatch.setattr(_rows, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(_examples, "_SMALL_BYTES", 0)
     orders(100).to_csv("t.csv", index=False)
     line = TRAIN + "--batch-size 2 --learning-rate 0.03 "
     epochs = ortdata(line + "--out whole.onnx").err.count("val_loss")
@@ -89,3 +91,15 @@ def test_another_starting_model_is_refused(ortdata):
     ortdata(line)
     onnx.save(layers.sequential([layers.Linear(1)], 1, seed=1), "start.onnx")
     assert "differs in --model" in ortdata.error(line)
+
+
+def test_a_run_in_format_1_goes_on_with_its_own_network(ortdata):
+    shutil.copytree(ROOT / "tests/stored/table-run-1", ".", dirs_exist_ok=True)
+    line = TRAIN + "--out m.onnx --checkpoint run --epochs "
+    assert "differs in --seed" in ortdata.error(line + "6 --seed 1")
+    ortdata(line + "3")
+    assert ortdata(line + "6").err.count("val_loss") == 3
+    ortdata("predict m.onnx t.csv --out p.csv")
+    # What the release that wrote the folder gives, when it goes on.
+    expected = [5204.3276, 5208.3402, 5205.7845]
+    assert pd.read_csv("p.csv").prediction[:3].tolist() == pytest.approx(expected, abs=0.01)

@@ -14,8 +14,8 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import train_test_split
 
 from ortdata import layers
-from ortdata.cli import _training
-from ortdata.tabular import _rows
+from ortdata.cli import _showing
+from ortdata.tabular import _examples
 from tests.cli.tables import orders
 
 TRAIN = "train t.csv --out m.onnx --target "
@@ -48,7 +48,7 @@ def test_penguins(ortdata):
         assert (rows.prediction == rows.species).mean() >= 0.96
 
 
-@pytest.mark.stock_only
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [0, 1, 2])
 def test_diamonds(ortdata, split):
     rows = held_out_fifth(ortdata, "plotnine", "diamonds.csv", "price", split)
@@ -85,7 +85,7 @@ def test_the_graph_reads_dates_as_numpy_does(ortdata):
 def test_the_model_depends_on_the_rows_and_the_seed_alone(ortdata):
     def model(data, options=""):
         ortdata(f"train {data} --target PRICE --out m.onnx --epochs 1 {options}")
-        return Path("m.onnx").read_bytes()
+        return list(onnx.load("m.onnx").graph.initializer)
 
     frame = orders(100).assign(day=lambda f: pd.to_datetime(f.day))
     frame.to_csv("t.csv", index=False)
@@ -103,8 +103,8 @@ def test_a_large_table_is_read_before_the_first_epoch_only(ortdata, monkeypatch,
     ortdata(TRAIN + "price --epochs 2 --out small.onnx")
     Path("temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    monkeypatch.setattr(_rows, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(_training._EpochLines, "on_fit_begin", lambda *_: Path("t.csv").unlink())
+    monkeypatch.setattr(_examples, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(_showing.EpochLines, "on_fit_begin", lambda *_: Path("t.csv").unlink())
     ortdata(TRAIN + "price --epochs 2")
     assert Path("m.onnx").read_bytes() == Path("small.onnx").read_bytes()
     assert not Path("t.csv").exists()
@@ -114,7 +114,7 @@ def test_a_large_table_is_read_before_the_first_epoch_only(ortdata, monkeypatch,
 def test_progress_early_stop_and_plot(ortdata):
     rng = np.random.default_rng(0)
     pd.DataFrame(rng.random((200, 3)), columns=[*"aby"]).to_csv("t.csv", index=False)
-    printed = ortdata(TRAIN + "y --plot curves.png")
+    printed = ortdata(TRAIN + "y --plot curves.png --validation 0.2")
     assert "Regression of 'y' from 2 columns: 160 rows to train on, 40 held out." in printed.out
     assert 1 < printed.err.count("val_loss") < 200
     assert score(printed) < 0.2
@@ -158,7 +158,7 @@ def test_goes_on_from_its_own_file(ortdata, trained):
     assert score(ortdata(TRAIN + "price --model m.onnx --epochs 1")) > 0.95
     before, after = (onnx.load(f).graph.initializer for f in (trained / "price.onnx", "m.onnx"))
     changed = {a.name for a, b in zip(before, after, strict=True) if a != b}
-    assert changed == {f"network.{n}.{name}" for n in (0, 2, 4) for name in ("weight", "bias")}
+    assert changed == {a.name for a in before}
     orders(50).replace("small", "tiny").to_csv("t.csv", index=False)
     assert "class 'tiny'" in ortdata.error(TRAIN + f"size --model {trained}/size.onnx")
 
@@ -199,6 +199,40 @@ def test_images(ortdata, options):
     ortdata(TRAIN + f"y --epochs 15 {options}")
     ortdata("predict m.onnx t.csv --out p.csv")
     assert pd.read_csv("p.csv").prediction.tolist() == [0, 1] * 20
+
+
+def test_several_targets_are_all_learnt_and_none_is_a_feature(ortdata):
+    orders(300).to_csv("t.csv", index=False)
+    printed = ortdata(TRAIN + "size --target price --epochs 12")
+    assert re.findall("For '(.*)':", printed.out) == ["price", "size"]
+    assert [x.name for x in onnx.load("m.onnx").graph.input] == ["weight", "rating", "wood", "day"]
+    ortdata(TRAIN + "price --target size --model m.onnx --epochs 1")
+    ortdata("predict m.onnx t.csv --out p.csv")
+    rows = pd.read_csv("p.csv")
+    assert r2_score(rows.price, rows.prediction_price) > 0.9
+    assert (rows["size"] == rows.prediction_size).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        ("--trainable * --trainable !0.* --trainable !*.bias", {"1.weight": 3}),
+        ("--lora-rank 1 --lora-target 0.weight", {"0.weight": 1}),
+    ],
+)
+def test_patterns_and_adapters_choose_what_trains(ortdata, flags, ranks):
+    values = np.random.default_rng(0).random((60, 6))
+    names = [*"abc", "y__0", "y__1", "y__2"]
+    pd.DataFrame(values, columns=names).to_csv("t.csv", index=False)
+    onnx.save(layers.sequential([layers.Linear(4), layers.Linear(3)], 3, seed=0), "start.onnx")
+    ortdata(TRAIN + f"y --model start.onnx --epochs 3 --learning-rate 0.05 {flags}")
+    before, after = (
+        {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(name).graph.initializer}
+        for name in ("start.onnx", "m.onnx")
+    )
+    changes = {name: after[name] - old for name, old in before.items()}
+    assert {n: np.linalg.matrix_rank(x, 1e-5) for n, x in changes.items() if x.any()} == ranks
+    assert "weights of a --model" in ortdata.error(TRAIN + f"y {flags}")
 
 
 def test_vectors(ortdata):

@@ -1,0 +1,264 @@
+"""What the training rows show of each column: its type, its scale, its gaps or its categories."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ortdata.data import Column
+from ortdata.tabular._card import regular
+from ortdata.tabular._encoding import dates
+from ortdata.tabular._encoding.categories import canonical, tell_of_lookalikes
+from ortdata.tabular._wording import Tell
+
+MAX_CATEGORIES = 1_000
+# Past this many distinct values the rarer half is forgotten, which bounds the memory.
+_MAX_COUNTED = 50_000
+_ROW_LABEL = re.compile(r"(row[ _]?)?(id|index|no\.?|nr\.?|number)|row|unnamed: 0|column_1", re.I)
+_ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|row[ _.]?names?)|.*[a-z]I[dD]")
+_LEAST_IDS = 30
+# A normal distribution has this many deviations between its first decile and its last.
+_DECILE_SPAN = 2.563
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user, or the file's reader, has said of the columns."""
+
+    types: Mapping[str, str] = field(default_factory=dict)
+    # "dmy" or "mdy", by column.
+    date_orders: Mapping[str, str] = field(default_factory=dict)
+    # The spellings of a missing value, in place of the usual ones.
+    missing: list[str] | None = None
+    # Choose and scale the columns as a run in format 1 did, whose network expects that.
+    as_format_1: bool = False
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        numbers = []
+        for text in self.missing or ():
+            with suppress(ValueError):
+                numbers.append(float(text))
+        return numbers
+
+
+class Moments:
+    """The mean and spread of each element's finite values, merged block by block."""
+
+    def __init__(self, size: int) -> None:
+        self.rows = 0
+        self.count, self.mean, self._squares = np.zeros((3, size))
+
+    def add(self, values: np.ndarray) -> None:
+        values = values.reshape(-1, len(self.mean)).astype(np.float64)
+        known = np.isfinite(values)
+        count = known.sum(axis=0)
+        total = np.maximum(self.count + count, 1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean = values.sum(axis=0, where=known) / np.maximum(count, 1)
+            shift = mean - self.mean
+            self._squares += np.square(values - mean).sum(axis=0, where=known)
+            self._squares += self.count * count / total * shift * shift
+            self.mean += shift * (count / total)
+        self.rows, self.count = self.rows + len(values), self.count + count
+
+    @property
+    def varies(self) -> np.ndarray:
+        # A constant's mean is rounded, which leaves it a spread of a few units in the last place.
+        return self._spread > 1e-14 * np.abs(self.mean)
+
+    @property
+    def scale(self) -> np.ndarray:
+        return np.where(self.varies, self._spread, 1.0)
+
+    @property
+    def has_gaps(self) -> np.ndarray:
+        return (self.count > 0) & (self.count < self.rows)
+
+    def check(self, name: str) -> None:
+        if not np.isfinite(self._squares).all():
+            raise ValueError(f"The values of {name!r} are too large to scale. Divide them first.")
+
+    @property
+    def _spread(self) -> np.ndarray:
+        return np.sqrt(self._squares / np.maximum(self.count, 1))
+
+
+class Numbers:
+    """A number, a vector, or a file's array, whose elements then share one scale."""
+
+    def __init__(self, name: str, sample: np.ndarray, reading: Reading) -> None:
+        self.name, self.shape, self._reading = name, sample.shape[1:], reading
+        self.type = "file" if reading.types.get(name) == "file" else "number"
+        self.moments = Moments(1 if self.type == "file" else int(np.prod(self.shape)))
+        self._sample = self._with_gaps(sample)
+        self._last = -np.inf
+        self._rises = sample.ndim == 1 and bool(_ROW_LABEL.fullmatch(name))
+
+    def add(self, values: np.ndarray) -> None:
+        if values.shape[1:] != self.shape:
+            regular([np.empty(self.shape), values[0]], self.name)
+        self.moments.add(self._with_gaps(values))
+        if self._rises and len(values):
+            rises = np.diff(values, prepend=self._last) > 0
+            self._rises = bool((rises & (values == np.floor(values))).all())
+            self._last = values[-1]
+
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and the scale: from the median and the deciles, which outliers do not move."""
+        mean, scale = self.moments.mean, self.moments.scale
+        if self.type == "file" or self._reading.as_format_1:
+            return mean, scale
+        values = self._sample.reshape(len(self._sample), -1).astype(np.float64)
+        known = np.isfinite(values)
+        places = np.outer([0.1, 0.5, 0.9], np.maximum(known.sum(axis=0) - 1, 0)).round()
+        in_order = np.sort(np.where(known, values, np.nan), axis=0)
+        low, median, high = np.take_along_axis(in_order, places.astype(int), axis=0)
+        is_spread = high > low
+        spread = (high - low) / _DECILE_SPAN
+        return np.where(is_spread, median, mean), np.where(is_spread, spread, scale)
+
+    def flaw(self, tell: Tell) -> str | None:
+        self.moments.check(self.name)
+        if self._rises:
+            return "it only numbers the rows"
+        values = self._sample
+        if values.ndim == 1 and len(values) >= _LEAST_IDS and not self._reading.as_format_1:
+            are_ids = (values == np.floor(values)).all() and len(np.unique(values)) == len(values)
+            is_stated = self.name in self._reading.types
+            if are_ids and _ID_NAME.fullmatch(self.name) and not is_stated:
+                return "it is a row id"
+            if are_ids and float(values.max()) - float(values.min()) < 2 * self.moments.rows:
+                tell(f"{self.name!r} looks like a row id. If it is one, leave it out.")
+        return _sameness(self.moments)
+
+    def _with_gaps(self, values: np.ndarray) -> np.ndarray:
+        gaps = self._reading.missing_numbers if self.type == "number" else []
+        return np.where(np.isin(values, gaps), np.nan, values) if gaps else values
+
+
+class Dates:
+    """Dates, or times of day, as a number of days."""
+
+    def __init__(self, name: str, kind: str, sample: np.ndarray, reading: Reading) -> None:
+        self.type, self.moments, self.has_times = kind, Moments(1), False
+        self.order = reading.date_orders.get(name)
+        if sample.dtype == object and not self.order:
+            self.order = _date_order(name, set(sample.tolist()))
+
+    def add(self, values: np.ndarray) -> None:
+        if values.dtype == object:
+            days = dates.read_seconds(values, self.type, self.order) / dates.DAY
+        else:
+            days = (values - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+        self.moments.add(days)
+        self.has_times |= bool((days % 1 > 0).any())
+
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.moments.mean, self.moments.scale
+
+    def flaw(self, tell: Tell) -> str | None:
+        return _sameness(self.moments)
+
+
+class Categories:
+    """Texts, by how often each comes."""
+
+    type = "text"
+
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self._merges = name, not reading.as_format_1
+        self._counts: Counter[str] = Counter()
+        self._rows = 0
+
+    def add(self, values: np.ndarray) -> None:
+        self._counts.update(values.tolist())
+        self._rows += len(values)
+        if len(self._counts) > _MAX_COUNTED:
+            self._counts = Counter(dict(self._counts.most_common(_MAX_COUNTED // 2)))
+
+    @property
+    def categories(self) -> list[str]:
+        """The commonest. One that is seen once counts as unseen, which teaches the model those."""
+        return sorted(text for text, n in self._counts.most_common(MAX_CATEGORIES) if n > 1)
+
+    def flaw(self, tell: Tell) -> str | None:
+        if self._merges:
+            self._merge_spellings()
+        if len(self._counts) == 1:
+            return "it is empty" if "" in self._counts else "it has one value"
+        if 10 * sum(self._counts[text] for text in self.categories) < self._rows:
+            return "its texts hardly repeat"
+        if sum(n > 1 for n in self._counts.values()) > MAX_CATEGORIES:
+            tell(f"{self.name!r} keeps its {MAX_CATEGORIES:,} commonest categories.")
+        tell_of_lookalikes(self.name, self._counts, tell)
+        return None
+
+    def _merge_spellings(self) -> None:
+        """Spaces never tell categories apart, and a code with a gap near it is written ``1.0``."""
+        merged: Counter[str] = Counter()
+        for text, count in self._counts.items():
+            text = canonical(text)
+            code = text.removesuffix(".0")
+            merged[code if code.lstrip("-").isdigit() and code in self._counts else text] += count
+        self._counts = merged
+
+
+Profile = Numbers | Dates | Categories
+
+
+def profile(
+    blocks: Iterable[Mapping[str, Column]],
+    sample: Mapping[str, np.ndarray],
+    reading: Reading,
+    tell: Tell,
+) -> dict[str, Profile]:
+    """The columns that a model can learn from. The user hears of each other one.
+
+    `blocks` has all the training rows. `sample` has some of them, for what needs rows at once.
+    """
+    profiles = {name: _start(name, values, reading) for name, values in sample.items()}
+    for block in blocks:
+        for name, column in block.items():
+            profiles[name].add(regular(column, name))
+    flaws = {name: each.flaw(tell) for name, each in profiles.items()}
+    if all(flaws.values()):
+        reasons = "; ".join([f"{name!r}: {flaw}" for name, flaw in flaws.items()][:5])
+        raise ValueError(f"No column is left to learn from ({reasons}).")
+    for name in filter(flaws.get, flaws):
+        tell(f"{name!r} is left out, since {flaws[name]}.")
+    return {name: each for name, each in profiles.items() if not flaws[name]}
+
+
+def _start(name: str, sample: np.ndarray, reading: Reading) -> Profile:
+    if sample.dtype.kind in "biuf":
+        return Numbers(name, sample, reading)
+    if sample.ndim == 1 and sample.dtype.kind == "M":
+        return Dates(name, "date", sample, reading)
+    if sample.ndim > 1 or not isinstance(sample[0], str):
+        raise ValueError(f"{name!r} holds neither numbers, dates nor texts. Leave it out.")
+    kind = "text" if reading.as_format_1 else reading.types.get(name)
+    kind = kind or dates.kind_of(filter(None, set(sample.tolist()))) or "text"
+    return Categories(name, reading) if kind == "text" else Dates(name, kind, sample, reading)
+
+
+def _date_order(name: str, texts: set[str]) -> str | None:
+    """The order that a number above 12 shows, where the year comes last."""
+    pairs = {text: pair for text in sorted(texts) if (pair := dates.day_and_month(text))}
+    orders = {"dmy" if a > 12 else "mdy" for a, b in pairs.values() if max(a, b) > 12}
+    open_ones = [text for text, (a, b) in pairs.items() if a != b and max(a, b) <= 12]
+    if open_ones and len(orders) != 1:
+        raise ValueError(
+            f"{name!r} has the date {open_ones[0]!r}, and the others do not show whether the day "
+            "or the month comes first. Give date_order='dmy' or 'mdy'."
+        )
+    return orders.pop() if len(orders) == 1 else None
+
+
+def _sameness(moments: Moments) -> str | None:
+    if moments.varies.any() or moments.has_gaps.any():
+        return None
+    return "it has one value" if moments.count.any() else "it is empty"

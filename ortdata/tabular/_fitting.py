@@ -1,0 +1,279 @@
+"""From examples to a trained model: a new one, or one that goes on from another."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from ortdata import callbacks, optim
+from ortdata._adapters import LoRA
+from ortdata._autodiff import Mode, trace
+from ortdata._builder import Tensor
+from ortdata._importer import import_model
+from ortdata._runtime import Session
+from ortdata._step import some_of
+from ortdata.data import Column
+from ortdata.loader import OrtDataLoader
+from ortdata.tabular import _bagging
+from ortdata.tabular._card import Card, Target, input_ports
+from ortdata.tabular._encoding.profiles import Reading, profile
+from ortdata.tabular._examples import Examples
+from ortdata.tabular._model import FEATURES, Draft, TableModel, weights_of
+from ortdata.tabular._network import Ensemble
+from ortdata.tabular._predictor import Predictor
+from ortdata.tabular._report import Report, Scorer, evaluate
+from ortdata.tabular._targets import (
+    encode_targets,
+    find_classes,
+    new_targets,
+    tell_of_leaks,
+)
+from ortdata.tabular._wording import Tell
+from ortdata.training import DivergenceError, History, Trainer
+
+# A model that goes on is trained as one network, with these.
+VALIDATION_SHARE, _EPOCHS, _LEARNING_RATE = 0.2, 200, 1e-3
+_BATCHES_AIMED_AT, _BATCH_SIZES = 200, (16, 512)
+# Its rate falls after this long with no gain, and training stops after three times as long.
+_PATIENCE_EPOCHS, _PATIENCE_STEPS = 3, 100
+_LEAST_GAIN = 1e-5
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to train. None leaves a choice to the table's size."""
+
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    seed: int = 0
+    device: Any = "cpu"
+    threads: int | None = None
+    listeners: Sequence[callbacks.Callback] = field(default_factory=list)
+    # How the user spells the option, for a message.
+    rate_name: str = "learning_rate"
+    # For a model that goes on, as in Trainer.
+    trainable: Sequence[str] | None = None
+    adapter: LoRA | None = None
+
+
+class Fit(NamedTuple):
+    model: TableModel
+    history: History
+    # On the validation rows. With none, out of fold for a new model, else on the training rows.
+    reports: list[Report]
+
+
+def draft_model(
+    examples: Examples,
+    columns: Sequence[str],
+    classes: Mapping[str, list[Any] | None],
+    reading: Reading,
+    seed: int,
+    tell: Tell,
+) -> Draft:
+    """Choose among the columns, and encode them. `classes` is None for a target of numbers."""
+    targets, sample = new_targets(examples, classes), examples.sample([*columns, *classes], seed)
+    blocks = examples.blocks(examples.training, columns)
+    profiles = profile(blocks, {name: sample[name] for name in columns}, reading, tell)
+    tell_of_leaks(sample, list(profiles), targets, tell)
+    return Draft(profiles, targets, reading)
+
+
+def fit(
+    start: Draft | TableModel,
+    examples: Examples,
+    settings: Settings,
+    network: onnx.ModelProto | None = None,
+) -> Fit:
+    """Train a new ensemble for a draft, or train a model further, in place.
+
+    `network` is a checkpoint's own, which a draft in format 1 gets in place of an ensemble.
+    """
+    if isinstance(start, TableModel):
+        return _fit_further(start, start.network(), examples, settings)
+    if network is None:
+        return _fit_ensemble(start, examples, settings)
+    return _fit_further(_around(start, network), network, examples, settings)
+
+
+def _fit_ensemble(draft: Draft, examples: Examples, settings: Settings) -> Fit:
+    """Train an ensemble on all the training rows."""
+    card, seed = draft.card, settings.seed
+    X, y, row_weights = _encoded(draft.encoder(), card, examples, examples.training)
+    features, rows = X[FEATURES], len(y)
+    picks = np.linspace(0, rows - 1, min(rows, 2**14, 2**21 // features.shape[1] + 2)).astype(int)
+    ensemble = Ensemble(features[picks], draft.counts, rows)
+    folds = _bagging.Folds(examples, y, ensemble.members, seed)
+    start = ensemble.start(_constant_scores(card.targets, y[picks]), seed)
+    data = (features, y, row_weights)
+    bagging = _bagging.Bagging(ensemble, card.targets, data, folds, start, settings.threads)
+    rate = settings.learning_rate or _bagging.LEARNING_RATE
+    trainer = Trainer(
+        bagging.training_model(),
+        _bagging.LOSS,
+        _bagging.optimizer(rate),
+        trainable=list(start),
+        penalty=_bagging.penalty(ensemble.members, rows),
+        device=settings.device,
+        threads=settings.threads,
+        seed=seed,
+    )
+    size = settings.batch_size or _bagging.batch_size(rows)
+    parts = np.array_split(folds.member_of, rows // 2**16 + 1)
+    X |= examples.laid_out({_bagging.FOLD: part.astype(np.int32)} for part in parts)
+    loader = OrtDataLoader(X, y, row_weights, size, seed=seed, last_batch="overlap")
+    with _explaining_divergence(trainer, rate, settings, card):
+        epochs = settings.epochs or _bagging.most_epochs(rows)
+        history = trainer.fit(loader, epochs, callbacks=[bagging, *settings.listeners])
+    model = draft.finished(lambda *given: ensemble.scores(*given).mean(0), bagging.best)
+    if examples.validation.any():
+        return Fit(model, history, _score(model, examples, examples.validation, settings))
+    return Fit(model, history, _out_of_fold(bagging, folds, examples, card))
+
+
+def _fit_further(
+    model: TableModel, network: onnx.ModelProto, examples: Examples, settings: Settings
+) -> Fit:
+    card, rate = model.card, settings.learning_rate or _LEARNING_RATE
+    trainer = Trainer(
+        network,
+        model.loss(),
+        optim.AdamW(rate),
+        trainable=settings.trainable or (None if settings.adapter else model.trainable),
+        adapter=settings.adapter,
+        output=card.scores,
+        device=settings.device,
+        threads=settings.threads,
+        seed=settings.seed,
+    )
+    front, is_validated = model.encoder() or model.proto, examples.validation.any()
+    X, y, row_weights = _encoded(front, card, examples, examples.training)
+    size = settings.batch_size or int(np.clip(len(y) // _BATCHES_AIMED_AT, *_BATCH_SIZES))
+    loader = OrtDataLoader(X, y, row_weights, size, seed=settings.seed)
+    validation = _encoded(front, card, examples, examples.validation) if is_validated else None
+    patience = max(_PATIENCE_EPOCHS, min(math.ceil(_PATIENCE_STEPS / loader.n_batches), 20))
+    listeners = [
+        callbacks.ReduceOnPlateau(patience, factor=0.3, min_delta=_LEAST_GAIN),
+        callbacks.EarlyStopping(3 * patience, min_delta=_LEAST_GAIN),
+        *settings.listeners,
+    ]
+    with _explaining_divergence(trainer, rate, settings, card):
+        epochs = settings.epochs or _EPOCHS
+        history = trainer.fit(loader, epochs, validation=validation, callbacks=listeners)
+    model.replace_network(trainer.to_onnx())
+    scored = examples.validation if is_validated else examples.training
+    return Fit(model, history, _score(model, examples, scored, settings))
+
+
+def _around(draft: Draft, network: onnx.ModelProto) -> TableModel:
+    """The draft, finished with a network that was cut from a model like it."""
+    imported = import_model(network)
+
+    def scores(features: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
+        return trace(imported, [str(draft.card.scores)], {FEATURES: features, **weights}, Mode())[0]
+
+    return draft.finished(scores, weights_of(network))
+
+
+def adopt(
+    model: TableModel, examples: Examples, names: list[str], task: str | None, tell: Tell
+) -> None:
+    """Give a plain model its targets. The width of its output has a say in the task."""
+    head = model.head()
+    if not head.width:
+        raise ValueError(f"The model does not state the width of its output {head.output!r}.")
+    model.card.scores = head.output
+    first = next(examples.column(examples.training, names[0]))
+    if len(names) > 1 and task == "classification":
+        raise ValueError("A model of your own can learn one column of classes, but not several.")
+    if task is None and (len(names) > 1 or (first.ndim == 1 and head.width > 1)):
+        task = "regression" if len(names) > 1 else "classification"
+    found, *_ = [find_classes(examples, name, task, tell) for name in names]
+    model.card.targets = [target := Target(names, head.output)]
+    if found and (task or len(found) == 2 or first.dtype.kind == "O"):
+        target.classes = _one_for_each_score(found, head.width)
+        target.prediction, target.probabilities = head.add_labels(
+            model.proto, target.labels, ("prediction", "probabilities"), keep_outputs=True
+        )
+
+
+def _score(
+    model: TableModel, examples: Examples, chosen: np.ndarray, settings: Settings
+) -> list[Report]:
+    blocks = examples.blocks(chosen, [*model.card.types, *model.card.target_columns])
+    return evaluate(Predictor(model, settings.device, settings.threads), blocks)
+
+
+def _one_for_each_score(found: list[Any], width: int) -> list[Any]:
+    """A class for each of the model's scores, or two for its only one."""
+    count = max(width, 2)
+    if len(found) == count:
+        return found
+    if all(type(label) is int and 0 <= label < count for label in found):
+        return list(range(count))
+    raise ValueError(
+        f"The target has {len(found)} classes, {some_of(found)}, but the model scores {count}."
+    )
+
+
+def _encoded(
+    front: onnx.ModelProto, card: Card, examples: Examples, chosen: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray | None]:
+    """X, y and the weights. The model's own encoder runs, so training sees what prediction will."""
+    ports = input_ports(front)
+    session = Session(front.SerializeToString(), threads=1) if card.features else None
+
+    def encode(block: Mapping[str, Column]) -> dict[Any, np.ndarray]:
+        feeds: dict[Any, np.ndarray] = card.feeds(ports, block)
+        if session is not None:
+            feeds = {card.features: session.run(feeds)[0]}
+        return feeds | {None: encode_targets(block, card.targets)}
+
+    X = examples.laid_out(map(encode, examples.blocks(chosen, [*card.types, *card.target_columns])))
+    return X, X.pop(None), None if examples.weights is None else examples.weights[chosen]
+
+
+def _constant_scores(targets: Sequence[Target], y: np.ndarray) -> np.ndarray:
+    """The logarithm of each class's share, and the mean of each number, which is 0."""
+    totals = np.bincount(y, minlength=targets[0].width) if y.ndim == 1 else y.sum(axis=0)
+    is_class = np.repeat([bool(t.classes) for t in targets], [t.width for t in targets])
+    return np.log(np.where(is_class, (totals + 1) / len(y), 1))
+
+
+def _out_of_fold(
+    bagging: _bagging.Bagging, folds: _bagging.Folds, examples: Examples, card: Card
+) -> list[Report]:
+    scorers, ends = list[Scorer](), np.cumsum([target.width for target in card.targets])
+    for part, scores, _ in bagging.out_of_fold(bagging.best):
+        block = {name: examples.readers[name](folds.rows[part]) for name in card.target_columns}
+        scorers = scorers or [Scorer(target, block) for target in card.targets]
+        by_target = np.split(scores, ends[:-1], axis=1)
+        for target, scorer, own in zip(card.targets, scorers, by_target, strict=True):
+            scorer.add(block, _predicted(own, target))
+    return [report for scorer in scorers for report in scorer.reports()]
+
+
+def _predicted(scores: np.ndarray, target: Target) -> np.ndarray:
+    if target.classes is None:
+        return scores * np.array(target.scale) + target.offset
+    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return odds / odds.sum(axis=1, keepdims=True)
+
+
+@contextmanager
+def _explaining_divergence(
+    trainer: Trainer, rate: float, settings: Settings, card: Card
+) -> Iterator[None]:
+    try:
+        yield
+    except DivergenceError:
+        unscaled = "" if card.features else ", or scale the columns: this model takes them raw"
+        raise DivergenceError(
+            f"Training diverged in epoch {trainer.epoch + 1}. Give a {settings.rate_name} below "
+            f"{rate:g}{unscaled}."
+        ) from None

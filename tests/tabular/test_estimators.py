@@ -1,0 +1,131 @@
+import datetime
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from sklearn.datasets import load_diabetes
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from threadpoolctl import threadpool_limits
+
+from ortdata import OrtTableClassifier, OrtTableRegressor, tabular
+from ortdata.cli import main
+from tests.tabular.shops import run_alone, visits
+
+QUICK = {"epochs": 8, "random_state": 0}
+
+
+def expected_failures(estimator):
+    return {
+        "check_sample_weight_equivalence_on_dense_data": "Batches and folds are drawn by row.",
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@parametrize_with_checks(
+    [OrtTableClassifier(epochs=12), OrtTableRegressor(epochs=12)],
+    expected_failed_checks=expected_failures,
+)
+def test_sklearn_check(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.stock_only
+def test_the_default_is_ahead_of_boosted_trees_on_a_real_table():
+    X, y = load_diabetes(return_X_y=True, as_frame=True)
+    with threadpool_limits(1):
+        ours, trees = (
+            cross_val_score(kind(random_state=0), X, y, cv=2).mean()
+            for kind in (OrtTableRegressor, HistGradientBoostingRegressor)
+        )
+    assert ours > max(trees, 0.44)
+
+
+def test_pandas_polars_and_arrow_give_one_model():
+    X, y = visits(60)
+    X = X.assign(
+        zone=X.zone.astype(str).astype("category"),
+        day=pd.to_datetime(X.day, dayfirst=True),
+        at=[datetime.time.fromisoformat(text) for text in X["at"]],
+        count=pd.array([None, *np.arange(59) % 7], "Int64"),
+        flag=X.age > 40,
+    )
+    tables = [X, pa.Table.from_pandas(X), pl.from_arrow(pa.Table.from_pandas(X))]
+    models = [OrtTableRegressor(epochs=1, random_state=0).fit(table, y) for table in tables]
+    assert models[0].to_onnx() == models[1].to_onnx() == models[2].to_onnx()
+    for table in tables:
+        np.testing.assert_array_equal(models[0].predict(table), models[0].predict(X))
+
+
+def test_the_command_line_writes_the_estimators_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y = visits(100)
+    X.assign(y=y).to_csv("t.csv", index=False)
+    line = "train t.csv --target y --type zone=text --epochs 2 --out m.onnx"
+    assert main(line.split()) == 0
+    fitted = OrtTableRegressor(epochs=2, random_state=0).fit(X, y)
+    np.testing.assert_allclose(tabular.load("m.onnx").predict(X), fitted.predict(X), atol=1e-4)
+
+
+def test_in_a_pipeline_and_a_pickle():
+    X, y = visits(300)
+    labels = np.where(y > y.median(), "high", "low")
+    pipeline = make_pipeline(FunctionTransformer(), OrtTableClassifier(**QUICK)).fit(X, labels)
+    copy = pickle.loads(pickle.dumps(pipeline))
+    np.testing.assert_array_equal(copy.predict_proba(X), pipeline.predict_proba(X))
+    assert copy.score(X, labels) > 0.85
+    assert repr(copy[-1].report_) == repr(pipeline[-1].report_)
+    assert b"ortdata.tabular._" not in pickle.dumps(pipeline)
+
+
+def test_several_targets():
+    X, y = visits(400)
+    numbers = pd.DataFrame({"a": y, "b": -1e6 * y})
+    regressor = OrtTableRegressor(**QUICK).fit(X, numbers)
+    assert [report.target for report in regressor.report_] == ["a", "b"]
+    assert regressor.score(X, numbers) > 0.85
+    labels = pd.DataFrame({"is_high": y > y.median(), "third": pd.qcut(y, 3, labels=[*"xyz"])})
+    classifier = OrtTableClassifier(**QUICK).fit(X, labels)
+    assert ((classifier.predict(X) == labels).mean() > 0.75).all()
+    assert [p.shape for p in classifier.predict_proba(X)] == [(400, 2), (400, 3)]
+    np.testing.assert_array_equal(
+        run_alone(classifier.to_onnx(), X)[2], classifier.predict(X)[:, 1]
+    )
+
+
+def test_weights_move_the_prediction_to_the_weighted_mean():
+    X, y = pd.DataFrame({"x": np.arange(400) // 4 % 2}), np.arange(400) % 4 == 0
+    regressor = OrtTableRegressor(random_state=0).fit(X, y, sample_weight=1 + 8 * y)
+    np.testing.assert_allclose(regressor.predict(X), 0.75, atol=0.06)
+    classifier = OrtTableClassifier(class_weight="balanced", random_state=0).fit(X, y)
+    np.testing.assert_allclose(classifier.predict_proba(X), 0.5, atol=0.06)
+
+
+def test_a_warm_start_trains_the_same_model_further():
+    X, y = visits(300)
+    model = OrtTableRegressor(epochs=1, random_state=0, warm_start=True).fit(X, y)
+    before = model.score(X, y)
+    assert model.set_params(epochs=5).fit(X, y).score(X, y) > before + 0.05
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "message"),
+    [
+        ({"epochs": 0}, None, "epochs"),
+        ({"types": {"nope": "text"}}, None, "no such column"),
+        ({"types": {"member": "number"}}, None, "'member' must hold numbers"),
+        ({}, lambda X: X.set_axis([*"aabcd"], axis=1), "several columns named 'a'"),
+        ({}, lambda X: X[:10], "inconsistent numbers of samples"),
+    ],
+)
+def test_bad_input_is_named(settings, change, message):
+    X, y = visits(40)
+    with pytest.raises(ValueError, match=message):
+        OrtTableRegressor(**settings).fit(change(X) if change else X, y)
