@@ -6,6 +6,7 @@ import sys
 
 NAMES = [
     "estimators",
+    "tables",
     "loader",
     "pipeline",
     "vision",
