@@ -50,14 +50,14 @@ def test_without_the_package_says_what_to_install():
 
 
 @pytest.mark.usefixtures("without_training")
-def test_a_stored_trainer_opens_without_the_package(tmp_path):
+def test_a_stored_trainer_opens_without_the_package(tmp_path, monkeypatch):
     trainer = Trainer(mlp())
     vars(trainer._learner._given)["autodiff"] = "onnxruntime"
-    trainer.save(tmp_path / "saved")
-    for load in (
-        lambda: pickle.loads(pickle.dumps(trainer)),
-        lambda: Trainer.load(tmp_path / "saved"),
-    ):
+    with monkeypatch.context() as where_it_was_saved:
+        where_it_was_saved.setattr(_training, "HAS_TRAINING", True)
+        trainer.save(tmp_path / "saved")
+        pickled = pickle.dumps(trainer)
+    for load in (lambda: pickle.loads(pickled), lambda: Trainer.load(tmp_path / "saved")):
         with pytest.warns(UserWarning, match="goes on with autodiff='ortdata'"):
             assert load().step(X, TARGETS) == Trainer(mlp()).step(X, TARGETS)
 

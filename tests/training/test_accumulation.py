@@ -39,7 +39,7 @@ def test_a_loader(weights, shuffles, options):
 
 
 @settings(max_examples=12)
-@given(sizes=st.lists(st.integers(0, 6), min_size=1, max_size=8), count=st.integers(2, 4))
+@given(sizes=st.lists(st.integers(0, 6), max_size=8).filter(any), count=st.integers(2, 4))
 def test_parts_of_any_sizes(sizes, count):
     def batches(groups):
         return [(X[rows], y[rows], WEIGHTS[rows]) for rows in groups]
