@@ -6,6 +6,7 @@ PYTHON_311 ?= python3.11
 PYTHON_NEWEST ?= python3.14
 TORCH = torch==2.13.0
 INSTALL = -m pip install --quiet --no-compile --disable-pip-version-check
+KERNELS = ortdata/_kernels/libortdata_baseline.so
 PYTEST = -m pytest -q -n 2 --dist worksteal
 
 export ORT_DISABLE_TELEMETRY = 1
@@ -41,6 +42,7 @@ fuzz: .venv/ready
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	find ortdata tests -name '*.cpp' -o -name '*.h' | xargs .venv/bin/clang-format --dry-run -Werror
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo --no-cache
 
@@ -54,7 +56,13 @@ bench-training: .venv-training/ready
 	.venv-training/bin/python -m benchmarks.training_runtime
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info examples/web/node_modules
+	rm -rf .venv .venv-* build dist *.egg-info examples/web/node_modules ortdata/_kernels/*.so
+
+# An install compiles these too, but the environments share them, and the sources may change.
+$(KERNELS): $(shell find ortdata/_kernels/src -type f) ortdata/_kernels/build.py
+	$(PYTHON) ortdata/_kernels/build.py
+
+test test-slow test-training test-newest fuzz bench bench-training: $(KERNELS)
 
 .venv-demo/ready: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv-demo

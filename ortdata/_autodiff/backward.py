@@ -108,9 +108,8 @@ def _sum_leading(grad: Tensor, axes: int) -> Tensor:
     rows, width = product(grad.shape[:axes]), grad.shape[axes:]
     if len(width) != 1 or rows == 1:
         return grad.sum(range(axes))
-    # A bias's gradient. The product takes half the time of ReduceSum.
-    ones = grad.graph.full([1, rows], 1, grad.dtype)
-    return ones.op("Gemm", grad.reshape([rows, *width])).reshape(width)
+    # A bias's gradient, in the form that every target runs fastest.
+    return grad.reshape([rows, *width]).sum(0, keepdims=True).reshape(width)
 
 
 def _unbroadcast_at_run_time(grad: Tensor, shape: Shape) -> Tensor:

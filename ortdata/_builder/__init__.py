@@ -18,6 +18,7 @@ from ortdata._builder.sizes import (
     Dim,
     Shape,
     Size,
+    Unknown,
     is_static,
     larger,
     length_of,
@@ -36,7 +37,7 @@ from ortdata._builder.subgraphs import (
     scan,
     scan_body,
 )
-from ortdata._builder.tensor import ALIAS, Node, ShapeError, Tensor, is_float
+from ortdata._builder.tensor import ALIAS, COMPOSITE_DOMAIN, Node, ShapeError, Tensor, is_float
 from ortdata._builder.walk import (
     ReadOnce,
     ancestors,
@@ -49,6 +50,7 @@ from ortdata._builder.walk import (
 
 __all__ = [
     "ALIAS",
+    "COMPOSITE_DOMAIN",
     "IR_VERSION",
     "ML_DOMAIN",
     "OPSET",
@@ -68,6 +70,7 @@ __all__ = [
     "Tensor",
     "TensorType",
     "Tensors",
+    "Unknown",
     "ancestors",
     "branch",
     "choose",

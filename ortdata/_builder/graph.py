@@ -11,7 +11,7 @@ from ortdata._builder.folding import fold
 from ortdata._builder.inference import PartialShape, TensorType, infer
 from ortdata._builder.simplify import simplify
 from ortdata._builder.sizes import Dim, Size, Unknown, is_static, length_of
-from ortdata._builder.tensor import ALIAS, Node, Tensor
+from ortdata._builder.tensor import ALIAS, COMPOSITE_DOMAIN, Node, Tensor
 
 _MAX_SHARED_CONSTANT = 256
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
@@ -133,10 +133,40 @@ class Graph:
         With no inputs it is a leaf. `shape` states lengths that inference could not prove.
         """
         node = self._new_node(ALIAS, inputs, {})
-        node.forward, node.rule = value, rule
+        node.expansion, node.rule = [value], rule
         known = value.known_shape if shape is None else tuple(shape)
         node.outputs.append(Tensor(self, value.name, value.dtype, known, node))
         return node.output
+
+    def composite(
+        self,
+        op: str,
+        inputs: Sequence[Tensor | None],
+        attributes: dict[str, Any],
+        expansion: Sequence[Tensor | TensorType],
+        rule: Callable[..., Any] | None = None,
+    ) -> list[Tensor]:
+        """Name a computation, so that a target with a kernel for it can run that instead.
+
+        `expansion` has each output in standard operators, or else the type of one that only the
+        kernel gives, for its gradient's kernel to read.
+        """
+        node = Node(op, list(inputs), attributes, next(self._order), COMPOSITE_DOMAIN, rule=rule)
+        node.expansion = [x if isinstance(x, Tensor) else None for x in expansion]
+        node.outputs = [
+            Tensor(self, x.name, x.dtype, x.known_shape, node)
+            if isinstance(x, Tensor)
+            else self.new_tensor(x, node)
+            for x in expansion
+        ]
+        return list(node.outputs)
+
+    def tensor_named(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def next_order(self) -> int:
+        """A place after every node so far."""
+        return next(self._order)
 
     def new_tensor(self, kind: TensorType, node: Node | None = None, name: str = "") -> Tensor:
         dtype, dims = kind

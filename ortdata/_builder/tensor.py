@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ortdata._builder.graph import Graph
 
 ALIAS = "Alias"
+# Of composite nodes, and of the native library's one operator.
+COMPOSITE_DOMAIN = "ortdata"
 Axes = int | Sequence[int] | None
 
 
@@ -35,13 +37,19 @@ class Node:
     outputs: list[Tensor] = field(default_factory=list)
     # Outer values that a subgraph reads.
     captures: list[Tensor] = field(default_factory=list)
-    # An alias emits nothing: it has the value of `forward`, and the gradient of `rule`.
-    forward: Tensor | None = None
+    # Of an alias or a composite: each output's value in other nodes, or None if only a kernel
+    # gives it. Such a node is never written, and its gradient is `rule`.
+    expansion: Sequence[Tensor | None] = ()
     rule: Callable[..., Any] | None = None
 
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    @property
+    def forward(self) -> Tensor | None:
+        """The tensor that an alias stands for."""
+        return self.expansion[0] if self.op == ALIAS else None
 
     @property
     def graph(self) -> Graph:

@@ -23,8 +23,11 @@ def operands(node: Node) -> list[Tensor]:
 
 
 def unaliased(tensor: Tensor) -> Tensor:
-    while tensor.node is not None and tensor.node.forward is not None:
-        tensor = tensor.node.forward
+    """What standard operators compute for the tensor, past any alias or composite."""
+    while (node := tensor.node) is not None and node.expansion:
+        if (expanded := node.expansion[node.outputs.index(tensor)]) is None:
+            break
+        tensor = expanded
     return tensor
 
 

@@ -10,10 +10,11 @@ from typing import cast
 
 import numpy as np
 
-from ortdata._builder import Node, ReadOnce, Tensor, is_static, reads, rewritten
+from ortdata._builder import Node, ReadOnce, Tensor, is_static, listed, reads, rewritten
 
 # Up to here a node's fixed cost outweighs the memory that it moves.
 _SMALL = 16_384
+_COLUMNS_IN_A_PANEL = 128
 
 
 def tuned_for_cpu(nodes: Sequence[Node], outputs: Sequence[Tensor]) -> list[Node]:
@@ -68,9 +69,31 @@ def _without_reshaped_bias(node: Node, read_once: ReadOnce) -> Node | None:
     return None
 
 
+def _column_sums(node: Node, read_once: ReadOnce) -> Node | None:
+    """A bias's gradient. A product with ones takes half the time."""
+    x = reads(node)[0]
+    if x.known_shape is None or x.rank != 2 or listed(node.input(1)) != [0] or not node["keepdims"]:
+        return None
+    if not is_static(x.shape) or x.size == 0:
+        return None
+    ones = x.graph.constant(np.ones([1, cast(int, x.shape[0])]), x.dtype)
+    return replace(node, op="Gemm", inputs=[ones, x], attributes={})
+
+
+def _transposed_ahead(node: Node, read_once: ReadOnce) -> Node | None:
+    """Gemm would transpose A anew for each panel of B, which costs a third more."""
+    if not node["transA"] or cast(int, node.output.shape[1]) <= _COLUMNS_IN_A_PANEL:
+        return _without_reshaped_bias(node, read_once)
+    (left,) = node.graph.add_node("Transpose", node.inputs[:1], {"perm": [1, 0]})
+    return replace(
+        node, inputs=[left, *node.inputs[1:]], attributes=node.attributes | {"transA": 0}
+    )
+
+
 _SWAPS: dict[str, Callable[[Node, ReadOnce], Node | None]] = {
     "Add": _scaled_sum,
     "Cast": _step_function,
-    "Gemm": _without_reshaped_bias,
+    "Gemm": _transposed_ahead,
+    "ReduceSum": _column_sums,
     "Sub": _scaled_sum,
 }

@@ -1,6 +1,6 @@
 """Writes the part of a graph that some outputs need as an ONNX model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from math import inf
@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ortdata._builder import (
+    COMPOSITE_DOMAIN,
     IR_VERSION,
     OPSET,
     Body,
@@ -18,15 +19,14 @@ from ortdata._builder import (
     Node,
     Size,
     Tensor,
-    computing,
     reads,
     unaliased,
     write_attribute,
 )
-from ortdata._compiler.cpu_kernels import tuned_for_cpu
+from ortdata._compiler.draft import Draft, Options
 from ortdata._compiler.fuse import fuse_gemms
-from ortdata._compiler.matmul_fusion import fuse_matmuls
-from ortdata._compiler.views import View, viewed_inputs, viewed_outputs
+from ortdata._compiler.targets import PORTABLE, Target
+from ortdata._compiler.views import View
 
 
 @dataclass(frozen=True)
@@ -42,30 +42,26 @@ class Serialized:
 
 def serialize(
     outputs: Mapping[str, Tensor],
+    target: Target = PORTABLE,
+    options: Options | None = None,
     *,
     keep_inputs: Sequence[Tensor] = (),
     embed_up_to: float = inf,
-    for_cpu: bool = False,
-    contrib: bool = False,
-    viewable: Collection[str] = (),
 ) -> Serialized:
-    """Unused inputs are left out, unless kept. Constants over `embed_up_to` bytes become inputs.
-
-    `viewable` names the inputs and outputs that the caller can bind a part at a time.
-    `contrib` allows operators that only ONNX Runtime has.
-    """
-    outputs, views = viewed_outputs(outputs, viewable)
-    tensors = list(outputs.values())
-    graph = tensors[0].graph
-    nodes = fuse_gemms(computing(tensors), tensors)
-    nodes = fuse_matmuls(nodes, tensors) if contrib else nodes
-    nodes = tuned_for_cpu(nodes, tensors) if for_cpu else nodes
-    nodes, parts = viewed_inputs(nodes, graph.inputs, viewable)
-    used = dict.fromkeys([*map(unaliased, tensors), *(x for node in nodes for x in reads(node))])
+    """Unused inputs are left out, unless kept. Constants over `embed_up_to` bytes become inputs."""
+    graph = next(iter(outputs.values())).graph
+    draft = Draft(graph, outputs, options or Options())
+    for run_pass in target:
+        draft = run_pass(draft)
+    outputs, nodes = draft.outputs, list(draft.nodes)
+    used = dict.fromkeys(
+        [*map(unaliased, outputs.values()), *(x for node in nodes for x in reads(node))]
+    )
     constants = {x: x.value for x in used if x.node is None and x.value is not None}
     large = {x: value for x, value in constants.items() if value.nbytes > embed_up_to}
-    inputs = [x for x in (*graph.inputs, *parts) if x in used or x in keep_inputs]
-    views |= {x.name: view for x, view in parts.items() if x in used}
+    inputs = [x for x in (*graph.inputs, *draft.parts) if x in used or x in keep_inputs]
+    ports = {*outputs, *(x.name for x in inputs)}
+    views = {name: view for name, view in draft.views.items() if name in ports}
     proto = _Writer().graph([*inputs, *large], nodes, outputs)
     proto.initializer.extend(
         numpy_helper.from_array(value, x.name) for x, value in constants.items() if x not in large
@@ -78,7 +74,7 @@ def serialize(
         opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
     )
     arrays = {x.name: np.ascontiguousarray(value) for x, value in large.items()}
-    return Serialized(model, arrays, views, max(map(_elements, used)))
+    return Serialized(model, arrays, views, draft.largest or max(map(_elements, used)))
 
 
 def _domains(graph: onnx.GraphProto) -> list[str]:
@@ -109,11 +105,14 @@ class _Writer:
                 self._renamed[tensor] = name
             else:
                 copies[name] = tensor
+        of_regions = [x for node in nodes if node.domain == COMPOSITE_DOMAIN for x in node.outputs]
         return helper.make_graph(
             [*map(self._node, nodes), *(self._copy(x, name) for name, x in copies.items())],
             "ortdata",
             [self._port(self._name(x), x) for x in inputs],
             [self._port(name, x) for name, x in outputs.items()],
+            # The runtime cannot infer what a region gives.
+            value_info=[self._port(x.name, x) for x in of_regions if x not in self._renamed],
         )
 
     def _name(self, tensor: Tensor | None) -> str:

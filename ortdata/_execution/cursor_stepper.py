@@ -91,7 +91,7 @@ class CursorStepper(Stepper):
     def _tables(self, batches: Batches, weights: Sequence[float], lines: int) -> Arrays:
         """Each is as long whatever the number of batches, so that one graph serves them all."""
         arrays, starts, rows = batches.block
-        scalars = np.frombuffer(b"".join(self._records(len(starts))), self._scalars.dtype)
+        scalars = self._records(len(starts))
         columns = {name: scalars[name] for name in self._scalars.dtype.names}
         positions = np.add.outer(np.asarray(starts, np.int64), np.arange(rows))
         columns[ROWS] = arrays[0].in_pool(positions).astype(np.int64, copy=False)

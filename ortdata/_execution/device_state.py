@@ -8,6 +8,7 @@ import numpy as np
 
 from ortdata._builder import Graph, Tensor
 from ortdata._compiler import serialize
+from ortdata._execution.in_place_state import InPlaceState
 from ortdata._execution.state import Snapshot, State
 from ortdata._runtime import Device, DeviceArray, DeviceBinding, Session, copy
 from ortdata._step import Layout
@@ -15,8 +16,12 @@ from ortdata._step import Layout
 _ZERO = "ortdata:zero"
 
 
-def new_state(layout: Layout, weights: Mapping[str, np.ndarray], device: Device) -> State:
-    return DeviceState(layout, weights, device) if device.has_own_memory else State(layout, weights)
+def new_state(
+    layout: Layout, weights: Mapping[str, np.ndarray], device: Device, *, in_place: bool
+) -> State:
+    if device.has_own_memory:
+        return DeviceState(layout, weights, device)
+    return (InPlaceState if in_place else State)(layout, weights)
 
 
 @dataclass(frozen=True)

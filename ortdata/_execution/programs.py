@@ -13,14 +13,16 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ortdata._builder import ShapeError
-from ortdata._compiler import Serialized, serialize, tiled
+from ortdata._compiler import STARTS, Serialized
 from ortdata._execution.checks import Checker
+from ortdata._execution.compiling import compiled
 from ortdata._execution.feed import Batches
 from ortdata._execution.gradient_check import check_gradient
 from ortdata._execution.intake import Intake
 from ortdata._execution.shape_floors import ShapeFloors
 from ortdata._execution.state import State
 from ortdata._execution.tally import weighed
+from ortdata._kernels import Library
 from ortdata._runtime import (
     RUNTIME_ERRORS,
     Binding,
@@ -53,7 +55,6 @@ Builder = Callable[[Recipe, Signature], Built]
 Setup = Callable[["Program"], None]
 P = TypeVar("P", bound="Program")
 
-_EMBED_UP_TO = 256 * 1024
 _MAX_PROGRAMS = 12
 # On tensors of so few elements, handing work to other threads takes longer than the work.
 _ONE_THREAD_UP_TO = 16_384
@@ -63,11 +64,13 @@ class Program:
     """One session, with a binding for each side of the state."""
 
     def __init__(self, built: Built, signature: Signature, programs: "Programs") -> None:
-        serialized = _written(built, programs)
+        serialized = programs.compiled(built, signature)
         self._state = programs.state
         self.lock = programs.lock
         self._inputs = {port.name for port in serialized.model.graph.input}
         self._outputs = {port.name for port in serialized.model.graph.output}
+        # Whether one call takes a step for each batch of a block.
+        self.repeats = STARTS in self._inputs
         self.signature = signature
         self.outputs = {name: tensor.dtype for name, tensor in built.outputs.items()}
         self.domains = built.domains
@@ -84,7 +87,7 @@ class Program:
         state = self._state
         kind = DeviceBinding if programs.device.has_own_memory else Binding
         self.bindings = [kind(session), kind(session)]
-        self.share(programs.placed(serialized.constants))
+        self.share({**programs.placed(serialized.constants), **state.bookkeeping})
         for binding, current, other in zip(
             self.bindings, state.sides, state.sides[::-1], strict=True
         ):
@@ -111,6 +114,12 @@ class Program:
             binding = self._bind(batch, batch.block.starts[0])
             binding.run_bound(binding.native, None)
 
+    def run_once(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Bind these inputs and outputs, and run. The caller holds the lock."""
+        binding = self.bindings[0]
+        self._bind_all(binding, arrays)
+        binding.run_bound(binding.native, None)
+
     def _bind(self, batches: Batches, start: int) -> Binding:
         binding, (arrays, _, rows) = self.bindings[self._state.side], batches.block
         for index, name in self.fed.items():
@@ -126,15 +135,25 @@ class Program:
 
 
 class Programs:
+    """Builds, compiles and caches a program for each graph and each kind of batch."""
+
     def __init__(
-        self, recipe: Recipe, state: State, device: Device, threads: int | None, tf32: bool
+        self,
+        recipe: Recipe,
+        state: State,
+        device: Device,
+        threads: int | None,
+        tf32: bool,
+        library: Library | None,
     ) -> None:
         self.recipe = recipe
         self.state = state
         self.device = device
         self.threads = threads
+        self.library = library
         # Not a method: a program that held this object would keep device memory until a collection.
-        self.session = partial(Session, device=device, threads=threads, tf32=tf32)
+        path = library.path if library else None
+        self.session = partial(Session, device=device, threads=threads, tf32=tf32, library=path)
         self._uploaded: WeakValueDictionary[bytes, DeviceArray] = WeakValueDictionary()
         self.intake = Intake(recipe.objective)
         self._checker = Checker(recipe.objective)
@@ -152,6 +171,10 @@ class Programs:
         Each process has its own, as a fork may copy one that is held.
         """
         return self._locks[os.getpid()]
+
+    def compiled(self, built: Built, signature: Signature) -> Serialized:
+        threads = self.threads or default_threads()
+        return compiled(built, signature, self.state, self.device, self.library, threads)
 
     def prepare(self, builder: Builder, batches: Batches, setup: Setup | None = None) -> Program:
         """The program for these batches, once their values have passed its checks."""
@@ -252,15 +275,6 @@ class Programs:
                 # Some operators leave even a rank open unless every length is known.
                 self._need_exact_shapes.add((builder, chosen))
         return self._cache.get((builder, exact), lambda: load(exact))
-
-
-def _written(built: Built, programs: Programs) -> Serialized:
-    if programs.device.has_own_memory:
-        for_cpu = not programs.device.is_cuda
-        return serialize(built.outputs, embed_up_to=_EMBED_UP_TO, for_cpu=for_cpu, contrib=True)
-    state = {*programs.state.sides[0], *map(next_name, programs.state.sides[0])}
-    outputs = tiled(built.outputs, state, programs.threads or default_threads())
-    return serialize(outputs, embed_up_to=_EMBED_UP_TO, for_cpu=True, contrib=True, viewable=state)
 
 
 @contextmanager

@@ -42,7 +42,8 @@ class SplitStepper(Stepper):
 
     def begin(self, accumulate: int) -> None:
         self._accumulate, self._parts, self._earlier = accumulate, 0, None
-        self.is_inside_step = self.is_halted = False
+        self.is_inside_step = False
+        super().begin(accumulate)
 
     def run(self, batches: Batches, tally: Tally) -> None:
         block = batches.block
@@ -112,11 +113,11 @@ class SplitStepper(Stepper):
 
     def _update(self) -> float:
         program = self._programs.without_batch(update_graph, self._bind_update)
-        self._scalars.view(np.uint8).data[:] = self._records(1)[0]
+        self._scalars[...] = self._records(1)
         binding = program.bindings[self._state.side]
         with runtime_errors("update the weights"):
             binding.run_bound(binding.native, None)
-        self._state.steps += 1
+        self.is_halted = not self._state.commit()
         return self._losses[program.outputs[LOSS]].item()
 
     def _bind_sums(self, program: Program) -> None:

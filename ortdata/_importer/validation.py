@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 from onnx import checker, defs
 
-from ortdata._builder import RUNTIME_DOMAIN
+from ortdata._builder import COMPOSITE_DOMAIN, RUNTIME_DOMAIN
 from ortdata._importer.attributes import check_attributes
 from ortdata._model import (
     OLDEST_OPSET,
@@ -34,6 +34,11 @@ def validate(model: onnx.ModelProto) -> None:
     stated = {each.domain: each.version for each in model.opset_import}
     context.opset_imports = opsets = {RUNTIME_DOMAIN: 1} | stated
     for node in all_nodes(model.graph.node):
+        if node.domain == COMPOSITE_DOMAIN:
+            raise ValueError(
+                f"The model has node {label(node)}, but that domain is ortdata's own, for the "
+                "steps that it compiles. Give the model that was trained."
+            )
         if node.domain not in opsets:
             raise ValueError(f"The model has node {label(node)}, but no opset for its domain.")
         if _is_checkable(node, opsets[node.domain]):

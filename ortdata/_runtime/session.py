@@ -29,6 +29,7 @@ class Session:
     """A serialized model, loaded on one device with a stated number of threads.
 
     On CUDA, `tf32` lets float32 products round their inputs, and `capture` records CUDA graphs.
+    `library` is the path of our custom operators.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Session:
         *,
         tf32: bool = False,
         capture: bool = False,
+        library: str | None = None,
     ) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads or default_threads()
@@ -47,6 +49,8 @@ class Session:
         # A pattern is a second block of memory for every input shape, and saves no time.
         options.enable_mem_pattern = False
         flush_in_pool(options)
+        if library is not None:
+            options.register_custom_ops_library(library)
         disabled = restrict_optimizers(options)
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.is_cuda:

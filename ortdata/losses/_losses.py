@@ -172,13 +172,15 @@ class CrossEntropy(Loss):
         wanted = target.cast(logits.dtype) if indices is None else one_hot(indices, logits, axis)
         if indices is None or self.label_smoothing or self.class_weight is not None:
             wanted = self._adjusted(wanted.assuming(logits.shape), axis)
-            chosen = (wanted * log_probabilities).sum(axis, keepdims=True)
-            predicted = log_probabilities.exp() * wanted.sum(axis, keepdims=True)
+            loss = (wanted * log_probabilities).sum(axis, keepdims=True) * -1
+            slope = log_probabilities.exp() * wanted.sum(axis, keepdims=True) - wanted
         else:
             chosen = log_probabilities.op("GatherElements", indices, axis=axis)
-            predicted = log_probabilities.exp()
-        slope = predicted - wanted
-        return logits.graph.alias(chosen * -1, [logits], lambda _, grad: (slope * grad,))
+            expansion = [chosen * -1, log_probabilities.exp() - wanted]
+            loss, slope = logits.graph.composite(
+                "CrossEntropy", [logits, indices], {"axis": axis}, expansion
+            )
+        return logits.graph.alias(loss, [logits], lambda _, grad: (slope * grad,))
 
     def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
         axis = self._axis(prediction, None)

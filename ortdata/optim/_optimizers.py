@@ -85,7 +85,20 @@ class Adam(CheckedOptimizer):
         first = slots["first"] * self.betas[0] + grad
         second = slots["second"] * self.betas[1] + grad * grad
         change = first / (second.sqrt() + factors["eps"]) * factors["step_size"]
-        return weight - change, {"first": first, "second": second}
+        betas = (weight.graph.constant(beta, weight.dtype) for beta in self.betas)
+        inputs = [
+            weight,
+            grad,
+            slots["first"],
+            slots["second"],
+            *betas,
+            factors["eps"],
+            factors["step_size"],
+        ]
+        weight, first, second = weight.graph.composite(
+            "Adam", inputs, {}, [weight - change, first, second]
+        )
+        return weight, {"first": first, "second": second}
 
 
 @dataclass(frozen=True)

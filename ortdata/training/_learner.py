@@ -42,6 +42,7 @@ class Learner:
     ) -> None:
         self.ranks, self._given = ranks, settings
         self._device, seed = require_device(settings.device), check_seed(settings.seed)
+        self._library = settings.library()
         self.base_file = BaseFile.of(source) if settings.adapter else None
         model = settings.imported(source)
         self._file = replace(model, weights={})
@@ -192,10 +193,11 @@ class Learner:
         return with_precision(recipe, given.precision, self._device)
 
     def _start(self, recipe: Recipe) -> None:
-        _check_same_on_all_ranks(recipe, self.ranks)
+        _check_same_on_all_ranks(recipe, self._library is not None, self.ranks)
         objective, weights = recipe.objective, recipe.objective.model.weights
-        state = new_state(recipe.layout, weights, self._device)
-        programs = Programs(recipe, state, self._device, self._threads, self._given.tf32)
+        device, library = self._device, self._library
+        state = new_state(recipe.layout, weights, device, in_place=library is not None)
+        programs = Programs(recipe, state, device, self._threads, self._given.tf32, library)
         # The state now holds the trained weights, and the model needs only their shapes and types.
         for name in objective.trainable:
             weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)
@@ -211,10 +213,11 @@ class Learner:
         return {g.key(name, slot): g.members[name] for g, name, slot in self._each_slot()}
 
 
-def _check_same_on_all_ranks(recipe: Recipe, ranks: Ranks) -> None:
+def _check_same_on_all_ranks(recipe: Recipe, is_native: bool, ranks: Ranks) -> None:
     """Sums of different lengths would break the all-reduce, and other updates would drift apart."""
     weights = {name: (x.dtype, x.shape) for name, x in recipe.objective.model.weights.items()}
     own = {"model": weights, "trainable": recipe.objective.trainable, "optimizer": recipe.optimizer}
+    own["kernels"] = is_native
     leader, *others = ranks.gather(own)
     for rank, other in enumerate(others, 1):
         if differing := [name for name in own if other[name] != leader[name]]:

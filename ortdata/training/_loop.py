@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
@@ -152,9 +153,10 @@ class Loop:
     def _reenter_epoch(self, saved: dict[str, Any]) -> None:
         run, state, group = self._run, self._trainer._state, self._plan.accumulate
         # Callbacks hear the epoch begin again, but what they do then must not count twice.
-        before, rate_scale = state.snapshot(), state.rate_scale
-        self._announce_epoch()
-        state.restore(before)
+        rate_scale = state.rate_scale
+        with closing(state.snapshot()) as before:
+            self._announce_epoch()
+            state.restore(before)
         state.rate_scale = rate_scale
         self._remind_callbacks(saved)
         run._tally, self._first_rate = Tally(**saved["tally"]), saved["learning_rate"]
@@ -194,14 +196,14 @@ class Loop:
 
     def _train(self) -> None:
         run, state = self._run, self._trainer._state
-        last_finite = state.snapshot()
-        self._stepper.begin(self._plan.accumulate)
-        self._steps()
-        self._stepper.finish(run._tally, halt=run.stopped)
-        if not (math.isfinite(run._tally.total) and state.is_finite()):
-            state.restore(last_finite)
-            kept = f"from before epoch {run.epoch + 1}"
-            raise DivergenceError._of(self._trainer, run._tally.total, kept)
+        with closing(state.snapshot()) as last_finite:
+            self._stepper.begin(self._plan.accumulate)
+            self._steps()
+            self._stepper.finish(run._tally, halt=run.stopped)
+            if not (math.isfinite(run._tally.total) and state.is_sound()):
+                state.restore(last_finite)
+                kept = f"from before epoch {run.epoch + 1}"
+                raise DivergenceError._of(self._trainer, run._tally.total, kept)
         if not any(self._ranks.gather(run.batch)):
             raise SharedError(NO_BATCHES)
         # A few steps of a stream may well meet no weight, but not a whole pass or a whole fit.

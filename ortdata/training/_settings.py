@@ -1,7 +1,7 @@
 """The choices that a trainer is made with."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import numpy as np
 from ortdata._adapters import LoRA
 from ortdata._execution import check_autodiff, check_precision
 from ortdata._importer import import_model, with_constants, with_text_encoded
+from ortdata._kernels import Library, check_kernels, choose_library
 from ortdata._model import Model, ModelSource
 from ortdata._options import check_flag
-from ortdata._runtime import check_threads
+from ortdata._runtime import check_threads, require_device
 from ortdata._step import LossSource, PenaltySource
 from ortdata.optim import Optimizer, check_optimizer
 
@@ -35,6 +36,7 @@ class Settings:
     autodiff: str = "ortdata"
     precision: str | None = None
     tf32: bool = True
+    kernels: str = "auto"
     adapter: LoRA | None = None
     recompute: bool = False
     constants: Mapping[str, Any] | None = None
@@ -44,6 +46,7 @@ class Settings:
         check_autodiff(self.autodiff)
         check_optimizer(self.optimizer)
         check_threads(self.threads)
+        check_kernels(self.kernels)
         check_flag("recompute", self.recompute)
         if not isinstance(self.adapter, LoRA | None):
             raise TypeError(f"adapter is {self.adapter!r:.80}, but must be ortdata.LoRA(...).")
@@ -52,6 +55,23 @@ class Settings:
         if self.constants is not None:
             plain = {name: np.asarray(value).tolist() for name, value in self.constants.items()}
             object.__setattr__(self, "constants", plain)
+
+    def library(self) -> Library | None:
+        """The native kernels, unless the standard graph is to run."""
+        obstacle = None
+        if (device := require_device(self.device)).has_own_memory:
+            obstacle = f"the device is {device}"
+        elif self.autodiff != "ortdata":
+            obstacle = f"autodiff is {self.autodiff!r}"
+        return choose_library(self.kernels, obstacle)
+
+    def with_available_kernels(self) -> "Settings":
+        """Stored settings open wherever their kernels cannot run."""
+        try:
+            self.library()
+        except (ValueError, RuntimeError):
+            return replace(self, kernels="auto")
+        return self
 
     def imported(self, source: ModelSource) -> Model:
         """The model as a trainer with these settings feeds it."""

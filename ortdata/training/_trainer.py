@@ -25,6 +25,7 @@ from ortdata._execution import (
     scoring_feed,
     whole,
 )
+from ortdata._kernels import check_kernels
 from ortdata._model import ModelSource
 from ortdata._options import check_number
 from ortdata._runtime import check_threads, require_device
@@ -77,6 +78,9 @@ class Trainer:
         scales the loss, and skips an update whose gradients overflow.
     tf32 : bool
         Whether float32 products on CUDA may round their inputs to TensorFloat-32.
+    kernels : {"auto", "native", "standard"}
+        "native" runs ortdata's own kernels, and "standard" only ONNX Runtime's. "auto" is what
+        ORTDATA_KERNELS says, or else "native" on the CPU, with a warning if that was not built.
     adapter : LoRA, optional
         Train low-rank adapters. `trainable` then names what trains besides, by default nothing.
     recompute : bool
@@ -115,6 +119,7 @@ class Trainer:
         autodiff: str = "ortdata",
         precision: str | None = None,
         tf32: bool = True,
+        kernels: str = "auto",
         adapter: LoRA | None = None,
         recompute: bool = False,
         constants: Mapping[str, Any] | None = None,
@@ -131,6 +136,7 @@ class Trainer:
             autodiff=autodiff,
             precision=precision,
             tf32=tf32,
+            kernels=kernels,
             adapter=adapter,
             recompute=recompute,
             constants=constants,
@@ -206,9 +212,8 @@ class Trainer:
             stepper = self._learner.stepper(1)
             stepper.begin(1)
             stepper.run(whole(self._programs.intake(X, y, sample_weight)), tally)
-        if not (math.isfinite(tally.last) and self._state.is_finite()):
-            # The other side of the state still holds what the step read.
-            self._state.steps = steps
+        if not (math.isfinite(tally.last) and self._state.is_sound()):
+            self._state.rewind(steps)
             raise DivergenceError._of(self, tally.last, "from before this step")
         return tally.last
 
@@ -320,6 +325,7 @@ class Trainer:
         comm: Any = None,
         loss: LossSource | None = None,
         optimizer: Optimizer | None = None,
+        kernels: str | None = None,
         model: ModelSource | None = None,
     ) -> Self:
         """Open a checkpoint. This runs no code from the file.
@@ -331,7 +337,7 @@ class Trainer:
         ----------
         path : path
             Under MPI, only rank 0 reads it.
-        device, threads : optional
+        device, threads, kernels : optional
             In place of the saved ones.
         comm : mpi4py communicator, optional
         loss, optimizer : optional
@@ -344,6 +350,8 @@ class Trainer:
         check_threads(threads)
         if device is not None:
             require_device(device)
+        if kernels is not None:
+            check_kernels(kernels)
         given = {"device": device, "threads": threads, "loss": loss, "optimizer": optimizer}
         trainer = cls.__new__(cls)
         with archive.refusing(path):
@@ -354,7 +362,7 @@ class Trainer:
                         f"its {name} is {kind}, so give that as Trainer.load({name}=...)"
                     )
             trainer._learner, trainer._record = plain_values.rebuild(
-                stored | {"settings": settings}, ranks, model
+                stored | {"settings": settings}, ranks, model, kernels
             )
         trainer._record.note_checkpoint(path, stored["fingerprint"])
         return trainer
@@ -398,6 +406,11 @@ class Trainer:
     def device(self) -> str:
         """The device's canonical name."""
         return str(self._programs.device)
+
+    @property
+    def kernels(self) -> str:
+        """What runs the step: ``"native"`` or ``"standard"``."""
+        return "standard" if self._programs.library is None else "native"
 
     @property
     def learning_rate(self) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ortdata._builder import Graph
-from ortdata._compiler import serialize
+from ortdata._compiler import CUDA, serialize
 from ortdata._runtime import Session
 
 
@@ -38,7 +38,7 @@ def test_every_transpose_and_scale_gives_numpys_product(left, right):
     )
     for x, y in product(lefts, rights):
         outputs[str(len(outputs))] = ((x * 3.0) @ y) / 2.0
-    model = serialize(outputs, contrib=True).model
+    model = serialize(outputs, CUDA).model
     for found in Session(model.SerializeToString(), threads=1).run(feeds):
         np.testing.assert_allclose(found, a @ b * 1.5, atol=1e-5)
 
@@ -46,5 +46,5 @@ def test_every_transpose_and_scale_gives_numpys_product(left, right):
 def test_attentions_scores_take_one_node():
     graph = Graph()
     query, key = (graph.input(name, np.float32, ["rows", 2, "steps", 8]) for name in "qk")
-    model = serialize({"scores": (query * 0.5) @ key.swap_last_axes() / 3.0}, contrib=True).model
+    model = serialize({"scores": (query * 0.5) @ key.swap_last_axes() / 3.0}, CUDA).model
     assert [node.op_type for node in model.graph.node] == ["FusedMatMul"]

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from ortdata import Trainer, layers, losses, optim
 from ortdata._compiler import tiling as _tiling
-from ortdata._execution.programs import _written
 from ortdata._step.graphs import step_graph
-from ortdata._step.signature import TARGET, Field
+from ortdata._step.signature import Field
+from ortdata._step.terms import TARGET
 from tests.models import assert_same_parameters, parse
 
 OPTIMIZERS = [
@@ -31,14 +31,14 @@ def network(inputs, hidden, dtype=np.float32):
 def trained(tile, model, batches, accumulate=1, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_tiling, "_TILE", tile)
-        trainer = Trainer(model, threads=1, **options)
+        trainer = Trainer(model, threads=1, kernels="standard", **options)
         trainer.fit(batches, accumulate=accumulate)
     return trainer
 
 
 def operators(trainer, rows, inputs):
     fields = Field("X", np.dtype("f4"), (rows, inputs)), Field(TARGET, np.dtype("f4"), (rows, 3))
-    model = _written(step_graph(trainer._recipe, fields), trainer._programs).model
+    model = trainer._programs.compiled(step_graph(trainer._recipe, fields), fields).model
     return Counter(node.op_type for node in model.graph.node)
 
 
@@ -78,7 +78,7 @@ def test_a_chain_of_tiled_nodes_may_be_deep():
 
 
 def test_a_large_weight_is_updated_in_tiles_that_are_never_copied():
-    found = operators(Trainer(network(784, 256), threads=1), 128, 784)
+    found = operators(Trainer(network(784, 256), threads=1, kernels="standard"), 128, 784)
     # Four tiles, and the small weights. Each slice is of the batch, for one tile's gradient.
     assert (found["Sqrt"], found["Slice"]) == (5, 4)
     assert (found["Concat"], found["Split"]) == (1, 0)
@@ -87,7 +87,11 @@ def test_a_large_weight_is_updated_in_tiles_that_are_never_copied():
 def test_a_gradient_that_is_clipped_is_computed_once():
     optimizer = optim.ClipByGlobalNorm(optim.SGD(), 1.0)
     small, large = (
-        operators(Trainer(network(inputs, 256), optimizer=optimizer, threads=1), 128, inputs)
+        operators(
+            Trainer(network(inputs, 256), optimizer=optimizer, threads=1, kernels="standard"),
+            128,
+            inputs,
+        )
         for inputs in (100, 784)
     )
     # Three more tiles add only their own updates.

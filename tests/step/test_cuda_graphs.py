@@ -13,7 +13,8 @@ from ortdata import layers as nn
 from ortdata._compiler.capturable import make_capturable
 from ortdata._compiler.serializing import serialize
 from ortdata._step.cursor import CursorGraph
-from ortdata._step.signature import TARGET, WEIGHT, Field
+from ortdata._step.signature import WEIGHT, Field
+from ortdata._step.terms import TARGET
 from tests.models import parse
 
 FLOATS = {TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}

@@ -8,37 +8,39 @@ from hypothesis import strategies as st
 
 from ortdata import Trainer, losses
 from ortdata._compiler.serializing import serialize
+from ortdata._compiler.targets import PORTABLE, STANDARD_CPU
 from ortdata._runtime import session as _session
 from ortdata._step.graphs import step_graph
-from ortdata._step.signature import TARGET, Field, Specialiser
+from ortdata._step.signature import Field, Specialiser
+from ortdata._step.terms import TARGET
 from tests.models import blobs, mlp, parse
 
 FLOAT, INT = np.dtype(np.float32), np.dtype(np.int64)
 
 
-def operators(trainer, for_cpu=False):
+def operators(trainer, target=PORTABLE):
     signature = Field("X", FLOAT, (32, 4)), Field(TARGET, INT, (32, 1))
-    model = serialize(step_graph(trainer._recipe, signature).outputs, for_cpu=for_cpu).model
+    model = serialize(step_graph(trainer._recipe, signature).outputs, target).model
     onnx.checker.check_model(model, full_check=True)
     return Counter(node.op_type for node in model.graph.node)
 
 
 def test_the_step_looks_written_by_hand():
     found = operators(Trainer(mlp(), "cross_entropy"))
-    # Two forward, two for the weights, two for the biases, and one between the layers.
-    assert found["Gemm"] == 7
+    # Two forward, two for the weights, and one between the layers.
+    assert found["Gemm"] == 5
     assert found["Sqrt"] == found["LogSoftmax"] == 1
     assert not found.keys() & {"Shape", "MatMul", "Transpose", "Identity", "Pow"}
 
 
 def test_what_is_frozen_gets_no_gradient():
-    assert operators(Trainer(mlp(), "cross_entropy", trainable=["2.*"]))["Gemm"] == 4
+    assert operators(Trainer(mlp(), "cross_entropy", trainable=["2.*"]))["Gemm"] == 3
 
 
 def test_an_l2_penalty_costs_one_node_for_its_gradient_and_three_for_its_value():
     model, penalty = mlp(hidden=4096), losses.L2(0.1, ["0.weight"])
-    extra = operators(Trainer(model, "cross_entropy", penalty=penalty), for_cpu=True)
-    extra.subtract(operators(Trainer(model, "cross_entropy"), for_cpu=True))
+    extra = operators(Trainer(model, "cross_entropy", penalty=penalty), STANDARD_CPU)
+    extra.subtract(operators(Trainer(model, "cross_entropy"), STANDARD_CPU))
     assert +extra == {"Gemm": 1, "ReduceSumSquare": 1, "Mul": 1, "Add": 1}
 
 

@@ -14,7 +14,8 @@ from ortdata._step import scaling as _scaling
 from ortdata._step.graphs import step_graph
 from ortdata._step.layout import next_name
 from ortdata._step.scalars import scalar_table
-from ortdata._step.signature import TARGET, Field
+from ortdata._step.signature import Field
+from ortdata._step.terms import TARGET
 from tests.models import assert_same_parameters, blobs, linear, mlp, parse
 
 X, y = blobs()

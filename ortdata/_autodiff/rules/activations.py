@@ -97,7 +97,8 @@ def gelu(x: Tensor, mode: Mode, approximate: str = "none") -> Tensor:
     fused = x.op("Gelu", approximate=approximate)
     if not mode.training:
         return fused
-    return x.graph.alias(x * _gelu_gate(x, approximate), [fused], lambda _, grad: (grad,))
+    gated = x * _gelu_gate(x, approximate)
+    return x.graph.composite("Fused", [fused], {}, [gated], lambda _, grad: (grad,))[0]
 
 
 def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
@@ -116,13 +117,17 @@ def _share_gelu_gate(call: Call) -> list[Tensor]:
 
 @rule("Gelu")
 def _gelu(node: Node, grad: Tensor) -> Gradients:
-    x, approximate = node.inputs[0], node["approximate"]
+    x, settings = node.inputs[0], {"approximate": node["approximate"]}
+    return (grad * x.graph.composite("GeluSlope", [x], settings, [_gelu_slope(x, **settings)])[0],)
+
+
+def _gelu_slope(x: Tensor, approximate: str) -> Tensor:
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
         inner = x * x * (6 * _TANH_SCALE * _CUBIC) + 2 * _TANH_SCALE
-        return (grad * (gate + x * gate * (1 - gate) * inner),)
+        return gate + x * gate * (1 - gate) * inner
     scaled = x * math.sqrt(0.5)
-    return (grad * (gate + scaled * (-math.log(math.pi) / 2 - scaled * scaled).exp()),)
+    return gate + scaled * (-math.log(math.pi) / 2 - scaled * scaled).exp()
 
 
 @rule("Softmax")

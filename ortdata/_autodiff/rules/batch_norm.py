@@ -71,7 +71,7 @@ def _standardise(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> _Sta
     variance = channel_dots(centred, centred) / count
     zeros = x.graph.full(mean.shape, 0, x.dtype)
 
-    def backward(_: Node, grad: Tensor) -> Gradients:
+    def backward(node: Node, grad: Tensor, *_: None) -> Gradients:
         precision = 1 / (variance + epsilon).sqrt()
         grad_bias = channel_sums(grad)
         grad_scale = channel_dots(grad, centred) * precision
@@ -79,10 +79,15 @@ def _standardise(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> _Sta
         taken = _normalised(
             centred, grad_scale / count, grad_bias / count, zeros, variance, epsilon
         )
-        return (grad - taken) * _by_channel(scale * precision, x), grad_scale, grad_bias
+        grads = (grad - taken) * _by_channel(scale * precision, x), grad_scale, grad_bias
+        read = [grad, x, scale, *node.outputs[1:]]
+        return x.graph.composite("BatchNormGradient", read, node.attributes, grads)
 
     output = _normalised(centred, scale, bias, zeros, variance, epsilon)
-    return _Standardised(x.graph.alias(output, [x, scale, bias], backward), mean, variance)
+    inputs, settings = [x, scale, bias], {"epsilon": epsilon}
+    return _Standardised(
+        *x.graph.composite("BatchNorm", inputs, settings, [output, mean, variance], backward)
+    )
 
 
 def _normalised(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortdata._autodiff.rules.windows import Window, padded
+from ortdata._autodiff.rules.windows import Window, numbers_of, padded
 from ortdata._builder import Shape, Tensor, product
 
 # A matrix product is slow with few columns, so inputs with fewer channels are stacked up to this.
@@ -16,14 +16,22 @@ _LONG_ROW = 512
 
 
 def channel_sums(x: Tensor) -> Tensor:
-    return _row_sums(x.reshape([*x.shape[:2], product(x.shape[2:])])).sum(0)
+    return x.graph.composite("ChannelSums", [x], {}, [_sums(x)])[0]
 
 
 def channel_dots(a: Tensor, b: Tensor) -> Tensor:
     """`channel_sums(a * b)`, for two tensors of one shape."""
+    return a.graph.composite("ChannelSums", [a, b], {}, [_dots(a, b)])[0]
+
+
+def _sums(x: Tensor) -> Tensor:
+    return _row_sums(x.reshape([*x.shape[:2], product(x.shape[2:])])).sum(0)
+
+
+def _dots(a: Tensor, b: Tensor) -> Tensor:
     planes, pixels = a.shape[0] * a.shape[1], product(a.shape[2:])
     if not isinstance(pixels, int) or pixels < _LONG_ROW or a.dtype != np.float32:
-        return channel_sums(a * b)
+        return _sums(a * b)
     left, right = (x.reshape([planes, 1, pixels]) for x in (a, b))
     # Not a Reshape: the runtime has its fast kernel only for a transposed right side.
     (columns,) = a.graph.add_node("Transpose", [right], {"perm": [0, 2, 1]})
@@ -31,9 +39,16 @@ def channel_dots(a: Tensor, b: Tensor) -> Tensor:
 
 
 def kernel_gradient(x: Tensor, y: Tensor, window: Window, groups: int) -> Tensor:
-    """The adjoint of a convolution from `x` to `y` in its weights.
+    """The adjoint of a convolution from `x` to `y` in its weights."""
+    settings, expansion = (
+        {"groups": groups, "window": numbers_of(window)},
+        [_by_places(x, y, window, groups)],
+    )
+    return x.graph.composite("ConvWeightGradient", [x, y], settings, expansion)[0]
 
-    It is a matrix product for each place in the kernel, with the slice of `x` which that place
+
+def _by_places(x: Tensor, y: Tensor, window: Window, groups: int) -> Tensor:
+    """A matrix product for each place in the kernel, with the slice of `x` which that place
     sees. Unfolding `x` as a whole is slower, and takes the kernel's size times its memory.
     """
     channels, filters, steps = x.shape[1], y.shape[1], y.shape[2:]

@@ -8,6 +8,7 @@ from ortdata._autodiff.rules.windows import (
     Slide,
     Window,
     attributes_of,
+    numbers_of,
     output_lengths,
     padded,
     pads_of,
@@ -32,8 +33,12 @@ def _conv(node: Node, grad: Tensor) -> Gradients:
     x, w = node.inputs[:2]
     window, groups = window_of(node, w.shape[2:]), node["group"]
     back = _spread_side_by_side if _has_few_pixels(grad, window) else spread
-    grad_w = kernel_gradient(x, grad, window, groups)
-    return back(grad, w, window, groups), grad_w, channel_sums(grad)
+    settings, expansion = (
+        {"groups": groups, "window": numbers_of(window)},
+        [back(grad, w, window, groups)],
+    )
+    (grad_x,) = node.graph.composite("ConvInputGradient", [w, grad], settings, expansion)
+    return grad_x, kernel_gradient(x, grad, window, groups), channel_sums(grad)
 
 
 @lowering("ConvTranspose")

@@ -18,7 +18,14 @@ def ungather(grad: Tensor, indices: Tensor, axis: int, shape: Sequence[Dim]) -> 
     rows = graph.arange(before).reshape([before, 1, 1]) * length + chosen
     # The kernel walks along the axis, which is twice as fast where that is the only one.
     places = (rows * after + graph.arange(after)).reshape([grad.size])
-    return add_at([product([*shape])], places, grad.reshape([grad.size]), 0).reshape(shape)
+    added = add_at([product([*shape])], places, grad.reshape([grad.size]), 0).reshape(shape)
+    return graph.composite("GatherGradient", [grad, indices], {"axis": axis}, [added], _regather)[0]
+
+
+def _regather(node: Node, grad: Tensor) -> Gradients:
+    """Scattering operators use `ungather` in their forward pass."""
+    picked, indices = node.inputs
+    return (grad.op("Gather", indices, axis=node["axis"]).reshape(picked.shape),)
 
 
 def add_at(shape: Sequence[Dim], indices: Tensor, updates: Tensor, axis: int) -> Tensor:

@@ -5,27 +5,41 @@ Each gets the one gradient of the whole, which takes fewer passes and keeps fewe
 
 import math
 
-import numpy as np
-
-from ortdata._autodiff.rules.activations import gelu, softmax_gradient
+from ortdata._autodiff.rules.activations import gelu
+from ortdata._autodiff.rules.attention import softmax_sparing, unscaled
 from ortdata._autodiff.rules.layer_norm import standardised
 from ortdata._autodiff.rules.table import Call, lowering
 from ortdata._builder import Tensor, listed
 
 
 @lowering("Div")
-def _layer_normalization(call: Call) -> list[Tensor] | None:
-    """`(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon)`, as before opset 17."""
-    centred, deviation = call.inputs
-    difference, root = centred.made_by("Sub"), deviation.made_by("Sqrt")
+def _quotient(call: Call) -> list[Tensor] | None:
+    return _normalization(*call.inputs)
+
+
+@lowering("Mul")
+def _product(call: Call) -> list[Tensor] | None:
+    for x, factor in (call.inputs, call.inputs[::-1]):
+        inverse = factor.made_by("Reciprocal", "Div")
+        is_inverse = inverse and (inverse.op == "Reciprocal" or _number(inverse.inputs[0]) == 1)
+        if is_inverse and (found := _normalization(x, inverse.inputs[-1])):
+            return found
+    return _gelu(call)
+
+
+def _normalization(x: Tensor, deviation: Tensor) -> list[Tensor] | None:
+    """`x / sqrt(mean(x ** 2) + epsilon)` is an RMSNorm, and a LayerNorm if x was centred."""
+    root = deviation.made_by("Sqrt")
     shifted = root and root.inputs[0].made_by("Add")
-    if not difference or not shifted or centred.known_shape is None:
+    if not shifted or x.known_shape is None or not x.is_float:
         return None
-    (x, mean), (variance, epsilon) = difference.inputs, shifted.inputs
-    axis = _first_averaged_axis(mean, x)
-    if axis is None or axis != _first_averaged_axis(variance, centred * centred):
+    mean_square, epsilon = shifted.inputs
+    if _number(epsilon) is None or (axis := _first_averaged_axis(mean_square, x * x)) is None:
         return None
-    return None if _number(epsilon) is None else [standardised(x, axis, epsilon.scalar)]
+    difference = x.made_by("Sub")
+    if difference and axis == _first_averaged_axis(*difference.inputs[::-1]):
+        return [standardised(difference.inputs[0], axis, epsilon.scalar)]
+    return [standardised(x, axis, epsilon.scalar, centre=False)]
 
 
 def _first_averaged_axis(mean: Tensor, x: Tensor) -> int | None:
@@ -37,11 +51,10 @@ def _first_averaged_axis(mean: Tensor, x: Tensor) -> int | None:
     return axes[0] if axes and axes == list(range(axes[0], x.rank)) else None
 
 
-@lowering("Mul")
 def _gelu(call: Call) -> list[Tensor] | None:
     """`x * (1 + erf(x / sqrt(2))) / 2` in any order, as before opset 20."""
     constant_last = sorted(call.inputs, key=lambda x: x.is_constant)
-    (a, a_scale), (b, b_scale) = map(_unscaled, constant_last)
+    (a, a_scale), (b, b_scale) = map(unscaled, constant_last)
     if (product := a.made_by("Mul")) and _number(b) is not None:
         (a, b), b_scale = product.inputs, b.scalar
     if not _is_close(a_scale * b_scale, 0.5):
@@ -54,7 +67,7 @@ def _is_erf_gate(gate: Tensor, x: Tensor) -> bool:
     total = gate.made_by("Add")
     for term, one in (total.inputs, total.inputs[::-1]) if total else ():
         if (erf := term.made_by("Erf")) and _number(one) == 1:
-            argument, scale = _unscaled(erf.inputs[0])
+            argument, scale = unscaled(erf.inputs[0])
             return argument is x and _is_close(scale, math.sqrt(0.5))
     return False
 
@@ -77,26 +90,12 @@ def _masked_softmax(call: Call) -> list[Tensor] | None:
         return None
     scores, axis = softmax.inputs[0], softmax["axis"] % probabilities.rank - probabilities.rank
     if (test := condition.made_by("IsNaN")) and test.inputs[0] is probabilities:
-        condition = scores.reduce("ReduceMax", axis, keepdims=True).equals(-np.inf)
-    elif condition.rank >= -axis and condition.shape[axis] != 1:
+        return [softmax_sparing(scores, axis).cast(probabilities.dtype)]
+    lengths = zip(condition.shape[::-1], scores.shape[::-1], strict=False)
+    widens = condition.rank > scores.rank or any(theirs == 1 != mine for mine, theirs in lengths)
+    if widens or (condition.rank >= -axis and condition.shape[axis] != 1):
         return None
-    finite = scores.op("Clip", np.finfo(scores.dtype).min)
-    value = finite.op("Softmax", axis=axis).masked(~condition)
-    if value.rank != scores.rank or any(
-        mine == 1 != theirs for mine, theirs in zip(scores.shape, value.shape, strict=True)
-    ):
-        return None
-    value = value.assuming(scores.shape)
-    safe = call.graph.alias(value, [scores], lambda _, g: (softmax_gradient(g, value, axis),))
-    return [safe.cast(probabilities.dtype)]
-
-
-def _unscaled(x: Tensor) -> tuple[Tensor, float]:
-    """x as another tensor times a number."""
-    node = x.made_by("Mul", "Div")
-    if not node or not (factor := _number(node.inputs[1])):
-        return x, 1.0
-    return node.inputs[0], factor if node.op == "Mul" else 1 / factor
+    return [softmax_sparing(scores, axis, condition).cast(probabilities.dtype)]
 
 
 def _number(x: Tensor) -> float | None:

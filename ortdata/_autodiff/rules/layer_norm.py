@@ -12,12 +12,15 @@ def standardised(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -
     inverse = _inverse_deviation(centred, axes, epsilon)
     unit = centred * inverse
 
-    def gradient(node: Node, grad: Tensor) -> Gradients:
+    settings = {"axis": axes.start, "epsilon": epsilon, "centre": centre}
+
+    def gradient(node: Node, grad: Tensor, _: None) -> Gradients:
         along = _mean_product(grad, node.output, axes)
         taken = _by_row(unit, along, grad.mean(axes, keepdims=True)) if centre else unit * along
-        return ((grad - taken) * inverse,)
+        expansion = [(grad - taken) * inverse]
+        return x.graph.composite("StandardiseGradient", [grad, *node.outputs], settings, expansion)
 
-    return x.graph.alias(unit, [x], gradient)
+    return x.graph.composite("Standardise", [x], settings, [unit, inverse], gradient)[0]
 
 
 def _mean_product(grad: Tensor, unit: Tensor, axes: range) -> Tensor:

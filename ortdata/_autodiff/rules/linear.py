@@ -3,10 +3,6 @@
 from ortdata._autodiff.rules.table import Gradients, rule
 from ortdata._builder import Node, Tensor
 
-# With transA the CPU kernel transposes A anew for each panel of B. Doing it once, ahead, makes a
-# weight's gradient a third faster.
-_COLUMNS_IN_A_PANEL = 128
-
 
 @rule("Gemm", broadcasts=True)
 def _gemm(node: Node, grad: Tensor) -> Gradients:
@@ -14,11 +10,7 @@ def _gemm(node: Node, grad: Tensor) -> Gradients:
     trans_a, trans_b = node["transA"], node["transB"]
 
     def product(left: Tensor, right: Tensor, trans_left: int, trans_right: int) -> Tensor:
-        settings = {"transB": trans_right, "alpha": node["alpha"]}
-        columns = right.shape[1 - trans_right]
-        if trans_left and isinstance(columns, int) and columns > _COLUMNS_IN_A_PANEL:
-            return node.graph.add_node("Gemm", [left.transpose(1, 0), right], settings)[0]
-        return left.op("Gemm", right, transA=trans_left, **settings)
+        return left.op("Gemm", right, transA=trans_left, transB=trans_right, alpha=node["alpha"])
 
     grad_a = product(b, grad, trans_b, 1) if trans_a else product(grad, b, 0, 1 - trans_b)
     grad_b = product(grad, a, 1, trans_a) if trans_b else product(a, grad, 1 - trans_a, 0)

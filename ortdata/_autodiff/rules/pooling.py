@@ -5,6 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from ortdata._autodiff.rules.composite import differentiable
 from ortdata._autodiff.rules.convolution import convolve, spread
 from ortdata._autodiff.rules.gathering import fresh_zeros
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
@@ -12,6 +13,7 @@ from ortdata._autodiff.rules.windows import (
     Slide,
     Window,
     attributes_of,
+    numbers_of,
     output_lengths,
     padded,
     pads_of,
@@ -33,9 +35,15 @@ def _lower_max_pool(call: Call) -> list[Tensor] | None:
     if call.mode.training and _is_tiling(window) and max(call["kernel_shape"]) <= _MAX_TILE:
         pool = partial(_max_of_tiles)
     # ReLU commutes with the maximum, and costs less on the smaller side.
-    if relu := x.made_by("Relu"):
-        return [pool(relu.inputs[0], window).op("Relu")]
-    return [pool(x, window)]
+    relu = x.made_by("Relu")
+    (y,) = differentiable(
+        "LargestInWindow",
+        [relu.inputs[0] if relu else x],
+        {"window": numbers_of(window)},
+        lambda x: [pool(x, window)],
+        saved=[(x.dtype, [*x.shape[:2], *output_lengths("MaxPool", window)])],
+    )
+    return [y.op("Relu") if relu else y]
 
 
 @rule("MaxPool")

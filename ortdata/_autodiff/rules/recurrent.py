@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortdata._autodiff.rules import recurrent_cells as cells
+from ortdata._autodiff.rules.composite import differentiable
 from ortdata._autodiff.rules.recurrent_loop import differentiable_scan
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
 from ortdata._builder import Shape, ShapeError, Step, Tensor, Tensors, may_equal, scan
@@ -141,6 +142,47 @@ def _run(
     direction: cells.Direction, x: Tensor, states: Tensors, valid: Tensor | None, *, reverse: bool
 ) -> list[Tensor]:
     """The hidden state at every step, then the last states, with the batch as their last axis."""
+    run = _as_composite if _has_usual_cell(direction) else _scanned
+    y, *last = run(direction, x, states, valid, reverse)
+    if valid is None:
+        return [y, *last]
+    # As in the runtime's kernels, a sequence of no steps ends in zeros, whatever it starts from.
+    return [y * valid, *(state * valid.reduce("ReduceMax", 0) for state in last)]
+
+
+def _has_usual_cell(direction: cells.Direction) -> bool:
+    call = direction.call
+    usual = _KINDS[call.op].activations * len(_REVERSED[call["direction"]])
+    is_plain = call["activations"] == usual and call["clip"] is None and direction.peepholes is None
+    is_known = not call["input_forget"] if call.op == "LSTM" else call["linear_before_reset"]
+    return bool(is_plain and is_known)
+
+
+def _as_composite(
+    direction: cells.Direction, x: Tensor, states: Tensors, valid: Tensor | None, reverse: bool
+) -> list[Tensor]:
+    names = ("input_weights", "hidden_weights", "input_bias", "hidden_bias")
+    inputs = [x, *(getattr(direction, name) for name in names), valid, *states]
+
+    def expand(x: Tensor, *leaves: Any) -> list[Tensor]:
+        own = replace(direction, **dict(zip(names, leaves, strict=False)))
+        return _scanned(own, x, leaves[5:], leaves[4], reverse)
+
+    (steps, rows, _), size = x.shape, direction.size
+    gates, around = (steps, rows, direction.hidden_weights.shape[0]), (steps + 1, rows, size)
+    return differentiable(
+        f"{direction.call.op.title()}Direction",
+        inputs,
+        {"reverse": reverse},
+        expand,
+        saved=[(x.dtype, shape) for shape in (gates, around, around)],
+        by_kernel=[place for place in range(len(inputs)) if place != 5],
+    )
+
+
+def _scanned(
+    direction: cells.Direction, x: Tensor, states: Tensors, valid: Tensor | None, reverse: bool
+) -> list[Tensor]:
     cell = _KINDS[direction.call.op].cell(direction)
     sequences = [_projected(x, *projection) for projection in cell.projections]
     step = cell.step
@@ -150,10 +192,7 @@ def _run(
         last, (y,) = differentiable_scan(step, states, sequences, direction.leaves, reverse=reverse)
     else:
         last, (y,) = scan(step, states, sequences, reverse=reverse)
-    if valid is None:
-        return [y, *last]
-    # As in the runtime's kernels, a sequence of no steps ends in zeros, whatever it starts from.
-    return [y * valid, *(state * valid.reduce("ReduceMax", 0) for state in last)]
+    return [y, *last]
 
 
 def _projected(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:

@@ -87,6 +87,11 @@ def pads_of(window: Window) -> list[Dim]:
     return [*(slide.before for slide in window), *(slide.after for slide in window)]
 
 
+def numbers_of(window: Window) -> list[Dim]:
+    """As a composite's attribute."""
+    return [n for s in window for n in (s.kernel, s.stride, s.dilation, s.before, s.after)]
+
+
 def attributes_of(window: Window) -> dict[str, Any]:
     return {
         "kernel_shape": [slide.kernel for slide in window],

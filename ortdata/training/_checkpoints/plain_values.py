@@ -1,6 +1,7 @@
 """A trainer as plain values, for pickles, checkpoints and other ranks. The keys are a promise."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,11 +73,13 @@ def model_of(stored: Stored, moved_to: ModelSource | None = None) -> ModelSource
 
 
 def rebuild(
-    stored: Stored, ranks: Ranks, moved_to: ModelSource | None = None
+    stored: Stored, ranks: Ranks, moved_to: ModelSource | None = None, kernels: str | None = None
 ) -> tuple[Learner, FitRecord]:
     settings = with_available_autodiff(with_available_device(stored["settings"], "This trainer"))
     state, source = stored["state"], model_of(stored, moved_to)
-    learner = Learner(source, Settings(**settings), ranks, state["first_steps"])
+    given = Settings(**settings)
+    given = replace(given, kernels=kernels) if kernels else given.with_available_kernels()
+    learner = Learner(source, given, ranks, state["first_steps"])
     shapes = {name: x.shape for name, x in learner.objective.model.weights.items()}
     if any(shapes.get(name) != x.shape for name, x in stored["weights"].items()):
         raise ValueError("its weights are not those of its model")

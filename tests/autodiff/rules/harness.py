@@ -12,9 +12,9 @@ from ortdata._autodiff.backward import gradients
 from ortdata._autodiff.rules import Mode
 from ortdata._autodiff.tracing import trace
 from ortdata._builder.graph import Graph
-from ortdata._compiler.serializing import serialize
+from ortdata._compiler import NATIVE, STANDARD_CPU
 from ortdata._importer.importer import import_model
-from ortdata._runtime.session import Session
+from tests.kernels.running import run
 
 
 @dataclass(frozen=True)
@@ -66,23 +66,25 @@ def check(case, *, open_shapes):
     evaluate, step, tolerance = _oracle(case)
     expected = {i: y for i, y in enumerate(evaluate(point)) if y.dtype.kind == "f"}
     upstream = {i: rng.normal(size=y.shape) for i, y in expected.items()}
-    values, grads = _ours(case, point, upstream, open_shapes)
-
-    for value, wanted in zip(values, expected.values(), strict=True):
-        assert value.shape == wanted.shape
-        np.testing.assert_allclose(value, wanted, rtol=1e-3, atol=1e-4)
 
     def loss(name, shift):
         results = evaluate(point | {name: point[name] + shift})
         return sum((results[i] * weights).sum() for i, weights in upstream.items())
 
-    for name, grad in zip(point, grads, strict=True):
-        assert grad.shape == point[name].shape
+    found = _ours(case, point, upstream, open_shapes)
+    for values, _ in found:
+        for value, wanted in zip(values, expected.values(), strict=True):
+            assert value.shape == wanted.shape
+            np.testing.assert_allclose(value, wanted, rtol=1e-3, atol=1e-4)
+
+    for name, *grads in zip(point, *(grads for _, grads in found), strict=True):
+        assert {grad.shape for grad in grads} == {point[name].shape}
         for _ in range(2):
-            direction = rng.uniform(-1, 1, grad.shape)
+            direction = rng.uniform(-1, 1, point[name].shape)
             slope = (loss(name, step * direction) - loss(name, -step * direction)) / (2 * step)
-            scale = max(np.linalg.norm(grad * direction), 0.1)
-            assert abs((grad * direction).sum() - slope) < tolerance * scale, name
+            for grad in grads:
+                scale = max(np.linalg.norm(grad * direction), 0.1)
+                assert abs((grad * direction).sum() - slope) < tolerance * scale, name
 
 
 def _model(case, dtype, sized=False):
@@ -118,6 +120,7 @@ def _oracle(case):
 
 
 def _ours(case, point, upstream, open_shapes):
+    """The values and the gradients, on each CPU target."""
     graph, model = Graph(), import_model(_model(case, np.float32))
     given = {}
     for name, value in point.items():
@@ -129,9 +132,8 @@ def _ours(case, point, upstream, open_shapes):
     results = trace(model, [f"out{i}" for i in upstream], given, mode)
     loss = sum((y * weights).sum() for y, weights in zip(results, upstream.values(), strict=True))
     outputs = [*results, *gradients(loss, list(given.values()))]
-    written = serialize({f"y{i}": y for i, y in enumerate(outputs)}, keep_inputs=graph.inputs)
-    found = Session(written.model.SerializeToString(), threads=1).run(_single(point))
-    return found[: len(results)], found[len(results) :]
+    found = [run(outputs, _single(point), target) for target in (STANDARD_CPU, NATIVE)]
+    return [(each[: len(results)], each[len(results) :]) for each in found]
 
 
 def _single(point):

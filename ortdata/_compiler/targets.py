@@ -1,0 +1,56 @@
+"""A target is a list of passes, from a step's outputs to the nodes that one runtime runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ortdata._builder import Node, Tensor, computing
+from ortdata._compiler.cpu_kernels import tuned_for_cpu
+from ortdata._compiler.draft import Draft
+from ortdata._compiler.fuse import fuse_gemms
+from ortdata._compiler.matmul_fusion import fuse_matmuls
+from ortdata._compiler.native.lowering import lower_to_regions
+from ortdata._compiler.tiling import tiled
+from ortdata._compiler.views import viewed_inputs, viewed_outputs
+
+Pass = Callable[[Draft], Draft]
+Target = Sequence[Pass]
+
+
+def _expand_composites(draft: Draft) -> Draft:
+    return replace(draft, nodes=computing(draft.outputs.values()))
+
+
+def _tile_state(draft: Draft) -> Draft:
+    return replace(
+        draft, outputs=tiled(draft.outputs, draft.options.viewable, draft.options.threads)
+    )
+
+
+def _view_outputs(draft: Draft) -> Draft:
+    outputs, views = viewed_outputs(draft.outputs, draft.options.viewable)
+    return replace(draft, outputs=outputs, views={**draft.views, **views})
+
+
+def _view_inputs(draft: Draft) -> Draft:
+    nodes, parts = viewed_inputs(draft.nodes, draft.graph.inputs, draft.options.viewable)
+    views = {x.name: view for x, view in parts.items()}
+    return replace(draft, nodes=nodes, parts=list(parts), views={**draft.views, **views})
+
+
+def _on_nodes(rewrite: Callable[[Sequence[Node], Sequence[Tensor]], list[Node]]) -> Pass:
+    return lambda draft: replace(draft, nodes=rewrite(draft.nodes, list(draft.outputs.values())))
+
+
+# Standard operators alone, for any runtime.
+PORTABLE: Target = (_expand_composites, _on_nodes(fuse_gemms))
+CUDA: Target = (*PORTABLE, _on_nodes(fuse_matmuls))
+# The portable graph, tuned for ONNX Runtime's own CPU kernels.
+STANDARD_CPU: Target = (
+    _tile_state,
+    _view_outputs,
+    *PORTABLE,
+    _on_nodes(fuse_matmuls),
+    _on_nodes(tuned_for_cpu),
+    _view_inputs,
+)
+NATIVE: Target = (lower_to_regions,)

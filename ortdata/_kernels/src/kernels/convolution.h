@@ -1,0 +1,25 @@
+#pragma once
+
+#include "kernels/window.h"
+
+namespace ortdata {
+
+// Three tensors, of which one is computed from the other two. ConvTranspose is the second case.
+enum class Unknown { kOutput, kInput, kWeights };
+
+struct Convolution {
+  View x, w, y;
+  Unknown unknown;
+  // For the unknown's channels. Optional.
+  View bias;
+  Int groups;
+  Window window;
+  // `channels` and `filters` are those of one group.
+  Int images, channels, filters;
+};
+
+// For one channel and one filter in each group, and a short stride.
+template <class T>
+Kernel depthwise(Arguments& arguments, const Convolution& convolution);
+
+}  // namespace ortdata

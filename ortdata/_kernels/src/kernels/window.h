@@ -1,0 +1,77 @@
+// Where a sliding window lies on a plane: one channel of one image, with any number of axes.
+//
+// Kernels work on a copy of the plane with its padding written out, so none has a border case.
+#pragma once
+
+#include "core/kernel.h"
+#include "kernels/copy.h"
+
+namespace ortdata {
+
+// Elements to spare after a padded plane or an unfolded row, for whole vectors that end past it.
+constexpr Int kSlack = 2 * kVectorBytes / 4;
+
+struct Window {
+  // x is the window's input and y its output, each of (images, channels, ...).
+  Window(Arguments& arguments, const View& x, const View& y);
+
+  // Copies a plane into the middle of a padded one, and back.
+  template <class T>
+  void pad(const T* plane, T* padded) const {
+    for (const Run& run : runs) copy_row(plane + run.plain, padded + run.padded, run_length);
+  }
+  template <class T>
+  void crop(const T* padded, T* plane) const {
+    if (Int(runs.size()) * run_length < pixels) std::fill_n(plane, pixels, 0);
+    for (const Run& run : runs) copy_row(padded + run.padded, plane + run.plain, run_length);
+  }
+
+  // What each of some rows of outputs sees of `padded`, which is already offset by a tap.
+  template <class T>
+  ORTDATA_INLINE void unfold(const T* padded, Int first_row, Int last_row, T* to) const {
+    const Int length = width, step = stride;
+    for (Int row = first_row; row < last_row; ++row, to += length) {
+      const T* from = padded + rows[row];
+      if (step == 1) {
+        for (Int i = 0; i < length; i += kLanes<T>) store(to + i, load(from + i));
+      } else if (step == 2) {
+        for (Int i = 0; i < length; i += kLanes<T>) {
+          store(to + i, shuffle<EvenLanes>(load(from + 2 * i), load(from + 2 * i + kLanes<T>)));
+        }
+      } else {
+        for (Int i = 0; i < length; ++i) to[i] = from[i * step];
+      }
+    }
+  }
+
+  // The adjoint of `unfold`, which adds.
+  template <class T>
+  ORTDATA_INLINE void fold(const T* from, Int first_row, Int last_row, T* padded) const {
+    const Int length = width, step = stride;
+    for (Int row = first_row; row < last_row; ++row, from += length) {
+      T* to = padded + rows[row];
+      if (step == 1) {
+        along<T>(length,
+                 [&](auto at) { store(to + at.index, load(to + at.index) + at.read(from)); });
+      } else {
+        for (Int i = 0; i < length; ++i) to[i * step] += from[i];
+      }
+    }
+  }
+
+  struct Run {
+    Int plain, padded;
+  };
+
+  // The elements of a plane: of the input, of the input with its padding, and of the output.
+  Int pixels, padded_pixels = 1, outputs;
+  // The outputs along the last axis, and their distance.
+  Int width, stride;
+  // In a padded plane: where each row of outputs starts, and each place in the kernel from there.
+  std::vector<Int> rows = {0}, taps = {0};
+  // The stretches that a plane and a padded one have in common.
+  std::vector<Run> runs = {{0, 0}};
+  Int run_length;
+};
+
+}  // namespace ortdata

@@ -1,0 +1,101 @@
+"""The ways to run a model that is one region: in the runtime, under sanitizers, and on Arm.
+
+`python -m tests.kernels.engines` builds the programs that the last two need.
+"""
+
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from onnx import helper, numpy_helper
+
+from ortdata._kernels.build import compile_and_link
+from ortdata._runtime import RUNTIME_ERRORS, Session
+
+FOLDER = Path(__file__).parents[2] / "build" / "replay"
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# The compiler, its flags, and what runs the result. The sanitized build has the widest tiles, and
+# a bfloat16 product that any processor runs.
+REPLAYS = {
+    "sanitized": ("g++", [*SANITIZERS, "-O0", "-DORTDATA_MIMIC_AVX512"], []),
+    "arm": ("aarch64-linux-gnu-g++", ["-static", "-O1"], ["qemu-aarch64"]),
+}
+
+
+class Refusal(Exception):
+    """A kernel's own error."""
+
+
+class InRuntime:
+    def __init__(self, library):
+        self.has_bfloat16, self._path = library.has_bfloat16, library.path
+
+    def run(self, model, feeds, threads=1):
+        session = Session(model.SerializeToString(), threads=threads, library=self._path)
+        try:
+            return session.run({port.name: feeds[port.name] for port in model.graph.input})
+        except RUNTIME_ERRORS as error:
+            raise Refusal(str(error)) from error
+
+    def close(self):
+        pass
+
+
+class Replayed:
+    def __init__(self, name):
+        self.has_bfloat16 = name == "sanitized"
+        command = [*REPLAYS[name][2], built(name)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def run(self, model, feeds, threads=1):
+        (node,) = model.graph.node
+        known = feeds | {x.name: numpy_helper.to_array(x) for x in model.graph.initializer}
+        inputs = [known[name] for name in node.input]
+        ports = {port.name: port.type.tensor_type.elem_type for port in model.graph.output}
+        dtypes = [helper.tensor_dtype_to_np_dtype(ports[name]) for name in node.output]
+        self._send(node.attribute[0].s, len(inputs))
+        for x in inputs:
+            self._send(helper.np_dtype_to_tensor_dtype(x.dtype), x.ndim, *x.shape, x.tobytes())
+        self._send(len(dtypes), *(dtype.itemsize for dtype in dtypes))
+        self._process.stdin.flush()
+        if error := self._receive():
+            raise Refusal(error.decode())
+        outputs = {}
+        for name, dtype in zip(node.output, dtypes, strict=True):
+            shape = np.frombuffer(self._receive(), np.int64)
+            outputs[name] = np.frombuffer(self._receive(), dtype).reshape(shape)
+        for x in inputs:
+            if (written := self._receive()) != x.tobytes():
+                x[...] = np.frombuffer(written, x.dtype).reshape(x.shape)
+        return [outputs[name] for name in ports]
+
+    def close(self):
+        self._process.communicate()
+        assert self._process.returncode == 0
+
+    def _send(self, *items):
+        for item in items:
+            is_bytes = isinstance(item, bytes)
+            self._process.stdin.write(struct.pack("q", len(item) if is_bytes else item))
+            self._process.stdin.write(item if is_bytes else b"")
+
+    def _receive(self):
+        size = self._process.stdout.read(8)
+        assert size, "The replay has crashed."
+        return self._process.stdout.read(*struct.unpack("q", size))
+
+
+def built(name):
+    compiler, flags, _ = REPLAYS[name]
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with FileLock(FOLDER / f"{name}.lock"):
+        main = Path(__file__).with_name("replay.cpp")
+        compile_and_link(FOLDER / name, [*flags, "-Werror"], compiler=compiler, extra=[main])
+    return FOLDER / name
+
+
+if __name__ == "__main__":
+    for name in REPLAYS:
+        built(name)
