@@ -1,0 +1,138 @@
+"""For each kernel, some nodes that reach it, at sizes that are no multiple of a tile.
+
+A tuple is the shape of a float input to differentiate by, an array is an input as it is, and
+anything else is a constant. The first axis of x, q, k and v is the rows.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Case:
+    kernels: str
+    nodes: str
+    values: dict
+    # Whether the runtime can run the expansion in float64.
+    has_float64_twin: bool
+
+    def __str__(self):
+        shapes = ("x".join(map(str, x)) for x in self.values.values() if isinstance(x, tuple))
+        return f"{self.kernels.split()[0]}-{'-'.join(shapes)}"
+
+
+def case(kernels, nodes, has_float64_twin=True, **values):
+    return Case(kernels, nodes, values, has_float64_twin)
+
+
+def single(kernels, nodes, **values):
+    return case(kernels, nodes, False, **values)
+
+
+def conv(attributes, x, w, op="Conv"):
+    filters = w[0] if op == "Conv" else w[1]
+    return single("convolution", f"y = {op}<{attributes}>(x, w, b)", x=x, w=w, b=(filters,))
+
+
+def recurrent(op, gates, width, attributes):
+    directions = 2 if "bidirectional" in attributes else 1
+    return case(
+        f"{op.lower()} {op.lower()}_gradient",
+        f"""t = Transpose<perm=[1, 0, 2]>(x)
+        y = {op}<hidden_size={width}, {attributes}>(t, w, r, b)""",
+        x=(7, 5, 11),
+        w=(directions, gates * width, 11),
+        r=(directions, gates * width, width),
+        b=(directions, 2 * gates * width),
+    )
+
+
+def attention(queries, keys, depth, bias):
+    return case(
+        "attention attention_gradient",
+        f"""t = Transpose<perm=[0, 1, 3, 2]>(k) s = MatMul(q, t) scaled = Mul(s, scale)
+        {"scores = Add(scaled, mask)" if bias else "scores = Identity(scaled)"}
+        p = Softmax<axis=-1>(scores) y = MatMul(p, v)""",
+        q=(2, 3, queries, depth),
+        k=(2, 3, keys, depth),
+        v=(2, 3, keys, depth + 2),
+        scale=0.25,
+        **({"mask": (queries, keys)} if bias else {}),
+    )
+
+
+INDICES = np.random.RandomState(0).randint(-13, 13, (5, 9))
+
+CASES = [
+    case("product", "y = Gemm(x, w, b)", x=(13, 37), w=(37, 71), b=(71,)),
+    case("product", "y = Gemm<transB=1, alpha=0.5>(x, w, b)", x=(50, 531), w=(131, 531), b=(1,)),
+    case("product", "h = Gemm(x, w, b) y = Relu(h)", x=(203, 19), w=(19, 3), b=(3,)),
+    case("product", "y = MatMul(x, w)", x=(1, 1100), w=(1100, 150)),
+    case("product", "y = MatMul(x, w)", x=(3, 1, 7, 5), w=(4, 5, 17)),
+    case("product", "y = MatMul(x, w)", x=(9, 33), w=(33,)),
+    case("chain sum", "a = Mul(x, g) s = Add(a, b) y = Tanh(s)", x=(7, 9, 83), g=(83,), b=(9, 1)),
+    case("chain", "s = Sigmoid(x) a = Abs(b) m = Max(s, a) y = Div(x, m)", x=(601,), b=(1,)),
+    single("chain", "y = Gelu(x)", x=(19, 67)),
+    single("chain", 'y = Gelu<approximate="tanh">(x)', x=(19, 67)),
+    single("chain", "e = Elu(x) h = HardSwish(e) s = Softplus(h) y = LeakyRelu(s)", x=(3, 700)),
+    case("sum", "y = ReduceSum(x, axes)", x=(37, 5, 67), axes=[0, 2]),
+    case("sum", "y = ReduceMean(x, axes)", x=(3, 70, 35), axes=[1]),
+    case("sum", "y = ReduceSumSquare(x, axes)", x=(3, 4500), axes=[1]),
+    case("copy", "t = Transpose<perm=[0, 2, 1]>(x) y = Concat<axis=1>(t, t)", x=(3, 37, 21)),
+    case("copy", "y = Pad(x, pads)", x=(5, 6, 19), pads=[0, 2, -1, 0, 1, 3]),
+    case("gather gather_gradient", "y = Gather<axis=1>(x, i)", x=(3, 13, 21), i=INDICES),
+    case("softmax", "y = Softmax(x)", x=(9, 301)),
+    case("softmax", "y = LogSoftmax<axis=1>(x)", x=(5, 3, 19)),
+    case("cross_entropy", "y = Identity(x)", x=(37, 3)),
+    case("cross_entropy", "y = Identity(x)", x=(5, 45)),
+    case(
+        "standardise standardise_gradient",
+        "y = LayerNormalization(x, g, b)",
+        x=(3, 7, 85),
+        g=(85,),
+        b=(85,),
+    ),
+    case(
+        "standardise standardise_gradient",
+        "s = Mul(x, x) m = ReduceMean(s, axes) e = Add(m, eps) r = Sqrt(e) y = Div(x, r)",
+        x=(11, 37),
+        axes=[-1],
+        eps=1e-5,
+    ),
+    case(
+        "batch_norm batch_norm_gradient",
+        "y, m, v = BatchNormalization<training_mode=1>(x, g, b, mean, var)",
+        x=(5, 3, 7, 9),
+        g=(3,),
+        b=(3,),
+        mean=[0.0] * 3,
+        var=[1.0] * 3,
+    ),
+    attention(5, 19, 9, bias=False),
+    attention(101, 35, 17, bias=True),
+    conv("pads=[1, 1, 1, 1]", (3, 3, 19, 21), (7, 3, 3, 3)),
+    conv("pads=[1, 1, 1, 1]", (5, 17, 5, 6), (35, 17, 3, 3)),
+    conv("strides=[2, 2], pads=[0, 1, 2, 1], group=2", (2, 6, 13, 37), (4, 3, 3, 2)),
+    conv("strides=[3], dilations=[2]", (3, 5, 41), (9, 5, 4)),
+    conv("group=1", (2, 19, 7, 9), (21, 19, 1, 1)),
+    conv("pads=[1, 0, 1, 1, 0, 1]", (2, 2, 4, 5, 6), (3, 2, 2, 3, 2)),
+    conv("pads=[1, 1, 1, 1], group=5", (3, 5, 9, 11), (5, 1, 3, 3)),
+    conv("pads=[2, 2, 2, 2], strides=[2, 2], group=3", (2, 3, 14, 17), (3, 1, 5, 5)),
+    conv("strides=[2, 2], output_padding=[1, 0]", (2, 3, 5, 7), (3, 4, 3, 3), "ConvTranspose"),
+    single(
+        "max_pool max_pool_gradient",
+        "y = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)",
+        x=(3, 2, 9, 37),
+    ),
+    single(
+        "max_pool max_pool_gradient",
+        "y = MaxPool<kernel_shape=[3, 3], strides=[2, 1], pads=[1, 1, 1, 1]>(x)",
+        x=(2, 3, 8, 7),
+    ),
+    single(
+        "convolution", "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2]>(x)", x=(2, 3, 9, 8)
+    ),
+    recurrent("LSTM", 4, 19, 'direction="bidirectional"'),
+    recurrent("GRU", 3, 21, 'direction="reverse", linear_before_reset=1'),
+]
