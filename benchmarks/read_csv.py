@@ -12,7 +12,7 @@ from ortdata.data import read_csv
 
 ROWS = 100_000
 # At most three times pandas' time.
-TARGET = {"pandas": 0.33}
+TARGET = {"pandas": 0.334}
 
 
 def tables() -> Iterator[tuple[str, pd.DataFrame, dict]]:
@@ -52,7 +52,8 @@ def main() -> None:
                 OURS: lambda: read_csv(path)[:].n_rows,
                 "pandas": lambda: len(pd.read_csv(path, parse_dates=dates, **options)),  # noqa: B023
             }
-            report(f"{title}, {path.stat().st_size / 1e6:.0f} MB", race(contenders), TARGET)
+            results = race(contenders, rounds=9)
+            report(f"{title}, {path.stat().st_size / 1e6:.0f} MB", results, TARGET)
 
 
 if __name__ == "__main__":

@@ -39,12 +39,26 @@ def are_whole(cells: pa.StringArray) -> bool:
     return not is_padded and np.count_nonzero(data - ord("0") > 9) == signs
 
 
-def bare_floats(cells: pa.StringArray) -> np.ndarray | None:
+def with_points(data: np.ndarray) -> np.ndarray:
+    """The bytes with a point for each comma."""
+    return data + (data == ord(",")).view(np.uint8) * np.uint8(ord(".") - ord(","))
+
+
+def bare_floats(cells: pa.StringArray, decimal: str) -> np.ndarray | None:
     """The values, with NaN for empty cells, if all others are finite and like -12, 0.5 or 1e-3."""
     data, bounds = raw_bytes(cells)
-    lengths = np.diff(bounds)
+    lengths = bounds[1:] - bounds[:-1]
+    if decimal == ",":
+        # A comma must have a digit after it: "5," is no number, although "5." is.
+        is_digit = np.append(data - ord("0") < 10, False)
+        is_digit[bounds] = False
+        if (data == ord(".")).any() or ((data == ord(",")) & ~is_digit[1:]).any():
+            return None
+        data = with_points(data)
+    if decimal == "," or not lengths.all():
+        cells = from_bytes(data, bounds, lengths > 0)
     try:
-        cast = from_bytes(data, bounds, lengths > 0).cast(pa.float64())
+        cast = cells.cast(pa.float64())
     except pa.ArrowInvalid:
         return None
     values = cast.to_numpy(zero_copy_only=False, writable=True)

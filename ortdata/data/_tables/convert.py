@@ -14,11 +14,13 @@ from ortdata.data._tables.cells import (
     map_non_ascii,
     raw_bytes,
     shapes,
+    with_points,
     without_missing,
 )
 from ortdata.data._tables.dates import to_dates
 from ortdata.data._tables.spelling import NA_WORDS, match_number, tidy
 
+_SAMPLE = 1000
 _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: -math.inf if sign == "-" else math.inf
     for sign in ("", "+", "-")
@@ -59,12 +61,14 @@ class Reading:
             valid = np.diff(bounds) > 0
             if any(self.gaps):
                 valid &= ~flags(pc.is_in(cells, pa.array(self.gaps)))
-            cells = from_bytes(_with_points(data) if self.decimal == "," else data, bounds, valid)
+            cells = from_bytes(with_points(data) if self.decimal == "," else data, bounds, valid)
         return cells.cast(dtype).to_numpy(zero_copy_only=False, writable=True)
 
     def _texts(self, cells: pa.StringArray) -> np.ndarray:
-        distinct = cells.dictionary_encode()
-        texts = pc.utf8_trim_whitespace(distinct.dictionary)
+        # Equal cells share one object, unless the first show that the search would find few.
+        repeats = 10 * len(cells[:_SAMPLE].unique()) < 9 * _SAMPLE
+        distinct = cells.dictionary_encode() if repeats else None
+        texts = pc.utf8_trim_whitespace(cells if distinct is None else distinct.dictionary)
         # A path has to stay as the file system spells it.
         is_final = self.kind == "file" or _are_normal(texts)
         tidied = texts if is_final else map_non_ascii(texts, _normalized)
@@ -73,7 +77,7 @@ class Reading:
             short = np.flatnonzero(np.diff(raw_bytes(texts)[1]) <= max(map(len, NA_WORDS)))
             words = pc.ascii_lower(texts.take(short))
             objects[short[flags(pc.is_in(words, pa.array(NA_WORDS)))]] = ""
-        return objects[distinct.indices.to_numpy()]
+        return objects if distinct is None else objects[distinct.indices.to_numpy()]
 
 
 def _are_normal(texts: pa.StringArray) -> bool:
@@ -98,7 +102,7 @@ def _spelt_numbers(cells: pa.StringArray, decimal: str, dtype: pa.DataType) -> n
     plans = [_plan(shape, decimal) for shape in encoded.dictionary.to_pylist()]
     masks, codes = [mask for mask, _ in plans], encoded.indices.to_numpy()
     is_kept = raw_bytes(pa.array(masks, pa.binary()).take(encoded.indices))[0].view(bool)
-    kept = _with_points(raw_bytes(cells)[0][is_kept])
+    kept = with_points(raw_bytes(cells)[0][is_kept])
     lengths = np.array([sum(mask) for mask in masks], np.int32)[codes]
     has_digits = lengths > 0
     bare = from_bytes(kept, np.append(0, lengths[has_digits]).cumsum(dtype=np.int32))
@@ -106,10 +110,6 @@ def _spelt_numbers(cells: pa.StringArray, decimal: str, dtype: pa.DataType) -> n
     numbers = np.array([factor for _, factor in plans], sizes.dtype)[codes]
     numbers[has_digits] *= sizes
     return numbers
-
-
-def _with_points(data: np.ndarray) -> np.ndarray:
-    return data + (data == ord(",")).view(np.uint8) * np.uint8(ord(".") - ord(","))
 
 
 def _plan(shape: str, decimal: str) -> tuple[bytes, float]:

@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 # The survey notes the place of every so many rows, so a look-up parses no more than that.
 _ROWS_PER_MARK = 32
-# Each column of a piece costs a few calls, so a wide table is read in larger pieces.
+# Each column of a piece costs a few calls, so a wide table is read in larger pieces, and so is
+# one that is small enough to keep.
 _PIECE_BYTES, _BYTES_PER_COLUMN, _MAX_PIECE_BYTES = 2**21, 2**15, 2**23
 # If all the files' cells fit in this, the survey keeps them for the read that follows it.
 _KEPT_BYTES = 2**27
@@ -42,7 +43,8 @@ class CsvFile(TableFile):
         self.header = Header(self._layout.names, path)
         self._parser = RecordParser(path, self._layout, options)
         wanted = _BYTES_PER_COLUMN * len(self.header.cells)
-        self._piece_bytes = min(max(_PIECE_BYTES, wanted), _MAX_PIECE_BYTES)
+        least = _PIECE_BYTES * (2 if path.stat().st_size < _KEPT_BYTES else 1)
+        self._piece_bytes = min(max(least, wanted), _MAX_PIECE_BYTES)
         # Each mark's offset and line, and then the offset of the text's end.
         self._marks = np.empty((0, 2), np.int64)
         self._readings: dict[int, Reading] = {}

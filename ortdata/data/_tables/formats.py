@@ -16,6 +16,7 @@ _BY_SUFFIX: dict[str, type[TableFile]] = {
     ".npy": NpyFile,
 }
 _NOT_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".npz", ".tar", ".tgz", ".7z", ".rar")
+_NOT_TABLES += (".pkl", ".pickle", ".h5", ".hdf5", ".orc", ".sqlite", ".db")
 
 
 def open_table(path: Path, options: Options) -> TableFile:

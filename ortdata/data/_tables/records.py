@@ -122,13 +122,14 @@ class RecordParser:
             ragged[row.number - 1] = row
             return "skip"
 
-        names = list(map(str, range(width)))
+        names, has_quotes = list(map(str, range(width))), b'"' in data
         table = csv.read_csv(
             arrow_reader(data),
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             csv.ParseOptions(
                 delimiter=chr(self._stand_in[0]),
-                newlines_in_values=True,
+                quote_char=has_quotes and '"',
+                newlines_in_values=has_quotes,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
             ),

@@ -53,7 +53,7 @@ _TEXT = Spelling(Form.TEXT)
 # The first cells say whether a quicker way than shapes is worth a try.
 _HEAD = 8
 _WHOLE = re.compile(r"-?[0-9]+")
-_POINT = re.compile(r"-?(0\.[0-9]+|[0-9]+\.([0-9]{1,2}|[0-9]{4,}))")
+_FRACTION = re.compile(r"-?(?:0([.,])[0-9]+|[0-9]+([.,])(?:[0-9]{1,2}|[0-9]{4,}))")
 _BARE_NUMBER = re.compile(r"-?([09]++[.,]?[09]*|[.,][09]+)([eE][-+]?[09]+)?")
 
 
@@ -77,7 +77,7 @@ class Sighting(NamedTuple):
     counts: dict[str, int]
     # The shapes of as many of the first cells as it takes to find each spelling of a value.
     shapes: pa.StringArray | None = None
-    # The cells' values under a decimal point, if they were found on the way.
+    # The cells' values, if they were found on the way.
     floats: np.ndarray | None = None
 
 
@@ -105,13 +105,16 @@ class Evidence:
         head = present[:_HEAD].to_pylist()
         if all(map(_WHOLE.fullmatch, head)) and are_whole(present):
             return Sighting(cells, present, {"9": len(cells)})
-        # Once a cell has shown a decimal point, nothing depends on other bare numbers' forms.
-        shows_point = any(map(_POINT.fullmatch, head)) and not any(self._gaps or ())
-        if shows_point and (floats := bare_floats(present)) is not None:
-            first, gaps = shapes(present[:_HEAD], keep_zeros=True), int(np.isnan(floats).sum())
-            counts = Counter(first.to_pylist())
-            counts[""] = gaps
-            counts["0.9"] += len(cells) - counts.total()
+        # Once a cell has shown the decimal mark, nothing depends on other bare numbers' forms.
+        found = next(filter(None, map(_FRACTION.fullmatch, head)), None)
+        mark = (found[1] or found[2]) if found and not any(self._gaps or ()) else None
+        if mark and (floats := bare_floats(present, mark)) is not None:
+            usual, first = f"0{mark}9", None
+            if spelling_of(usual) not in self.firsts:
+                first = shapes(present[:_HEAD], keep_zeros=True)
+            counts = Counter(first.to_pylist() if first else ())
+            counts[""] = np.count_nonzero(np.isnan(floats))
+            counts[usual] += len(cells) - counts.total()
             return Sighting(cells, present, +counts, first, floats)
         shaped = shapes(present, keep_zeros=True)
         return Sighting(cells, present, _count_shapes(shaped), shaped)

@@ -36,6 +36,7 @@ def _only_member(path: Path) -> Any:
 
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
+    ".gzip": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": partial(pa.input_stream, compression="zstd"),
