@@ -20,6 +20,7 @@ NEWEST_LISTED_OPSET = 24
 NOT_CALLED_BY_USERS = (
     ortdata.losses.Tensor,
     ortdata.History,
+    ortdata.metrics.ScoredBatch,
     ortdata.callbacks.Run,
     ortdata.data.Dataset,
     ortdata.tabular.Report,
@@ -28,6 +29,7 @@ NOT_CALLED_BY_USERS = (
 BASES = (
     ortdata.layers.Layer,
     ortdata.losses.Loss,
+    ortdata.metrics.Metric,
     ortdata.callbacks.Callback,
     ortdata.optim.Optimizer,
     ortdata.optim.Schedule,

@@ -57,7 +57,7 @@ class Scorer:
             scores["loss"] += term.weight * tally.mean
         for name, metric in self.metrics.items():
             parts = [part for each in found for part in each.collected[name]]
-            scores[name] = metric._result(*_joined(name, parts)) if parts else np.nan
+            scores[name] = float(metric.result(*_joined(name, parts))) if parts else np.nan
         return scores
 
     def _nothing(self) -> _Findings:
@@ -84,7 +84,7 @@ class Scorer:
                     batches, start, dict(zip(program.outputs, outputs, strict=True))
                 )
                 for name, (metric, output) in self._metrics.items():
-                    findings.collected[name].append(metric._collect(shown[output]))
+                    findings.collected[name].append(metric.collect(shown[output]))
         for index, (term, tally) in enumerate(zip(terms, findings.tallies, strict=True)):
             tally.add(
                 [row[index] for row in means], batch_weights(batches, term), batches.block.rows
@@ -110,6 +110,8 @@ class Scorer:
 
 
 def _joined(name: str, parts: list[tuple[np.ndarray, ...]]) -> Iterator[np.ndarray]:
+    if not all(isinstance(part, tuple) for part in parts):
+        raise TypeError(f"The metric {name!r} must give a tuple of arrays from `collect`.")
     for arrays in zip(*parts, strict=True):
         if len(shapes := {array.shape[1:] for array in arrays}) > 1:
             raise ValueError(

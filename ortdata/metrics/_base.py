@@ -13,14 +13,28 @@ Arrays = tuple[np.ndarray, ...]
 
 @dataclass(frozen=True)
 class ScoredBatch:
-    """One output for one batch, with its target."""
+    """One output for one batch, with its target, as `Metric.collect` gets it.
+
+    Attributes
+    ----------
+    prediction : array
+        The model's output.
+    logits : array
+        The scores before any Softmax or Sigmoid, with the classes on the last axis.
+    target : array
+        y. A loader makes a column of a vector.
+    sample_weight : array
+        One for each row.
+    is_binary : bool
+        Whether each score is a yes-or-no answer of its own.
+    ignored : int or None
+        The label of the positions that the loss leaves out.
+    """
 
     prediction: np.ndarray
-    # The scores before any Softmax or Sigmoid, with the classes on the last axis.
     logits: np.ndarray
     target: np.ndarray
     sample_weight: np.ndarray
-    # Whether each score is a yes-or-no answer of its own.
     is_binary: bool
     ignored: int | None
 
@@ -44,11 +58,29 @@ class ScoredBatch:
         return logits[counts], labels[counts].astype(np.intp), self.weights(len(labels))[counts]
 
     def weights(self, positions: int) -> np.ndarray:
+        """The sample weights, spread over so many positions."""
         return np.repeat(self.sample_weight, positions // len(self.sample_weight))
 
 
 class Metric:
-    """Keeps a few numbers of each position, so that a large output is never held whole."""
+    """The base of all metrics. A subclass defines `collect` and `result`, in numpy.
+
+    It keeps a few numbers of each position, so that a large output is never held whole. Callbacks
+    that watch it read `higher_is_better`.
+
+    Examples
+    --------
+    >>> class WorstError(metrics.Metric):
+    ...     higher_is_better = False
+    ...     def collect(self, batch):
+    ...         return (abs(batch.prediction - batch.target).max(axis=1),)
+    ...     def result(self, errors):
+    ...         return errors.max()
+    >>> trainer = Trainer(layers.sequential([layers.Linear(1)], 1))
+    >>> trainer.set_parameters({"0.bias": [1.0]})
+    >>> trainer.score((np.zeros((2, 1)), np.array([2.0, 5.0])), [WorstError()])
+    {'worsterror': 4.0}
+    """
 
     higher_is_better: ClassVar[bool] = True
 
@@ -57,12 +89,13 @@ class Metric:
         """Its key in the result of `score`. In a history it follows ``val_``."""
         return type(self).__name__.lower()
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
-        """Arrays that are joined along their first axis, over batches and ranks."""
-        raise NotImplementedError
+    def collect(self, batch: ScoredBatch) -> Arrays:
+        """A tuple of arrays, each to be joined along its first axis over batches and ranks."""
+        raise NotImplementedError(f"{type(self).__name__} must define `collect`.")
 
-    def _result(self, *collected: Any) -> float:
-        raise NotImplementedError
+    def result(self, *collected: Any) -> float:
+        """The score, from the joined arrays."""
+        raise NotImplementedError(f"{type(self).__name__} must define `result`.")
 
 
 @dataclass(frozen=True)
@@ -77,13 +110,13 @@ class FunctionMetric(Metric):
         function = getattr(self.function, "func", self.function)
         return getattr(function, "__name__", type(function).__name__).strip("<>")
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
+    def collect(self, batch: ScoredBatch) -> Arrays:
         # A loader makes a column of a vector.
         prediction, target = batch.prediction, batch.target
         is_vector = target.shape[1:] == (1,) and prediction.shape != target.shape
         return prediction, np.array(target[:, 0] if is_vector else target)
 
-    def _result(self, prediction: np.ndarray, target: np.ndarray) -> float:
+    def result(self, prediction: np.ndarray, target: np.ndarray) -> float:
         # scikit-learn's metrics take the two the other way round.
         if next(iter(inspect.signature(self.function).parameters), "") == "y_true":
             return float(self.function(target, prediction))

@@ -13,17 +13,23 @@ from ortdata.metrics._base import Arrays, Metric, ScoredBatch
 class Accuracy(Metric):
     """The share of positions whose highest score is the label's. By name: ``"accuracy"``."""
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
+    def collect(self, batch: ScoredBatch) -> Arrays:
         logits, labels, weights = batch.labelled
         return logits.argmax(axis=1) == labels, weights
 
-    def _result(self, hits: np.ndarray, weights: np.ndarray) -> float:
+    def result(self, hits: np.ndarray, weights: np.ndarray) -> float:
         return _mean(hits, weights)
 
 
 @dataclass(frozen=True)
 class TopK(Metric):
-    """The share of positions whose label is among the `k` highest. By name: ``"top_5"``."""
+    """The share of positions whose label is among the `k` highest. By name: ``"top_5"``.
+
+    Parameters
+    ----------
+    k : int
+        Any number serves in the name too, as in ``"top_3"``.
+    """
 
     k: int = 5
 
@@ -34,7 +40,7 @@ class TopK(Metric):
     def name(self) -> str:
         return f"top_{self.k}"
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
+    def collect(self, batch: ScoredBatch) -> Arrays:
         logits, labels, weights = batch.labelled
         own = np.take_along_axis(logits, labels[:, None], 1)
         # Of equal scores the first wins, as in `Accuracy`.
@@ -42,7 +48,7 @@ class TopK(Metric):
         ahead = ~(logits <= own) | ((logits == own) & is_earlier)
         return ahead.sum(axis=1) < self.k, weights
 
-    def _result(self, hits: np.ndarray, weights: np.ndarray) -> float:
+    def result(self, hits: np.ndarray, weights: np.ndarray) -> float:
         return _mean(hits, weights)
 
 
@@ -66,11 +72,11 @@ class F1(Metric):
     def name(self) -> str:
         return f"f1_{self.average}" if self.average else "f1"
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
+    def collect(self, batch: ScoredBatch) -> Arrays:
         logits, labels, weights = batch.labelled
         return logits.argmax(axis=1), labels, weights, np.array([logits.shape[1]])
 
-    def _result(
+    def result(
         self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: np.ndarray
     ) -> float:
         count = classes.max()
@@ -90,13 +96,13 @@ class AUC(Metric):
     Among more than two classes, it is the mean over those in y of each against the rest.
     """
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
+    def collect(self, batch: ScoredBatch) -> Arrays:
         logits, labels, weights = batch.labelled
         wide = logits.astype(np.float64)
         # The margin ranks as the probability does, and does not saturate.
         return np.diff(wide) if wide.shape[1] == 2 else _log_softmax(wide), labels, weights
 
-    def _result(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    def result(self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
         if scores.shape[1] == 1:
             return _area(scores[:, 0], labels == 1, weights)
         present = np.unique(labels[weights > 0])
@@ -108,7 +114,7 @@ class AUC(Metric):
 class R2(Metric):
     """The share of y's variance that is explained, averaged over outputs. By name: ``"r2"``."""
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
+    def collect(self, batch: ScoredBatch) -> Arrays:
         prediction, target = batch.prediction, batch.target
         if prediction.size != target.size:
             raise ValueError(
@@ -118,7 +124,7 @@ class R2(Metric):
         found, wanted = (x.reshape(-1, columns).astype(np.float64) for x in (prediction, target))
         return found - wanted, wanted, batch.weights(len(wanted))
 
-    def _result(self, errors: np.ndarray, target: np.ndarray, weights: np.ndarray) -> float:
+    def result(self, errors: np.ndarray, target: np.ndarray, weights: np.ndarray) -> float:
         unexplained = weights @ errors**2
         total = weights @ (target - np.average(target, 0, weights)) ** 2
         scores = np.where(total, 1 - unexplained / np.where(total, total, 1), unexplained == 0)
@@ -131,11 +137,11 @@ class Perplexity(Metric):
 
     higher_is_better = False
 
-    def _collect(self, batch: ScoredBatch) -> Arrays:
+    def collect(self, batch: ScoredBatch) -> Arrays:
         logits, labels, weights = batch.labelled
         return np.take_along_axis(_log_softmax(logits), labels[:, None], 1)[:, 0], weights
 
-    def _result(self, log_likelihoods: np.ndarray, weights: np.ndarray) -> float:
+    def result(self, log_likelihoods: np.ndarray, weights: np.ndarray) -> float:
         with np.errstate(over="ignore"):
             return float(np.exp(-_mean(log_likelihoods, weights)))
 

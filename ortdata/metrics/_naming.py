@@ -4,17 +4,16 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ortdata.metrics import _metrics
 from ortdata.metrics._base import FunctionMetric, Metric
-from ortdata.metrics._metrics import AUC, F1, R2, Accuracy, Perplexity, TopK
+from ortdata.metrics._metrics import F1, TopK
 
 MetricSource = str | Metric | Callable[[Any, Any], float]
 Listed = MetricSource | Iterable[MetricSource]
 MetricsSource = Listed | Mapping[str, Listed]
 
-_BY_NAME = {
-    metric.name: metric
-    for metric in (Accuracy(), AUC(), F1(), F1("macro"), F1("weighted"), Perplexity(), R2())
-}
+_DEFAULTS = [kind() for kind in Metric.__subclasses__() if kind.__module__ == _metrics.__name__]
+_BY_NAME = {metric.name: metric for metric in (*_DEFAULTS, F1("macro"), F1("weighted"))}
 
 
 def named_metrics(
@@ -53,6 +52,6 @@ def _metric(source: Any) -> Metric:
     if callable(source) and not isinstance(source, type):
         return FunctionMetric(source)
     raise ValueError(
-        f"A metric is {source!r:.80}, but must be one of {[*_BY_NAME, 'top_5']}, an object from "
+        f"A metric is {source!r:.80}, but must be one of {sorted(_BY_NAME)}, an object from "
         "ortdata.metrics, or a function of the predictions and y."
     )
