@@ -76,15 +76,28 @@ class UserTensor:
     def __getitem__(self, key: Any) -> Any:
         return _wrapped(indexed(self._inner, _unwrapped(key)))
 
+    def __len__(self) -> int:
+        if not (self.ndim and isinstance(self.shape[0], int)):
+            raise TypeError(f"A tensor of shape {self.shape} has no fixed length.")
+        return self.shape[0]
+
     def __iter__(self) -> Iterator[Any]:
-        if not isinstance(length := self.shape[0], int):
-            raise TypeError("A tensor whose first axis has no fixed length cannot be iterated.")
-        return (self[index] for index in range(length))
+        return (self[index] for index in range(len(self)))
 
     @property
     def T(self) -> Any:
         """The tensor with its axes reversed."""
-        return self.transpose(*reversed(range(self.ndim)))
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Any:
+        """The tensor with its axes in this order, by default reversed."""
+        listed = axes[0] if axes and isinstance(axes[0], list | tuple) else axes
+        return self._call("transpose", *(listed or reversed(range(self.ndim))))
+
+    def clip(self, low: Any = None, high: Any = None) -> Any:
+        """The values, held between two bounds."""
+        x = self if low is None else self.maximum(low)
+        return x if high is None else x.minimum(high)
 
     def op(self, op: str, /, *others: Any, **attributes: Any) -> Any:
         """Apply a standard ONNX operator, with this tensor as its first input."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ortdata._autodiff import call_user
-from ortdata._builder import Shape, Tensor
+from ortdata._builder import Shape, ShapeError, Tensor, is_static
 from ortdata.losses._targets import ANY_NUMBER, Domain
 
 
@@ -107,7 +107,13 @@ def _user_values(function: Callable[..., Any], prediction: Tensor, target: Tenso
     if target is not None and prediction.rank == 1 and target.shape[1:] == (1,):
         target = target.squeeze(1)
     targets = [] if target is None else [target.cast(prediction.dtype)]
-    values = call_user(function, prediction, *targets)
+    try:
+        values = call_user(function, prediction, *targets)
+    except TypeError as error:
+        if is_static(prediction.shape):
+            raise
+        # It may want a length as a number, as `np.arange` does. Each shape then gets its own graph.
+        raise ShapeError(f"The loss fails on shape {prediction.shape}: {error}") from error
     if not isinstance(values, Tensor) or not values.is_float:
         raise TypeError(f"The loss function gave {values!r}, but must give a tensor of floats.")
     return values

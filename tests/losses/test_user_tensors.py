@@ -37,6 +37,7 @@ FORMULAS = {
     "mask": lambda p, y: p[(p > 1) | (p < 0)] ** 2,
     "rows": lambda p, y: p[y != 0][:, 0] ** 3,
     "axis": lambda p, y: p.reshape(3, -1).sum(axis=1) * p.ndim,
+    "clip": lambda p, y: p[np.arange(len(p)), y].clip(-0.5, 0.5) * p.clip(None, 0.3)[:, 0],
     "unpacked": lambda p, y: (lambda a, b, c: a * b - c)(*p),
 }
 
@@ -64,6 +65,14 @@ def test_indexing_holds_once_the_number_of_rows_is_left_open():
         p = trainer.predict(X := RNG.normal(size=(rows, 4)))
         wanted = np.diff(p, axis=0).sum() + p[-1, 1] + p[-2, [0, 2]].sum()
         assert trainer.step(X) == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.parametrize("count", [len, lambda p: p.shape[0]])
+def test_a_loss_may_count_its_rows_whatever_their_number(count):
+    trainer = Trainer(mlp(), lambda p, y: p.transpose()[y[:, 0], np.arange(count(p))])
+    for rows in range(2, 8):
+        p, y = trainer.predict(X := RNG.normal(size=(rows, 4))), np.arange(rows) % 3
+        assert trainer.step(X, y) == pytest.approx(p[range(rows), y].mean(), abs=1e-5)
 
 
 @pytest.mark.parametrize("key", [s_[:, 3], s_[0, 0, 0], s_[:, [1.5]], s_[:, [True]]])
