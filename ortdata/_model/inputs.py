@@ -14,6 +14,8 @@ _CACHE_NAME = re.compile(
     r"past(_\d+|_?(key|value|k|v)s?([._].*|\d+)?)?$|.*(key|value|kv|[._]k|[._]v|^k|^v)_?cache",
     re.IGNORECASE,
 )
+# A convolution's or a linear attention's state has a fixed size, and starts at zero.
+_STATE_NAME = re.compile(r"past[._].*(conv|recurrent)", re.IGNORECASE)
 _RECURRENT = ("GRU", "LSTM", "RNN")
 # What comes before one of these need not have its axes in the same order.
 _REORDER = frozenset(
@@ -76,8 +78,11 @@ def empty_caches(model: Model, rows: Dim = 0) -> dict[str, list[Dim]]:
     shapes: dict[str, list[Dim]] = {}
     for name, port in ports[1:]:
         free = [axis for axis, length in enumerate(port.shape or ()) if length is None]
-        is_named = _CACHE_NAME.match(name) and is_float(port.dtype)
-        if is_named and port.shape and len(port.shape) > 2 and len(free) >= fewest:
+        if not (is_float(port.dtype) and port.shape and len(port.shape) > 2):
+            continue
+        if _STATE_NAME.match(name) and free == [0]:
+            shapes[name] = [rows, *(length or 0 for length in port.shape[1:])]
+        elif _CACHE_NAME.match(name) and len(free) >= fewest:
             shapes[name] = [length or 0 for length in port.shape]
             shapes[name][free[0]] = rows if fewest == 2 else 0
     return shapes

@@ -13,6 +13,13 @@ from ortdata._builder import RUNTIME_DOMAIN, Dim, Encoding, Tensor, product
 _INT8_ACTIVATIONS = 4
 # Bounds the floats that exist at once: the head of a language model has a billion bytes of them.
 _MAX_DECODED = 2**23
+# What each code of bitsandbytes stands for, by `quant_type`: FP4, then NF4.
+_FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+_CODEBOOKS = np.concatenate([_FP4, -_FP4]), np.array(_NF4)
 
 
 @lowering("MatMulNBits", domain=RUNTIME_DOMAIN, differentiable=(0, 5))
@@ -58,6 +65,24 @@ def _matmul_n_bits(call: Call) -> list[Tensor] | None:
     weights = (Encoding(decode, part).decoded() for part in parts)
     y = call.graph.concat([call.standard("Gemm", rows, w, transB=1) for w in weights], 1)
     return [plus(y, call.input(5)).reshape([*x.shape[:-1], outputs])]
+
+
+@lowering("MatMulBnb4", domain=RUNTIME_DOMAIN, differentiable=(0,))
+def _matmul_bnb4(call: Call) -> list[Tensor]:
+    """The weight is flat: a byte holds two codes, the first in its high bits."""
+    x, shape, block = call.inputs[0], [call["N"], call["K"]], call["block_size"]
+    pairs = _CODEBOOKS[call["quant_type"]][np.stack(np.divmod(np.arange(256), 16), 1)]
+    table, size = call.graph.constant(pairs, x.dtype), shape[0] * shape[1]
+
+    def decode(packed: Tensor, largest: Tensor) -> Tensor:
+        codes = packed.reshape([-1]).op("Pad", [0, -packed.shape[0] % (block // 2)])
+        blocks = table.op("Gather", codes.cast(np.int32)).reshape([-1, block]) * largest
+        return blocks.reshape([-1]).slice(0, 0, size).reshape(shape)
+
+    weight = Encoding(decode, [part.reshape([-1, 1]) for part in call.inputs[1:3]]).decoded()
+    rows, is_flipped = x.reshape([product(x.shape[:-1]), x.shape[-1]]), call["transB"] != 0
+    y = call.standard("Gemm", rows, weight, transB=int(is_flipped))
+    return [y.reshape([*x.shape[:-1], y.shape[1]])]
 
 
 def _in_bands(parts: list[Any], outputs: int, width: int) -> list[list[Any]]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._autodiff.rules.table import Call, lowering
+from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
 from ortdata._builder import RUNTIME_DOMAIN, Tensor, schema_of
 
 _EPSILON = 1e-12
@@ -86,6 +86,23 @@ def _fused_gemm(call: Call) -> list[Tensor]:
 def _fused_conv(call: Call) -> list[Tensor]:
     y = plus(call.standard("Conv", *call.inputs[:3], **own_attributes(call, "Conv")), call.input(3))
     return [activated(call, y)]
+
+
+@lowering("CausalConvWithState", domain=RUNTIME_DOMAIN)
+def _causal_conv_with_state(call: Call) -> list[Tensor]:
+    """A convolution of each channel over the steps so far. The state holds the latest of them."""
+    known = {"activation": call["activation"], "dilation": call["dilation"], "ndim": 1}
+    if any(value not in (0, known.get(name)) for name, value in call.attributes.items()):
+        raise UnsupportedOperatorError.listing([f"{call.op} with {call.attributes}"])
+    (x, weight), state, dilation = call.inputs[:2], call.input(3), call["dilation"] or 1
+    reach = (weight.shape[2] - 1) * dilation
+    if state is None:
+        state = call.graph.full([*x.shape[:2], reach], 0, x.dtype)
+    steps = call.graph.concat([state, x], 2)
+    settings = {"group": weight.shape[0], "dilations": [dilation]}
+    y = call.standard("Conv", steps, weight, call.input(2), **settings).assuming(x.shape)
+    y = y * y.op("Sigmoid") if call["activation"] in ("silu", "swish") else y
+    return [y, steps.split(2, [x.shape[2], reach])[1]]
 
 
 def activated(call: Call, y: Tensor) -> Tensor:

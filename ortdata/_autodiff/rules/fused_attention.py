@@ -57,7 +57,9 @@ def _multi_head_attention(call: Call) -> list[Tensor]:
     "GroupQueryAttention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 3, 4, 10, 11, 14, 15)
 )
 def _group_query_attention(call: Call) -> list[Tensor]:
-    _refuse(call, "sliding_window_cache", "qk_output", inputs={12: "k_scale", 16: "query_seqlens"})
+    _refuse(call, "qk_output", inputs={12: "k_scale", 16: "query_seqlens"})
+    if (past := call.input(3)) is not None and past.shape[2] != 0:
+        _refuse(call, "sliding_window_cache")
     query, key, value = _grouped_inputs(call)
     positions, key_positions = _positions(call, query.shape[2])
     if call["do_rotary"]:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from onnx import TensorProto, helper
 
-from tests.importer.files import normal, parse
+from tests.importer.files import normal, parse, run
 
 RANDOM = np.random.RandomState(0)
 INT4 = helper.tensor_dtype_to_np_dtype(TensorProto.INT4)
@@ -98,6 +98,22 @@ def n_bits(bits, zeros, inputs=80, outputs=256, block=32, accuracy=0):
         constants,
         is_old=bits == 4,
     )
+
+
+def bitsandbytes(kind, inputs, outputs):
+    """The weight is what the runtime makes of the identity matrix."""
+    size = inputs * outputs
+    codes = integers(-(-size // 2), low=0, high=256, dtype=np.uint8)
+    constants = {"B": codes, "S": scales(-(-size // 16)) * 50}
+    settings = f"K={inputs}, N={outputs}, block_size=16, quant_type={kind}"
+    nodes = f"Y = com.microsoft.MatMulBnb4<{settings}>(x, B, S)"
+
+    def product(t, x):
+        ports = f"(float[N, {inputs}] x) => (float[N, {outputs}] Y)"
+        (weight,) = run(parse(nodes, ports, **constants), {"x": np.eye(inputs, dtype=np.float32)})
+        return x @ floats(t, weight)
+
+    return Rounding(f"MatMulBnb4-{kind}", nodes, (5, 3, inputs), product, constants)
 
 
 def gathered(name, attributes, inputs, **constants):
@@ -304,6 +320,8 @@ CASES = [
     *(n_bits(4, zeros) for zeros in [None, "packed", "float"]),
     n_bits(4, None, inputs=96, accuracy=4),
     n_bits(8, "packed", inputs=64),
+    bitsandbytes(0, 7, 5),
+    bitsandbytes(1, 130, 128),
     n_bits(2, "packed", inputs=64),
     gathered("gathered bytes", "bits=4", "T, ids, S", T=integers(6, 24, dtype=np.uint8)),
     gathered(

@@ -1,5 +1,7 @@
 """The options of fused operators that only the runtime's later releases get right on the CPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -21,6 +23,7 @@ from tests.autodiff.rules.harness import check
 from tests.importer.files import normal, parse, run
 
 pytestmark = pytest.mark.stock_only
+causal = partial(contrib, "CausalConvWithState", X, outputs=2, free=[(0, 2)])
 
 
 @pytest.mark.parametrize(
@@ -32,6 +35,8 @@ pytestmark = pytest.mark.stock_only
         contrib("SkipSimplifiedLayerNormalization", X, X, small(8), small(8)),
         grouped(*QKV, *PROMPT, local_window_size=2),
         grouped(*QKV, *PROMPT, softcap=0.5),
+        causal(small(3, 1, 4), small(3), activation="silu"),
+        causal(small(3, 1, 2), None, small(2, 3, 2), dilation=2, free=[(0, 2), (), (), (0,)]),
         grouped(*QKV, *PROMPT, smooth_softmax=1),
         grouped(*QKV, *PROMPT, causal=0),
         grouped(*QKV, *PROMPT, *TURNS, [[0, 1, 2]] * 2, small(1, 4, 3, 3), small(4), do_rotary=1),
@@ -63,7 +68,9 @@ def test_rows_of_different_lengths_give_the_runtimes_values(length, cached, tota
     np.testing.assert_allclose(trainer.predict(X)[is_real], expected[is_real], atol=1e-5)
 
 
-def test_an_option_that_is_not_traced_is_named():
-    trainer = Trainer(grouped_model(", sliding_window_cache = 1"))
+def test_a_sliding_cache_may_be_empty_and_is_otherwise_named():
+    X, window = {"X": normal(2, 5, 128), "last": [4, 4], "total": 5}, ", local_window_size = 2"
+    trainer = Trainer(grouped_model(window + ", sliding_window_cache = 1"))
+    np.testing.assert_array_equal(trainer.predict(X), Trainer(grouped_model(window)).predict(X))
     with pytest.raises(NotImplementedError, match="uses sliding_window_cache"):
-        trainer.predict({"X": normal(2, 3, 128), "last": [2, 2], "total": 3})
+        trainer.predict(X | dict.fromkeys(["past_key", "past_value"], normal(2, 2, 2, 16)))
