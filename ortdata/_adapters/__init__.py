@@ -1,6 +1,5 @@
 """Low-rank adapters: where they attach, and the three forms in which they are exported."""
 
-from ortdata._adapters import deployed_sites  # noqa: F401 (fills the table of sites)
 from ortdata._adapters.exporting import merged, runtime_arrays, with_adapter_inputs
 from ortdata._adapters.lora import Adaptation, LoRA, attach
 from ortdata._adapters.peft import peft_files

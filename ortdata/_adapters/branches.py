@@ -1,12 +1,13 @@
 """The nodes that add a low-rank product to a site, in the traced model or in a file."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from ortdata._adapters.exposing import exposed
 from ortdata._adapters.sites import Site
 from ortdata._model import constant_node, copy_of, replace_all, subgraphs
 
@@ -33,7 +34,7 @@ def is_beside(sites: list[Site]) -> bool:
     return all(site.x and site.transposed == sites[0].transposed for site in sites)
 
 
-def with_branches(nodes: Iterable[onnx.NodeProto], branches: Iterable[Branch]) -> Nodes:
+def with_branches(nodes: Iterable[onnx.NodeProto], branches: Iterable[Branch], opset: int) -> Nodes:
     """Copies of the nodes, with each branch added. The factors must exist before all of them."""
     first: Nodes = []
     after: dict[str, Callable[[str], Nodes]] = {}
@@ -44,7 +45,14 @@ def with_branches(nodes: Iterable[onnx.NodeProto], branches: Iterable[Branch]) -
         else:
             first += _on_weight(branch)
             replaced[branch.sites[0].weight] = branch.adapted_weight
-    return first + _edited(nodes, after, replaced)
+    parts = (part for node in nodes for part in _exposing(node, after, opset))
+    return first + _edited(parts, after, replaced)
+
+
+def _exposing(node: onnx.NodeProto, products: Container[str], opset: int) -> Nodes:
+    """The node is taken apart only if it hides one of these products."""
+    parts = exposed(node, opset)
+    return parts if any(name in products for part in parts for name in part.output) else [node]
 
 
 def _edited(

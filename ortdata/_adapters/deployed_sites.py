@@ -6,17 +6,15 @@ import onnx
 
 from ortdata._adapters.sites import Site, Values, matrix_site, product
 from ortdata._builder import RUNTIME_DOMAIN
-from ortdata._model import attribute
+from ortdata._model import attribute, input_at
 
 
-@product("MatMulNBits", domain=RUNTIME_DOMAIN)
+@product("MatMulNBits", "MatMulBnb4", domain=RUNTIME_DOMAIN)
 def _matmul_n_bits(node: onnx.NodeProto, values: Values) -> Site | None:
     x, weight = node.input[:2]
     if weight not in values.weights:
         return None
-    widths = attribute(node, "K"), attribute(node, "N")
-    # The genai builder joins the three projections of a layer, and keeps the name for it.
-    return Site(weight, *widths, x=x, y=node.output[0], is_fused=".attn.qkv_proj." in weight)
+    return Site(weight, attribute(node, "K"), attribute(node, "N"), x=x, y=node.output[0])
 
 
 @product("DynamicQuantizeMatMul", domain=RUNTIME_DOMAIN)
@@ -62,4 +60,21 @@ def _fused_gemm(node: onnx.NodeProto, values: Values) -> Site | None:
 
 @product("Attention", "QAttention", domain=RUNTIME_DOMAIN)
 def _attention(node: onnx.NodeProto, values: Values) -> Site | None:
-    return matrix_site(values, node.input[1], False, is_fused=True)
+    return matrix_site(values, node.input[1], False)
+
+
+def projection_widths(site: Site, values: Values) -> list[int] | None:
+    """How a joined product's outputs divide into query, key and value, if its reader shows that."""
+    readers = values.readers(site.y or site.weight)
+    while [node.op_type for node in readers] in (["Add"], ["Cast"]):
+        readers = values.readers(readers[0].output[0])
+    match readers:
+        case [node] if node.op_type == "GroupQueryAttention":
+            shares = [attribute(node, "num_heads"), *[attribute(node, "kv_num_heads")] * 2]
+        case [node] if node.op_type in ("Attention", "QAttention"):
+            shares = attribute(node, "qkv_hidden_sizes") or [1, 1, 1]
+        case [node] if node.op_type == "Split" and len(node.output) == 3:
+            shares = values.numbers(input_at(node, 1)) or attribute(node, "split") or [1, 1, 1]
+        case _:
+            return None
+    return [site.outputs * share // sum(shares) for share in shares]

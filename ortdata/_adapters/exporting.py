@@ -4,15 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
-from onnx import helper
+from onnx import ValueInfoProto, helper
 
 from ortdata._adapters.branches import Branch, is_beside, with_branches
 from ortdata._adapters.lora import Adaptation, Adapter
 from ortdata._adapters.sites import Values
-from ortdata._model import Model, add_weight, copy_of, narrowed, replace_all, widened
+from ortdata._model import Model, add_weight, copy_of, narrowed, opset_of, replace_all, widened
 
 Weights = Mapping[str, np.ndarray]
-_RANK = "lora_rank"
 
 
 def merged(model: Model, adaptation: Adaptation, weights: Weights) -> Model:
@@ -27,7 +26,8 @@ def merged(model: Model, adaptation: Adaptation, weights: Weights) -> Model:
         if is_beside(sites) and (values.is_quantized(name) or values.count_uses(name) > len(sites)):
             kept.append(adapter)
         else:
-            delta = current[adapter.b] * adaptation.scale @ current[adapter.a]
+            a, b = adapter.matrices(weights)
+            delta = b * adaptation.scale @ a
             current[name] = widened(current[name]) + (delta if sites[0].transposed else delta.T)
     branches, factors = _branches(values, replace(adaptation, adapters=kept), weights)
     return _with_factors(replace(model, weights=current), branches, factors)
@@ -41,13 +41,17 @@ def with_adapter_inputs(
     The factors default to a rank of 0, which adds nothing.
     """
     branches, factors = _branches(Values(model), adaptation, weights)
-    ports = []
+    ports: list[ValueInfoProto] = []
     for branch in branches:
         down, up, site = branch.down, branch.up, branch.sites[0]
-        element = helper.np_dtype_to_tensor_dtype(branch.dtype)
+        # Each has a rank of its own: that of a joined query, key and value is the sum of theirs.
+        element, rank = (
+            helper.np_dtype_to_tensor_dtype(branch.dtype),
+            f"lora_rank_{len(ports) // 2}",
+        )
         factors[down], factors[up] = factors[down][:, :0], factors[up][:0]
-        ports.append(helper.make_tensor_value_info(down, element, [site.inputs, _RANK]))
-        ports.append(helper.make_tensor_value_info(up, element, [_RANK, site.outputs]))
+        ports.append(helper.make_tensor_value_info(down, element, [site.inputs, rank]))
+        ports.append(helper.make_tensor_value_info(up, element, [rank, site.outputs]))
     result = _with_factors(replace(model, weights=dict(weights)), branches, factors)
     graph = result.skeleton.graph
     declared = {port.name for port in graph.input}
@@ -81,8 +85,8 @@ def _branches(
     for adapter in adaptation.adapters:
         branches.append(branch := adapter.branch(values.float_type(_joined_to(adapter))))
         element = helper.np_dtype_to_tensor_dtype(branch.dtype)
-        down, up = weights[adapter.a].T, weights[adapter.b].T * adaptation.scale
-        for name, value in ((branch.down, down), (branch.up, up)):
+        a, b = adapter.matrices(weights)
+        for name, value in ((branch.down, a.T), (branch.up, b.T * adaptation.scale)):
             factors[name] = np.ascontiguousarray(narrowed(name, value, element), branch.dtype)
     return branches, factors
 
@@ -95,7 +99,9 @@ def _with_factors(model: Model, branches: list[Branch], factors: Weights) -> Mod
     if not branches:
         return model
     skeleton, weights = copy_of(model.skeleton), dict(model.weights)
-    replace_all(skeleton.graph.node, with_branches(skeleton.graph.node, branches))
+    replace_all(
+        skeleton.graph.node, with_branches(skeleton.graph.node, branches, opset_of(skeleton))
+    )
     for name, value in factors.items():
         add_weight(skeleton.graph, weights, name, value)
     return replace(model, skeleton=skeleton, weights=weights)

@@ -1,55 +1,50 @@
-"""Takes apart the quantized nodes whose product has no floats beside it for an adapter to join."""
+"""Takes apart the nodes whose product has no floats beside it for an adapter to join."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
 
-from ortdata._builder import OPSET, RUNTIME_DOMAIN
-from ortdata._model import (
-    Model,
-    attribute,
-    copy_of,
-    input_at,
-    opset_of,
-    replace_all,
-)
+from ortdata._builder import RUNTIME_DOMAIN
+from ortdata._model import attribute, input_at
 
 Nodes = Iterator[onnx.NodeProto]
 
 
-def with_products_exposed(model: Model) -> Model:
-    """The same computation, in the file and as it is traced."""
-    if not any(map(_exposer, model.nodes)):
-        return model
-    skeleton = copy_of(model.skeleton)
-    replace_all(skeleton.graph.node, _exposed(model.skeleton.graph.node, opset_of(skeleton)))
-    return replace(model, skeleton=skeleton, nodes=list(_exposed(model.nodes, OPSET)))
-
-
-def _exposed(nodes: Iterable[onnx.NodeProto], opset: int) -> Nodes:
-    for node in nodes:
-        yield from expose(node, opset) if (expose := _exposer(node)) else [node]
+def exposed(node: onnx.NodeProto, opset: int) -> list[onnx.NodeProto]:
+    """Nodes that compute the same, among which the product is one of its own."""
+    return list(expose(node, opset)) if (expose := _exposer(node)) else [node]
 
 
 def _exposer(node: onnx.NodeProto) -> Callable[[onnx.NodeProto, int], Nodes] | None:
     kind = node.domain, node.op_type
     if kind == (RUNTIME_DOMAIN, "QAttention") and not any([*node.input[8:], *node.output[1:]]):
-        return _attention
+        return _quantized_attention
+    if kind == (RUNTIME_DOMAIN, "Attention") and not any([input_at(node, 4), *node.output[1:]]):
+        is_even = len(set(attribute(node, "qkv_hidden_sizes") or ())) < 2
+        return _attention if is_even and not attribute(node, "do_rotary") else None
     return _product if kind in (("", "QLinearMatMul"), (RUNTIME_DOMAIN, "QGemm")) else None
 
 
 def _attention(node: onnx.NodeProto, opset: int) -> Nodes:
+    yield _node("MatMul", node.input[:2], [f"{node.output[0]}:qkv"])
+    yield from _by_heads(node, opset, *(input_at(node, place) for place in (2, 3, 5)))
+
+
+def _quantized_attention(node: onnx.NodeProto, opset: int) -> Nodes:
     x, weight, bias, x_scale, weight_scale, mask, *zeros = (input_at(node, i) for i in range(8))
-    joined, *parts = (f"{node.output[0]}:{part}" for part in ("qkv", "query", "key", "value"))
     inputs = [x, weight, x_scale, weight_scale, *zeros, bias]
-    yield _node("MatMulIntegerToFloat", inputs, [joined], domain=RUNTIME_DOMAIN)
+    yield _node("MatMulIntegerToFloat", inputs, [f"{node.output[0]}:qkv"], domain=RUNTIME_DOMAIN)
+    yield from _by_heads(node, opset, "", mask)
+
+
+def _by_heads(node: onnx.NodeProto, opset: int, *bias_and_masks: str) -> Nodes:
+    joined, *parts = (f"{node.output[0]}:{part}" for part in ("qkv", "query", "key", "value"))
     yield _node("Split", [joined], parts, axis=2, num_outputs=3 if opset >= 18 else None)
     names = ("mask_filter_value", "num_heads", "scale", "unidirectional")
     settings = {name: attribute(node, name) for name in names}
-    inputs = [*parts, "", mask]
+    inputs = [*parts, *bias_and_masks]
     yield _node("MultiHeadAttention", inputs, node.output[:1], domain=RUNTIME_DOMAIN, **settings)
 
 

@@ -1,22 +1,24 @@
 """Low-rank adapters: what users ask for, and a model with them attached."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from ortdata._adapters.branches import Branch, is_beside, with_branches
-from ortdata._adapters.exposing import with_products_exposed
+from ortdata._adapters.deployed_sites import projection_widths
 from ortdata._adapters.sites import Site, Values, find_sites
-from ortdata._builder import is_float
+from ortdata._builder import OPSET, is_float
 from ortdata._model import (
     Matcher,
     Model,
     as_patterns,
     constant_node,
+    joined_weights,
     module_of,
     names_defined,
     names_read,
@@ -36,13 +38,16 @@ class LoRA:
     Parameters
     ----------
     rank : int
+        The width of the two factors.
     alpha : float
+        The change is scaled by ``alpha / rank``.
     targets : list of str, optional
         Patterns of the weights to adapt, such as ``["query", "value"]``. By default every weight
-        of a matrix product, also in quantized and fused nodes.
+        of a matrix product, also in quantized and fused nodes. A query, key and value that a tool
+        has joined into one weight are three, as they were in torch.
     dropout : float
         The share of each adapter's inputs that is dropped in training. A product that is hidden
-        inside a fused node has none.
+        inside a node, as in FusedGemm, has none.
     """
 
     rank: int = 8
@@ -61,21 +66,39 @@ class LoRA:
 
 
 @dataclass(frozen=True)
-class Adapter:
-    """The two factors of one weight."""
+class Factors:
+    """The parameters A and B of one torch module."""
 
-    sites: list[Site]
-    # The path of the weight's module, and the names of the parameters A and B.
     module: str
     a: str
     b: str
+    # Its outputs among those of the product, which may join several modules.
+    outputs: range
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The change to one weight."""
+
+    sites: list[Site]
+    factors: list[Factors]
 
     @property
     def weight(self) -> str:
         return self.sites[0].weight
 
     def branch(self, dtype: np.dtype, dropout: float = 0.0) -> Branch:
-        return Branch(self.sites, f"{self.a}:down", f"{self.b}:up", dtype, dropout)
+        first = self.factors[0]
+        return Branch(self.sites, f"{first.a}:down", f"{first.b}:up", dtype, dropout)
+
+    def padding(self, factors: Factors) -> tuple[int, int]:
+        """How many of the product's outputs come before and after those of these factors."""
+        return factors.outputs.start, self.sites[0].outputs - factors.outputs.stop
+
+    def matrices(self, weights: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """One A and one B for the whole product, whose rank is the sum of the modules'."""
+        padded = [np.pad(weights[each.b], [self.padding(each), (0, 0)]) for each in self.factors]
+        return np.concatenate([weights[each.a] for each in self.factors]), np.concatenate(padded, 1)
 
 
 @dataclass(frozen=True)
@@ -90,8 +113,12 @@ class Adaptation:
         return self.lora.alpha / self.lora.rank
 
     @property
+    def factors(self) -> list[Factors]:
+        return [each for adapter in self.adapters for each in adapter.factors]
+
+    @property
     def parameters(self) -> list[str]:
-        return [name for adapter in self.adapters for name in (adapter.a, adapter.b)]
+        return [name for each in self.factors for name in (each.a, each.b)]
 
 
 def attach(model: Model, lora: LoRA, outputs: Sequence[str], seed: int) -> tuple[Model, Adaptation]:
@@ -99,27 +126,28 @@ def attach(model: Model, lora: LoRA, outputs: Sequence[str], seed: int) -> tuple
 
     Its skeleton stays without them.
     """
-    model = with_products_exposed(model)
     adaptation = Adaptation(lora, list(_adapters(model, lora, outputs)))
     rng, weights = np.random.RandomState(seed % 2**32), dict(model.weights)
-    first, branches = [], []
+    first: list[onnx.NodeProto] = []
+    branches = []
     for adapter in adaptation.adapters:
-        site, dtype = adapter.sites[0], _float_type(model.weights[adapter.weight])
-        bound = 1 / math.sqrt(site.inputs)
-        weights[adapter.a] = rng.uniform(-bound, bound, (lora.rank, site.inputs)).astype(dtype)
-        weights[adapter.b] = np.zeros((site.outputs, lora.rank), dtype)
+        inputs, dtype = adapter.sites[0].inputs, _float_type(model.weights[adapter.weight])
+        bound = 1 / math.sqrt(inputs)
+        for each in adapter.factors:
+            weights[each.a] = rng.uniform(-bound, bound, (lora.rank, inputs)).astype(dtype)
+            weights[each.b] = np.zeros((len(each.outputs), lora.rank), dtype)
         branches.append(adapter.branch(dtype, lora.dropout))
-        first += _factors(adapter, branches[-1], adaptation.scale)
-    nodes = first + with_branches(model.nodes, branches)
+        first += _matrices(adapter, branches[-1], adaptation.scale)
+    nodes = first + with_branches(model.nodes, branches, OPSET)
     return replace(model, nodes=nodes, weights=weights), adaptation
 
 
 def _adapters(model: Model, lora: LoRA, outputs: Sequence[str]) -> Iterator[Adapter]:
-    matcher, values = Matcher(model), Values(model)
+    matcher, values, joined = Matcher(model), Values(model), joined_weights(model)
     reached = walk_back(model.nodes, outputs, names_read)[1]
     sites = {
         weight: found
-        for weight, found in find_sites(model, values).items()
+        for weight, found in find_sites(values).items()
         if weight in reached and weight not in model.constants and model.weights[weight].size
     }
     if not sites:
@@ -127,36 +155,61 @@ def _adapters(model: Model, lora: LoRA, outputs: Sequence[str]) -> Iterator[Adap
             "LoRA adapts the weights of matrix products, but the model has none. Leave `adapter` "
             "out, and choose what trains with `trainable`."
         )
-    chosen = sites if lora.targets is None else matcher.select("targets", lora.targets, [*sites])
+    parts = {
+        weight: _parts(found[0], joined.get(weight), values) for weight, found in sites.items()
+    }
+    names = [name for own in parts.values() for name in own]
+    chosen = set(names) if lora.targets is None else matcher.select("targets", lora.targets, names)
     if not chosen:
         raise ValueError(f"targets is {lora.targets}, which leaves no weight to adapt.")
     taken = names_defined(model.skeleton.graph) | set(model.weights)
-    for weight in filter(chosen.__contains__, sites):
-        if not (is_float(model.weights[weight].dtype) or is_beside(sites[weight])):
+    for weight, found in sites.items():
+        if chosen.isdisjoint(parts[weight]):
+            continue
+        if not (is_float(model.weights[weight].dtype) or is_beside(found)):
             raise ValueError(
                 f"LoRA cannot adapt {matcher.title(weight)!r}: it is quantized, and its product is "
                 f"hidden inside a node. Leave it out with targets=['!{matcher.title(weight)}']."
             )
-        module = matcher.title(weight).removesuffix(".weight")
         # A weight that is also an embedding has that one's name.
-        if values.count_uses(weight) > len(sites[weight]):
-            product = values.writer(sites[weight][0].y or "")
-            module = (product and module_of(product)) or module
-        a, b = (unused_name(f"{module}.lora_{factor}.weight", taken) for factor in "AB")
-        taken |= {a, b}
-        yield Adapter(sites[weight], module, a, b)
+        product = (
+            values.writer(found[0].y or "") if values.count_uses(weight) > len(found) else None
+        )
+        factors = []
+        for name in filter(chosen.__contains__, parts[weight]):
+            module = (product and module_of(product)) or matcher.title(name).removesuffix(".weight")
+            a, b = (unused_name(f"{module}.lora_{factor}.weight", taken) for factor in "AB")
+            taken |= {a, b}
+            factors.append(Factors(module, a, b, parts[weight][name]))
+        yield Adapter(found, factors)
+
+
+def _parts(site: Site, joined: list[str] | None, values: Values) -> dict[str, range]:
+    """The outputs of each torch weight that the site's is made of."""
+    if joined is None or (widths := projection_widths(site, values)) is None:
+        return {site.weight: range(site.outputs)}
+    spans = (range(*ends) for ends in pairwise(accumulate(widths, initial=0)))
+    return dict(zip(joined, spans, strict=True))
 
 
 def _float_type(weight: np.ndarray) -> np.dtype:
     return np.dtype(np.float64 if weight.dtype == np.float64 else np.float32)
 
 
-def _factors(adapter: Adapter, branch: Branch, scale: float) -> list[onnx.NodeProto]:
-    """The scale goes on B, which is smaller than any activation."""
-    factor, scaled = f"{adapter.b}:scale", f"{adapter.b}:scaled"
-    return [
-        constant_node(factor, np.array(scale, branch.dtype)),
-        helper.make_node("Mul", [adapter.b, factor], [scaled]),
-        helper.make_node("Transpose", [scaled], [branch.up], perm=[1, 0]),
-        helper.make_node("Transpose", [adapter.a], [branch.down], perm=[1, 0]),
-    ]
+def _matrices(adapter: Adapter, branch: Branch, scale: float) -> Iterator[onnx.NodeProto]:
+    """`Adapter.matrices`, transposed. The scale goes on B, which is smaller than any activation."""
+    factor, down, up = f"{branch.up}:scale", [], []
+    yield constant_node(factor, np.array(scale, branch.dtype))
+    for each in adapter.factors:
+        down.append(f"{each.a}:transposed")
+        up.append(f"{each.b}:transposed")
+        yield helper.make_node("Transpose", [each.a], down[-1:], perm=[1, 0])
+        yield helper.make_node("Mul", [each.b, factor], [f"{each.b}:scaled"])
+        yield helper.make_node("Transpose", [f"{each.b}:scaled"], up[-1:], perm=[1, 0])
+        before, after = adapter.padding(each)
+        if before or after:
+            yield constant_node(f"{each.b}:pads", np.array([0, before, 0, after], np.int64))
+            yield helper.make_node("Pad", [up[-1], f"{each.b}:pads"], [f"{each.b}:padded"])
+            up[-1] = f"{each.b}:padded"
+    for parts, name, axis in ((down, branch.down, 1), (up, branch.up, 0)):
+        yield helper.make_node("Concat", parts, [name], axis=axis)

@@ -10,8 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ortdata._adapters.exposing import exposed
 from ortdata._builder import is_float
-from ortdata._model import Model, all_graphs, all_nodes, attribute
+from ortdata._model import Model, all_graphs, all_nodes, attribute, constant_value, opset_of
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,20 @@ class Site:
     x: str | None = None
     y: str | None = None
     gain: float = 1.0
-    # Whether the weight joins those of several torch modules, as a fused attention's does.
-    is_fused: bool = False
 
 
 class Values:
-    """Who writes and who reads each value of a file."""
+    """Who writes and who reads each value of a file, once its products are exposed."""
 
     def __init__(self, model: Model) -> None:
         self._graph = graph = model.skeleton.graph
         self.weights: Mapping[str, np.ndarray] = model.weights
         self._outputs = {port.name for each in all_graphs(graph) for port in each.output}
-        self._writers = {name: node for node in all_nodes(graph.node) for name in node.output}
+        opset = opset_of(model.skeleton)
+        self.nodes = list(all_nodes([x for node in graph.node for x in exposed(node, opset)]))
+        self._writers = {name: node for node in self.nodes for name in node.output}
         self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in all_nodes(graph.node):
+        for node in self.nodes:
             for name in node.input:
                 self._readers[name].append(node)
 
@@ -51,6 +52,13 @@ class Values:
 
     def readers(self, name: str) -> list[onnx.NodeProto]:
         return self._readers.get(name, [])
+
+    def numbers(self, name: str) -> list[int] | None:
+        """The elements of a value that the file states."""
+        node = self.writer(name)
+        is_constant = node is not None and node.op_type == "Constant"
+        value = constant_value(node) if node and is_constant else self.weights.get(name)
+        return None if value is None else value.ravel().tolist()
 
     def matrix(self, name: str) -> tuple[str, bool] | None:
         """The initializer of two axes that this value holds, and whether it is flipped."""
@@ -81,7 +89,7 @@ class Values:
         found = {port.name: port.type.tensor_type.elem_type for port in self._graph.input}
         found |= {stub.name: stub.data_type for stub in self._graph.initializer}
         found = {name: element for name, element in found.items() if element in _FLOATS}
-        for node in all_nodes(self._graph.node):
+        for node in self.nodes:
             stated = [each.i if each.name == "to" else each.t.data_type for each in node.attribute]
             elements = [*filter(None, stated), *(found[n] for n in node.input if n in found)]
             if elements and elements[0] in _FLOATS:
@@ -104,10 +112,10 @@ def product(*ops: str, domain: str = "") -> Callable[[Finder], Finder]:
     return register
 
 
-def find_sites(model: Model, values: Values) -> dict[str, list[Site]]:
+def find_sites(values: Values) -> dict[str, list[Site]]:
     """Each weight's products, in the order of the graph."""
     found: dict[str, list[Site]] = defaultdict(list)
-    for node in all_nodes(model.skeleton.graph.node):
+    for node in values.nodes:
         finder = SITES.get((node.domain, node.op_type))
         if finder is not None and (site := finder(node, values)) is not None:
             found[site.weight].append(site)
@@ -118,7 +126,7 @@ def packed_weights(model: Model) -> dict[str, tuple[int, int]]:
     """The two widths of each product whose weight is held as integers."""
     return {
         weight: (site.inputs, site.outputs)
-        for weight, (site, *_) in find_sites(model, Values(model)).items()
+        for weight, (site, *_) in find_sites(Values(model)).items()
         if not is_float(model.weights[weight].dtype)
     }
 

@@ -16,6 +16,23 @@ _MADE_UP = re.compile(
     r"onnx::|\d+($|_)|(val|_?v|permute|transpose|t|view|slice|cat|expand|unsqueeze)(_\d+)*($|_q)"
     r"|\w*__\d+|\w*Attention_\d+_|/"
 )
+# What quantizers append to a weight's name.
+_QUANTIZED = re.compile(r"(_Transposed)?(_quantized|(_DQ)?_Q\d\w*|_Bnb4)$")
+# The genai builder's spellings, and those of the transformers modules that they stand for.
+_BUILDER_NAMES = {
+    r"\.attn\.(?=\w+\.(MatMul|Add|layernorm)\.)": ".self_attn.",
+    r"\.layers\.\d+\.final_norm_layernorm\.": ".norm.",
+    r"(\.MatMul|(?<=[qk]_norm)\.layernorm)\.q?weight$|\.qweight$": ".weight",
+    r"\.Add\.bias$": ".bias",
+}
+_JOINED = re.compile(r"(.+?)[._]qkv(_proj)?[._](weight|bias)")
+# The names of an attention's three projections, by that of its fourth.
+_PROJECTIONS = {
+    **dict.fromkeys(["o_proj", "out_proj"], ("q_proj", "k_proj", "v_proj")),
+    "o": ("q", "k", "v"),
+    "out_lin": ("q_lin", "k_lin", "v_lin"),
+}
+_BERT_PROJECTIONS = ("query", "key", "value")
 # These hand a weight on to the node that uses it.
 _CARRIERS = frozenset(
     {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Transpose"}
@@ -33,6 +50,7 @@ _ROLES = {
     "MatMulInteger": ("", "weight"),
     "MatMulNBits": ("", "weight", "", "", "", "bias"),
     "Mul": ("weight", "weight"),
+    **dict.fromkeys(["QGemm", "QLinearMatMul"], ("", "", "", "weight")),
 }
 _USUAL_ROLES = ("", "weight", "bias")
 _FUNCTION_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
@@ -41,11 +59,44 @@ _FUNCTION_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
 def source_names(model: Model) -> dict[str, list[str]]:
     """For each weight that has any, its module paths, the most certain first.
 
-    A weight that layers share has a path for each of them.
+    A weight that layers share has a path for each of them. Each of the `joined_weights` has an
+    entry too, which lists the names of the whole after its own.
     """
+    found = _own_names(model)
+    for whole, parts in _joined(model, found).items():
+        found |= {part: [part, whole, *found.get(whole, ())] for part in parts}
+    return found
+
+
+def joined_weights(model: Model) -> dict[str, list[str]]:
+    """The query's, key's and value's source names, for each weight that a tool made of them."""
+    return _joined(model, _own_names(model))
+
+
+def is_made_up(name: str) -> bool:
+    """Whether a tool chose this name, so that it says nothing of a module."""
+    return bool(_MADE_UP.match(_QUANTIZED.sub("", name)))
+
+
+def _own_names(model: Model) -> dict[str, list[str]]:
     clues = _Clues(model)
     found = {name: list(dict.fromkeys(clues.names(name))) for name in model.weights}
     return {name: paths for name, paths in found.items() if paths and paths != [name]}
+
+
+def _joined(model: Model, sources: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A module that torch itself calls `qkv` keeps that name in the file, and is one."""
+    titles = {name: sources.get(name, [name])[0] for name in model.weights}
+    known, found = set(titles.values()), {}
+    for name, title in titles.items():
+        if "Attention_" not in name and not re.search(r"\.attn\.qkv_proj\.(MatMul|Add)\.", name):
+            continue
+        if match := _JOINED.fullmatch(title):
+            module, role = match[1], match[3]
+            last = next((each for each in _PROJECTIONS if f"{module}.{each}.weight" in known), "")
+            parts = _PROJECTIONS.get(last, _BERT_PROJECTIONS)
+            found[name] = [f"{module}.{part}.{role}" for part in parts]
+    return {name: parts for name, parts in found.items() if known.isdisjoint(parts)}
 
 
 class _Clues:
@@ -63,10 +114,11 @@ class _Clues:
     def names(self, weight: str) -> Iterator[str]:
         if not self._weights[weight].ndim:
             return
-        is_named = not self._is_tensorflow and not _MADE_UP.match(weight)
-        is_named = is_named and weight in self._origins.get(weight, (weight,))
+        plain = _QUANTIZED.sub("", weight)
+        is_named = not self._is_tensorflow and not is_made_up(weight)
+        is_named = is_named and plain in self._origins.get(plain, (plain,))
         if is_named:
-            yield re.sub(r"(\.MatMul)?\.q?weight(_quantized|_Q\d\w*)?$", ".weight", weight)
+            yield _in_torch(plain)
         for node, index in self._uses(weight):
             roles = _ROLES.get(node.op_type, _USUAL_ROLES)
             if not (role := roles[index] if index < len(roles) else ""):
@@ -74,11 +126,11 @@ class _Clues:
             if self._is_tensorflow:
                 yield from _tensorflow_names(node, role)
             elif not is_named:
-                yield from self._torch_names(weight, node, role)
+                yield from self._torch_names(plain, node, role)
             elif node.op_type in ("Gemm", "MatMul") and index == 1 and weight not in node.input:
                 # Only a tied weight, such as a language model's head, is read through a Transpose.
                 yield from [f"{module}.weight"] if (module := module_of(node)) else []
-        yield from sorted(self._origins.get(weight, ()))
+        yield from sorted(self._origins.get(plain, ()))
 
     def _uses(self, value: str) -> Iterator[tuple[onnx.NodeProto, int]]:
         for node, index in self._readers.get(value, ()):
@@ -110,6 +162,12 @@ class _Clues:
                     yield weight
 
 
+def _in_torch(name: str) -> str:
+    for pattern, replacement in _BUILDER_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def module_of(node: onnx.NodeProto) -> str:
     """The path of the torch module that made the node."""
     if scopes := properties(node).get("pkg.torch.onnx.name_scopes"):
@@ -119,6 +177,8 @@ def module_of(node: onnx.NodeProto) -> str:
             return ""
     # A fused node has a new name, but the output of the last node that it replaces.
     scoped = next((name for name in (node.name, *node.output) if name.startswith("/")), "")
+    # The runtime's optimizers append their own name to that of the node.
+    scoped = re.sub(r"(/\w+Fusion)+/?$", "", scoped)
     path: list[str] = []
     for scope in scoped.split("/")[1:-1]:
         # TorchScript repeats a container's name in its items': /blocks.1/blocks.1.0/MatMul.

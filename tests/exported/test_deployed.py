@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import safetensors.numpy
 import torch
 from onnxruntime import quantization
 from onnxruntime.transformers import float16, optimizer
@@ -62,6 +63,14 @@ def four_bits(source, target, **options):
     onnx.save(quantizer.model.model, target)
 
 
+def normal_floats(source, target):
+    from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
+
+    quantizer = MatMulBnb4Quantizer(onnx.load(source), MatMulBnb4Quantizer.NF4, 16)
+    quantizer.process()
+    onnx.save(quantizer.model.model, target)
+
+
 def halved(source, target):
     onnx.save(float16.convert_float_to_float16(onnx.load(source), keep_io_types=True), target)
 
@@ -107,6 +116,7 @@ def test_a_fused_file_has_the_plain_files_gradients(plain, tmp_path, tool, expec
 
 QOPERATOR, QDQ = quantization.QuantFormat.QOperator, quantization.QuantFormat.QDQ
 NORM = "layers.0.first_norm.weight"
+LINEARS = {name for name, x in small_bert.Bert().named_modules() if isinstance(x, nn.Linear)}
 UNSIGNED = {"activation_type": quantization.QuantType.QUInt8}
 DEPLOYED = {
     "Attention": [fused],
@@ -118,6 +128,7 @@ DEPLOYED = {
     "QGemm": [partial(static, quant_format=QOPERATOR, per_channel=True, **UNSIGNED)],
     "MatMulNBits": [partial(four_bits, accuracy_level=4)],
     "GatherBlockQuantized": [partial(four_bits, op_types_to_quantize=("MatMul", "Gather"))],
+    "MatMulBnb4": [normal_floats],
     "Cast": [halved],
 }
 
@@ -130,8 +141,8 @@ def test_adapters_and_float_weights_train_and_the_loss_is_the_exported_files(
     assert operator in operators(model)
     options = {"adapter": LoRA(2), "trainable": ["*norm.*"], "threads": 1, "seed": 0}
     trainer = Trainer(model, "cross_entropy", optim.Adam(3e-3), **options)
-    products = 10 if "Attention" in operator else 14
-    assert sum("lora_A" in name for name in trainer.trainable) == products
+    adapted = {name.removesuffix(".lora_A.weight") for name in trainer.trainable if "_A" in name}
+    assert adapted == LINEARS
 
     first, grads = trainer.gradients(X, y)
     assert first == pytest.approx(loss_of(model, X, y), rel=3e-3)
@@ -150,6 +161,29 @@ def test_adapters_and_float_weights_train_and_the_loss_is_the_exported_files(
         assert stored[tensor.name].dtype == before.dtype
         assert before.dtype.kind == "f" or np.array_equal(stored[tensor.name], before)
     assert_pickles(trainer, X, y)
+
+
+def test_lora_on_a_fused_attention_is_lora_on_the_plain_file(plain, tmp_path):
+    model, (X, y) = through([fused], plain, tmp_path), batch(4, 6)
+    options = {"adapter": LoRA(2, targets=["query", "value"]), "threads": 1, "seed": 0}
+    ours, theirs = (Trainer(x, "cross_entropy", optim.SGD(0.5), **options) for x in (model, plain))
+    assert sorted(ours.trainable) == sorted(theirs.trainable)
+    ours.set_parameters({name: theirs.get_parameters()[name] for name in theirs.trainable})
+    for _ in range(3):
+        assert ours.step(X, y) == pytest.approx(theirs.step(X, y), rel=1e-4)
+    assert operators(ours.to_onnx()) == operators(model)
+    np.testing.assert_allclose(run(ours.to_onnx(), X)[0], theirs.predict(X), atol=1e-4)
+
+    saved = []
+    for trainer in (ours, theirs):
+        trainer.save_adapter(tmp_path / "adapter_model.safetensors")
+        saved.append(safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors"))
+    assert saved[0].keys() == saved[1].keys()
+    for name, factor in saved[0].items():
+        np.testing.assert_allclose(factor, saved[1][name], atol=1e-4)
+    ours.trainable = ["qkv.bias"]
+    with pytest.raises(ValueError, match=r"does not show that of 'layers\.0\.qkv\.bias'"):
+        ours.save_adapter(tmp_path / "adapter_model.safetensors")
 
 
 @pytest.fixture(scope="module")

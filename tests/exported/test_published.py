@@ -11,7 +11,7 @@ import onnx
 import pytest
 import torch
 
-from ortdata import Trainer, optim
+from ortdata import LoRA, Trainer, optim
 from tests.importer.files import normal, operators, run
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,8 @@ def test_smollm_at_four_bits_learns_a_task_and_generates_on_the_stock_runtime(py
     assert (tmp_path / "smollm-dates.onnx").stat().st_size < 1.15 * base
 
 
-def test_the_genai_builders_llama_has_torchs_gradients(python, tmp_path):
+def test_the_genai_builders_llama_has_torchs_gradients_and_gives_peft_its_adapter(python, tmp_path):
+    import peft
     from huggingface_hub import snapshot_download
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -91,6 +92,14 @@ def test_the_genai_builders_llama_has_torchs_gradients(python, tmp_path):
         np.testing.assert_allclose(np.sort(ours), np.sort(theirs), atol=1e-5)
         embedding = grads["model.embed_tokens.weight"]
         np.testing.assert_allclose(embedding, wanted[0], atol=1e-5)
+
+    adapted = Trainer(tmp_path / "model.onnx", "cross_entropy", optim.Adam(0.02), adapter=LoRA(2))
+    X = {"input_ids": ids, "attention_mask": 0 * ids + 1}
+    adapted.fit([(X, y)] * 3)
+    adapted.save_adapter(tmp_path / "peft/adapter_model.safetensors")
+    tuned = peft.PeftModel.from_pretrained(llama, tmp_path / "peft")(torch.tensor(ids)).logits
+    np.testing.assert_allclose(tuned.detach(), adapted.predict(X), atol=1e-4)
+    assert (tuned - logits).abs().max() > 0.1
 
 
 def test_minilm_from_the_transformer_optimizer_has_the_plain_files_gradients(tmp_path):
