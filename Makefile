@@ -13,7 +13,7 @@ export ORT_DISABLE_TELEMETRY = 1
 # The installs compile nothing, so each process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-training test-newest fuzz lint docs bench bench-training clean
+.PHONY: demo test test-slow test-standard test-training test-newest fuzz lint docs bench bench-training clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -23,7 +23,13 @@ test: .venv/ready
 
 # These download models and packages, and need Node and the Debian packages that .ci/run lists.
 test-slow: .venv/ready examples/web/node_modules
-	.venv/bin/python $(PYTEST) -m "slow or browser" $(ARGS)
+	.venv/bin/python -m pytest -q -m "slow or browser" $(ARGS)
+
+# The trainer on the standard graph, which is what runs where the kernels were not built.
+TRAINER = $(addprefix tests/,adapters callbacks execution layers losses optim training)
+test-standard: .venv/ready
+	ORTDATA_KERNELS=standard \
+		.venv/bin/python $(PYTEST) -m "not slow and not stock_only" $(TRAINER) $(ARGS)
 
 # On onnxruntime-training 1.19.2, the oldest runtime, with every other dependency at its floor.
 test-training: .venv-training/ready
@@ -58,11 +64,11 @@ bench-training: .venv-training/ready
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info examples/web/node_modules ortdata/_kernels/*.so
 
-# An install compiles these too, but the environments share them, and the sources may change.
+# An install would compile these too. Made first, they are compiled once for all environments.
 $(KERNELS): $(shell find ortdata/_kernels/src -type f) ortdata/_kernels/build.py
 	$(PYTHON) ortdata/_kernels/build.py
 
-test test-slow test-training test-newest fuzz bench bench-training: $(KERNELS)
+.venv/ready .venv-training/ready .venv-newest/ready: | $(KERNELS)
 
 .venv-demo/ready: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv-demo
