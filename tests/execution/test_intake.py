@@ -57,7 +57,7 @@ def feed(rows, **shapes):
 def test_any_feed_that_the_runtime_takes_trains(ports, body, shapes):
     model = parse(body, f"({ports}) => (float Y)", V=(3, 3), **RECURRENT)
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    trainer = assert_trains(model, feed(7, **shapes), optimizer=optim.Adam(1e-3))
+    trainer = assert_trains(model, feed(7, **shapes), optimizer=optim.SGD(2e-4))
     exported, batches, errors = trainer.to_onnx(), [], []
     for rows in (1, 2, 5, 3, 4, 40):
         X = feed(rows, **shapes)
