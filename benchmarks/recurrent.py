@@ -1,10 +1,9 @@
-"""A whole Adam step on recurrent text classifiers, against torch."""
+"""Recurrent text classifiers to time."""
 
 import numpy as np
 import torch
 
-from benchmarks.steps import compare
-from ortdata._runtime.threads import default_threads
+from benchmarks.steps import Work
 from tests.exported.torch_oracle import export
 
 VOCABULARY, WIDTH, ROWS, LENGTH = 2000, 128, 32, 64
@@ -21,23 +20,15 @@ class Classifier(torch.nn.Module):
         return self.head(self.recurrent(self.embedding(tokens))[0].mean(1))
 
 
-MODELS = {
-    "GRU": (lambda: Classifier(torch.nn.GRU), 1.0),
-    "Bidirectional LSTM": (lambda: Classifier(torch.nn.LSTM, bidirectional=True), 0.6),
-}
+def gru() -> Work:
+    return _with_batch(Classifier(torch.nn.GRU))
 
 
-def main() -> None:
+def lstm() -> Work:
+    return _with_batch(Classifier(torch.nn.LSTM, bidirectional=True))
+
+
+def _with_batch(module: Classifier) -> Work:
     rng = np.random.RandomState(0)
     X, y = rng.randint(VOCABULARY, size=(ROWS, LENGTH)), rng.randint(2, size=ROWS)
-    for name, (make, target) in MODELS.items():
-        for threads in sorted({1, default_threads()}):
-            torch.manual_seed(0)
-            module = make()
-            model = export(module, torch.from_numpy(X), "torchscript", free=(0, 1))
-            title = f"{name}, width {WIDTH}, {ROWS} rows of {LENGTH} tokens"
-            compare(title, module, model, X, y, steps=5, threads=threads, target=target)
-
-
-if __name__ == "__main__":
-    main()
+    return Work(module, export(module, torch.from_numpy(X), "torchscript", free=(0, 1)), X, y)

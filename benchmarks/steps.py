@@ -1,15 +1,21 @@
-"""Times a whole Adam step on an exported model against torch eager with fused Adam."""
+"""A whole Adam step on an exported model, in ortdata and in torch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks.harness import OURS, race, report
-from ortdata import Trainer, optim
+from ortdata import Trainer
 
-TORCH = "torch, fused Adam"
+
+class Work(NamedTuple):
+    """A classifier, its ONNX export with the same weights, and a batch."""
+
+    module: Any
+    model: Any
+    X: Any
+    y: np.ndarray
 
 
 def torch_steps(module: Any, X: Any, y: np.ndarray, steps: int) -> Callable[[], str]:
@@ -36,23 +42,3 @@ def our_steps(trainer: Trainer, X: Any, y: np.ndarray, steps: int) -> Callable[[
         return f"loss {loss:.4f}"
 
     return run
-
-
-def compare(
-    title: str,
-    module: Any,
-    model: Any,
-    X: Any,
-    y: np.ndarray,
-    *,
-    steps: int,
-    threads: int,
-    target: float,
-) -> None:
-    """`model` is the ONNX export of `module`, a classifier. Both start from the same weights."""
-    torch.set_num_threads(threads)
-    trainer = Trainer(model, "cross_entropy", optim.Adam(1e-4), threads=threads)
-    contenders = {OURS: our_steps(trainer, X, y, steps), TORCH: torch_steps(module, X, y, steps)}
-    for warm_up in contenders.values():
-        warm_up()
-    report(f"{title}: {steps} steps, threads={threads}", race(contenders, 5), {TORCH: target})

@@ -1,6 +1,7 @@
-"""A training step of dense and attention models against torch, and MiniLM's memory and start-up.
+"""Dense and attention models to time, and a benchmark of MiniLM's memory and start-up.
 
-Run with ``python -m benchmarks.transformers``. It downloads MiniLM from Hugging Face.
+It downloads MiniLM from Hugging Face. The processes that measure ortdata's memory import this
+module, so it imports torch only where that is needed.
 """
 
 import multiprocessing
@@ -14,23 +15,8 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.harness import verdict
 from ortdata import Trainer, layers, optim
-from ortdata._runtime.threads import default_threads
 
 ROWS, TOKENS = 16, 48
-
-
-def main() -> None:
-    # Not at the top: the processes that measure ortdata's memory import this module.
-    from benchmarks.steps import compare
-
-    for title, make, steps in [
-        ("MLP 784-512-512-10 with LayerNorm and GELU, batch 128", mlp, 20),
-        ("TransformerEncoder, 2 layers of 128, batch 32 x 64", encoder, 4),
-        (f"MiniLM, batch {ROWS} x {TOKENS}", minilm, 1),
-    ]:
-        for threads in sorted({1, default_threads()}):
-            compare(title, *make(), steps=steps, threads=threads, target=1.0)
-    report_footprint()
 
 
 def mlp() -> tuple[Any, ...]:
@@ -97,13 +83,13 @@ def sentences(tokens: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
     return X, np.arange(ROWS) % 2
 
 
-def report_footprint() -> None:
+def main() -> None:
     peaks, theirs = in_new_process(our_peaks), in_new_process(torch_peak)
     ready, resident = in_new_process(stream)
     print(f"\nMiniLM, batch {ROWS} x {TOKENS}, each in a process of its own")
     for call, ours in peaks.items():
         print(f"  peak memory of {call} {ours:.0f} MB, torch {theirs:.0f} MB: ", end="")
-        print(f"{ours / theirs:.2f}x, target at most 1.5x {verdict(ours <= 1.5 * theirs)}")
+        print(f"{ours / theirs:.2f}x, target at most 1.05x {verdict(ours <= 1.05 * theirs)}")
     print(
         f"  from the file through the first step {ready:.1f} s, target 10 s {verdict(ready < 10)}"
     )
@@ -116,7 +102,6 @@ def in_new_process(function: Callable[[], Any]) -> Any:
 
 
 def our_peaks() -> dict[str, float]:
-    """A fit also holds a copy of the state, to return to if it diverges."""
     trainer = Trainer(onnx_minilm(), "cross_entropy", optim.Adam(1e-4))
     for _ in range(2):
         trainer.step(*sentences(TOKENS))

@@ -1,11 +1,10 @@
-"""A whole Adam step of small convolutional networks, against torch."""
+"""A small convolutional network to time."""
 
 import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.steps import compare
-from ortdata._runtime.threads import default_threads
+from benchmarks.steps import Work
 from tests.exported.torch_oracle import export
 
 
@@ -29,14 +28,6 @@ def images(rows: int = 64) -> tuple[np.ndarray, np.ndarray]:
     return rng.standard_normal((rows, 3, 32, 32), np.float32), rng.integers(10, size=rows)
 
 
-def main() -> None:
-    X, y = images()
-    for threads in sorted({1, default_threads()}):
-        torch.manual_seed(0)
-        module = small_cnn()
-        model = export(module, torch.from_numpy(X), "torchscript")
-        compare("CNN, batch 64", module, model, X, y, steps=5, threads=threads, target=1.0)
-
-
-if __name__ == "__main__":
-    main()
+def cnn() -> Work:
+    module, (X, y) = small_cnn(), images()
+    return Work(module, export(module, torch.from_numpy(X), "torchscript"), X, y)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ortdata import losses
@@ -29,11 +30,11 @@ class Term:
         """The loss as a user gives it."""
         return self.loss.function if isinstance(self.loss, losses.FunctionLoss) else self.loss
 
-    @property
+    @cached_property
     def takes_target(self) -> bool:
         return self.loss._target_use is not losses.TargetUse.NONE
 
-    @property
+    @cached_property
     def needs_target(self) -> bool:
         return self.loss._target_use is losses.TargetUse.NEEDED
 

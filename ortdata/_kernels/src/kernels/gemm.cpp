@@ -142,6 +142,27 @@ void by_blocks(const Product<T>& whole, Int per_element, Visit visit) {
   }
 }
 
+template <class T>
+Product<T> transposed(const Product<T>& product) {
+  Product<T> result = product;
+  result.m = product.n, result.n = product.m;
+  result.a = product.b.transposed(), result.b = product.a.transposed();
+  result.addend = product.addend.transposed(), result.c_stride = 1;
+  return result;
+}
+
+// A b of one column, which with each row of a is contiguous along k.
+template <class T>
+void multiply_by_vector(const Product<T>& product) {
+  for (Int row = 0; row < product.m; ++row) {
+    const T *a = product.a.from(row, 0).data, *b = product.b.data;
+    T value = sum_along<T>(product.k, [&](auto at) { return at.read(a) * at.read(b); });
+    value *= product.alpha;
+    if (product.addend.data) value += product.beta * *product.addend.from(row, 0).data;
+    product.c[row * product.c_stride] = product.rectifies && value < 0 ? 0 : value;
+  }
+}
+
 }  // namespace
 
 Int gemm_workspace(Int n, Int k, Int element_size) {
@@ -202,6 +223,11 @@ void multiply_packed(const Product<T>& product) {
 
 template <class T>
 void multiply(const Product<T>& product, T* workspace) {
+  // A tile would fill one lane of each vector.
+  if (product.a.column_stride == 1 && product.b.row_stride == 1 && product.k > 1) {
+    if (product.n == 1) return multiply_by_vector(product);
+    if (product.m == 1) return multiply_by_vector(transposed(product));
+  }
   by_blocks(product, 1, [&](const Product<T>& block) {
     const auto spans_little = [&](Int stride) {
       return block.k * std::abs(stride) * Int(sizeof(T)) <= kFirstLevelBytes;

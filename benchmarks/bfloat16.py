@@ -1,0 +1,38 @@
+"""A step with precision="bfloat16" against one in float32. It downloads MiniLM."""
+
+import numpy as np
+
+from benchmarks.harness import OURS, race, report
+from benchmarks.steps import our_steps
+from benchmarks.transformers import TOKENS, onnx_minilm, sentences
+from ortdata import Trainer, layers, optim
+from ortdata._kernels import choose_library
+
+SINGLE = "ortdata in float32"
+
+
+def wide_mlp() -> tuple[object, np.ndarray, np.ndarray]:
+    stack = [layers.Linear(2048), layers.ReLU()] * 2 + [layers.Linear(10)]
+    X = np.random.RandomState(0).normal(size=(1024, 1024)).astype(np.float32)
+    return layers.sequential(stack, 1024, seed=0), X, np.arange(1024) % 10
+
+
+def main() -> None:
+    if not choose_library("native").has_bfloat16:
+        print("\nThis processor has no bfloat16 dot product, so that precision is not timed.")
+        return
+    for title, (model, X, y) in {
+        "MLP 1024-2048-2048-10, batch 1024": wide_mlp(),
+        "MiniLM": (onnx_minilm(), *sentences(TOKENS)),
+    }.items():
+        contenders = {}
+        for name, precision in ((OURS, "bfloat16"), (SINGLE, None)):
+            adam = optim.Adam(1e-4)
+            trainer = Trainer(model, "cross_entropy", adam, threads=1, precision=precision)
+            trainer.step(X, y)
+            contenders[name] = our_steps(trainer, X, y, 1)
+        report(f"{title} in bfloat16, threads=1", race(contenders, 5), {SINGLE: 1.4})
+
+
+if __name__ == "__main__":
+    main()
