@@ -40,13 +40,15 @@ def _as_product(node: Node) -> Node:
 
 
 def _fused(node: Node, read_once: ReadOnce) -> tuple[Node, list[Node]] | None:
-    times = node.op == "ReduceSum" and read_once(node.inputs[0], "Mul")
-    if times and all(x.shape == times.output.shape for x in times.inputs):
-        return replace(node, op="SumOfProducts", inputs=[*times.inputs, *node.inputs]), [times]
-    if node.op == "Relu":
-        reshape = read_once(node.inputs[0], "Reshape")
-        if product := read_once((reshape or node).inputs[0], "Product"):
-            return _ending(product, node, relu=True), [product, *filter(None, [reshape])]
+    if node.op in ("ReduceSum", "Relu"):
+        reshapes = [*filter(None, [read_once(node.inputs[0], "Reshape")])]
+        given = [*reshapes, node][0].inputs[0]
+        if node.op == "Relu" and (product := read_once(given, "Product")):
+            return _ending(product, node, relu=True), [product, *reshapes]
+        times = node.op == "ReduceSum" and read_once(given, "Mul")
+        if times and all(x.shape == times.output.shape for x in times.inputs):
+            inputs = [*times.inputs, *node.inputs]
+            return replace(node, op="SumOfProducts", inputs=inputs), [times, *reshapes]
     for x, other in (node.inputs, node.inputs[::-1]) if node.op in ("Add", "Mul") else ():
         product = read_once(x, "Product") if x.shape == node.output.shape else None
         if product is None or product["relu"] or min(y.rank for y in product.inputs[:2]) < 2:

@@ -18,9 +18,14 @@ def summed(
     return assembler.reshape(out, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
+def _summand(node: Node) -> Tensor:
+    """A SumOfProducts has its two factors, and then the inputs of the sum that it replaces."""
+    return node.inputs[2 if node.op == "SumOfProducts" else 0]
+
+
 def _axes(node: Node) -> list[int] | None:
     """None if they are computed as the graph runs."""
-    given, rank = node.input(3 if node.op == "SumOfProducts" else 1), node.inputs[0].rank
+    given, rank = node.input(3 if node.op == "SumOfProducts" else 1), _summand(node).rank
     if given is not None and not given.is_constant:
         return None
     axes = listed(given) or ([] if node.attributes.get("noop_with_empty_axes") else range(rank))
@@ -36,6 +41,8 @@ def _has_known_result(node: Node) -> bool:
 def _sum(
     assembler: Assembler, node: Node, x: Strided, factor: Strided | None = None
 ) -> list[Strided]:
+    if factor is not None:
+        x, factor = (assembler.reshape(each, _summand(node).shape) for each in (x, factor))
     factor, shape = x if node.op == "ReduceSumSquare" else factor, node.output.shape
     if (axes := _axes(node)) is not None:
         return [assembler.reshape(summed(assembler, x, axes, factor), shape)]

@@ -11,6 +11,8 @@ namespace {
 // The counters that the caller reads.
 enum Counter { kSteps, kRefusals, kCounters };
 
+constexpr double kLooseBound = 1e9;
+
 struct Update {
   Chain chain;
   // The row of the bounds for each input and output, or -1 for an input that is no state.
@@ -93,8 +95,9 @@ Kernel commit(Arguments& arguments) {
     context.is_halted = !is_sound;
     if (!is_sound) return;
     for (Update& update : updates) {
-      // The first output is the weights. Carried bounds on those would soon be too loose.
-      update.chain.execute(context, true, 1, update.outputs.data());
+      // The first output is the weights. Their bound loosens with each step, until it is measured.
+      const bool measures = !update.outputs[0].is_within(kLooseBound);
+      update.chain.execute(context, true, measures, update.outputs.data());
       for (std::size_t i = 0; i < update.written.size(); ++i)
         known[update.written[i]] = update.outputs[i];
     }

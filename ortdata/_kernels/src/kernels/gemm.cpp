@@ -12,8 +12,10 @@ namespace {
 
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 constexpr Int kPanelBytes = kTileVectors * kVectorBytes;
-constexpr Int kMaxDepth = 512, kBlockBytes = 256 * 1024, kFirstLevelBytes = 16 * 1024;
-// A packed a has so many rows side by side, of which a tile takes its own.
+constexpr Int kMaxDepth = 512, kFirstLevelBytes = 16 * 1024;
+// Half of the second-level cache, which is a megabyte or more on processors with AVX-512.
+constexpr Int kBlockBytes = (kVectorBytes == 64 ? 512 : 256) * 1024;
+// Where a is packed, so many rows are at a time.
 constexpr Int kPackedRows = 48;
 template <class T>
 constexpr Int kPanel = kPanelBytes / sizeof(T);
@@ -33,7 +35,11 @@ void tile(const Product<T>& product) {
   for (Int left = product.k; left > 0; --left, a += a_step, b += b_step) {
     Vector<T> columns[Vectors];
 #pragma GCC unroll 8
-    for (int i = 0; i < Vectors; ++i) columns[i] = load(b + i * lanes);
+    for (int i = 0; i < Vectors; ++i) {
+      columns[i] = load(b + i * lanes);
+      // Four cache lines a turn are more than the processor fetches ahead by itself.
+      if (kVectorBytes == 64) __builtin_prefetch(b + 8 * b_step + i * lanes);
+    }
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
       const Vector<T> factor = broadcast(a + row * a_row);
@@ -128,7 +134,9 @@ Int even_part(Int length, Int limit, Int unit) {
 // Calls `visit` with each block. `per_element` values of k go into one element of a panel.
 template <class T, class Visit>
 void by_blocks(const Product<T>& whole, Int per_element, Visit visit) {
-  const Int depth = even_part(whole.k, kMaxDepth * per_element, per_element);
+  // A transposed a is packed anew for each block, so its blocks are shallower and wider.
+  const Int limit = whole.a.column_stride == 1 ? kMaxDepth : kMaxDepth / 2;
+  const Int depth = even_part(whole.k, limit * per_element, per_element);
   const Int width = even_part(whole.n, kBlockBytes / (depth / per_element * sizeof(T)), kPanel<T>);
   for (Int column = 0; column < whole.n; column += width) {
     for (Int done = 0; done == 0 || done < whole.k; done += depth) {
@@ -138,6 +146,28 @@ void by_blocks(const Product<T>& whole, Int per_element, Visit visit) {
       block.rectifies = whole.rectifies && done + depth >= whole.k;
       if (done > 0) block.accumulating().beta = 1;
       visit(block);
+    }
+  }
+}
+
+// Writes some rows of a transposed a, so that each tile's numbers lie together.
+template <class T>
+void pack_tiles(Matrix<T> a, Int rows, Int k, T* packed) {
+  for (Int i = 0; i < k; ++i) {
+    const T* from = a.from(0, i).data;
+    T* to = packed + i * kTileRows;
+    if (rows < kPackedRows) {
+      for (Int row = 0; row < rows; ++row)
+        to[row / kTileRows * kTileRows * k + row % kTileRows] = from[row];
+      continue;
+    }
+#pragma GCC unroll 8
+    for (Int row = 0; row < kPackedRows; row += 64 / sizeof(T)) {
+      __builtin_prefetch(from + kPackedRows + row, 0, 2);
+    }
+#pragma GCC unroll 8
+    for (Int row = 0; row < kPackedRows; row += kTileRows) {
+      std::memcpy(to + row * k, from + row, kTileRows * sizeof(T));
     }
   }
 }
@@ -244,11 +274,13 @@ void multiply(const Product<T>& product, T* workspace) {
     // A tile of a transposed a has a few numbers in each of k distant cache lines.
     T* const near = workspace + packed_size<T>(block.n, block.k);
     for (Int row = 0; row < block.m; row += kPackedRows) {
-      Product<T> band = part_of(block, row, kPackedRows, 0, block.n);
-      for (Int i = 0; i < band.k; ++i)
-        copy_row(band.a.from(0, i).data, near + i * kPackedRows, band.m);
-      band.a = {near, 1, kPackedRows};
-      multiply_block(band, in_place, workspace);
+      const Int rows = std::min(kPackedRows, block.m - row);
+      pack_tiles(block.a.from(row, 0), rows, block.k, near);
+      for (Int first = 0; first < rows; first += kTileRows) {
+        Product<T> band = part_of(block, row + first, kTileRows, 0, block.n);
+        band.a = {near + first * block.k, 1, kTileRows};
+        multiply_block(band, in_place, workspace);
+      }
     }
   });
 }
