@@ -52,6 +52,27 @@ void add_matrix(Operand<T> a, Operand<T> b, Operand<T> out, Int rows, Int column
   }
 }
 
+// A long contiguous row, of which each task sums a part.
+template <class T>
+Kernel sum_of_row(Arguments& arguments, View a, View b, View out, bool is_product) {
+  const int tasks = arguments.tasks(a.size(), 0.25 * a.size());
+  const Workspace parts = arguments.workspace(tasks, sizeof(T));
+  return [=](Context& context) {
+    context.parallel(tasks, a.size(), [&](Share share) {
+      const auto part = [&](const View& view) {
+        return Operand<T>{context.data<T>(view) + share.first, 0, 1};
+      };
+      T* sum = context.data<T>(parts, share.task);
+      *sum = 0;
+      (is_product ? add_matrix<T, true> : add_matrix<T, false>)(part(a), part(b), {sum, 0, 0}, 1,
+                                                                share.last - share.first);
+    });
+    T total = 0;
+    for (int task = 0; task < tasks; ++task) total += *context.data<T>(parts, task);
+    *context.data<T>(out) = total;
+  };
+}
+
 template <class T>
 Kernel sum(Arguments& arguments) {
   View a = arguments.view(kTypeOf<T>), b = arguments.optional_view();
@@ -67,7 +88,10 @@ Kernel sum(Arguments& arguments) {
   }
   sort_axes({&a, &b, &out});
   merge_axes({&a, &b, &out}, 2);
-  // Tasks share out the outermost axis that is kept, so that no sum depends on their number.
+  if (whole.size() == 1 && a.is_dense() && b.is_dense()) {
+    return sum_of_row<T>(arguments, a, b, whole, is_product);
+  }
+  // Tasks share out the outermost axis that is kept.
   int cut = 0;
   while (cut < a.rank - 1 && out.strides[cut] == 0) ++cut;
   const Int unit = cut == a.rank - 1 ? 16 : 1;
