@@ -108,11 +108,24 @@ def _concat(node: Node) -> PartialShape | None:
     return [*rest[:axis], sum(x.shape[axis] for x in node.inputs), *rest[axis:]]
 
 
+def _pad(node: Node) -> PartialShape | None:
+    x, settings = node.inputs[0], (node.inputs[1], node.input(3))
+    if is_static(x.shape) or not all(each is None or each.is_constant for each in settings):
+        return None
+    pads, axes = listed(settings[0]), listed(settings[1]) or range(x.rank)
+    if len(pads) != 2 * len(axes):
+        return None
+    added = {axis % x.rank: pads[at] + pads[at + len(axes)] for at, axis in enumerate(axes)}
+    pairs = ((dim, added.get(axis, 0)) for axis, dim in enumerate(x.shape))
+    return [dim + n if isinstance(dim, int) else None if n else dim for dim, n in pairs]
+
+
 # Where ONNX's own inference is slow, or loses run-time lengths.
 _OWN_SHAPES: dict[str, Callable[[Node], PartialShape | None]] = {
     **dict.fromkeys(ARITHMETIC, _arithmetic),
     "Concat": _concat,
     "Expand": _expand,
+    "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,

@@ -134,6 +134,7 @@ CASES = [
     single(
         "convolution", "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2]>(x)", x=(2, 3, 9, 8)
     ),
+    single("max_pool", "y = MaxPool<kernel_shape=[7, 5], strides=[7, 5]>(x)", x=(3, 2, 7, 11)),
     recurrent("LSTM", 4, 19, 'direction="bidirectional"'),
     recurrent("GRU", 3, 21, 'direction="reverse", linear_before_reset=1'),
 ]

@@ -92,9 +92,9 @@ def assert_close(found, wanted, where=True):
 
 @each_case
 def test_the_case_is_one_region_that_calls_its_kernels(case):
-    model = native(case, F32, 1)
-    assert [node.op_type for node in model.graph.node] == ["Region"]
-    assert set(case.kernels.split()) <= kernels_in(model)
+    for model in (native(case, F32, 1), native(case, F32, 3, "rows")):
+        assert [node.op_type for node in model.graph.node] == ["Region"]
+        assert set(case.kernels.split()) <= kernels_in(model)
 
 
 def test_every_kernel_has_a_case():

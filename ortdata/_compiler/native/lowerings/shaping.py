@@ -85,10 +85,11 @@ def _pad(node: Node) -> list[Tensor] | None:
         return None
     pads = listed(node.inputs[1])
     axes = _axes(node, len(pads) // 2)
-    if not is_static([x.shape[axis] for axis in axes]):
+    padded = [each for each in zip(axes, pads, pads[len(axes) :], strict=False) if any(each[1:])]
+    if not is_static([x.shape[axis] for axis, _, _ in padded]):
         return None
     filler = x.graph.constant(0, x.dtype) if value is None else value.reshape([])
-    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+    for axis, before, after in padded:
         if min(before + after, before, after) + x.shape[axis] <= 0:
             return None
         if min(before, after) < 0:

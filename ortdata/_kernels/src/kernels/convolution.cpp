@@ -148,12 +148,20 @@ class Tiled : Convolution {
         workspace);
   }
 
+  // Adds the tasks' sums and transposes them, a band of rows at a time.
   void gather_sums(const Context& context) const {
-    T* sums = context.data<T>(sums_, 0);
-    for (int task = 1; task < tasks_; ++task) add_row(context.data<T>(sums_, task), sums, w.size());
-    for (Int at = 0; at < w.size(); at += filters * depth_) {
-      copy_transposed(sums + at, filters, context.data<T>(w) + at, depth_, depth_, filters);
-    }
+    const Int bands = ceil_div(depth_, kLanes<T>);
+    context.parallel(tasks_, groups * bands, [&](Share share) {
+      for (Int band = share.first; band < share.last; ++band) {
+        const Int start = band / bands * filters * depth_, row = band % bands * kLanes<T>;
+        const Int rows = std::min<Int>(kLanes<T>, depth_ - row), at = start + row * filters;
+        T* sums = context.data<T>(sums_, 0) + at;
+        for (int task = 1; task < tasks_; ++task) {
+          add_row(context.data<T>(sums_, task) + at, sums, rows * filters);
+        }
+        copy_transposed(sums, filters, context.data<T>(w) + start + row, depth_, rows, filters);
+      }
+    });
   }
 
   int tasks_;

@@ -25,6 +25,24 @@ struct Pooling {
   }
 };
 
+// They would not fill a vector, as where the window is the whole plane.
+constexpr Int kFewOutputs = 4;
+
+template <class T>
+void pool_one_by_one(const Window& window, const T* padded, T* y, T* winners) {
+  for (Int index = 0; index < window.outputs; ++index) {
+    const T* from =
+        padded + window.rows[index / window.width] + index % window.width * window.stride;
+    T best = from[window.taps[0]];
+    std::size_t winner = 0;
+    for (std::size_t tap = 1; tap < window.taps.size(); ++tap) {
+      const T value = from[window.taps[tap]];
+      if (value > best || value != value) best = value, winner = tap;
+    }
+    y[index] = best, winners[index] = winner;
+  }
+}
+
 template <class T>
 Kernel max_pool(Arguments& arguments) {
   return [at = Pooling<T>(arguments)](Context& context) {
@@ -36,6 +54,10 @@ Kernel max_pool(Arguments& arguments) {
         T *y = context.data<T>(at.y) + plane * window.outputs,
           *winners = context.data<T>(at.winners) + plane * window.outputs;
         window.pad(context.data<T>(at.x) + plane * window.pixels, padded);
+        if (window.outputs <= kFewOutputs) {
+          pool_one_by_one(window, padded, y, winners);
+          continue;
+        }
         for (std::size_t tap = 0; tap < window.taps.size(); ++tap) {
           window.unfold(padded + window.taps[tap], 0, window.rows.size(), seen);
           along<T>(window.outputs, [&](auto place) {

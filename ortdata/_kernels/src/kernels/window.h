@@ -30,17 +30,31 @@ struct Window {
   template <class T>
   ORTDATA_INLINE void unfold(const T* padded, Int first_row, Int last_row, T* to) const {
     const Int length = width, step = stride;
-    for (Int row = first_row; row < last_row; ++row, to += length) {
-      const T* from = padded + rows[row];
-      if (step == 1) {
-        for (Int i = 0; i < length; i += kLanes<T>) store(to + i, load(from + i));
-      } else if (step == 2) {
+    const auto each_row = [&](auto copy) __attribute__((always_inline)) {
+      for (const Int *row = rows.data() + first_row, *end = rows.data() + last_row; row < end;
+           ++row, to += length) {
+        copy(padded + *row);
+      }
+    };
+    if (step == 1 && length <= kLanes<T>) {
+      each_row([&](const T* from) { store(to, load(from)); });
+    } else if (step == 1) {
+      each_row([&](const T* from) {
+        for (Int i = 0; i < length; i += 2 * kLanes<T>) {
+          store(to + i, load(from + i));
+          store(to + i + kLanes<T>, load(from + i + kLanes<T>));
+        }
+      });
+    } else if (step == 2) {
+      each_row([&](const T* from) {
         for (Int i = 0; i < length; i += kLanes<T>) {
           store(to + i, shuffle<EvenLanes>(load(from + 2 * i), load(from + 2 * i + kLanes<T>)));
         }
-      } else {
+      });
+    } else {
+      each_row([&](const T* from) {
         for (Int i = 0; i < length; ++i) to[i] = from[i * step];
-      }
+      });
     }
   }
 
@@ -48,14 +62,19 @@ struct Window {
   template <class T>
   ORTDATA_INLINE void fold(const T* from, Int first_row, Int last_row, T* padded) const {
     const Int length = width, step = stride;
-    for (Int row = first_row; row < last_row; ++row, from += length) {
-      T* to = padded + rows[row];
-      if (step == 1) {
-        along<T>(length,
-                 [&](auto at) { store(to + at.index, load(to + at.index) + at.read(from)); });
-      } else {
-        for (Int i = 0; i < length; ++i) to[i * step] += from[i];
+    for (const Int *row = rows.data() + first_row, *end = rows.data() + last_row; row < end;
+         ++row, from += length) {
+      T* to = padded + *row;
+      Int i = 0;
+      // A few elements go one by one, as a vector that reached the next row would stall its load.
+      for (; step == 1 && i + kLanes<T> <= length; i += kLanes<T>) {
+        store(to + i, load(to + i) + load(from + i));
       }
+      if (step == 1 && length - i > 4) {
+        store(to + i, load(to + i) + load_some(from + i, length - i));
+        continue;
+      }
+      for (; i < length; ++i) to[i * step] += from[i];
     }
   }
 
