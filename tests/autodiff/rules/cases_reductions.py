@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.autodiff.rules.harness import case, floats
+from tests.autodiff.rules.harness import case, floats, on_new_onnx
 
 ANYWHERE = "Sum Mean SumSquare L1 L2 LogSumExp Max Min Prod"
 AXES = [(None, 0), (None, 1), ([1], 0), ([-1, 0], 1)]
@@ -17,7 +17,7 @@ CASES = [
     case("CumSum", floats(3, 4), -1, exclusive=1, reverse=1),
 ]
 CASES += [
-    case("MeanVarianceNormalization", floats(3, 2, 2, 2)),
+    on_new_onnx(case("MeanVarianceNormalization", floats(3, 2, 2, 2))),
     *(
         case("CumProd", floats(2, 5), 1, exclusive=e, reverse=r, opset=26, free=([0],))
         for e, r in [(0, 0), (1, 1)]

@@ -1,7 +1,7 @@
 """Checks one operator's gradient against finite differences of an independent evaluator."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnxruntime
@@ -49,6 +49,7 @@ class Case:
     free: tuple | None = None
     # "reference" is ONNX's evaluator in float64. Where that is wrong, "runtime" is float32.
     oracle: str = "reference"
+    needs_new_onnx: bool = False
 
     def __str__(self):
         shapes = ("x".join(map(str, x.shape)) for x in self.inputs if isinstance(x, Floats))
@@ -58,6 +59,11 @@ class Case:
 def case(op, *inputs, outputs=1, opset=21, domain="", free=None, oracle="reference", **attributes):
     """An input is `floats(...)`, a constant, or None where it is left out."""
     return Case(op, inputs, attributes, outputs, opset, domain, free, oracle)
+
+
+def on_new_onnx(case):
+    """For a case that the oldest supported onnx evaluates wrongly, or not at all."""
+    return replace(case, needs_new_onnx=True)
 
 
 def check(case, *, open_shapes):

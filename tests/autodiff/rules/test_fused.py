@@ -24,25 +24,22 @@ from tests.importer.files import normal, parse, run
 
 pytestmark = pytest.mark.stock_only
 causal = partial(contrib, "CausalConvWithState", X, outputs=2, free=[(0, 2)])
+CASES = [
+    multi_head(X, KEYS, small(2, 5, 6), small(22), np.int32([4, 2])),
+    multi_head(X, X, X, None, MASK, small(1, 2, 3, 3), free=[]),
+    grouped(small(1, 3, 128), None, None, *LATER, *TURNS, do_rotary=1),
+    contrib("SkipSimplifiedLayerNormalization", X, X, small(8), small(8)),
+    grouped(*QKV, *PROMPT, local_window_size=2),
+    grouped(*QKV, *PROMPT, softcap=0.5),
+    causal(small(3, 1, 4), small(3), activation="silu"),
+    causal(small(3, 1, 2), None, small(2, 3, 2), dilation=2, free=[(0, 2), (), (), (0,)]),
+    grouped(*QKV, *PROMPT, smooth_softmax=1),
+    grouped(*QKV, *PROMPT, causal=0),
+    grouped(*QKV, *PROMPT, *TURNS, [[0, 1, 2]] * 2, small(1, 4, 3, 3), small(4), do_rotary=1),
+]
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        multi_head(X, KEYS, small(2, 5, 6), small(22), np.int32([4, 2])),
-        multi_head(X, X, X, None, MASK, small(1, 2, 3, 3), free=[]),
-        grouped(small(1, 3, 128), None, None, *LATER, *TURNS, do_rotary=1),
-        contrib("SkipSimplifiedLayerNormalization", X, X, small(8), small(8)),
-        grouped(*QKV, *PROMPT, local_window_size=2),
-        grouped(*QKV, *PROMPT, softcap=0.5),
-        causal(small(3, 1, 4), small(3), activation="silu"),
-        causal(small(3, 1, 2), None, small(2, 3, 2), dilation=2, free=[(0, 2), (), (), (0,)]),
-        grouped(*QKV, *PROMPT, smooth_softmax=1),
-        grouped(*QKV, *PROMPT, causal=0),
-        grouped(*QKV, *PROMPT, *TURNS, [[0, 1, 2]] * 2, small(1, 4, 3, 3), small(4), do_rotary=1),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_gradient_equals_finite_differences(case):
     check(case, open_shapes=False)
     check(case, open_shapes=True)

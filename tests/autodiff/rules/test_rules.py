@@ -6,6 +6,7 @@ import pytest
 from ortdata._autodiff.rules import LOWERINGS, RULES
 from tests.autodiff.rules.harness import check
 from tests.autodiff.rules.rounding import CASES as ROUNDING
+from tests.autodiff.rules.test_fused import CASES as LATER_FUSED
 
 CASES = [
     case
@@ -14,7 +15,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, marks=pytest.mark.stock_only if c.needs_new_onnx else ()) for c in CASES],
+    ids=str,
+)
 def test_gradient_equals_finite_differences(case):
     check(case, open_shapes=False)
     check(case, open_shapes=True)
@@ -24,4 +29,4 @@ def test_every_rule_has_a_case():
     tabled = {("", op) for op in RULES} | set(LOWERINGS)
     # Rounding has no finite differences.
     rounding = {(node.domain, node.op_type) for each in ROUNDING for node in each.model.graph.node}
-    assert tabled - rounding - {(case.domain, case.op) for case in CASES} == set()
+    assert tabled - rounding - {(case.domain, case.op) for case in CASES + LATER_FUSED} == set()
