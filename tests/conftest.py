@@ -33,6 +33,20 @@ def _sessions_do_not_spin():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _children_have_no_torch(tmp_path_factory):
+    """onnxruntime-training imports torch where it finds it, which takes each child seconds."""
+    from ortdata._runtime.training import HAS_TRAINING
+
+    with pytest.MonkeyPatch.context() as patch:
+        if HAS_TRAINING:
+            folder = tmp_path_factory.mktemp("no_torch")
+            (folder / "torch.py").write_text("raise ImportError('torch is hidden')")
+            patch.syspath_prepend(folder)
+            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
 def _device(name):
     """The simulated one is the CPU, driven by the code that drives a GPU."""
     from ortdata._runtime.cuda import DeviceError

@@ -1,5 +1,6 @@
 """`ortdata train --checkpoint`."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -24,7 +25,7 @@ def saved_steps():
 
 
 def kill_after(steps, line, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     with subprocess.Popen([sys.executable, "-m", "ortdata", *line.split()]) as child:
         while child.poll() is None and saved_steps() < steps:
             time.sleep(0.002)

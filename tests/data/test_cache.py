@@ -307,7 +307,6 @@ def test_a_later_format_is_refused(tmp_path):
         Dataset.from_cache(tmp_path / "copy")
 
 
-@pytest.mark.usefixtures("quick_children")
 def test_of_several_processes_one_builds_even_after_a_kill(tmp_path):
     program = """
 import os, time

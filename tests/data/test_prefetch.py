@@ -12,8 +12,6 @@ import pytest
 
 from ortdata.data import Container, Dataset, read_hdf5
 
-pytestmark = pytest.mark.usefixtures("quick_children")
-
 
 def numbers(n):
     return Dataset.from_arrays(np.arange(n))

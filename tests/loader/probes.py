@@ -110,12 +110,6 @@ def read_everything(loader):
     raise AssertionError("X lies in no mapping")
 
 
-def hide_torch_from_workers(monkeypatch, folder):
-    """onnxruntime-training imports torch where it finds it, which takes each worker seconds."""
-    (folder / "torch.py").write_text("raise ImportError('torch is hidden')")
-    monkeypatch.syspath_prepend(folder)
-
-
 def python(code, *arguments, **options):
     """Run code in a new interpreter that has no torch."""
     code = f"import sys; sys.modules['torch'] = None\n{code}"

@@ -13,7 +13,7 @@ from numpy.testing import assert_equal
 from scipy import sparse
 
 from ortdata import OrtDataLoader, Trainer, callbacks, layers
-from tests.loader.probes import hide_torch_from_workers, python, read_everything
+from tests.loader.probes import python, read_everything
 
 X = np.arange(40_000, dtype=np.float32).reshape(-1, 4)
 
@@ -173,8 +173,7 @@ def large():
 @pytest.mark.parametrize(
     ("engine", "shares"), [("joblib", True), ("joblib", False), ("spawn", True), ("fork", True)]
 )
-def test_four_jobs_read_one_copy_of_200_mb(large, engine, shares, temporary, tmp_path, monkeypatch):
-    hide_torch_from_workers(monkeypatch, tmp_path)
+def test_four_jobs_read_one_copy_of_200_mb(large, engine, shares, temporary):
     with large.share() if shares else large as loader:
         sums, peaks, permissions, paths = zip(*in_four_jobs(engine, loader), strict=True)
     assert sums == (50_000_000,) * 4

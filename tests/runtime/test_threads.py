@@ -6,12 +6,10 @@ import pytest
 from joblib.externals.loky import get_reusable_executor
 
 from ortdata._runtime.threads import check_threads, default_threads
-from tests.loader.probes import hide_torch_from_workers
 
 
 @pytest.fixture(autouse=True)
-def three_cores(monkeypatch, tmp_path):
-    hide_torch_from_workers(monkeypatch, tmp_path)
+def three_cores(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 2, 5}, raising=False)
 
