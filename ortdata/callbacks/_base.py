@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from ortdata._execution import Tally
     from ortdata.training import History, Trainer
 
 
@@ -38,8 +37,6 @@ class Run:
         The trainer's step count when this fit began. It tells the fit from the trainer's others.
     """
 
-    _tally: Tally
-
     def __init__(self, trainer: Trainer, history: History, epochs: int) -> None:
         self.trainer = trainer
         self.history = history
@@ -47,39 +44,37 @@ class Run:
         self.batch = 0
         self.batches: int | None = None
         self.stopped = False
-        self.rank = trainer._ranks.rank
+        self.rank = 0
         self.first_step = trainer.steps
         self.maximized: set[str] = set()
 
     @property
     def loss(self) -> float:
         """The last batch's loss, before its update."""
-        return self._tally.last
+        raise NotImplementedError
 
     def mean_loss(self, *, by_rows: bool = False) -> float:
         """The mean loss of the epoch's batches so far, by their sample weights or their rows."""
-        if not by_rows:
-            return self._tally.mean
-        return self._tally.total_by_rows / self._tally.rows if self._tally.rows else 0.0
+        raise NotImplementedError
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """A copy of what training changes: trainable parameters and normalisation statistics."""
-        return self.trainer._state.read()
+        raise NotImplementedError
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Put back what `get_weights` gave. The optimizer's state stays."""
-        self.trainer._state.write(weights)
+        raise NotImplementedError
 
     def weights_are_finite(self) -> bool:
         """Inside an epoch they may not be: the fit itself checks when the epoch ends."""
-        return self.trainer._state.is_finite()
+        raise NotImplementedError
 
     def resume_from(self, checkpoints: Sequence[Path]) -> bool:
         """In `on_fit_begin`, go on from the newest of these files if it is of this very fit.
 
         Files of the trainer's earlier fits give False. Any others raise ValueError.
         """
-        return bool(checkpoints) and self.trainer._take_over(checkpoints, self.first_step)
+        raise NotImplementedError
 
     def stop(self) -> None:
         """End the fit after the current batch. Under MPI only rank 0 is heard."""

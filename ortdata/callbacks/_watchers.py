@@ -105,7 +105,15 @@ class EarlyStopping(Watcher):
 class ReduceOnPlateau(Watcher):
     """Multiplies the learning rate by `factor` after `patience` epochs with no improvement.
 
-    It never takes the rate below `min_rate`. The other parameters are `EarlyStopping`'s.
+    Parameters
+    ----------
+    patience : int
+    factor : float
+        Between 0 and 1.
+    min_rate : float
+        The rate is not taken below this.
+    monitor, min_delta, mode
+        As in `EarlyStopping`.
     """
 
     def __init__(

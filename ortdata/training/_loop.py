@@ -17,10 +17,11 @@ from ortdata._execution import (
     SplitStepper,
     Tally,
 )
-from ortdata.callbacks import Callback, Checkpoint, Run
+from ortdata.callbacks import Callback, Checkpoint
 from ortdata.training._checkpoints import plain_values
 from ortdata.training._history import History
 from ortdata.training._rank_positions import RankPositions
+from ortdata.training._run import FitRun
 
 if TYPE_CHECKING:
     from ortdata.training._trainer import Trainer
@@ -64,7 +65,7 @@ class Loop:
         self._positions = RankPositions(plan.feed, self._ranks, plan.steps_per_epoch is not None)
         # A checkpoint holds the other callbacks' state, so it hears of each event last.
         self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
-        self._run = Run(trainer, History(loss=[], learning_rate=[]), plan.epochs)
+        self._run = FitRun(trainer, plan.epochs)
         self._validates = any(self._ranks.gather(plan.validation is not None))
         metrics = {f"val_{name}": metric for name, metric in plan.scorer.metrics.items()}
         if self._validates:
@@ -72,7 +73,7 @@ class Loop:
         elif metrics:
             raise SharedError("Metrics are computed on the validation data: give `validation`.")
         self._run.maximized = {name for name, each in metrics.items() if each.higher_is_better}
-        self._run._tally, self._first_rate = Tally(), 0.0
+        self._first_rate = 0.0
 
     def fit(self) -> History:
         trainer, run, begun = self._trainer, self._run, []
@@ -105,7 +106,7 @@ class Loop:
             "stopped": run.stopped,
             "batch": 0 if has_ended else run.batch,
             "learning_rate": self._first_rate,
-            "tally": asdict(run._tally),
+            "tally": asdict(run.tally),
             "data": self._positions.saved(),
             "callbacks": {name: callback.state_dict() for name, callback in self._named().items()},
         }
@@ -159,7 +160,7 @@ class Loop:
             state.restore(before)
         state.rate_scale = rate_scale
         self._remind_callbacks(saved)
-        run._tally, self._first_rate = Tally(**saved["tally"]), saved["learning_rate"]
+        run.tally, self._first_rate = Tally(**saved["tally"]), saved["learning_rate"]
         # Rank 0's last update may have been made from fewer batches than the others gave.
         self._positions.enter_epoch(saved["data"], math.ceil(run.batch / group) * group)
 
@@ -173,7 +174,7 @@ class Loop:
     def _epoch(self) -> None:
         run, state = self._run, self._trainer._state
         if run.batch == 0:
-            run._tally = Tally()
+            run.tally = Tally()
             self._positions.mark()
             self._announce_epoch()
             self._first_rate = self._trainer.learning_rate
@@ -189,7 +190,7 @@ class Loop:
     def _record(self) -> None:
         history = self._run.history
         history["learning_rate"].append(self._first_rate)
-        history["loss"].append(self._run._tally.mean)
+        history["loss"].append(self._run.tally.mean)
         if self._validates:
             for name, value in self._plan.scorer.score(self._plan.validation, self._ranks).items():
                 history[f"val_{name}"].append(value)
@@ -199,16 +200,16 @@ class Loop:
         with closing(state.snapshot()) as last_finite:
             self._stepper.begin(self._plan.accumulate)
             self._steps()
-            self._stepper.finish(run._tally, halt=run.stopped)
-            if not (math.isfinite(run._tally.total) and state.is_sound()):
+            self._stepper.finish(run.tally, halt=run.stopped)
+            if not (math.isfinite(run.tally.total) and state.is_sound()):
                 state.restore(last_finite)
                 kept = f"from before epoch {run.epoch + 1}"
-                raise DivergenceError._of(self._trainer, run._tally.total, kept)
+                raise DivergenceError._of(self._trainer, run.tally.total, kept)
         if not any(self._ranks.gather(run.batch)):
             raise SharedError(NO_BATCHES)
         # A few steps of a stream may well meet no weight, but not a whole pass or a whole fit.
         is_whole = self._plan.steps_per_epoch is None or run.epoch + 1 == run.epochs
-        is_idle = not (run._tally.weight or run.stopped) and state.steps == run.first_step
+        is_idle = not (run.tally.weight or run.stopped) and state.steps == run.first_step
         if is_whole and all(self._ranks.gather(is_idle)):
             raise SharedError(NO_WEIGHT)
 
@@ -216,18 +217,18 @@ class Loop:
         run, plan, stepper = self._run, self._plan, self._stepper
         count = max(0, run.batches - run.batch) if plan.steps_per_epoch and run.batches else None
         for batches in plan.feed.epoch(count, self._block_limit):
-            stepper.run(batches, run._tally)
+            stepper.run(batches, run.tally)
             run.batch += len(batches.block.starts)
             if not self._goes_on():
                 return
         if isinstance(stepper, SplitStepper) and stepper.is_inside_step:
-            stepper.end_step(run._tally)
+            stepper.end_step(run.tally)
             self._goes_on()
 
     def _goes_on(self) -> bool:
         """Tell the callbacks of a sound update, and say whether the epoch may continue."""
         run, stepper = self._run, self._stepper
-        if stepper.is_halted or not math.isfinite(run._tally.total):
+        if stepper.is_halted or not math.isfinite(run.tally.total):
             return False
         if stepper.is_inside_step:
             return True

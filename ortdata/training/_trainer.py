@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -442,9 +441,6 @@ class Trainer:
     @property
     def _state(self) -> State:
         return self._learner.state
-
-    def _take_over(self, checkpoints: Sequence[Path], first_step: int) -> bool:
-        return rerun.take_over(self._learner, self._record, checkpoints, first_step)
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
