@@ -84,7 +84,10 @@ def test_json_keys_and_types_may_come_late(tmp_path, monkeypatch):
     [
         ('{"a": 1}\n\n{"a": "x"}\n', "line 3 cannot .* changed from number to string"),
         ('{"a": 1}\n{"a" 2}\n', "line 2 cannot be read as JSON Lines"),
-        ('{"a": 1}\n{"a": -Infinity}', "line 2 .* no -Infinity"),
+        # The oldest pyarrow reads it.
+        pytest.param(
+            '{}\n{"a": -Infinity}', "line 2 .* no -Infinity", marks=pytest.mark.stock_only
+        ),
         ('\n{"a": "01/02/2024"}', "line 2, column 'a'.*date_order='dmy'"),
         ('[{"a": 1}]', "Each line needs one object"),
         ('{"a": ' + "[" * 10**5 + "]" * 10**5 + "}", "nests past the limit"),

@@ -58,6 +58,8 @@ def _frozen_description(stage: Stage) -> str:
 
 
 class MemoryCache(Arrays):
+    """The parent's first epoch, as arrays in memory."""
+
     def __init__(self, parent: Stage) -> None:
         parent.prepare()
         block, self._ids = _trees.concat(list(_blocks_with_ids(parent)))

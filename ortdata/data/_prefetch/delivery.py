@@ -19,6 +19,8 @@ from ortdata.data._trees import Tree
 
 @dataclass(frozen=True)
 class Delivery:
+    """How elements reach the caller: computed ahead or not, and as arrays or on devices."""
+
     prefetch: int = 0
     workers: int = 0
     devices: Device | tuple[Device, ...] | None = None

@@ -29,6 +29,8 @@ def read_hdf5(path: str | os.PathLike[str]) -> Dataset:
 
 
 class Hdf5(Source):
+    """Rows of a file that is opened at the first read, and again if it has changed."""
+
     def __init__(self, path: Path, length: int | None = None) -> None:
         self.path = path
         self.length = hdf5_files.size(path)[0] if length is None else length

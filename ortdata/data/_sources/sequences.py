@@ -128,6 +128,8 @@ def _without(sequences: Sequences, names: list[str], frames: list[tuple[str, int
 
 
 class Frames(Source):
+    """A row for each JSON file, with the arrays of the files that it names."""
+
     def __init__(
         self, root: Path, sequences: Sequences, prune: list[str], decode: bool, normalize: bool
     ) -> None:

@@ -35,6 +35,8 @@ _TOTAL = r"(?i)^\s*((grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*$"
 
 
 class CsvFile(TableFile):
+    """The survey settles each column's reading, and marks the places of some rows for look-ups."""
+
     def __init__(self, path: Path, options: Options) -> None:
         super().__init__(path, options)
         self._text = TextFile(path, options)

@@ -10,6 +10,8 @@ TYPES = ("number", "text", "date", "file")
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `read_csv` that say how a file is written."""
+
     types: Mapping[str, str] = field(default_factory=dict)
     missing: tuple[str, ...] | None = None
     delimiter: str | None = None

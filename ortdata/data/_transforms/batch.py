@@ -13,6 +13,8 @@ from ortdata.data._trees import Column, Tree
 
 
 class Batch(Transform):
+    """Stacks consecutive elements, and pads them on request."""
+
     def __init__(self, parent: Stage, size: int, drop_remainder: bool, pad: Any) -> None:
         super().__init__(parent)
         self.size, self.drop_remainder, self.pad = size, drop_remainder, pad
@@ -103,6 +105,8 @@ def _is_whole_value_of(value: Any, dtype: np.dtype) -> bool:
 
 
 class Unbatch(Transform):
+    """Makes an element of each row of each of the parent's elements."""
+
     def __init__(self, parent: Stage) -> None:
         require_finite(parent, "unbatch")
         super().__init__(parent)
@@ -174,6 +178,8 @@ class Unbatch(Transform):
 
 
 class Window(Transform):
+    """Stacks sliding runs of elements, none of which leaves its sequence."""
+
     def __init__(self, parent: Stage, size: int, stride: int, by: str | None) -> None:
         require_finite(parent, "window")
         if parent.reorders:

@@ -14,6 +14,8 @@ _MIN_SPAN = 2**16
 
 
 class Reindex(Transform):
+    """Gives the parent's elements at other indices."""
+
     def locate(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         raise NotImplementedError
 
@@ -85,6 +87,8 @@ class Part(Reindex):
 
 
 class Shuffle(Reindex):
+    """Puts all elements in an order that the seed and the epoch decide."""
+
     seed: int
 
     def __init__(self, parent: Stage, seed: int, reshuffle: bool) -> None:
