@@ -1,39 +1,28 @@
-"""What all four estimators do alike: a fit by epochs, its record, and pickling."""
+"""scikit-learn's conventions, around a task and a model."""
 
 import math
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import train_test_split
+import onnx
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ortdata._exporter import Head
-from ortdata._formats import ESTIMATOR_PICKLE
 from ortdata._options import check_flag, check_number
-from ortdata._runtime import check_threads, default_threads, parse_device, require_device
-from ortdata.estimators._epochs import EpochRules
-from ortdata.estimators._inputs import CONVERSION, Samples, check_verbose, is_plain, samples_of
-from ortdata.loader import OrtDataLoader, check_sparse
-from ortdata.training import DivergenceError, Trainer
-
-Weights = dict[str, np.ndarray]
-Order = Callable[[int], np.ndarray] | None
-
-_AUTO_BATCH = 200
-# Outside the estimators, so that neither a pickle nor a prediction touches their attributes.
-_idle_trainers: "WeakKeyDictionary[Estimator, list[tuple[Hashable, Trainer]]]" = WeakKeyDictionary()
+from ortdata._runtime import check_threads
+from ortdata.estimators import _pickling
+from ortdata.estimators._epochs import EpochFit, Progress
+from ortdata.estimators._inputs import CONVERSION, check_verbose, is_plain, samples_of
+from ortdata.estimators._model import Model
+from ortdata.estimators._tasks import Classification, Regression, Task, r2
+from ortdata.loader import check_sparse
+from ortdata.training import DivergenceError
 
 
 class _Record:
-    """Declared apart from the settings, which are the fields of a dataclass."""
+    """Declared apart from the arguments, which are the fields of a dataclass."""
 
     n_iter_: int
     t_: int
@@ -46,6 +35,11 @@ class _Record:
 
 @dataclass(eq=False, repr=False)
 class Estimator(_Record, BaseEstimator):
+    """The arguments that all four estimators have, and the way from `fit` to a trained model.
+
+    `Classifier` and `Regressor` supply the task. Each public class names its kind of model.
+    """
+
     _: KW_ONLY
     batch_size: int | str = "auto"
     max_iter: int = 200
@@ -60,27 +54,16 @@ class Estimator(_Record, BaseEstimator):
     device: Any = "cpu"
     threads: int | None = None
 
-    # What a fit learns, besides the attributes that end in an underscore.
-    _PRIVATE_STATE: ClassVar[tuple[str, ...]] = ("_stalled_epochs", "_optimizer_state", "_y_form")
-    _ADVICE: ClassVar[str]
-    _ANY_RANK: ClassVar[bool] = False
+    _kind_of_model: ClassVar[Any]
 
     def __getstate__(self) -> dict[str, Any]:
-        device = self.device if isinstance(self.device, str) else str(parse_device(self.device))
-        return {"version": ESTIMATOR_PICKLE.version, "attributes": vars(self) | {"device": device}}
+        return _pickling.stored(vars(self))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        ESTIMATOR_PICKLE.check(stored["version"], "This pickled estimator")
-        self.__dict__.update(stored["attributes"])
-        if self.__sklearn_is_fitted__():
-            try:
-                require_device(self.device)
-            except RuntimeError as error:
-                warnings.warn(f"This estimator now runs on the CPU: {error}", stacklevel=2)
-                self.device = "cpu"
+        vars(self).update(_pickling.restored(stored))
 
     def __sklearn_is_fitted__(self) -> bool:
-        raise NotImplementedError
+        return self._model().is_started
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -105,15 +88,24 @@ class Estimator(_Record, BaseEstimator):
         """
         return self._learn(X, y, sample_weight, partial=False)
 
+    def _model(self) -> Model:
+        return self._kind_of_model(self)
+
+    def _task(self) -> Task:
+        """The task that was fitted."""
+        raise NotImplementedError
+
+    def _target(self, y: Any, is_first: bool, partial: bool, classes: Any) -> np.ndarray:
+        """y as the loss takes it. A first call also settles the task."""
+        raise NotImplementedError
+
     def _learn(
         self, X: Any, y: Any, sample_weight: Any, *, partial: bool, classes: Any = None
     ) -> Self:
         """Bad input leaves the estimator as it was."""
-        self._check_settings()
-        if partial and self.early_stopping:
-            raise ValueError("partial_fit does not support early_stopping=True")
-        before = dict(vars(self))
-        is_first = not (self.__sklearn_is_fitted__() and (partial or self.warm_start))
+        model, before = self._model(), dict(vars(self))
+        self._check_settings(partial)
+        is_first = not (model.is_started and (partial or self.warm_start))
         try:
             if is_first:
                 self._forget()
@@ -122,23 +114,30 @@ class Estimator(_Record, BaseEstimator):
                     f"{type(self).__name__} requires y to be passed, but the target y is None."
                 )
             X = self._checked_X(X, reset=is_first)
-            y = self._target(self._checked_y(y), is_first, partial, classes)
-            samples = samples_of(X, y, sample_weight)
-            self._train(samples, check_random_state(self.random_state), is_first, partial)
+            y = self._target(_checked_y(y, model.takes_any_rank), is_first, partial, classes)
+            samples, task = samples_of(X, y, sample_weight), self._task()
+            rng = check_random_state(self.random_state)
+            if is_first:
+                model.start(task, samples, rng)
+            fit = EpochFit(self, task, model, rng, partial, vars(self).get("_progress", Progress()))
+            try:
+                model.train(task, samples, partial, fit.run)
+            finally:
+                self._progress = fit.progress
         except DivergenceError:
             raise
         except BaseException:
-            self.__dict__.clear()
-            self.__dict__.update(before)
+            vars(self).clear()
+            vars(self).update(before)
             raise
         return self
 
     def _forget(self) -> None:
         for name in list(vars(self)):
-            if name in self._PRIVATE_STATE or (name.endswith("_") and name[0] != "_"):
+            if _pickling.is_learned(name):
                 delattr(self, name)
 
-    def _check_settings(self) -> None:
+    def _check_settings(self, partial: bool) -> None:
         if self.batch_size != "auto":
             check_number("batch_size", self.batch_size, 1, whole=True)
         if self.n_iter_no_change != math.inf:
@@ -150,197 +149,116 @@ class Estimator(_Record, BaseEstimator):
             check_flag(name, getattr(self, name))
         check_verbose(self.verbose)
         check_threads(self.threads)
-
-    @contextmanager
-    def _lent_trainer(self, recipe: object, make: Callable[[], Trainer]) -> Iterator[Trainer]:
-        """A trainer that no other thread is using. It takes no lock, which a fork could strand."""
-        key: Any = (recipe, self.device, self.threads or default_threads())
-        idle = _idle_trainers.setdefault(self, [])
-        try:
-            found, trainer = idle.pop()
-        except IndexError:
-            found = None
-        if found != key:
-            trainer = make()
-        yield trainer
-        idle.append((key, trainer))
-
-    def _release_trainers(self) -> None:
-        _idle_trainers.pop(self, None)
-
-    def _run_epochs(
-        self, trainer: Trainer, samples: Samples, rng: np.random.RandomState, partial: bool
-    ) -> None:
-        rows, held_out = self._split(samples, rng)
-        count = len(samples.y) if rows is None else len(rows)
-        data = self._batches(samples, self._batch_rows(count), self._order(rows, count, rng))
-        self._load_state(trainer, partial)
-        rules = EpochRules(self, held_out, count)
-        try:
-            epochs = 1 if partial else self.max_iter
-            trainer.fit(data, epochs, callbacks=[rules], verbose=self._shows_bar())
-        except KeyboardInterrupt:
-            warnings.warn("Training interrupted by user.", stacklevel=2)
-        except DivergenceError:
-            self._save_state(trainer)
-            self._report_divergence(trainer)
-        else:
-            if not (partial or rules.has_converged):
-                warnings.warn(
-                    f"Stochastic Optimizer: Maximum iterations ({self.max_iter}) reached and the "
-                    "optimization hasn't converged yet.",
-                    ConvergenceWarning,
-                    stacklevel=2,
-                )
-        self._save_state(trainer)
-
-    def _split(
-        self, samples: Samples, rng: np.random.RandomState
-    ) -> tuple[np.ndarray | None, Samples | None]:
-        """The numbers of the training rows, which stay where they are, and the other rows."""
-        if not self.early_stopping:
-            return None, None
-        rows, others = train_test_split(
-            np.arange(len(samples.y)),
-            test_size=self.validation_fraction,
-            random_state=rng,
-            stratify=self._strata(samples.y),
-        )
-        if len(others) < 2:
-            raise ValueError(
-                "The validation set is too small. Increase 'validation_fraction' or the size of "
-                "your dataset."
-            )
-        return rows, samples.take(others)
-
-    def _order(self, rows: np.ndarray | None, count: int, rng: np.random.RandomState) -> Order:
-        if rows is None and not self.shuffle:
-            return None
-        order = np.arange(count) if rows is None else rows
-
-        def next_order(epoch: int) -> np.ndarray:
-            if self.shuffle:
-                rng.shuffle(order)
-            return order
-
-        return next_order
-
-    def _batch_rows(self, count: int) -> int:
-        if isinstance(self.batch_size, str):
-            return _AUTO_BATCH
-        if self.batch_size > count:
-            warnings.warn(
-                "Got `batch_size` less than 1 or larger than sample size. It is going to be "
-                "clipped",
-                stacklevel=2,
-            )
-        return self.batch_size
-
-    def _batches(self, samples: Samples, size: int, order: Order) -> Iterable[Any]:
-        return OrtDataLoader(*samples, size, self.device, False, seed=0, order=order)
-
-    def _load_state(self, trainer: Trainer, partial: bool) -> None:
-        """Only `partial_fit` goes on with the optimizer's state, and only with one of its kind."""
-        state, saved = trainer._state, vars(self).get("_optimizer_state")
-        self._stalled_epochs: int = vars(self).get("_stalled_epochs", 0)
-        if partial and saved and saved["slots"] == list(state.layout.slots):
-            state.steps, state.rate_scale, slots = saved["steps"], saved["rate"], saved["arrays"]
-        else:
-            state.steps, state.rate_scale = 0, 1.0
-            slots = {
-                f"{name}:{slot}": start
-                for name in trainer.trainable
-                for slot, start in state.layout.slots.items()
-            }
-        state.write(self._get_weights() | slots)
-
-    def _save_state(self, trainer: Trainer) -> None:
-        state = trainer._state
-        arrays = state.read(slots=True)
-        self._set_weights(
-            {name: arrays.pop(name) for name in self._get_weights() if name in arrays}
-        )
-        self._optimizer_state = {
-            "slots": list(state.layout.slots),
-            "arrays": arrays,
-            "steps": state.steps,
-            "rate": state.rate_scale,
-        }
-
-    def _report_divergence(self, trainer: Trainer) -> None:
-        kept = "best weights" if self.early_stopping else "weights from before that epoch"
-        message = (
-            f"Training diverged in epoch {self.n_iter_ + 1}, at a learning rate of "
-            f"{trainer.learning_rate:g}: the loss or the parameter weights became non-finite. The "
-            f"{kept} are kept. {self._ADVICE}"
-        )
-        if not self.early_stopping:
-            raise DivergenceError(message) from None
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        self._model().check_settings()
+        if partial and self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
 
     def _checked_X(self, X: Any, reset: bool) -> Any:
-        """X as an array or CSR matrix. Its values are left to the trainer, which checks them."""
+        """X as an array or CSR matrix. Its values are left to the model, which checks them."""
         fits = is_plain(X) and X.shape[1] == getattr(self, "n_features_in_", None)
         if fits and not hasattr(self, "feature_names_in_"):
             return X
+        if self._model().takes_any_rank and np.ndim(X) != 2:
+            # Only the model knows which of the other axes may vary.
+            validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
+            return check_array(X, ensure_2d=False, allow_nd=True, input_name="X", **CONVERSION)
         check_sparse(X, "X")
         return validate_data(self, X, reset=reset, **CONVERSION)
 
-    def _checked_y(self, y: Any) -> Any:
-        if type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU":
-            return y
-        check_sparse(y, "y")
-        y = check_array(
-            y, "csr", dtype=None, ensure_2d=False, allow_nd=self._ANY_RANK, input_name="y"
-        )
-        return column_or_1d(y, warn=True) if y.shape[1:] == (1,) and not self._ANY_RANK else y
+    def _fitted(self) -> tuple[Task, Model]:
+        if not (model := self._model()).is_started:
+            check_is_fitted(self)
+        return self._task(), model
+
+    def _predict(self, X: Any) -> Any:
+        task, model = self._fitted()
+        scores = model.scores(task, self._checked_X(X, reset=False))
+        return task.predictions(model.head(task), scores)
+
+    def _to_onnx(self, dtype: np.dtype | None = None) -> onnx.ModelProto:
+        """In this type, if the model's can be chosen."""
+        task, model = self._fitted()
+        task.add_outputs(model.head(task, dtype), proto := model.to_onnx(task, dtype))
+        return proto
+
+
+class Classifier(ClassifierMixin, Estimator):
+    classes_: np.ndarray
+    _y_form = "labels"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
+        """Train for one epoch, going on from the current weights and optimizer state.
+
+        The first call needs `classes`: every label that any call will have. See also `fit`.
+        """
+        return self._learn(X, y, sample_weight, partial=True, classes=classes)
+
+    def predict(self, X: Any) -> Any:
+        """The likeliest label of each row, or for multilabel data, a 0 or 1 for each label."""
+        return self._predict(X)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A probability for each row and each of `classes_`."""
+        task, model = self._fitted()
+        scores = model.scores(task, self._checked_X(X, reset=False))
+        return model.head(task).probabilities(scores)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
+        return np.log(self.predict_proba(X))
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """The fitted model, with the outputs ``"label"`` and ``"probabilities"``."""
+        return self._to_onnx()
+
+    def _task(self) -> Classification:
+        return Classification(self.classes_, self._y_form)
 
     def _target(self, y: Any, is_first: bool, partial: bool, classes: Any) -> np.ndarray:
-        raise NotImplementedError
+        task, target = Classification.of(y, None if is_first else self._task(), partial, classes)
+        self.classes_, self._y_form = task.classes, task.form
+        return target
 
-    def _scores(self, X: Any) -> np.ndarray:
-        """The model's output, which `_get_link()` turns into probabilities or predictions."""
-        raise NotImplementedError
 
-    def _get_head(self) -> Head:
-        raise NotImplementedError
+class Regressor(RegressorMixin, Estimator):
+    _y_form = "vector"
 
-    def _scoring_model(self) -> Any:
-        raise NotImplementedError
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train for one epoch, going on from the current weights and optimizer state.
 
-    def _require_fit(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            check_is_fitted(self)
+        The arguments are `fit`'s.
+        """
+        return self._learn(X, y, sample_weight, partial=True)
 
-    def _train(
-        self, samples: Samples, rng: np.random.RandomState, is_first: bool, partial: bool
-    ) -> None:
-        raise NotImplementedError
+    def predict(self, X: Any) -> np.ndarray:
+        """The prediction for each row: a vector if y was one."""
+        return self._predict(X)
 
-    def _get_weights(self) -> Weights:
-        raise NotImplementedError
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, averaged over the outputs."""
+        return r2(np.asarray(y), self.predict(X), sample_weight)
 
-    def _set_weights(self, weights: Weights) -> None:
-        raise NotImplementedError
+    def to_onnx(self) -> onnx.ModelProto:
+        """The fitted model. Its one output, ``"prediction"``, is what `predict` gives."""
+        return self._to_onnx()
 
-    def _scores_in_training(self, trainer: Trainer, weights: Weights, X: Any) -> np.ndarray:
-        raise NotImplementedError
+    def _task(self) -> Regression:
+        return Regression(self._y_form)
 
-    def _validation_score(self, scores: np.ndarray, held_out: Samples) -> float:
-        raise NotImplementedError
+    def _target(self, y: Any, is_first: bool, partial: bool, classes: Any) -> np.ndarray:
+        task, target = Regression.of(y, None if is_first else self._task())
+        self._y_form = task.form
+        return target
 
-    def _strata(self, y: np.ndarray) -> np.ndarray | None:
-        return None
 
-    def _next_rate(self) -> float | None:
-        return None
-
-    def _is_adaptive(self) -> bool:
-        return False
-
-    def _shows_bar(self) -> bool:
-        return False
-
-    def _say(self, line: str) -> None:
-        if self.verbose and not self._shows_bar():
-            print(line)
+def _checked_y(y: Any, any_rank: bool) -> Any:
+    if type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU":
+        return y
+    check_sparse(y, "y")
+    y = check_array(y, "csr", dtype=None, ensure_2d=False, allow_nd=any_rank, input_name="y")
+    return column_or_1d(y, warn=True) if y.shape[1:] == (1,) and not any_rank else y

@@ -1,24 +1,76 @@
-"""scikit-learn's rules for the end of an epoch: what is recorded, and when to slow down or stop."""
+"""A fit by epochs, under scikit-learn's rules: what is recorded, and when to slow down or stop."""
 
 import math
-from typing import TYPE_CHECKING
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
 
 from ortdata.callbacks import Callback, Run
-
-if TYPE_CHECKING:
-    from ortdata.estimators._base import Estimator
-    from ortdata.estimators._inputs import Samples
+from ortdata.estimators._inputs import Order, Samples, Weights
+from ortdata.estimators._model import Model
+from ortdata.estimators._tasks import Task
+from ortdata.training import DivergenceError, Trainer
 
 _SMALLEST_RATE = 1e-6
 
 
-class EpochRules(Callback):
-    """Keeps the estimator's record, and with `held_out` rows, its best weights."""
+@dataclass(frozen=True)
+class Progress:
+    """What one call hands on to the next, besides the weights and the public record."""
 
-    def __init__(self, estimator: "Estimator", held_out: "Samples | None", rows: int) -> None:
-        self._estimator, self._held_out, self._rows = estimator, held_out, rows
-        self._best_weights: dict = {}
-        self.has_converged = False
+    stalled_epochs: int = 0
+    # "slots" names the kind of optimizer, and "arrays", "steps" and "rate" are its state.
+    optimizer: dict[str, Any] | None = None
+
+
+class EpochFit(Callback):
+    """One call of `fit` or `partial_fit`.
+
+    It reads the estimator's arguments, and writes its record, such as `loss_curve_`.
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        task: Task,
+        model: Model,
+        rng: np.random.RandomState,
+        partial: bool,
+        progress: Progress,
+    ) -> None:
+        self._estimator, self._task, self._model = estimator, task, model
+        self._rng, self._partial, self.progress = rng, partial, progress
+        self._best_weights: Weights = {}
+        self._has_converged = False
+
+    def run(self, trainer: Trainer, samples: Samples) -> None:
+        estimator, model = self._estimator, self._model
+        rows, self._held_out = self._split(samples)
+        order = Order(len(samples.y), rows, self._rng if estimator.shuffle else None)
+        self._rows, data = len(order), model.batches(trainer, samples, order)
+        self._load_state(trainer)
+        try:
+            epochs = 1 if self._partial else estimator.max_iter
+            shows_bar = bool(estimator.verbose) and model.shows_bar
+            trainer.fit(data, epochs, callbacks=[self], verbose=shows_bar)
+        except KeyboardInterrupt:
+            warnings.warn("Training interrupted by user.", stacklevel=2)
+        except DivergenceError:
+            self._save_state(trainer)
+            self._report_divergence(trainer)
+        else:
+            if not (self._partial or self._has_converged):
+                warnings.warn(
+                    f"Stochastic Optimizer: Maximum iterations ({estimator.max_iter}) reached and "
+                    "the optimization hasn't converged yet.",
+                    ConvergenceWarning,
+                    stacklevel=2,
+                )
+        self._save_state(trainer)
 
     def on_fit_begin(self, run: Run) -> None:
         # The lists are copied, so that a failed fit leaves the earlier ones as they were.
@@ -37,58 +89,118 @@ class EpochRules(Callback):
                 self._best_weights = run.get_weights()
 
     def on_epoch_end(self, run: Run) -> None:
-        estimator = self._estimator
+        estimator, held_out = self._estimator, self._held_out
         estimator.n_iter_ += 1
         estimator.t_ += self._rows
         estimator.loss_ = run.mean_loss(by_rows=True)
         estimator.loss_curve_.append(estimator.loss_)
-        estimator._say(f"Iteration {estimator.n_iter_}, loss = {estimator.loss_:.8f}")
-        stalled = self._loss_stalled() if self._held_out is None else self._score_stalled(run)
-        estimator._stalled_epochs = estimator._stalled_epochs + 1 if stalled else 0
-        if (rate := estimator._next_rate()) is not None:
+        self._say(f"Iteration {estimator.n_iter_}, loss = {estimator.loss_:.8f}")
+        stalled = self._loss_stalled() if held_out is None else self._score_stalled(run, held_out)
+        self._count_stalled(self.progress.stalled_epochs + 1 if stalled else 0)
+        if (rate := self._model.rate_after(estimator.t_)) is not None:
             run.trainer.learning_rate = rate
-        if estimator._stalled_epochs > estimator.n_iter_no_change:
+        if self.progress.stalled_epochs > estimator.n_iter_no_change:
             self._slow_down_or_stop(run)
 
     def on_fit_end(self, run: Run) -> None:
         if self._best_weights:
             run.set_weights(self._best_weights)
 
+    def _split(self, samples: Samples) -> tuple[np.ndarray | None, Samples | None]:
+        """The numbers of the training rows, which stay where they are, and the other rows."""
+        if not self._estimator.early_stopping:
+            return None, None
+        rows, others = train_test_split(
+            np.arange(len(samples.y)),
+            test_size=self._estimator.validation_fraction,
+            random_state=self._rng,
+            stratify=self._task.strata(samples.y),
+        )
+        if len(others) < 2:
+            raise ValueError(
+                "The validation set is too small. Increase 'validation_fraction' or the size of "
+                "your dataset."
+            )
+        return rows, samples.take(others)
+
+    def _load_state(self, trainer: Trainer) -> None:
+        """Only `partial_fit` goes on with the optimizer's state, and only with one of its kind."""
+        state, saved = trainer._state, self.progress.optimizer
+        slots: dict[str, Any] = {
+            group.key(name, slot): start
+            for group in state.layout.trained
+            for slot, start in group.slots.items()
+            for name in group.members
+        }
+        state.steps, state.rate_scale = 0, 1.0
+        if self._partial and saved and saved["slots"] == list(state.layout.slots):
+            state.steps, state.rate_scale = saved["steps"], saved["rate"]
+            slots |= saved["arrays"]
+        state.write(slots | self._model.weights)
+
+    def _save_state(self, trainer: Trainer) -> None:
+        state = trainer._state
+        arrays = state.read(slots=True)
+        self._model.update({n: arrays.pop(n) for n in self._model.weights if n in arrays})
+        optimizer = {
+            "slots": list(state.layout.slots),
+            "arrays": arrays,
+            "steps": state.steps,
+            "rate": state.rate_scale,
+        }
+        self.progress = replace(self.progress, optimizer=optimizer)
+
+    def _report_divergence(self, trainer: Trainer) -> None:
+        estimator = self._estimator
+        kept = "best weights" if estimator.early_stopping else "weights from before that epoch"
+        message = (
+            f"Training diverged in epoch {estimator.n_iter_ + 1}, at a learning rate of "
+            f"{trainer.learning_rate:g}: the loss or the parameter weights became non-finite. The "
+            f"{kept} are kept. {self._model.advice}"
+        )
+        if not estimator.early_stopping:
+            raise DivergenceError(message) from None
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
     def _loss_stalled(self) -> bool:
         estimator = self._estimator
-        best = _or(estimator.best_loss_, math.inf)
+        best = estimator.best_loss_
         estimator.best_loss_ = min(best, estimator.loss_)
         return estimator.loss_ > best - estimator.tol
 
-    def _score_stalled(self, run: Run) -> bool:
-        estimator = self._estimator
-        assert self._held_out is not None
-        assert estimator.validation_scores_ is not None
-        weights, best = run.get_weights(), _or(estimator.best_validation_score_, -math.inf)
-        scores = estimator._scores_in_training(run.trainer, weights, self._held_out.X)
-        score = estimator._validation_score(scores, self._held_out)
+    def _score_stalled(self, run: Run, held_out: Samples) -> bool:
+        estimator, task, model = self._estimator, self._task, self._model
+        best = estimator.best_validation_score_
+        score = task.score(model.head(task), model.scores(task, held_out.X, run.trainer), held_out)
         estimator.validation_scores_.append(score)
-        estimator._say(f"Validation score: {score:f}")
+        self._say(f"Validation score: {score:f}")
         run.history.setdefault("val_score", []).append(score)
         if score > best:
-            estimator.best_validation_score_, self._best_weights = score, weights
+            estimator.best_validation_score_, self._best_weights = score, run.get_weights()
         return score < best + estimator.tol
 
     def _slow_down_or_stop(self, run: Run) -> None:
-        estimator = self._estimator
+        estimator, slows = self._estimator, self._model.slows_when_stalled
         watched = "Training loss" if self._held_out is None else "Validation score"
         news = (
             f"{watched} did not improve more than tol={estimator.tol:f} for "
             f"{estimator.n_iter_no_change} consecutive epochs."
         )
-        if estimator._is_adaptive() and run.trainer.learning_rate > _SMALLEST_RATE:
+        if slows and run.trainer.learning_rate > _SMALLEST_RATE:
             run.trainer.learning_rate /= 5
-            estimator._stalled_epochs = 0
-            estimator._say(f"{news} Setting learning rate to {run.trainer.learning_rate:f}")
+            self._count_stalled(0)
+            self._say(f"{news} Setting learning rate to {run.trainer.learning_rate:f}")
             return
-        estimator._say(f"{news}{' Learning rate too small.' * estimator._is_adaptive()} Stopping.")
-        self.has_converged = True
+        self._say(f"{news}{' Learning rate too small.' * slows} Stopping.")
+        self._has_converged = True
         run.stop()
+
+    def _count_stalled(self, epochs: int) -> None:
+        self.progress = Progress(epochs, self.progress.optimizer)
+
+    def _say(self, line: str) -> None:
+        if self._estimator.verbose and not self._model.shows_bar:
+            print(line)
 
 
 def _or(value: float | None, default: float) -> float:

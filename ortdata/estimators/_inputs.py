@@ -1,13 +1,17 @@
-"""Checks of the data and of the settings that all estimators share."""
+"""The data of a fit, its batches, and checks that all estimators share."""
 
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortdata.loader import ingest
+from ortdata.loader import OrtDataLoader, ingest
 
+Weights = dict[str, np.ndarray]
+
+_AUTO_BATCH = 200
 # The graph casts these a batch at a time. scikit-learn turns any other type into the first.
 KEPT_TYPES = [np.dtype(code).type for code in "dfe?bBhHiIlL"]
 CONVERSION: dict[str, Any] = {
@@ -15,6 +19,22 @@ CONVERSION: dict[str, Any] = {
     "dtype": KEPT_TYPES,
     "ensure_all_finite": False,
 }
+
+
+class Order:
+    """The numbers of the training rows for each epoch, shuffled as scikit-learn does it."""
+
+    def __init__(self, total: int, rows: np.ndarray | None, rng: Any) -> None:
+        self.is_as_stored = rows is None and rng is None
+        self._rows, self._rng = np.arange(total) if rows is None else rows, rng
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __call__(self, epoch: int) -> np.ndarray:
+        if self._rng is not None:
+            self._rng.shuffle(self._rows)
+        return self._rows
 
 
 class Samples(NamedTuple):
@@ -25,6 +45,21 @@ class Samples(NamedTuple):
     def take(self, rows: slice | np.ndarray) -> "Samples":
         weight = None if self.weight is None else self.weight[rows]
         return Samples(self.X[rows], self.y[rows], weight)
+
+    def loader(self, size: int, order: Order, device: Any, last: Any = "short") -> OrtDataLoader:
+        given = None if order.is_as_stored else order
+        return OrtDataLoader(*self, size, device, False, seed=0, order=given, last_batch=last)
+
+
+def batch_rows(batch_size: int | str, rows: int) -> int:
+    if isinstance(batch_size, str):
+        return _AUTO_BATCH
+    if batch_size > rows:
+        warnings.warn(
+            "Got `batch_size` less than 1 or larger than sample size. It is going to be clipped",
+            stacklevel=2,
+        )
+    return batch_size
 
 
 def samples_of(X: Any, y: np.ndarray, sample_weight: Any) -> Samples:

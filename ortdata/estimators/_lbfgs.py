@@ -8,8 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
-from ortdata.estimators._base import Weights
-from ortdata.estimators._inputs import Samples
+from ortdata.estimators._inputs import Samples, Weights
 from ortdata.training import DivergenceError, Trainer
 
 
@@ -30,11 +29,12 @@ class Search:
     def weights(self) -> Weights:
         return self._unpacked(self._point)
 
-    def run(self, say: Callable[[str], None], **options: float) -> None:
+    def run(self, verbose: bool, **options: float) -> None:
         def record(intermediate_result: Any) -> None:
             self._point, self.loss = intermediate_result.x.copy(), float(intermediate_result.fun)
             self.iterations += 1
-            say(f"Iteration {self.iterations}, loss = {self.loss:.8f}")
+            if verbose:
+                print(f"Iteration {self.iterations}, loss = {self.loss:.8f}")
 
         try:
             with np.errstate(over="ignore", invalid="ignore"):

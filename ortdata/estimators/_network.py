@@ -14,7 +14,7 @@ from scipy import sparse
 from ortdata._builder import Graph
 from ortdata._compiler import serialize
 from ortdata._runtime import Session, SessionCache, default_threads, require_device
-from ortdata.estimators._base import Weights
+from ortdata.estimators._inputs import Weights
 
 ACTIVATIONS = {"identity": None, "logistic": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}
 SCORES = "scores"

@@ -3,14 +3,14 @@
 A step then multiplies by those rows of the first layer alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from ortdata.estimators._inputs import Samples
+from ortdata.estimators._inputs import Order, Samples
 
 # Below this many columns, making a whole batch dense costs less.
 _WIDE = 2048
@@ -38,9 +38,9 @@ def narrowed(batch: Samples) -> Samples:
 class NarrowedBatches:
     samples: Samples
     size: int
-    order: Callable[[int], np.ndarray] | None
+    order: Order
 
     def __iter__(self) -> Iterator[Samples]:
-        order = np.arange(len(self.samples.y)) if self.order is None else self.order(0)
+        order = self.order(0)
         for first in range(0, len(order), self.size):
             yield narrowed(self.samples.take(order[first : first + self.size]))

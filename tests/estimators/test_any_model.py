@@ -11,6 +11,7 @@ from sklearn.model_selection import GridSearchCV
 
 from ortdata import OrtClassifier, OrtDataLoader, OrtRegressor, Trainer, layers, losses, optim
 from tests.estimators.problems import TARGETS, WEIGHTS, X, network, run_exported
+from tests.importer.files import parse
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -170,3 +171,37 @@ def test_a_model_that_does_not_fit_the_labels_is_named():
         OrtClassifier(network(4)).fit(X, TARGETS["multiclass"])
     with pytest.raises(ValueError, match="not an ONNX model"):
         OrtClassifier(b"").fit(X, TARGETS["multiclass"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"batch_size": 20}, {"early_stopping": True}])
+def test_batch_normalization_trains_where_the_last_batch_would_have_one_row(settings):
+    rows = np.random.RandomState(0).randn(224 if "early_stopping" in settings else 201, 5)
+    model = layers.sequential([layers.Linear(4), layers.BatchNorm(), layers.Linear(2)], 5, seed=0)
+    classifier = OrtClassifier(model, optimizer=optim.Adam(0.1), max_iter=9, random_state=0)
+    y = rows[:, 0] > 0
+    assert classifier.set_params(**settings).fit(rows, y).score(rows, y) > 0.9
+    with pytest.raises(ValueError, match="batch_size of at least 2"):
+        classifier.set_params(early_stopping=False, batch_size="auto").partial_fit(rows[:1], y[:1])
+
+
+def test_a_model_that_fixes_its_batch_size_gets_batches_of_that_size():
+    body = "Z = MatMul(X, W) m = ReduceMean(Z) Y = Sub(Z, m)"
+    regressor = OrtRegressor(
+        parse(body, "(float[8, 5] X) => (float[8, 1] Y)", W=(5, 1)), max_iter=3
+    )
+    first, *_, last = regressor.fit(X, TARGETS["values"]).loss_curve_
+    assert first != last
+    with pytest.raises(ValueError, match="Give batch_size=8"):
+        regressor.set_params(batch_size=10).fit(X, TARGETS["values"])
+
+
+def test_a_weight_that_is_named_like_a_slot_changes_nothing():
+    def fitted(name):
+        model = parse(
+            "Z = MatMul(X, w) Y = Add(Z, b)", "(float[N, 5] X) => (float[N, 1] Y)", w=(5, 1), b=(1,)
+        )
+        model.graph.initializer[1].name = model.graph.node[1].input[1] = name
+        return OrtRegressor(model, **QUICK).partial_fit(X, y).partial_fit(X, y).predict(X)
+
+    y = TARGETS["values"]
+    assert_array_equal(fitted("w:first"), fitted("b"))

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ortdata import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor, optim
 from ortdata._runtime.session import Session
-from ortdata.estimators._epochs import EpochRules
+from ortdata.estimators._epochs import EpochFit
 from tests.estimators.problems import (
     ROOT,
     TARGETS,
@@ -218,7 +218,7 @@ def test_ctrl_c_warns_and_keeps_what_was_learned(problem, monkeypatch):
         if run.epoch == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(EpochRules, "on_epoch_begin", interrupt)
+    monkeypatch.setattr(EpochFit, "on_epoch_begin", interrupt)
     with pytest.warns(UserWarning, match="interrupted"):
         estimator.fit(X, y)
     assert estimator.n_iter_ == 2
@@ -226,14 +226,14 @@ def test_ctrl_c_warns_and_keeps_what_was_learned(problem, monkeypatch):
 
 
 def test_ctrl_c_in_lbfgs_keeps_the_last_iteration(monkeypatch):
-    estimator, y = OrtMLPRegressor(solver="lbfgs", random_state=0), TARGETS["values"]
+    estimator, y = OrtMLPRegressor(solver="lbfgs", random_state=0, verbose=True), TARGETS["values"]
     wanted = clone(estimator).set_params(max_iter=2).fit(X, y).predict(X)
 
-    def interrupt(self, line):
+    def interrupt(line):
         if line.startswith("Iteration 2"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(OrtMLPRegressor, "_say", interrupt)
+    monkeypatch.setattr("builtins.print", interrupt)
     with pytest.warns(UserWarning, match="interrupted"):
         assert_array_equal(estimator.fit(X, y).predict(X), wanted)
 
