@@ -53,7 +53,7 @@ class NodeTests(NamedTuple):
 
 
 # A slow test holds these to what that release of onnx gives.
-NODE_TESTS = NodeTests("1.24", 0, 0)
+NODE_TESTS = NodeTests("1.24", 1364, 39)
 
 
 def api() -> Iterator[str]:

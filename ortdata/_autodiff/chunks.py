@@ -58,6 +58,6 @@ def _in_chunks(x: Tensor, size: int) -> Tensor:
 def _wrong_size(rows: Dim, size: int) -> ShapeError:
     return ShapeError(
         f"A batch has {rows} rows, but the model fixes its batch size at {size} in a way that "
-        f"cannot be loosened. Give the loader batch_size={size} and last_batch='drop' or "
+        f"cannot be freed. Give the loader batch_size={size} and last_batch='drop' or "
         "'overlap', or export the model with a dynamic batch axis."
     )

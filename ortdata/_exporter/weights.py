@@ -37,7 +37,8 @@ def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
             file_types[stub.name] = declared
     mirrored = write_coefficients(proto.graph, current)
     _declare_initializers(proto)
-    Notes(sorted(model.constants), mirrored, file_types).attach(proto)
+    constants, frozen = sorted(model.constants), sorted(model.frozen)
+    Notes(constants, mirrored, file_types, frozen, model.guesses).attach(proto)
     return proto
 
 

@@ -1,11 +1,12 @@
 """Frees a batch size that is fixed in the file, where that is provably the same model.
 
 The model is traced with a free number of rows. Where an exporter wrote the batch size into a
-constant, the constant is replaced. The file is changed only if every node then keeps the rows
-apart, as `_rowwise` decides.
+constant, the constant is replaced, and what it repeated for each row is expanded as the model runs.
+The file is changed only if every node then keeps the rows apart, as `rowwise` decides.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ import onnx
 
 from ortdata._autodiff import Mode, Replay, learnable_weights, needed_nodes
 from ortdata._builder import Dim, Graph, Size, Tensor, listed, product
+from ortdata._importer.expanded import Repeat, can_spread, repeated_parameters, spread, uniform_axes
 from ortdata._importer.rowwise import RECURRENT, Rows, divides, row_axes, rows_after, stride
 from ortdata._model import (
     Model,
     attribute,
     constant_node,
+    constant_value,
     copy_of,
     drop_unread,
     input_at,
@@ -27,12 +30,18 @@ from ortdata._model import (
     pop_attribute,
     replace_all,
     standard_op,
+    torch_inputs,
     unused_name,
     walk_back,
 )
 
 # With one row, a Reshape does not show which axis is the batch, so several are tried.
 _MAX_RETRIES = 64
+_MAX_SPREADS = 16
+_REPEATING = frozenset({"Constant", "ConstantOfShape", "Expand", "Tile"})
+_SHAPED = frozenset({"Expand", "Reshape", "Slice", "Squeeze", "Tile", "Unsqueeze"})
+
+Reimport = Callable[[onnx.ModelProto, dict[str, np.ndarray]], Model]
 
 
 class _Edit(NamedTuple):
@@ -41,13 +50,44 @@ class _Edit(NamedTuple):
     inputs: dict[int, np.ndarray | None]
 
 
-def loosen(model: Model) -> bool:
-    """Edit the model's skeleton, and say whether it was."""
-    if model.fixed_rows is None or not all(port.shape for port in model.inputs.values()):
-        return False
-    proof = _Proof(model, model.fixed_rows)
-    if not proof.succeeds():
-        return False
+def free_batch_axis(model: Model, reimport: Reimport) -> Model:
+    """The model with a free batch axis if that is proven, and with no weight repeated for rows."""
+    if (size := model.fixed_rows) is None or not all(port.shape for port in model.inputs.values()):
+        return model
+    if size > 1 and can_spread(model) and (repeats := list(repeated_parameters(model, size))):
+        model = _with_spread(model, repeats, None, reimport)
+    proof = _Proof(model, size)
+    while proof.obstacle is not None:
+        if (further := _past_obstacle(proof, reimport)) is None:
+            return model
+        proof = further
+    _write_free_axis(proof)
+    return reimport(proof.model.skeleton, proof.model.weights)
+
+
+def _past_obstacle(proof: "_Proof", reimport: Reimport) -> "_Proof | None":
+    """A proof that gets further, once constants that meet the rows there are repeated for them."""
+    model = proof.model
+    choices = itertools.product(*([None, *each] for each in proof.suspects if can_spread(model)))
+    for choice in itertools.islice(choices, 1, _MAX_SPREADS):
+        repeats = {each.name: each for each in choice if each}.values()
+        changed = _with_spread(model, repeats, next(iter(model.inputs)), reimport)
+        if proof.obstacle in (further := _Proof(changed, proof.size)).passed:
+            return further
+    return None
+
+
+def _with_spread(
+    model: Model, repeats: Iterable[Repeat], rows_of: str | None, reimport: Reimport
+) -> Model:
+    skeleton, weights = copy_of(model.skeleton), dict(model.weights)
+    for repeat in repeats:
+        spread(skeleton.graph, weights, repeat, rows_of)
+    return reimport(skeleton, weights)
+
+
+def _write_free_axis(proof: "_Proof") -> None:
+    model = proof.model
     graph = model.skeleton.graph
     _apply(graph, proof.edits)
     axes = dict.fromkeys(model.inputs, 0) | {name: proof.rows[name].axis for name in model.outputs}
@@ -58,7 +98,6 @@ def loosen(model: Model) -> bool:
     for value in graph.value_info:
         if value.name not in model.weights and value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-    return True
 
 
 def _apply(graph: onnx.GraphProto, edits: dict[str, _Edit]) -> None:
@@ -80,7 +119,29 @@ def _key(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output))
 
 
+def _sources(node: onnx.NodeProto) -> list[str]:
+    """The inputs whose values, and not only whose shapes, reach the node's outputs."""
+    op = standard_op(node)
+    return (
+        []
+        if op in ("Shape", "ConstantOfShape")
+        else names_read(node)[: 1 if op in _SHAPED else None]
+    )
+
+
 class _Proof:
+    """One attempt to show that a model keeps its rows apart.
+
+    Attributes
+    ----------
+    obstacle : str or None
+        The output of the furthest node that does not pass. None if the proof holds.
+    suspects : list
+        For each constant input of that node, the repeats that may have given it the batch size.
+    passed : set
+        The first output of each node that has passed.
+    """
+
     def __init__(self, model: Model, size: int) -> None:
         graph = Graph()
         given = {
@@ -97,23 +158,64 @@ class _Proof:
         for name, weight in model.weights.items():
             if weight.ndim and name in learnable and name not in model.constants:
                 given[name] = graph.input(name, weight.dtype, weight.shape)
-        self._model, self._size = model, size
+        self.model, self.size = model, size
         self._replay = Replay(model, given, Mode())
+        self._declared = {each.name for each in torch_inputs(model.skeleton.graph).values()}
+        self._declared &= learnable - model.constants
+        self.passed: set[str] = set()
+        self.suspects: list[list[Repeat]] = []
+        self.obstacle = self._attempt()
 
-    def succeeds(self) -> bool:
-        nodes = needed_nodes(self._model, self._model.outputs)
+    def _attempt(self) -> str | None:
+        nodes = needed_nodes(self.model, self.model.outputs)
         untried: list[tuple[int, _Edit]] = []
-        place, retries = 0, 0
+        place, retries, furthest = 0, 0, -1
         while place < len(nodes):
             edit, *others = list(self._edits_for(nodes[place][1])) or [_Edit({})]
             untried += [(place, other) for other in reversed(others)]
             while not self._passes(*nodes[place], edit):
+                if place > furthest:
+                    furthest, self.suspects = place, self._suspects(nodes[place][1])
                 if not untried or (retries := retries + 1) > _MAX_RETRIES:
-                    return False
+                    return _key(nodes[furthest][1])
                 place, edit = untried.pop()
+            self.passed.add(_key(nodes[place][1]))
             place += 1
-        found = [self.rows.get(name) for name in self._model.outputs]
-        return all(rows and rows.length == self._batch for rows in found)
+        self.suspects = []
+        for name in self.model.outputs:
+            if name not in self.rows or self.rows[name].length != self._batch:
+                return name
+        return None
+
+    def _suspects(self, node: onnx.NodeProto) -> list[list[Repeat]]:
+        others = [name for name in names_read(node) if name not in self.rows]
+        return [found for name in others if (found := list(self._repeats_behind(name)))]
+
+    def _repeats_behind(self, name: str) -> Iterator[Repeat]:
+        """The values that this one is computed from and that may be repeated for the rows."""
+        values, weights = self._replay.values, self.model.weights
+        if self.size == 1:
+            x = values.get(name)
+            shape = x.known_shape if isinstance(x, Tensor) else None
+            yield from (Repeat(name, shape, a) for a, n in enumerate(shape or ()) if n == 1)
+            return
+        nodes, reached = walk_back(self.model.nodes, [name], _sources)
+        for each in sorted(reached.intersection(weights) - self._declared):
+            weight = weights[each]
+            yield from (Repeat(each, weight.shape, a) for a in uniform_axes(weight, self.size))
+        for _, node in nodes:
+            y = values.get(key := _key(node))
+            if isinstance(y, Tensor) and y.known_shape and standard_op(node) in _REPEATING:
+                yield from (Repeat(key, y.shape, a) for a in self._repeated_axes(node, y))
+
+    def _repeated_axes(self, node: onnx.NodeProto, y: Tensor) -> Iterable[int]:
+        if node.op_type == "Constant":
+            return uniform_axes(constant_value(node), self.size)
+        given = (
+            self._replay.values[node.input[0]].shape if node.op_type != "ConstantOfShape" else ()
+        )
+        before = [1] * (y.rank - len(given)) + list(given)
+        return [a for a, n in enumerate(y.shape) if n == self.size and before[a] == 1]
 
     def _passes(self, index: int, original: onnx.NodeProto, edit: _Edit) -> bool:
         node, values = copy_of(original), self._replay.values
@@ -173,14 +275,14 @@ class _Proof:
     def _free_shapes(self, x: Tensor, rows: Rows, wanted: list[int]) -> Iterator[list[int]]:
         """Ways to write a Reshape's target that give `wanted` at the file's batch size."""
         before = list(x.shape)
-        before[rows.axis] = rows.length // self._batch * self._size
+        before[rows.axis] = rows.length // self._batch * self.size
         dims: list[Dim] = [n or before[axis] for axis, n in enumerate(wanted)]
         if -1 in dims:
             dims[dims.index(-1)] = product(before) // product([n for n in dims if n != -1])
-        for axis in sorted(range(len(dims)), key=lambda axis: dims[axis] != self._size):
+        for axis in sorted(range(len(dims)), key=lambda axis: dims[axis] != self.size):
             step, after = stride(x, rows), product(dims[axis + 1 :])
-            if divides(after, step) and divides(step * self._size, dims[axis] * after):
-                free = [*dims[:axis], dims[axis] // self._size * self._batch, *dims[axis + 1 :]]
+            if divides(after, step) and divides(step * self.size, dims[axis] * after):
+                free = [*dims[:axis], dims[axis] // self.size * self._batch, *dims[axis + 1 :]]
                 if (spelt := _spelt(free, x)).count(-1) <= 1:
                     yield spelt
 

@@ -1,10 +1,13 @@
 """Reads a user's model into the form that is traced, one pass after another."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 
-from ortdata._importer.batch_axis import loosen
+from ortdata._importer.batch_axis import free_batch_axis
 from ortdata._importer.hoisting import hoist_weights
+from ortdata._importer.parameters import find_roles, lift_weights
 from ortdata._importer.retying import retie
 from ortdata._importer.same_padding import spell_out_padding
 from ortdata._importer.untying import untie
@@ -17,10 +20,8 @@ from ortdata._model import (
     adapt_nodes,
     all_nodes,
     at_opset,
-    find_constants,
     inline_functions,
     is_zip_map,
-    lift_weights,
     mirrored_nodes,
     opset_of,
     pop_notes,
@@ -34,6 +35,7 @@ __all__ = ["Model", "ModelSource", "Port", "import_model"]
 
 
 def import_model(source: ModelSource) -> Model:
+    """A model that ortdata stored keeps the parameters and the shapes that it had then."""
     skeleton, weights = read(source)
     notes = pop_notes(skeleton)
     _use_short_domain(skeleton)
@@ -45,7 +47,7 @@ def import_model(source: ModelSource) -> Model:
     # A message frees its memory only as a whole.
     skeleton = onnx.load_from_string(skeleton.SerializeToString())
     model = _traced_form(skeleton, weights, guesses)
-    return _traced_form(skeleton, weights, guesses) if notes is None and loosen(model) else model
+    return model if notes else free_batch_axis(model, partial(_traced_form, notes=guesses))
 
 
 def _use_short_domain(model: onnx.ModelProto) -> None:
@@ -57,10 +59,12 @@ def _use_short_domain(model: onnx.ModelProto) -> None:
 
 def _find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
     hoist_weights(model.graph, weights)
-    lift_weights(model, weights)
+    unlikely = lift_weights(model, weights)
     retie(model.graph, weights)
-    constants = untie(model.graph, weights) | find_constants(model, weights)
-    return Notes(sorted(constants), mirrored_nodes(model.graph), {})
+    ownerless = untie(model.graph, weights)
+    roles = find_roles(model, weights, unlikely)
+    constants, mirrored = sorted(ownerless | roles.constants), mirrored_nodes(model.graph)
+    return Notes(constants, mirrored, {}, sorted(roles.frozen), dict(sorted(roles.guesses.items())))
 
 
 def _traced_form(skeleton: onnx.ModelProto, arrays: dict[str, np.ndarray], notes: Notes) -> Model:
@@ -74,4 +78,5 @@ def _traced_form(skeleton: onnx.ModelProto, arrays: dict[str, np.ndarray], notes
     zipped = {node.output[0] for node in graph.node if is_zip_map(node)}
     probabilities = Port(np.dtype(np.float32), (None, None))
     outputs = {x.name: probabilities if x.name in zipped else Port.of(x) for x in graph.output}
-    return Model(skeleton, nodes, inputs, outputs, weights, frozenset(notes.constants))
+    roles = frozenset(notes.constants), frozenset(notes.frozen), notes.guesses
+    return Model(skeleton, nodes, inputs, outputs, weights, *roles)

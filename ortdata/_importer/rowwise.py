@@ -106,7 +106,12 @@ def _keeps_apart(node: onnx.NodeProto, inputs: Sequence[Any], held: Sequence[Row
             r or x is None for x, r in states
         )
     if op == "Attention":
-        return all(rows and rows.axis == 0 for rows in held[:3]) and len(inputs) < 4
+        if len(inputs) > 4 or not all(rows and rows.axis == 0 for rows in held[:3]):
+            return False
+        mask, rows = (inputs[3], held[3]) if len(inputs) > 3 else (None, None)
+        if mask is None or mask.rank < 4:
+            return rows is None
+        return rows.axis == 0 if rows else mask.shape[0] == 1
     if any(held[1:]):
         return False
     if op in _BY_FIRST_AXIS:

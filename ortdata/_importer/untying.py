@@ -6,7 +6,7 @@ Others that are shared are taken to be tied on purpose.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 
 import numpy as np
 import onnx
@@ -30,9 +30,11 @@ from ortdata._model import (
 )
 
 _Use = tuple[onnx.NodeProto, int]
-_SLOTS = WEIGHT_INPUTS | {
+_SLOTS: dict[str, Container[int]] = {
+    **WEIGHT_INPUTS,
     "Add": (0, 1),
     "Mul": (0, 1),
+    "Concat": range(2**31),
     "BatchNormalization": (1, 2, *STATISTIC_INPUTS),
 }
 # The owner of the ones and zeros that an exporter gives to a normalisation with no weights.
@@ -116,6 +118,9 @@ class _Owners:
         """The weight's own name if the file records it, else a key that its equals share."""
         if self._is_bare_normalisation(node, index):
             return _NOBODY
+        if node.op_type == "Concat":
+            # Fresh tokens stand side by side. One token may well be put before several inputs.
+            return ("Concat", node.input[:index].count(node.input[index]))
         if sources := list(self._torch_sources(node)):
             if len(sources) == len(node.input) - 1 and node.op_type not in ("Add", "Mul"):
                 return sources[index - 1]

@@ -1,6 +1,6 @@
 """A user's model, in the form that is traced and from which it is written back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -53,6 +53,10 @@ class Model:
     weights: dict[str, np.ndarray]
     # The weights that the file shows to be masks, tables or statistics, and not parameters.
     constants: frozenset[str]
+    # Parameters that train only if they are asked for, since they look like fixed preprocessing.
+    frozen: frozenset[str] = frozenset()
+    # For each weight whose role the file leaves open, what was seen of it.
+    guesses: dict[str, str] = field(default_factory=dict)
     # Where there is one, its outputs are among `inputs`, and the text that it reads is not.
     text: TextEncoder | None = None
 

@@ -1,23 +1,29 @@
 """What a stored model records, so that importing it again repeats no guess."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import onnx
 
+from ortdata._formats import MODEL_NOTES
+
 _KEY = "ortdata.notes"
-_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Notes:
+    """The default of a field is what a model had before the field existed."""
+
     constants: list[str]
     mirrored: list[str]
     # The file's element type for each weight that is stored wider than that.
     file_types: dict[str, int]
+    frozen: list[str] = field(default_factory=list)
+    guesses: dict[str, str] = field(default_factory=dict)
 
     def attach(self, model: onnx.ModelProto) -> None:
-        model.metadata_props.add(key=_KEY, value=json.dumps({"version": _VERSION} | asdict(self)))
+        stored = {"version": MODEL_NOTES.version} | asdict(self)
+        model.metadata_props.add(key=_KEY, value=json.dumps(stored))
 
 
 def pop_notes(model: onnx.ModelProto) -> Notes | None:
@@ -26,11 +32,7 @@ def pop_notes(model: onnx.ModelProto) -> Notes | None:
     if entry is None:
         return None
     stored = json.loads(entry.value)
-    if (version := stored.pop("version")) > _VERSION:
-        raise ValueError(
-            f"This stored model has format {version}, but this ortdata reads up to {_VERSION}. "
-            "Upgrade ortdata."
-        )
+    MODEL_NOTES.check(stored.pop("version"), "This stored model")
     model.metadata_props.remove(entry)
     notes = Notes(**stored)
     for stub in model.graph.initializer:

@@ -53,12 +53,14 @@ class Matcher:
         patterns: Patterns,
         usual: Sequence[str],
         *,
+        failing: Sequence[str] = (),
         by_name: Collection[str] = (),
         start: Iterable[str] | None = None,
     ) -> set[str]:
         """Each pattern in turn adds to `start` from `usual`, and ``!pattern`` takes out again.
 
-        Patterns that only take out begin with all of `usual`. `by_name` needs its exact name.
+        Patterns that only take out begin with all of `usual`. One that matches none of those may
+        match some of `failing`. `by_name` needs its exact name.
         """
         listed, exact = as_patterns(what, patterns), {*usual, *by_name}
         removes = [each.startswith("!") and each not in exact for each in listed]
@@ -68,7 +70,8 @@ class Matcher:
         # Before the first pattern that adds there is nothing to take out, so those come last.
         for pattern, is_removal in steps[first:] + steps[:first]:
             glob = pattern[is_removal:]
-            if not (found := [glob] if glob in exact else self.matching(glob, usual)):
+            found = [glob] if glob in exact else self.matching(glob, usual)
+            if not (found := found or self.matching(glob, failing)):
                 titles = some_of([self.title(name) for name in usual])
                 raise ValueError(f"{what} has {pattern!r}, which matches none of {titles}.")
             chosen = chosen.difference(found) if is_removal else chosen.union(found)

@@ -84,13 +84,16 @@ class Objective:
         scored = self.scored_outputs
         reached = {name for each in scored for name in learnable_weights(model, each)}
         learnable = [name for name in model.weights if name in reached]
-        usual = [n for n in learnable if model.weights[n].ndim and n not in model.constants]
+        listed = [n for n in learnable if model.weights[n].ndim and n not in model.constants]
+        usual = [name for name in listed if name not in model.frozen] or listed
         start = self.adapter_parameters or None
         # A scalar is chosen only by its exact name: exporters keep plain constants that way.
         matched = (
             set(start or usual)
             if trainable is None
-            else matcher.select("trainable", trainable, usual, by_name=learnable, start=start)
+            else matcher.select(
+                "trainable", trainable, usual, failing=listed, by_name=learnable, start=start
+            )
         )
         if not (chosen := [name for name in learnable if name in matched]):
             raise ValueError(
@@ -100,7 +103,7 @@ class Objective:
         for output in scored:
             if found := obstacles(model, output, chosen):
                 raise UnsupportedOperatorError.listing(found)
-        known = {*usual, *chosen, *self.parameters}
+        known = {*listed, *chosen, *self.parameters}
         parameters = [name for name in learnable if name in known]
         penalties = [
             (penalty, _penalised(penalty, chosen, parameters, matcher))

@@ -11,6 +11,7 @@ from ortdata._adapters import packed_weights
 from ortdata._model import Matcher, Model, all_nodes
 
 _HEADER = ("parameter", "shape", "count", "trains", "initializer")
+_GUESSES_SHOWN = 20
 _COUNT = _HEADER.index("count")
 
 
@@ -34,8 +35,9 @@ class Summary(str):
         rows = [_HEADER, *map(_row, entries)]
         total, trained = sum(e.size for e in entries), sum(e.size for e in entries if e.trains)
         footer = f"{trained:,} of {total:,} values train ({trained / max(total, 1):.1%})."
-        summary = cls("\n".join([*_aligned(rows), footer]))
-        summary._html = _as_html(rows, footer)
+        notes = [footer, *guessed_roles(model, parameters, trainable)]
+        summary = cls("\n".join([*_aligned(rows), *notes]))
+        summary._html = _as_html(rows, notes)
         return summary
 
     def __repr__(self) -> str:
@@ -43,6 +45,21 @@ class Summary(str):
 
     def _repr_html_(self) -> str:
         return self._html
+
+
+def guessed_roles(model: Model, parameters: Sequence[str], trainable: Collection[str]) -> list[str]:
+    """Lines on the parameters of which the file does not say whether they are meant to train."""
+    names = [name for name in parameters if name in model.guesses]
+    lines = [
+        f"  {name} {'trains' if name in trainable else 'is fixed'}: it {model.guesses[name]}"
+        for name in sorted(names, key=trainable.__contains__)
+    ]
+    if len(lines) > _GUESSES_SHOWN:
+        lines[_GUESSES_SHOWN:] = [f"  and {len(lines) - _GUESSES_SHOWN:,} more"]
+    return lines and [
+        "Uncertain, as the file does not mark parameters. Choose with `trainable`:",
+        *lines,
+    ]
 
 
 def _entries(model: Model, parameters: Sequence[str], trainable: set[str]) -> list[_Entry]:
@@ -76,9 +93,9 @@ def _aligned(rows: Sequence[tuple[str, ...]]) -> list[str]:
     ]
 
 
-def _as_html(rows: Sequence[tuple[str, ...]], footer: str) -> str:
+def _as_html(rows: Sequence[tuple[str, ...]], notes: Sequence[str]) -> str:
     lines = (
         "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
         for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
     )
-    return f"<table>{''.join(lines)}</table><p>{footer}</p>"
+    return f"<table>{''.join(lines)}</table><p>{'<br>'.join(map(escape, notes))}</p>"

@@ -104,3 +104,16 @@ def test_a_short_batch_is_refused_also_once_lengths_are_open(stack, row, small, 
         trainer.predict(normal(2, *small))
     with pytest.raises(ValueError, match=message):
         trainer.step(normal(2, *small), np.zeros((2, 2)))
+
+
+@pytest.mark.skipif(defs.onnx_opset_version() < 23, reason="Attention came with opset 23.")
+@pytest.mark.parametrize("precision", ["", "<softmax_precision = 1>", "<softmax_precision = 11>"])
+@pytest.mark.parametrize("hidden", [np.False_, np.float32(-np.inf)])
+def test_attention_with_a_row_that_is_all_masked(precision, hidden):
+    mask = np.array([[hidden] * 2, [hidden, hidden == 0]], hidden.dtype)
+    body, shape = f"Z = Mul(X, W) Y = Attention{precision}(Z, Z, Z, mask)", "float[N, 1, 2, 3]"
+    model, X = parse(body, f"({shape} X) => ({shape} Y)", 23, W=(3,), mask=mask), normal(1, 1, 2, 3)
+    trainer = Trainer(model)
+    # The second row sees only itself, and the first gives zeros.
+    wanted = X[0, 0, 1] ** 2 * trainer.get_parameters()["W"] / 3
+    np.testing.assert_allclose(trainer.gradients(X, 0 * X)[1]["W"], wanted, rtol=1e-5)

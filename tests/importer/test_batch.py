@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ortdata import OrtDataLoader, Trainer
+from tests.exported.torch_oracle import export
 from tests.importer.files import assert_pickles, normal, parse, run
 
 
@@ -43,7 +44,7 @@ def encoder():
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("build", [convolutional, Recurrent, Attending, encoder])
-def test_a_fixed_batch_is_loosened_in_training_and_in_the_export(build, size):
+def test_a_fixed_batch_is_freed_in_training_and_in_the_export(build, size):
     torch.manual_seed(0)
     module, file, X = build(), io.BytesIO(), normal(5, 6, 4)
     with warnings.catch_warnings(action="ignore"):
@@ -118,7 +119,7 @@ def test_a_learned_initial_state_is_not_taken_for_a_constant_zero():
     op=st.sampled_from(["Softmax", "LpNormalization"]),
     axis=st.integers(0, 2),
 )
-def test_loosening_never_changes_a_rows_result(size, first, lengths, op, axis):
+def test_freeing_never_changes_a_rows_result(size, first, lengths, op, axis):
     body = f"""
         Z = Mul(X, W) T = Transpose<perm = {first}>(Z) R = Reshape(T, middle)
         S = {op}<axis = {axis}>(R) Y = Reshape(S, flat)
@@ -128,3 +129,45 @@ def test_loosening_never_changes_a_rows_result(size, first, lengths, op, axis):
     X = normal(3 * size, 3, 4)
     expected = np.concatenate([run(model, part)[0] for part in np.split(X, 3)])
     np.testing.assert_allclose(Trainer(model).predict(X), expected, atol=1e-6)
+
+
+class Vision(nn.Module):
+    """Tokens that are expanded over the batch: two are fresh, and so equal."""
+
+    def __init__(self):
+        super().__init__()
+        self.token, self.query = nn.Parameter(torch.zeros(1, 1, 4)), nn.Parameter(torch.randn(2, 4))
+        self.second = nn.Parameter(torch.zeros(1, 1, 4))
+        self.mix, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        tokens = [each.expand(x.shape[0], -1, -1) for each in (self.token, self.second)]
+        x = self.mix(torch.cat([*tokens, x], 1)).tanh()
+        queries = self.query.expand(x.shape[0], -1, -1)
+        return self.head(((queries @ x.transpose(1, 2)).softmax(-1) @ x).mean(1))
+
+
+@pytest.mark.parametrize(
+    ("exporter", "size"), [("dynamo", 4), ("torchscript", 1), ("torchscript", 2)]
+)
+def test_a_token_that_was_expanded_over_the_batch_is_one_weight(exporter, size):
+    torch.manual_seed(0)
+    module, X = Vision().eval(), normal(5, 6, 4)
+    trainer = Trainer(export(module, torch.randn(size, 6, 4), exporter, free=()))
+    module(torch.from_numpy(X)).square().mean().backward()
+    grads = trainer.gradients(X, np.zeros((5, 2)))[1].values()
+    found, wanted = (
+        np.sort(np.concatenate([np.ravel(grad) for grad in each]))
+        for each in (grads, [parameter.grad for parameter in module.parameters()])
+    )
+    np.testing.assert_allclose(found, wanted, atol=1e-6)
+    onnx.checker.check_model(trainer.to_onnx(), full_check=True)
+    np.testing.assert_allclose(run(trainer.to_onnx(), X)[0], trainer.predict(X), atol=1e-6)
+    assert_pickles(trainer, X, np.zeros((5, 2)))
+
+
+def test_a_repeated_weight_is_one_also_where_no_exporter_says_so():
+    row = normal(1, 3)
+    trainer = Trainer(parse("Z = MatMul(X, W) Y = Add(Z, T)", PORTS, W=(3, 3), T=row.repeat(4, 0)))
+    np.testing.assert_array_equal(trainer.get_parameters()["T"], row, strict=True)
+    assert run(trainer.to_onnx(), normal(7, 3))[0].shape == (7, 3)

@@ -87,3 +87,99 @@ def test_a_fresh_torch_model_has_torchs_parameters_and_no_others(exporter):
     for name, parameter in module.named_parameters():
         if not name.startswith(("groups", "more_groups", "linear.weight")):
             np.testing.assert_allclose(grads[name], parameter.grad, atol=1e-5, err_msg=name)
+
+
+NORMS = {
+    "layer": """
+        m = ReduceMean(Z, last) c = Sub(Z, m) q = Pow(c, two) v = ReduceMean(q, last)
+        e = Add(v, eps) s = Sqrt(e) n = Div(c, s) a = Mul(n, G) H = Add(a, B)""",
+    "keras": """
+        m = ReduceMean(Z, last) c = Sub(Z, m) q = Mul(c, c) v = ReduceMean(q, last) e = Add(v, eps)
+        s = Sqrt(e) r = Reciprocal(s) i = Mul(r, G) a = Mul(Z, i) o = Mul(m, i) b = Sub(B, o)
+        H = Add(a, b)""",
+    "root mean square": """
+        q = Mul(Z, Z) v = ReduceMean(q, last) e = Add(v, eps) r = Pow(e, root) n = Mul(Z, r)
+        g = Add(G, two) a = Mul(g, n) H = Add(B, a)""",
+}
+
+
+@pytest.mark.parametrize("before", ["Z = MatMul(X, W)", "Z = Identity(X)"])
+@pytest.mark.parametrize("in_nodes", [(), ("W", "V")])
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_spelt_out_norm_trains_its_constant_nodes_but_no_scalar(norm, in_nodes, before):
+    values = {"G": ZEROS + 1, "B": ZEROS, "eps": np.float32([0.01]), "last": [-1]}
+    values |= {"two": np.float32(2), "root": np.float32(-0.5)}
+    model = parse(f"{before} {NORMS[norm]} Y = MatMul(H, V)", W=(3, 3), V=(3, 2), **values)
+    trainer = assert_trains(as_constant_nodes(model, *values, *in_nodes), X)
+    assert set(trainer.trainable) - {"W"} == {"B", "G", "V"}
+    assert "Uncertain" not in trainer.summary()
+
+
+def test_a_constant_node_outside_layers_trains_only_where_the_layers_are_constant_nodes():
+    def model(*names):
+        body = "Z = MatMul(X, W) T = Tanh(Z) S = Mul(T, scale) Y = MatMul(S, W)"
+        return as_constant_nodes(parse(body, W=(3, 3), scale=(3,)), "scale", *names)
+
+    assert "scale trains: it is no layer's" in Trainer(model("W")).summary()
+    assert "scale is fixed: it is a Constant node" in Trainer(model()).summary()
+    assert Trainer(model(), trainable=["scale"]).trainable == ["scale"]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "s = Sub(X, a) P = Mul(s, b)",
+        "s = Sub(X, a) P = Div(s, b)",
+        "s = Add(X, a) P = Mul(b, s)",
+        "s = Mul(X, b) P = Sub(s, a)",
+        "x = Div(X, two) s = Sub(x, a) r = Sqrt(b) m = Max(r, two) P = Div(s, m)",
+        "t = Tanh(X) s = Sub(t, a) P = Div(s, b)",
+    ],
+)
+def test_a_standardised_input_stays_so_and_what_follows_trains(start):
+    values = {"a": (1, 3), "b": np.float32([1, 5, 9]), "two": np.float32(2)}
+    body = f"{start} g = Mul(P, G) h = Add(g, B) Y = MatMul(h, W)"
+    model = parse(body, G=(3,), B=(3,), W=(3, 2), **values)
+    trainer = assert_trains(model, X)
+    assert trainer.trainable == Trainer(model, trainable=["*"]).trainable == ["G", "B", "W"]
+    np.testing.assert_array_equal(trainer.get_parameters()["b"], values["b"])
+    assert "a is fixed: it standardises the input" in trainer.summary()
+    assert "G trains: it is no layer's weight or bias" in trainer.summary()
+    assert Trainer(model, trainable=["W", "[ab]"]).trainable == ["W", "a", "b"]
+
+
+def test_a_model_of_nothing_but_a_shift_and_a_scale_trains_them():
+    assert Trainer(parse("s = Sub(X, a) Y = Mul(s, b)", a=(3,), b=(3,))).trainable == ["a", "b"]
+
+
+ANGLES = np.outer(np.arange(16), np.arange(9)) * np.pi / 8
+FOURIER = np.hstack([np.cos(ANGLES), np.sin(ANGLES)])
+RATES = np.outer(np.arange(16), 100.0 ** -(np.arange(9) / 9))
+
+
+@pytest.mark.parametrize(
+    ("basis", "is_fixed"),
+    [
+        (FOURIER, True),
+        (FOURIER * np.hanning(16)[:, None], True),
+        (np.stack([np.sin(RATES), np.cos(RATES)], -1).reshape(16, 18), True),
+        (FOURIER + normal(16, 18) / 100, False),
+        (np.cos(np.arange(16 * 18.0)).reshape(16, 18), False),
+        (np.arange(16 * 18.0).reshape(16, 18), False),
+        (np.eye(16, 18), False),
+        (np.zeros((16, 18)), False),
+    ],
+)
+def test_a_basis_of_sinusoids_and_the_filter_bank_after_it_stay_fixed(basis, is_fixed):
+    body = "f = MatMul(X, F) p = Mul(f, f) m = MatMul(p, M) Y = MatMul(m, W)"
+    weights = {"F": np.float32(basis), "M": np.eye(18, 4, dtype="f"), "W": (4, 2)}
+    trainer = Trainer(parse(body, "(float[N, 16] X) => (float[N, 2] Y)", **weights))
+    assert trainer.trainable == (["W"] if is_fixed else ["F", "M", "W"])
+
+
+@pytest.mark.parametrize(("second", "trainable"), [("Cos", ["W"]), ("Tanh", ["F", "W"])])
+def test_random_fourier_features_stay_fixed(second, trainable):
+    body = f"""
+        f = MatMul(X, F) a = Mul(f, turn) s = Sin(a) c = {second}(a) b = Concat<axis = 1>(s, c)
+        Y = MatMul(b, W)"""
+    assert Trainer(parse(body, F=(3, 4), W=(8, 2), turn=np.float32(6.28))).trainable == trainable
