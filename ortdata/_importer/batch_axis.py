@@ -196,8 +196,8 @@ class _Proof:
         values, weights = self._replay.values, self.model.weights
         if self.size == 1:
             x = values.get(name)
-            shape = x.known_shape if isinstance(x, Tensor) else None
-            yield from (Repeat(name, shape, a) for a, n in enumerate(shape or ()) if n == 1)
+            shape = (x.known_shape or ()) if isinstance(x, Tensor) else ()
+            yield from (Repeat(name, shape, a) for a, n in enumerate(shape) if n == 1)
             return
         nodes, reached = walk_back(self.model.nodes, [name], _sources)
         for each in sorted(reached.intersection(weights) - self._declared):

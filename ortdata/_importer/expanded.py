@@ -7,6 +7,7 @@ the batch a model of its own.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -35,7 +36,7 @@ class Repeat:
     """A value that does not depend on the data, and is the same all along one axis."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     axis: int
 
 
@@ -76,7 +77,7 @@ def spread(
         nodes.append(constant_node(fresh("Constant"), np.array(values, np.int64)))
         return nodes[-1].output[0]
 
-    def add(op: str, *inputs: str, **attributes: int) -> str:
+    def add(op: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(op, inputs, [fresh(op)], **attributes))
         return nodes[-1].output[0]
 

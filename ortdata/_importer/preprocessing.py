@@ -98,7 +98,8 @@ class Preprocessing:
 
     def _next(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         """The nodes that read this one's result, looking through layouts and scalar factors."""
-        flow, found, pending = self._flow, [], [node]
+        flow, pending = self._flow, [node]
+        found: list[onnx.NodeProto] = []
         while pending:
             for reader in flow.readers[pending.pop().output[0]]:
                 op, data = standard_op(reader), flow.varying.intersection(reader.input)

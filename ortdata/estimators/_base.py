@@ -60,7 +60,7 @@ class Estimator(_Record, BaseEstimator):
         return _pickling.stored(vars(self))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update(_pickling.restored(stored))
+        self.__dict__.update(_pickling.restored(stored))
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._model().is_started
@@ -127,8 +127,8 @@ class Estimator(_Record, BaseEstimator):
         except DivergenceError:
             raise
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
         return self
 

@@ -17,7 +17,7 @@ import onnx
 from onnx import TensorProto, defs, numpy_helper, version_converter
 from sklearn.base import is_classifier
 
-from ortdata._model import all_nodes, rename_values, replace_all, standard_op
+from ortdata._model import all_nodes, rename_values, standard_op
 
 _CLASSIFIER_OPTIONS = {
     "zipmap": [True, False, "columns"],
@@ -25,6 +25,7 @@ _CLASSIFIER_OPTIONS = {
     "output_class_labels": [False, True],
     "raw_scores": [False],
 }
+_TIMELESS = frozenset({"Add", "Identity", "MatMul", "Relu", "Sigmoid", "Tanh"})
 
 
 def register_with_skl2onnx(classes: Sequence[type]) -> None:
@@ -134,7 +135,9 @@ def _row_shape(port: onnx.ValueInfoProto) -> list[int | None]:
 
 
 def _at_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    _drop_identities(model.graph)
+    # onnx's converter fails on Identity below opset 16, and on Softmax below 13.
+    if opset >= 9 and all(map(_is_timeless, model.graph.node)):
+        return model
     try:
         return version_converter.convert_version(model, opset)
     except (RuntimeError, version_converter.ConvertError) as error:
@@ -145,16 +148,10 @@ def _at_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         ) from error
 
 
-def _drop_identities(graph: onnx.GraphProto) -> None:
-    """onnx cannot take them below opset 16."""
-    sources: dict[str, str] = {}
-    for node in graph.node:
-        rename_values(node, lambda name: sources.get(name, name))
-        if standard_op(node) == "Identity":
-            sources[node.output[0]] = node.input[0]
-    replace_all(graph.node, [node for node in graph.node if standard_op(node) != "Identity"])
-    for port in graph.output:
-        port.name = sources.get(port.name, port.name)
+def _is_timeless(node: onnx.NodeProto) -> bool:
+    """Whether the node means the same at every opset from 9 on, as the head's all do."""
+    is_whole_gemm = standard_op(node) == "Gemm" and len(node.input) == 3
+    return node.name.startswith("ortdata:") or is_whole_gemm or standard_op(node) in _TIMELESS
 
 
 def _versions_needed(model: onnx.ModelProto, opset: int) -> set[tuple[str, int]]:

@@ -159,6 +159,7 @@ class Learner:
         """Train other parameters from now on. Those that go on keep the optimizer's state."""
         old, before, shapes = self.objective, self.state, self.programs.shapes_seen()
         objective = old.training(trainable)
+        self._given = replace(self._given, trainable=trainable)
         if objective.trainable == old.trainable:
             return
         objective = replace(objective, model=replace(old.model, weights=self.weights()))
@@ -171,6 +172,12 @@ class Learner:
         self.state.restore(Snapshot(before.steps, self.state.read(slots=True) | kept))
         self.state.epochs, self.state.rate_scale = before.epochs, before.rate_scale
         self.programs.recall_shapes(shapes)
+
+    def for_model(self, source: ModelSource) -> "Learner":
+        """A new learner at the same step, with the settings that this one was given."""
+        learner = Learner(source, self._given, self.ranks)
+        learner.state.steps = self.state.steps
+        return learner
 
     def stepper(self, accumulate: int) -> Stepper:
         is_split = accumulate > 1 or self.ranks.comm is not None

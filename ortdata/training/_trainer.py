@@ -29,7 +29,7 @@ from ortdata._model import ModelSource
 from ortdata._options import check_number
 from ortdata._runtime import check_threads, require_device
 from ortdata._step import LossSource, PenaltySource, Recipe, Summary
-from ortdata.callbacks import Callback, ProgressBar
+from ortdata.callbacks import Callback, Checkpoint, ProgressBar
 from ortdata.metrics import MetricsSource
 from ortdata.optim import Adam, Optimizer
 from ortdata.training import _exporting
@@ -188,7 +188,10 @@ class Trainer:
         if steps_per_epoch is not None:
             check_number("steps_per_epoch", steps_per_epoch, 1, whole=True)
         with self._ranks.together("fit"):
-            feed, listeners = feed_of(data, self._programs.intake), _listeners(callbacks, verbose)
+            listeners = _listeners(callbacks, verbose)
+            folders = [each.folder for each in listeners if isinstance(each, Checkpoint)]
+            self._learner = rerun.as_stored(self._learner, self._record, folders)
+            feed = feed_of(data, self._programs.intake)
             feed = self._learner.stepper(accumulate).feeding(feed, verbose)
             held_out = (
                 None if validation is None else scoring_feed(validation, self._programs.intake)

@@ -37,7 +37,7 @@ def converted(estimator, y, rows=NARROW, **options):
         (TARGETS["multiclass"], {"options": {"zipmap": False}, "target_opset": 12}),
         (X[:, 0] > 0, {"target_opset": None}),
         (np.int32(X[:, 0] > 0) * 7, {"options": {"zipmap": "columns"}}),
-        (TARGETS["multilabel"], {"options": {"zipmap": False}, "rows": X}),
+        (TARGETS["multilabel"], {"options": {"zipmap": False}}),
         (TARGETS["values"], {"target_opset": 15}),
         (TARGETS["values"], {"rows": X}),
     ],

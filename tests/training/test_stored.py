@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ortdata import OrtDataLoader, Trainer, callbacks, losses, optim
+from tests.importer.files import parse
 from tests.models import assert_same_parameters, linear
 from tests.training.fits import ROOT, KillAt
 
@@ -77,3 +78,39 @@ def test_a_pickle_names_only_public_classes():
         "ortdata.optim Adam",
         "ortdata.optim StepDecay",
     }
+
+
+def guessed_otherwise():
+    """Format 1 trained its standardisation and a token for each row, but not its Constant scale."""
+    body = """
+        c = Sub(X, shift) z = Mul(c, factor) h = MatMul(z, W) t = Concat<axis = 1>(token, h)
+        q = Mul(t, t) v = ReduceMean(q, last) s = Sqrt(v) n = Div(t, s)
+        gain = Constant<value = float[3] {1, 2, 3}>() g = Mul(n, gain) Y = MatMul(g, V)"""
+    weights = {"shift": (2,), "factor": (2,), "W": (2, 2), "token": np.ones((4, 1), "f")}
+    model = parse(body, "(float[4, 2] X) => (float[4, 1] Y)", V=(3, 1), last=[-1], **weights)
+    return Trainer(model, optimizer=optim.Adam(0.1), seed=0, threads=1)
+
+
+def whole_batches():
+    return OrtDataLoader(X, y, batch_size=4, seed=0, last_batch="drop")
+
+
+def test_a_fit_of_format_1_goes_on_with_the_parameters_and_shapes_that_it_stored(tmp_path):
+    def rerun(epochs):
+        trainer = guessed_otherwise()
+        assert trainer.trainable == ["V", "W", "token", "gain"]
+        trainer.fit(whole_batches(), epochs, callbacks=[callbacks.Checkpoint(tmp_path)])
+        return trainer
+
+    # The losses that format 1's release gives for all four epochs. It saved the file after two.
+    wanted = [9.14067, 11.28601, 10.74809, 11.04548]
+    shutil.copy(STORED / "guesses-1.ckpt", tmp_path / "step-000000004.ckpt")
+    (loaded := Trainer.load(STORED / "guesses-1.ckpt")).fit(whole_batches(), 2)
+    rerun(3)
+    for trainer in (pickle.loads(pickle.dumps(loaded)), rerun(4)):
+        assert trainer.trainable == ["V", "shift", "factor", "W", "token"]
+        assert trainer.get_parameters()["token"].shape == (4, 1)
+        assert trainer.history["loss"] == pytest.approx(wanted, rel=1e-4)
+    (other := guessed_otherwise()).trainable = ["W"]
+    with pytest.raises(ValueError, match="another model"):
+        other.fit(whole_batches(), 4, callbacks=[callbacks.Checkpoint(tmp_path)])

@@ -1,13 +1,15 @@
 """What a fit makes of the files in its Checkpoint's folder: its own past, or somebody else's."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from ortdata._exporter import as_exported
 from ortdata._importer import import_model
-from ortdata._model import Model
+from ortdata._model import Model, ModelSource
 from ortdata.training._checkpoints import archive, plain_values
 from ortdata.training._learner import Learner
 from ortdata.training._record import FitRecord
@@ -50,6 +52,51 @@ def take_over(learner: Learner, record: FitRecord, paths: Sequence[Path], first_
                 f"{first_step}. {_ADVICE}, or go on from the file with Trainer.load"
             )
     return False
+
+
+def as_stored(learner: Learner, record: FitRecord, folders: Iterable[Path]) -> Learner:
+    """The learner that can resume the fit in one of these folders: this one, as a rule.
+
+    An earlier release may have found other parameters in the same file, or other shapes for them.
+    Its fit goes on with those.
+    """
+    ranks = learner.ranks
+    files = (_imported_otherwise(learner, record, folder) for folder in folders)
+    stored = ranks.from_leader(next(filter(None, files), None) if ranks.is_leader else None)
+    if stored is None:
+        return learner
+    other = learner.for_model(plain_values.model_of(stored))
+    return other if other.settings.trainable == stored["settings"]["trainable"] else learner
+
+
+def _imported_otherwise(
+    learner: Learner, record: FitRecord, folder: Path
+) -> plain_values.Stored | None:
+    """The newest checkpoint, if it holds the learner's own file under other guesses."""
+    # `take_over` says what is wrong with a file.
+    with suppress(OSError, ValueError):
+        outlines = {path: archive.read_outline(path) for path in folder.glob("*.ckpt")}
+        if learner.objective.adaptation or not outlines:
+            return None
+        newest, own = max(outlines, key=lambda path: outlines[path].steps), fingerprint(learner)
+        if outlines[newest].fingerprint in {own, *record.fingerprints}:
+            return None
+        stored = archive.read(newest)
+        progress, source = stored["state"]["progress"], plain_values.model_of(stored)
+        if progress and progress["first_step"] == learner.state.steps:
+            _check_settings(stored["settings"], learner)
+            trained = {*stored["settings"]["trainable"], *learner.objective.changing}
+            start = {name: x for name, x in learner.weights().items() if name in trained}
+            if _hash(_imported_afresh(source, start), learner.objective.changing) == own:
+                return stored
+    return None
+
+
+def _imported_afresh(stored: ModelSource, start: Mapping[str, np.ndarray]) -> Model:
+    """The stored model with its starting weights back, as this release reads such a file."""
+    model = import_model(stored)
+    before = {n: np.broadcast_to(start[n], x.shape) for n, x in model.weights.items() if n in start}
+    return import_model(as_exported(model, before))
 
 
 def fingerprint(learner: Learner) -> str:
