@@ -21,6 +21,10 @@ from ortdata._model import (
 _MASKED_BELOW = -1e4
 _NAMED_AS_LEARNED = re.compile(r"weight|bias|gamma|beta|kernel|param|\.[wb]_\d", re.IGNORECASE)
 _NAMED_AS_BUFFER = re.compile(r"((running|moving)_(mean|var|variance)|inv_freq|_buffer)(:0)?$")
+# What remains of a torch constant, once an optimizer has dropped the record of it.
+_NAMED_AS_CONSTANT = re.compile(
+    r"(/.*)?/Constant(_\d+)?_output_0|(cos|full|masked_fill|ones|sin|tril|triu|where|zeros)(_\d+)?"
+)
 
 
 class Roles(NamedTuple):
@@ -44,11 +48,13 @@ def lift_weights(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> set[
     varied = {name for name, x in held.items() if not is_filled(x)}
     norms = (node for node in graph.node if standard_op(node) == "BatchNormalization")
     likely = flow.in_layers | {node.input[index] for node in norms for index in STATISTIC_INPUTS}
-    # Among initializers, ones and zeros are what an exporter gives to a layer that has no weights.
-    likely = (likely & varied if has_initializers else likely) | flow.in_norms
-    others = {name for name in _outside_layers(flow) & varied if not _is_mask(held[name])} - likely
-    lifted = [name for name in held if name in likely or name in others]
-    unlikely = others if has_initializers else others & Preprocessing(flow).on_inputs
+    if has_initializers:
+        # Here, ones and zeros are what an exporter gives to a layer that has no weights.
+        likely, others = likely & varied, set[str]()
+    else:
+        others = {name for name in _outside_layers(flow) & varied if not _is_mask(held[name])}
+    lifted = [name for name in held if name in likely or name in others or name in flow.in_norms]
+    unlikely = (others - likely) & Preprocessing(flow).on_inputs if others else others
     for name in lifted:
         add_weight(graph, weights, name, held[name])
     if lifted:
@@ -71,8 +77,10 @@ def find_roles(
     unrecorded = floats - constants - origins.keys()
     unnamed = {name for name in unrecorded if not _NAMED_AS_LEARNED.search(name)}
     doubts = dict.fromkeys(unnamed & _outside_layers(flow), "is no layer's weight or bias")
-    fixed = dict.fromkeys(unlikely & unnamed, "is a Constant node outside any layer")
+    fixed = dict.fromkeys(unlikely & unnamed, "is a Constant node on the input")
     fixed |= {name: "is named as a buffer" for name in unrecorded if _NAMED_AS_BUFFER.search(name)}
+    made_up = filter(_NAMED_AS_CONSTANT.fullmatch, unrecorded - flow.in_layers - flow.in_norms)
+    fixed |= dict.fromkeys(made_up, "is named as a constant of PyTorch's")
     fixed |= {name: why for name, why in Preprocessing(flow).fixed.items() if name in unnamed}
     fixed |= {name: "holds sinusoids" for name in unrecorded if is_sinusoidal(weights[name])}
     # A model that has nothing else to train was made to train these.

@@ -84,7 +84,8 @@ class Layout:
         running = {name: weights[name] for name in statistics}
         stored = _groups(running, "ortdata:statistics", packed)
         taken = {*weights, *inputs}
-        return cls(*([_apart(g, taken, packed) for g in groups] for groups in (trained, stored)))
+        trained, stored = ([_apart(g, taken, packed) for g in each] for each in (trained, stored))
+        return cls(trained, stored)
 
     @property
     def slots(self) -> dict[str, float]:

@@ -11,7 +11,6 @@ import time
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
-from inspect import signature
 
 import numpy as np
 import onnxruntime
@@ -23,7 +22,7 @@ from ortdata import Trainer, optim
 from tests.differential.blocks import BLOCKS, WIDTHS, Chain
 from tests.exported.torch_oracle import export, with_distinct_weights
 
-TARGETS = ("standard", "native") if "kernels" in signature(Trainer).parameters else ("standard",)
+TARGETS = ("standard", "native")
 RATE, MOMENTUM = 0.05, 0.5
 # The dynamo exporter takes as long as ten whole seeds of the other.
 DYNAMO_EVERY = 25
@@ -132,7 +131,7 @@ def _check_file(case, model):
 
 
 def _trainer(case, model, target):
-    settings = {"threads": 1} | ({"kernels": target} if len(TARGETS) > 1 else {})
+    settings = {"threads": 1, "kernels": target}
     if case.partly_frozen:
         names = Trainer(model).trainable
         settings["trainable"] = random.Random(case.seed).sample(names, (len(names) + 1) // 2)

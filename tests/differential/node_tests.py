@@ -43,14 +43,14 @@ def trainable_tests():
     return [t for t in tests if _weights(t) and _outputs(t) and not t.name.startswith(LEFT_OUT)]
 
 
-def verdict(test):
+def verdict(test, kernels="auto"):
     """What becomes of the test, and why. It is None where no gradient can reach a weight."""
     try:
         model = _as_trainable(test)
         reached = learnable_weights(import_model(model), "scaled")
         if not (names := [name for name in _weights(test) if name in reached]):
             return None, ""
-        _check(test, Trainer(model, trainable=names, threads=1))
+        _check(test, Trainer(model, trainable=names, threads=1, kernels=kernels))
     except AssertionError as error:
         return WRONG, str(error)
     except (ValueError, NotImplementedError) as error:

@@ -8,10 +8,11 @@ from tests.differential.node_tests import CRASHED, REFUSED, RIGHT, WRONG, traina
 
 
 @pytest.mark.slow
-def test_onnxs_own_node_tests_are_right_or_refused():
+@pytest.mark.parametrize("kernels", ["standard", "native"])
+def test_onnxs_own_node_tests_are_right_or_refused(kernels):
     found = defaultdict(dict)
     for test in trainable_tests():
-        result, reason = verdict(test)
+        result, reason = verdict(test, kernels)
         found[result][test.name] = reason
     assert found[WRONG] | found[CRASHED] == {}
     assert len(found[REFUSED]) <= 50, list(found[REFUSED])

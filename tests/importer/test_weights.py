@@ -121,8 +121,7 @@ def test_a_constant_node_outside_layers_trains_only_where_the_layers_are_constan
         return as_constant_nodes(parse(body, W=(3, 3), scale=(3,)), "scale", *names)
 
     assert "scale trains: it is no layer's" in Trainer(model("W")).summary()
-    assert "scale is fixed: it is a Constant node" in Trainer(model()).summary()
-    assert Trainer(model(), trainable=["scale"]).trainable == ["scale"]
+    assert list(Trainer(model()).get_parameters()) == ["W"]
 
 
 @pytest.mark.parametrize(
@@ -183,3 +182,10 @@ def test_random_fourier_features_stay_fixed(second, trainable):
         f = MatMul(X, F) a = Mul(f, turn) s = Sin(a) c = {second}(a) b = Concat<axis = 1>(s, c)
         Y = MatMul(b, W)"""
     assert Trainer(parse(body, F=(3, 4), W=(8, 2), turn=np.float32(6.28))).trainable == trainable
+
+
+@pytest.mark.parametrize("name", ["/rotary/Constant_1_output_0", "where_2", "norm.running_var"])
+def test_an_array_whose_name_shows_it_to_be_no_parameter_stays_fixed(name):
+    model = parse("Z = MatMul(X, W) Y = Mul(Z, C)", W=(3, 3), C=(3,))
+    model.graph.initializer[1].name = model.graph.node[1].input[1] = name
+    assert Trainer(model).trainable == ["W"]
