@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ortdata._autodiff.rules import RULES, Rule, UnsupportedOperatorError
+from ortdata._autodiff.rules import RULES, Gradients, Rule, UnsupportedOperatorError
 from ortdata._builder import (
     Node,
     Shape,
@@ -21,7 +21,7 @@ from ortdata._builder import (
 # The node that `with_gradient` adds. It is never run.
 _JOINT = "Joint"
 # (the places of the inputs that need a gradient, the outputs' gradients by place) -> the former's
-Backward = Callable[[Sequence[int], Mapping[int, Tensor]], Tensors]
+Backward = Callable[[Sequence[int], Mapping[int, Tensor]], Gradients]
 
 
 def with_gradient(values: Tensors, inputs: Tensors, backward: Backward) -> list[Tensor]:

@@ -14,7 +14,7 @@ import onnx
 
 from ortdata._autodiff.backward import pull_back, with_gradient
 from ortdata._autodiff.reach import needed_nodes
-from ortdata._autodiff.rules import Mode
+from ortdata._autodiff.rules import Gradients, Mode
 from ortdata._autodiff.tracing import Replay
 from ortdata._builder import Size, Tensor, ancestors, operands
 from ortdata._model import Model, all_nodes, label, names_read, subgraphs, walk_back
@@ -25,6 +25,12 @@ _RANDOM = ("Bernoulli", "Multinomial", "Random")
 # Stands for a length that is not known, in comparing sizes.
 _USUAL_LENGTH = 64
 _MOST_SEGMENTS = 128
+# The backward pass seldom reads what these give, so that counts for a small share of its size.
+_PASSING = frozenset(
+    {"Add", "Cast", "Div", "Expand", "Flatten", "Identity", "Mul", "Neg", "Pow", "Reshape"}
+    | {"Slice", "Split", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where"}
+)
+_PASSING_SHARE = 0.1
 
 
 def trace_recomputing(
@@ -64,11 +70,11 @@ class _Checkpointed:
         if not (passed := [name for name in wanted if name in made and name in self._active]):
             return [self._plain[name] for name in self._outputs]
 
-        def backward(places: Sequence[int], upstream: Mapping[int, Tensor]) -> list[Tensor]:
+        def backward(places: Sequence[int], upstream: Mapping[int, Tensor]) -> Gradients:
             grads = {passed[place]: grad for place, grad in upstream.items()}
             self._backward(segments, grads)
-            weights = {name: self._plain[name] for name in (self._weights[p] for p in places)}
-            return [grads.get(name, x * 0) for name, x in weights.items()]
+            # Not zeros for the last segment's weights: adding those would hold it to the end.
+            return [grads.get(self._weights[place]) for place in places]
 
         values, weights = ([self._plain[n] for n in names] for names in (passed, self._weights))
         joined = dict(zip(passed, with_gradient(values, weights, backward), strict=True))
@@ -143,7 +149,7 @@ class _Checkpointed:
         for at, (_, node) in enumerate(self._nodes):
             for name in self._active.intersection(node.output):
                 size = _elements(self._plain[name])
-                made[at + 1] += size or 0
+                made[at + 1] += (size or 0) * (_PASSING_SHARE if node.op_type in _PASSING else 1)
                 # No cut may cross a sequence, or a value of unknown rank.
                 live[at + 1 : last.get(name, at) + 1] += np.inf if size is None else size
         return made.cumsum(), live
