@@ -18,28 +18,29 @@ from ortdata._runtime.devices import SIMULATED, Device, require_device
 if TYPE_CHECKING:
     from benchmarks.cuda_peers import Epoch, Work
 
-TORCH = "torch, resident data, fused Adam"
-PRECISIONS = ("tf32", "float32", "float16", "bfloat16")
+STANDARD, GRAPH, SCAN = "ortdata, standard kernels", "torch, CUDA graph", "JAX scan"
+PRECISIONS = ("tf32", "bfloat16", "float32", "float16")
 
 
 @dataclass(frozen=True)
 class Row:
-    # None stands for the convolutional network.
-    widths: tuple[int, ...] | None
+    network: str
     batch: int
     batches: int
-    target: float
+    # The peers that ortdata must at least equal.
+    floors: tuple[str, ...] = (GRAPH,)
 
 
 ROWS = {
-    "small": Row((20, 64, 32, 2), 32, 2000, 5.0),
-    "medium": Row((784, 256, 10), 128, 500, 5.0),
-    "large": Row((1024, 2048, 2048, 10), 4096, 32, 0.9),
-    "cnn": Row(None, 64, 200, 0.9),
+    "small": Row("20-64-32-2", 32, 2000, (GRAPH, SCAN)),
+    "medium": Row("784-256-10", 128, 500, (GRAPH, SCAN)),
+    "large": Row("1024-2048-2048-10", 4096, 32),
+    "cnn": Row("CNN", 64, 200),
+    "bert": Row("BERT", 32, 50),
 }
 
 
-def ortdata_epoch(work: "Work", device: Device, data_device: Device | str) -> "Epoch":
+def ortdata_epoch(work: "Work", device: Device, data_device: Device | str, kernels: str) -> "Epoch":
     trainer = Trainer(
         work.exported(),
         "cross_entropy",
@@ -47,43 +48,61 @@ def ortdata_epoch(work: "Work", device: Device, data_device: Device | str) -> "E
         device=device,
         precision=work.half,
         tf32=work.tf32,
+        kernels=kernels,
     )
     loader = OrtDataLoader(work.X, work.y, None, work.batch, data_device, seed=0)
     return lambda: trainer.fit(loader, verbose=not trainer.steps)["loss"][-1]
 
 
-def compare(row: Row, device: Device, precision: str) -> None:
+def compare(row: Row, device: Device, precision: str, kernels: str) -> str:
+    """Print every contender's time, and give the summary's line."""
     from benchmarks import cuda_peers as peers
 
     is_trial = not device.is_cuda
-    batch, batches = (8, 4) if is_trial else (row.batch, row.batches)
-    work = peers.Work.of(row.widths, batch, batches, precision, str(device))
+    batch, batches = (8, 2) if is_trial else (row.batch, row.batches)
+    work = peers.Work.of(row.network, batch, batches, precision, str(device))
     epochs = {
-        OURS: ortdata_epoch(work, device, device),
-        "ortdata, data on the host": ortdata_epoch(work, device, "cpu"),
-        TORCH: peers.torch_resident(work),
+        OURS: ortdata_epoch(work, device, device, kernels),
+        "ortdata, data on the host": ortdata_epoch(work, device, "cpu", kernels),
+        "torch, resident data, fused Adam": peers.torch_resident(work),
         "torch, DataLoader": peers.torch_data_loader(work),
-        "torch, CUDA graph": peers.torch_graph(work),
+        GRAPH: peers.torch_graph(work),
     }
-    if (scan := peers.jax_scan(work)) is None:
-        print(f"\nJAX has no {device} device, and is left out. Install jax[cuda13].")
-    else:
-        epochs["JAX scan"] = scan
+    if kernels == "native":
+        epochs[STANDARD] = ortdata_epoch(work, device, device, "standard")
+    if row.network != "BERT":
+        if (scan := peers.jax_scan(work)) is None:
+            print(f"\nJAX has no {device} device, and is left out. Install jax[cuda13].")
+        else:
+            epochs[SCAN] = scan
     for warm_up in epochs.values():
         warm_up()
     contenders = {name: lambda epoch=epoch: f"loss {epoch():.3f}" for name, epoch in epochs.items()}
-    network = "-".join(map(str, row.widths)) if row.widths else "CNN"
+    results = race(contenders, 1 if is_trial else 5)
     report(
-        f"{network}, {batches} batches of {batch}, {precision}, on {peers.device_name(work)}",
-        race(contenders, 1 if is_trial else 5),
-        None if is_trial else {TORCH: row.target},
+        f"{row.network}, {batches} batches of {batch}, {precision}, on {peers.device_name(work)}",
+        results,
+        None if is_trial else dict.fromkeys(row.floors, 1.0),
     )
+    ours = results[OURS].seconds
+    ratios = (
+        f"{results[name].seconds / ours:.2f}x" if name in results else ""
+        for name in (STANDARD, GRAPH, SCAN)
+    )
+    return _line(
+        f"{row.network}, batch {batch}", precision, f"{ours / batches * 1e6:,.0f}", *ratios
+    )
+
+
+def _line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def main(arguments: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--precision", choices=PRECISIONS, default=PRECISIONS[0])
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS[:2])
+    parser.add_argument("--kernels", choices=("native", "standard"), default="native")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     options = parser.parse_args(arguments)
     try:
@@ -98,9 +117,14 @@ def main(arguments: Sequence[str] = ()) -> None:
             raise SystemExit("This torch cannot use the GPU. Install its CUDA build.")
     else:
         print("A trial of the benchmark's code on the CPU. The times say nothing about a GPU.")
-        device = SIMULATED
-    for name in options.rows:
-        compare(ROWS[name], device, options.precision)
+        device, options.kernels = SIMULATED, "standard"
+    lines = [
+        compare(ROWS[name], device, precision, options.kernels)
+        for name in options.rows
+        for precision in options.precision
+    ]
+    header = ("network", "precision", "µs a step", STANDARD, GRAPH, SCAN)
+    print("", _line(*header), _line(*["---"] * len(header)), *lines, sep="\n")
 
 
 if __name__ == "__main__":

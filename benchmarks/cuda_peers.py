@@ -22,9 +22,32 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 Epoch = Callable[[], float]
 
 
+class Bert(nn.Module):
+    """Six layers of MiniLM's size, and a classifier on the first token."""
+
+    WORDS, WIDTH = 30_522, 384
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(self.WORDS, self.WIDTH)
+        self.places = nn.Parameter(torch.randn(tokens, self.WIDTH))
+        layers = (
+            nn.TransformerEncoderLayer(
+                self.WIDTH, 12, 4 * self.WIDTH, 0.0, "gelu", batch_first=True
+            )
+            for _ in range(6)
+        )
+        self.encoder = nn.Sequential(nn.LayerNorm(self.WIDTH), *layers)
+        self.head = nn.Linear(self.WIDTH, 2)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.encoder(self.words(ids) + self.places)[:, 0])
+
+
 @dataclass(frozen=True, eq=False)
 class Work:
-    widths: tuple[int, ...] | None
+    # "CNN", "BERT", or an MLP's widths, as in "20-64-2".
+    network: str
     X: np.ndarray
     y: np.ndarray
     batch: int
@@ -32,27 +55,40 @@ class Work:
     half: str | None
     tf32: bool
     device: str
-    rate: float = 1e-3
 
     @classmethod
-    def of(
-        cls, widths: tuple[int, ...] | None, batch: int, batches: int, precision: str, device: str
-    ) -> Self:
-        shape, classes = (widths[:1], widths[-1]) if widths else ((3, 32, 32), 10)
-        X = np.random.default_rng(0).standard_normal((batch * batches, *shape), np.float32)
-        y = X.reshape(len(X), -1)[:, :classes].argmax(axis=1)
+    def of(cls, network: str, batch: int, batches: int, precision: str, device: str) -> Self:
+        rng, rows = np.random.default_rng(0), batch * batches
+        if network == "BERT":
+            X = rng.integers(Bert.WORDS, size=(rows, 8 if device == "cpu" else 128))
+            y = X[:, 0] % 2
+        else:
+            widths = [] if network == "CNN" else _widths(network)
+            shape, classes = (widths[:1], widths[-1]) if widths else ((3, 32, 32), 10)
+            X = rng.standard_normal((rows, *shape), np.float32)
+            y = X.reshape(rows, -1)[:, :classes].argmax(axis=1)
         half = precision if precision.endswith("16") else None
-        return cls(widths, X, y, batch, half, precision != "float32", device)
+        return cls(network, X, y, batch, half, precision != "float32", device)
 
-    def module(self) -> nn.Sequential:
+    @property
+    def rate(self) -> float:
+        return 1e-4 if self.network == "BERT" else 1e-3
+
+    def module(self) -> nn.Module:
         torch.manual_seed(0)
-        if self.widths is None:
+        if self.network == "BERT":
+            return Bert(self.X.shape[1])
+        if self.network == "CNN":
             return small_cnn()
-        pairs = [(nn.Linear(*sizes), nn.ReLU()) for sizes in pairwise(self.widths)]
+        pairs = [(nn.Linear(*sizes), nn.ReLU()) for sizes in pairwise(_widths(self.network))]
         return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
     def exported(self) -> Any:
         return export(self.module(), torch.from_numpy(self.X[:2]), "torchscript")
+
+
+def _widths(network: str) -> list[int]:
+    return list(map(int, network.split("-")))
 
 
 def device_name(work: Work) -> str:
@@ -126,7 +162,7 @@ def torch_graph(work: Work) -> Epoch:
     def gather_and_step() -> None:
         fit.step(X[rows], y[rows])
 
-    replay = _captured(gather_and_step) if is_cuda else gather_and_step
+    replay = _Captured(gather_and_step) if is_cuda else gather_and_step
 
     def step(chosen: torch.Tensor) -> None:
         rows.copy_(chosen)
@@ -135,18 +171,25 @@ def torch_graph(work: Work) -> Epoch:
     return lambda: fit.epoch(_shuffled(work), step)
 
 
-def _captured(step: Callable[[], None]) -> Callable[[], None]:
-    """torch asks for a few steps on a side stream first."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
+class _Captured:
+    """A step as a CUDA graph, which has only the addresses of the tensors that the step reads."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        # Its closure keeps those tensors alive.
+        self._step = step
+        # torch asks for a few steps on a side stream first.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                step()
+        torch.cuda.current_stream().wait_stream(side)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
             step()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
+
+    def __call__(self) -> None:
+        self._graph.replay()
 
 
 def jax_scan(work: Work) -> Epoch | None:
