@@ -13,7 +13,8 @@ export ORT_DISABLE_TELEMETRY = 1
 # The installs compile nothing, so each process would otherwise compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-standard test-training test-newest fuzz lint docs bench bench-training clean
+.PHONY: demo test test-slow test-standard test-training test-newest test-cuda
+.PHONY: fuzz lint docs bench bench-training clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -41,6 +42,10 @@ QUICK = tests/data tests/loader tests/callbacks tests/test_public_api.py tests/c
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python $(PYTEST) -m "not slow and not stock_only" $(QUICK) $(ARGS)
 
+# onnxruntime-gpu and NVRTC, which it downloads, on a stand-in for the GPU's libraries.
+test-cuda: .venv/ready
+	.venv/bin/python -m tests.cuda.stand_in -q tests/cuda $(ARGS)
+
 # Random torch modules against autograd. ARGS="100 200" runs those seeds alone.
 fuzz: .venv/ready
 	.venv/bin/python -m tests.differential.fuzz $(ARGS)
@@ -48,7 +53,8 @@ fuzz: .venv/ready
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	find ortdata tests -name '*.cpp' -o -name '*.h' | xargs .venv/bin/clang-format --dry-run -Werror
+	find ortdata tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh' \
+		| xargs .venv/bin/clang-format --dry-run -Werror
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo --no-cache
 

@@ -69,13 +69,20 @@ def accelerator(request):
     return _device(request.param)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="set by tests.cuda.stand_in")
+
+
 def pytest_collection_modifyitems(config, items):
     from ortdata._runtime.training import HAS_TRAINING
 
-    if not HAS_TRAINING:
-        dropped = [item for item in items if item.get_closest_marker("training_runtime")]
-        config.hook.pytest_deselected(items=dropped)
-        items[:] = [item for item in items if item not in dropped]
+    def can_run(item):
+        # No result means anything on the stand-in, so nothing else runs there.
+        is_in_place = bool(item.get_closest_marker("stand_in")) == config.getoption("--stand-in")
+        return is_in_place and (HAS_TRAINING or not item.get_closest_marker("training_runtime"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
 
 
 def pytest_collection_finish():

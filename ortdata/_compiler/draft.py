@@ -31,6 +31,7 @@ class Options:
     # How inputs move on if one call takes several steps: by "rows", or by one element a "step".
     paging: Mapping[str, str] = field(default_factory=dict)
     has_bfloat16: bool = False
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,5 @@ class Draft:
     views: Mapping[str, View] = field(default_factory=dict)
     # The elements of the largest tensor of a step, where the nodes do not show it.
     largest: float = 0
+    # The CUDA source of each kernel that a node launches, by its name.
+    kernels: Mapping[str, str] = field(default_factory=dict)

@@ -38,6 +38,8 @@ class Serialized:
     views: dict[str, View]
     # The elements of the largest tensor, which is infinite if a length is open.
     largest: float
+    # The CUDA source of each kernel that must be loaded before the model, by its name.
+    kernels: Mapping[str, str]
 
 
 def serialize(
@@ -74,7 +76,8 @@ def serialize(
         opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
     )
     arrays = {x.name: np.ascontiguousarray(value) for x, value in large.items()}
-    return Serialized(model, arrays, views, draft.largest or max(map(_elements, used)))
+    largest = draft.largest or max(map(_elements, used))
+    return Serialized(model, arrays, views, largest, draft.kernels)
 
 
 def _domains(graph: onnx.GraphProto) -> list[str]:
@@ -116,7 +119,10 @@ class _Writer:
         )
 
     def _name(self, tensor: Tensor | None) -> str:
-        return "" if tensor is None else self._renamed.get(unaliased(tensor), tensor.name)
+        if tensor is None:
+            return ""
+        computed = unaliased(tensor)
+        return self._renamed.get(computed, computed.name)
 
     def _label(self, op: str) -> str:
         # onnxruntime 1.19 needs every node to have a name of its own.

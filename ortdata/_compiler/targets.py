@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from ortdata._builder import Node, Tensor, computing
 from ortdata._compiler.cpu_kernels import tuned_for_cpu
+from ortdata._compiler.cuda.lowering import lower_to_launches
+from ortdata._compiler.cuda.substitutes import expand_in_order, substitute
 from ortdata._compiler.draft import Draft
 from ortdata._compiler.fuse import fuse_gemms
 from ortdata._compiler.matmul_fusion import fuse_matmuls
@@ -43,7 +45,8 @@ def _on_nodes(rewrite: Callable[[Sequence[Node], Sequence[Tensor]], list[Node]])
 
 # Standard operators alone, for any runtime.
 PORTABLE: Target = (_expand_composites, _on_nodes(fuse_gemms))
-CUDA: Target = (*PORTABLE, _on_nodes(fuse_matmuls))
+# Standard operators that the CUDA provider runs exactly, and can capture.
+CUDA: Target = (substitute, expand_in_order, _on_nodes(fuse_gemms), _on_nodes(fuse_matmuls))
 # The portable graph, tuned for ONNX Runtime's own CPU kernels.
 STANDARD_CPU: Target = (
     _tile_state,
@@ -54,3 +57,5 @@ STANDARD_CPU: Target = (
     _view_inputs,
 )
 NATIVE: Target = (lower_to_regions,)
+# For a graph with fixed shapes.
+NATIVE_CUDA: Target = (substitute, lower_to_launches)

@@ -1,7 +1,8 @@
 """Runs a step's graphs: programs, the state, feeds and steppers."""
 
-from ortdata._execution.cursor_stepper import CursorStepper
-from ortdata._execution.device_state import new_state
+from ortdata._execution.device.cursor_stepper import CursorStepper
+from ortdata._execution.device.split_stepper import DeviceSplitStepper
+from ortdata._execution.device.state import new_state
 from ortdata._execution.feed import (
     NO_BATCHES,
     Batches,
@@ -31,6 +32,7 @@ __all__ = [
     "NO_WEIGHT",
     "Batches",
     "CursorStepper",
+    "DeviceSplitStepper",
     "Feed",
     "Programs",
     "Ranks",

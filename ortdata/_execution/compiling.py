@@ -1,6 +1,7 @@
 """Chooses the target that a graph is compiled for."""
 
-from ortdata._compiler import CUDA, NATIVE, STANDARD_CPU, Options, Serialized, serialize
+from ortdata._compiler import NATIVE, STANDARD_CPU, Options, Serialized, serialize
+from ortdata._execution.device.compiling import compiled_for_device
 from ortdata._execution.state import State
 from ortdata._kernels import Library
 from ortdata._runtime import Device
@@ -18,8 +19,8 @@ def compiled(
     threads: int,
 ) -> Serialized:
     if device.has_own_memory:
-        target, options = CUDA if device.is_cuda else STANDARD_CPU, Options()
-    elif library is None:
+        return compiled_for_device(built.outputs, device, library, _EMBED_UP_TO)
+    if library is None:
         names = state.sides[0]
         target, options = STANDARD_CPU, Options(threads, viewable={*names, *map(next_name, names)})
     else:

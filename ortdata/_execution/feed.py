@@ -22,6 +22,8 @@ class Batches(NamedTuple):
     # Data whose values must be checked before this block runs. All that is known ahead comes
     # with the first block, so that a bad row is found before any weight changes.
     unchecked: Sequence[Rows] = ()
+    # The block's arrays, where they lie on a device too.
+    resident: tuple[Any, ...] | None = None
 
 
 def whole(rows: Rows) -> Batches:
@@ -116,7 +118,10 @@ class LoaderFeed(Feed):
         return self._loader.n_batches
 
     def plain(self) -> Iterator[Batches]:
-        return self._wrap(self._loader._plain_blocks())
+        storage = self._loader._on_device
+        resident = None if storage is None else storage.arrays
+        for batches in self._wrap(self._loader._plain_blocks()):
+            yield batches._replace(resident=resident)
 
     def _blocks(self, epoch: int, first_batch: int) -> Iterator[Block]:
         return self._loader._blocks(epoch, first_batch)

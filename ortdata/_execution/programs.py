@@ -16,6 +16,8 @@ from ortdata._builder import ShapeError
 from ortdata._compiler import STARTS, Serialized
 from ortdata._execution.checks import Checker
 from ortdata._execution.compiling import compiled
+from ortdata._execution.device.index_check import IndexCheck
+from ortdata._execution.device.placement import can_share_arena, warn_of_cpu
 from ortdata._execution.feed import Batches
 from ortdata._execution.gradient_check import check_gradient
 from ortdata._execution.intake import Intake
@@ -32,6 +34,7 @@ from ortdata._runtime import (
     DeviceError,
     Session,
     SessionCache,
+    aligned,
     default_threads,
     flushing_denormals,
 )
@@ -65,7 +68,7 @@ class Program:
 
     def __init__(self, built: Built, signature: Signature, programs: "Programs") -> None:
         serialized = programs.compiled(built, signature)
-        self._state = programs.state
+        self._state, self._device = programs.state, programs.device
         self.lock = programs.lock
         self._inputs = {port.name for port in serialized.model.graph.input}
         self._outputs = {port.name for port in serialized.model.graph.output}
@@ -83,7 +86,12 @@ class Program:
 
     def _load(self, serialized: Serialized, programs: "Programs") -> None:
         threads = programs.threads or (1 if serialized.largest <= _ONE_THREAD_UP_TO else None)
-        session = programs.session(serialized.model.SerializeToString(), threads=threads)
+        model = serialized.model
+        shares_arena = programs.device.is_cuda and can_share_arena(model.graph)
+        session = programs.session(
+            model.SerializeToString(), threads=threads, shares_arena=shares_arena
+        )
+        warn_of_cpu(model.graph, session.nodes_on_cpu())
         state = self._state
         kind = DeviceBinding if programs.device.has_own_memory else Binding
         self.bindings = [kind(session), kind(session)]
@@ -122,8 +130,10 @@ class Program:
 
     def _bind(self, batches: Batches, start: int) -> Binding:
         binding, (arrays, _, rows) = self.bindings[self._state.side], batches.block
+        if batches.resident and batches.resident[0].device == self._device:
+            arrays = batches.resident
         for index, name in self.fed.items():
-            binding.bind_input(name, arrays[index][start : start + rows])
+            binding.bind_input(name, aligned(arrays[index][start : start + rows]))
         return binding
 
     def each(self, batches: Batches) -> Iterator[list[np.ndarray]]:
@@ -157,6 +167,7 @@ class Programs:
         self._uploaded: WeakValueDictionary[bytes, DeviceArray] = WeakValueDictionary()
         self.intake = Intake(recipe.objective)
         self._checker = Checker(recipe.objective)
+        self._index_check = IndexCheck()
         self._is_unchecked = recipe.autodiff != "ortdata"
         self._cache: SessionCache[Any] = SessionCache(_MAX_PROGRAMS)
         self._specialisers: dict[tuple[Any, ...], Specialiser] = defaultdict(Specialiser)
@@ -191,6 +202,8 @@ class Programs:
             program = self._program(builder, exact, setup, kind)
         for source in batches.unchecked:
             self._checker.check(source, self._names(builder, source), program.domains)
+            if self.device.has_own_memory:
+                self._check_indices(builder, source, rows)
         if self._is_unchecked and builder not in (loss_graph, metrics_graph, prediction_graph):
             self._check_gradient(exact, self.weighed(batches)[0])
         return program
@@ -199,6 +212,12 @@ class Programs:
         """The batches that count for anything, and what each counts for in the mean loss."""
         terms = self.recipe.objective.terms
         return weighed(batches, terms[0] if len(terms) == 1 else None)
+
+    def _check_indices(self, builder: Builder, source: Rows, rows: int) -> None:
+        objective, names = self.recipe.objective, self._names(builder, source)
+        outputs = [objective.output] if builder is prediction_graph else objective.scored_outputs
+        with self.lock, runtime_errors("run the model on this batch"):
+            self._index_check.check(self.recipe, outputs, source, names, rows)
 
     def _check_gradient(self, exact: Signature, batches: Batches) -> None:
         arrays, starts, rows = batches.block
@@ -209,8 +228,8 @@ class Programs:
                 check_gradient(self.recipe, exact, point, self.device, self.threads)
             self._is_unchecked = False
 
-    def without_batch(self, builder: Builder, setup: Setup) -> Program:
-        return self._program(builder, (), setup, Program)
+    def without_batch(self, kind: type[P], builder: Builder, setup: Setup | None = None) -> P:
+        return self._program(builder, (), setup, kind)
 
     def placed(self, constants: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         """Large constants on the device, where every program shares one copy of each."""
@@ -244,6 +263,7 @@ class Programs:
     def clear(self) -> None:
         """Forget every graph, as each holds the frozen weights."""
         self._cache.clear()
+        self._index_check = IndexCheck()
 
     def _names(self, builder: Builder, rows: Rows) -> list[str]:
         objective = self.recipe.objective

@@ -1,12 +1,11 @@
 """Steps whose gradients are summed over several batches, several ranks, or both."""
 
 import math
-import sys
 from itertools import accumulate as running_totals
 
 import numpy as np
 
-from ortdata._execution.feed import Batches, Feed
+from ortdata._execution.feed import Batches
 from ortdata._execution.programs import Program, Programs, runtime_errors
 from ortdata._execution.ranks import Ranks
 from ortdata._execution.stepper import Stepper
@@ -29,27 +28,19 @@ class SplitStepper(Stepper):
         self._sums = np.zeros(length, layout.dtype)
         self._agreed_rate_scale = 1.0
         self._weight = self._views(self._sums)[WEIGHT_SUM]
-        # The sums of the earlier batches of a step that accumulates.
+        # Those of a step's batches so far, unless `_sums` holds them.
         self._earlier: np.ndarray | None = None
         self._draw = np.zeros((), np.float64)
         self.begin(1)
 
-    def feeding(self, feed: Feed, verbose: bool) -> Feed:
-        if verbose and self._programs.device.has_own_memory and self._ranks.is_leader:
-            reason = "with accumulate or comm, gradients are summed on the host"
-            print(f"The step runs without a CUDA graph: {reason}.", file=sys.stderr)
-        return feed
-
     def begin(self, accumulate: int) -> None:
-        self._accumulate, self._parts, self._earlier = accumulate, 0, None
+        self._accumulate, self._parts, self._weight_so_far = accumulate, 0, 0.0
         self.is_inside_step = False
         super().begin(accumulate)
 
     def run(self, batches: Batches, tally: Tally) -> None:
+        program, batches = self._prepare(batches) if batches.block.rows else (None, batches)
         block = batches.block
-        program = (
-            self._programs.prepare(sums_graph, batches, self._bind_sums) if block.rows else None
-        )
         for start in block.starts:
             if self.is_halted or not math.isfinite(tally.total):
                 return
@@ -59,14 +50,12 @@ class SplitStepper(Stepper):
 
     def end_step(self, tally: Tally) -> None:
         """Update from the batches so far, which are fewer than a step's."""
-        self._sums[...] = self._earlier
         self._exchange(tally, has_batch=True)
 
     def finish(self, tally: Tally, halt: bool) -> None:
         # A rank that runs out of batches first adds zeros, until none has any left.
         goes_on = self._ranks.size > 1
         while goes_on and not self.is_halted and math.isfinite(tally.total):
-            self._sums.fill(0)
             goes_on = self._exchange(tally, has_batch=False, halt=halt)
 
     def _add(self, program: Program | None, batch: Batches) -> None:
@@ -74,16 +63,28 @@ class SplitStepper(Stepper):
             self._check_range(weights[0])
             part = self._parts * self._ranks.size + self._ranks.rank
             self._draw[...] = self._state.steps + part * _DRAWS_APART
-            program.run(batch)
-        else:
-            self._sums.fill(0)
+            self._sum(program, batch)
+            self._weight_so_far += weights[0]
         self._parts += 1
         self.is_inside_step = self._parts < self._accumulate
-        if self._earlier is not None:
-            total = self._earlier if self.is_inside_step else self._sums
-            np.add(self._earlier, self._sums, out=total)
-        elif self.is_inside_step:
+
+    def _prepare(self, batches: Batches) -> tuple[Program, Batches]:
+        return self._programs.prepare(sums_graph, batches, self._bind_sums), batches
+
+    def _sum(self, program: Program, batch: Batches) -> None:
+        """Add a batch's sums to those of the step so far, if it has any."""
+        if not self._weight_so_far:
+            self._earlier = None
+        elif self._earlier is None:
             self._earlier = self._sums.copy()
+        program.run(batch)
+        if self._earlier is not None:
+            self._earlier += self._sums
+
+    def _collect(self) -> None:
+        """Put the step's sums into `_sums`."""
+        if self._earlier is not None:
+            self._sums[...], self._earlier = self._earlier, None
 
     def _check_range(self, weight: float) -> None:
         """The gradients are summed times this weight, in the type of the model."""
@@ -97,7 +98,11 @@ class SplitStepper(Stepper):
     def _exchange(self, tally: Tally, has_batch: bool, halt: bool = False) -> bool:
         """Sum over the ranks and update. Says whether any rank had a batch."""
         sums = self._sums
-        self._parts, self._earlier, self.is_inside_step = 0, None, False
+        if self._weight_so_far:
+            self._collect()
+        else:
+            sums.fill(0)
+        self._parts, self._weight_so_far, self.is_inside_step = 0, 0.0, False
         sums[_HAS_BATCH], sums[_HALT] = has_batch, halt
         sums[_NEW_RATE] = self._state.rate_scale != self._agreed_rate_scale
         self._ranks.sum_in_place(sums)
@@ -112,7 +117,7 @@ class SplitStepper(Stepper):
         return bool(sums[_HAS_BATCH])
 
     def _update(self) -> float:
-        program = self._programs.without_batch(update_graph, self._bind_update)
+        program = self._programs.without_batch(Program, update_graph, self._bind_update)
         self._scalars[...] = self._records(1)
         binding = program.bindings[self._state.side]
         with runtime_errors("update the weights"):

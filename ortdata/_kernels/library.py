@@ -18,6 +18,16 @@ class Library:
     path: str
     has_bfloat16: bool
 
+    def add_kernel(self, name: str, launcher: ctypes.c_void_p, handle: ctypes.c_void_p) -> None:
+        """Let its nodes launch this CUDA kernel."""
+        ctypes.CDLL(self.path).ortdata_add_kernel(name.encode(), launcher, handle)
+
+
+def cuda_headers() -> str:
+    """The source that generated CUDA kernels follow."""
+    names = ("operations", "teams", "rows")
+    return "".join((_FOLDER / "cuda" / f"{name}.cuh").read_text() for name in names)
+
 
 def check_kernels(kernels: object, name: str = "kernels") -> None:
     if not (isinstance(kernels, str) and kernels in _CHOICES):
@@ -31,9 +41,7 @@ def choose_library(kernels: str, obstacle: str | None = None) -> Library | None:
         wanted = os.environ.get("ORTDATA_KERNELS") or "auto"
         check_kernels(wanted, "ORTDATA_KERNELS")
     if obstacle and kernels == "native":
-        raise ValueError(
-            f"kernels='native' is for the CPU and ortdata's own gradients, but {obstacle}."
-        )
+        raise ValueError(f"kernels='native' is for ortdata's own gradients, but {obstacle}.")
     if obstacle or wanted == "standard":
         return None
     try:

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from ortdata._runtime.arrays import Array, pointer_to
-from ortdata._runtime.cuda import using
 from ortdata._runtime.devices import CPU
 from ortdata._runtime.session import Session
 
@@ -53,13 +52,16 @@ class DeviceBinding(Binding):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         inputs: dict[str, Array] = {}
-        run = self.run_bound
 
         def run_bound(native: Any, options: None) -> None:
-            with using():
-                for name, array in inputs.items():
-                    native.bind_input(name, *pointer_to(array))
-                run(native, options)
+            with session.running():
+                try:
+                    for name, array in inputs.items():
+                        native.bind_input(name, *pointer_to(array))
+                    session.native._sess.run_with_iobinding(native, options)
+                finally:
+                    # Those copies lie in the arena.
+                    native.clear_binding_inputs()
 
         self._inputs, self.run_bound = inputs, run_bound
 

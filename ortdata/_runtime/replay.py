@@ -1,11 +1,10 @@
 """Runs a model as CUDA graphs where it can be captured, and node by node where it cannot."""
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from ortdata._runtime.arrays import DeviceArray
-from ortdata._runtime.cuda import RUNTIME_ERRORS, DeviceError, alone, using
+from ortdata._runtime.cuda import RUNTIME_ERRORS, DeviceError, alone, thread_serial
 from ortdata._runtime.flavour import ort
 from ortdata._runtime.session import Session
 
@@ -48,17 +47,20 @@ class Replayer:
     def run(self, wiring: Wiring) -> None:
         """Returns once the outputs are written."""
         # The provider keeps each thread's graphs apart.
-        key = wiring, threading.get_ident()
+        key = wiring, thread_serial()
         if self.obstacle is None and key not in self._graphs:
             try:
                 self._graphs[key] = self._capture(wiring)
                 return
             except RUNTIME_ERRORS as error:
                 self._stop_capturing(error)
-        with using():
+        with self._session.running():
             # Uncaptured, it is bound anew: an input that a CPU node reads is copied as it is bound.
-            arguments = self._graphs.get(key) or (self._bind(wiring), None)
-            self._session.native._sess.run_with_iobinding(*arguments)
+            run = self._session.native._sess.run_with_iobinding
+            run(*self._graphs.get(key) or (self._bind(wiring), None))
+
+    def nodes_on_cpu(self) -> dict[str, str]:
+        return self._session.nodes_on_cpu()
 
     def _capture(self, wiring: Wiring) -> tuple[Any, Any]:
         if len(self._graphs) == _MAX_GRAPHS:
@@ -76,7 +78,7 @@ class Replayer:
             raise error
         self._graphs.clear()
         self._session = self._load(capture=False)
-        on_cpu = ", ".join(self._session.operators_on_cpu())
+        on_cpu = ", ".join(sorted(set(self.nodes_on_cpu().values())))
         self.obstacle = f"ONNX Runtime runs {on_cpu} on the CPU" if on_cpu else str(error)
 
     def _bind(self, wiring: Wiring) -> Any:

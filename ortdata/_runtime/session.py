@@ -2,15 +2,16 @@
 
 import ctypes
 import os
+import sys
 import weakref
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ortdata._runtime.cuda import CUDA_PROVIDER, RUNTIME_ERRORS, DeviceError, using
+from ortdata._runtime.cuda import CUDA_PROVIDER, RUNTIME_ERRORS, DeviceError, shared_arena, using
 from ortdata._runtime.denormals import flush_in_pool, flushing_denormals
 from ortdata._runtime.devices import CPU, Device
 from ortdata._runtime.flavour import ort
@@ -29,6 +30,7 @@ class Session:
     """A serialized model, loaded on one device with a stated number of threads.
 
     On CUDA, `tf32` lets float32 products round their inputs, and `capture` records CUDA graphs.
+    `shares_arena` is for a model whose kernels keep no memory between runs.
     `library` is the path of our custom operators.
     """
 
@@ -40,8 +42,11 @@ class Session:
         *,
         tf32: bool = False,
         capture: bool = False,
+        shares_arena: bool = False,
         library: str | None = None,
     ) -> None:
+        self.device = device
+        self._turn: Any = None
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads or default_threads()
         # Every failure is raised as well, so the log would only repeat it.
@@ -55,10 +60,13 @@ class Session:
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.is_cuda:
             providers = _cuda_providers(options, device, tf32, capture)
-        self._using: Any = using if device.is_cuda else nullcontext
+            with using():
+                self._turn = shared_arena(device.index) if shares_arena else None
+        if self._turn is not None:
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         self.new_graph_id = count(1).__next__
-        self.device = device
-        with self._using(), flushing_denormals():
+        with self.running(), flushing_denormals():
             self.native = ort.InferenceSession(
                 model, options, providers, enable_fallback=False, disabled_optimizers=disabled
             )
@@ -71,15 +79,30 @@ class Session:
                 "cuDNN libraries, or use device='cpu'."
             )
 
+    def __del__(self) -> None:
+        # A session frees device memory as it ends, which would spoil another thread's capture.
+        if self.device.is_cuda and not sys.is_finalizing():
+            with suppress(DeviceError), using():
+                vars(self).pop("native", None)
+
+    def running(self) -> Any:
+        """A context around any call that makes the session compute or allocate."""
+        return self._on_device() if self.device.has_own_memory else nullcontext()
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with using(), self._turn or nullcontext():
+            yield
+
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        with self._using(), flushing_denormals():
+        with self.running(), flushing_denormals():
             return self.native.run(None, feeds)
 
-    def operators_on_cpu(self) -> list[str]:
-        """Those of a CUDA session that fell to the CPU provider."""
+    def nodes_on_cpu(self) -> dict[str, str]:
+        """The operator of each node of a CUDA session that the CPU provider runs, by its name."""
         parts = self.native.get_provider_graph_assignment_info() if self.device.is_cuda else []
         fallen = (part for part in parts if part.ep_name != CUDA_PROVIDER)
-        return sorted({node.op_type for part in fallen for node in part.get_nodes()})
+        return {node.name: node.op_type for part in fallen for node in part.get_nodes()}
 
 
 def _cuda_providers(options: Any, device: Device, tf32: bool, capture: bool) -> list[Any]:

@@ -18,6 +18,8 @@ from ortdata._runtime.session import Session, SessionCache
 # ONNX's number for the integers of each size in bytes. Moving needs no other types.
 _ELEMENTS = {1: 3, 2: 5, 4: 6, 8: 7}
 _IR_VERSION, _OPSET = 10, 21
+# What cuDNN and vectorised kernels take for granted, in bytes.
+_ALIGNMENT = 16
 
 _sessions: SessionCache[Session] = SessionCache(16)
 
@@ -26,6 +28,15 @@ def copy(source: Array, target: DeviceArray) -> None:
     # Any other operator's input would be copied once more, as it is bound.
     is_upload = isinstance(source, np.ndarray) and target.device.is_cuda
     _run("MemcpyFromHost" if is_upload else "Identity", [_as_matrix(source)], _as_matrix(target))
+
+
+def aligned(array: Array) -> Array:
+    """The array, or a copy if it lies on a device at an address that kernels may not expect."""
+    if isinstance(array, np.ndarray) or array.address % _ALIGNMENT == 0:
+        return array
+    moved = DeviceArray.empty(array.shape, array.dtype, array.device)
+    copy(array, moved)
+    return moved
 
 
 def gather(source: DeviceArray, rows: DeviceArray) -> DeviceArray:

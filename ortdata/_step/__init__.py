@@ -1,6 +1,15 @@
 """A model, a loss and an optimizer, assembled into the graphs that train it."""
 
-from ortdata._step.cursor import CURSOR, LAST_LOSS, ROWS, SHARES, SUMS, CursorGraph
+from ortdata._step.cursor import (
+    CURSOR,
+    LAST_LOSS,
+    PART,
+    ROWS,
+    SHARES,
+    SUMS,
+    CursorGraph,
+    running_sums_graph,
+)
 from ortdata._step.graphs import (
     ENGINES,
     LOSS,
@@ -11,6 +20,7 @@ from ortdata._step.graphs import (
     prediction_graph,
     step_graph,
 )
+from ortdata._step.indices import lookups
 from ortdata._step.layout import LOSS_GROUP, Group, Layout, next_name, slot_name
 from ortdata._step.objective import Objective, PenaltySource, resolve, some_of
 from ortdata._step.portable_step import counter_name, portable
@@ -41,6 +51,7 @@ __all__ = [
     "LOGITS",
     "LOSS",
     "LOSS_GROUP",
+    "PART",
     "PREDICTION",
     "ROWS",
     "SCALING_SLOTS",
@@ -67,6 +78,7 @@ __all__ = [
     "fitted_shape",
     "gradient_graph",
     "input_names",
+    "lookups",
     "loss_graph",
     "metrics_graph",
     "next_name",
@@ -74,6 +86,7 @@ __all__ = [
     "prediction_graph",
     "require_inputs",
     "resolve",
+    "running_sums_graph",
     "scalar_table",
     "scoring_names",
     "slot_name",

@@ -13,6 +13,7 @@ from ortdata._step.graphs import Built, Recipe, backward, descend, state_inputs,
 from ortdata._step.layout import next_name
 from ortdata._step.scalars import DRAW, scalar_name
 from ortdata._step.signature import Signature
+from ortdata._step.split import batch_sums, sum_shapes
 from ortdata._step.update import factors
 
 CURSOR = "ortdata:cursor"
@@ -22,6 +23,8 @@ ROWS = "ortdata:rows"
 SHARES = "ortdata:shares"
 SUMS = "ortdata:sums"
 LAST_LOSS = "ortdata:last_loss"
+# Of one batch among a step's: its draw, and whether others have been summed before it.
+PART = "ortdata:part"
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,7 @@ class CursorGraph:
 
     def __call__(self, recipe: Recipe, signature: Signature) -> Built:
         graph = Graph()
-        pools = {
-            name: graph.input(name, dtype, ["pool", *dims[1:]]) for name, dtype, dims in signature
-        }
+        pools = _pools(graph, signature)
         rows = graph.input(ROWS, np.int64, ["lines", signature[0].shape[0]])
         draws = graph.input(DRAW, np.float64, ["lines"])
         tables = {
@@ -63,6 +64,26 @@ class CursorGraph:
         return Built(outputs, found.loss.domains)
 
 
+def running_sums_graph(recipe: Recipe, signature: Signature) -> Built:
+    """Adds the sums of the batch that ROWS names to those of the step so far."""
+    graph = Graph()
+    rows, part = graph.input(ROWS, np.int64, signature[0].shape[:1]), graph.input(PART, float, [2])
+    batch = {name: _at(pool, rows) for name, pool in _pools(graph, signature).items()}
+    draw, follows = (x.reshape([]) for x in part.split(0, [1, 1]))
+    built = batch_sums(recipe, batch, draw)
+    outputs = {}
+    for name, shape in sum_shapes(recipe.layout).items():
+        earlier = (follows > 0).where(graph.input(name, recipe.layout.dtype, shape), 0)
+        outputs[next_name(name)] = earlier + built.outputs[name]
+    return Built(outputs, built.domains)
+
+
+def _pools(graph: Graph, signature: Signature) -> dict[str, Tensor]:
+    return {name: graph.input(name, dtype, ["pool", *dims[1:]]) for name, dtype, dims in signature}
+
+
 def _at(table: Tensor, lines: Tensor) -> Tensor:
-    shape = [*lines.shape, *table.shape[1:]]
-    return table.graph.add_node("Gather", [table, lines], {"axis": 0}, [shape])[0].detach()
+    """A Lookup is a Gather whose indices are known to be in range."""
+    graph, shape = table.graph, [*lines.shape, *table.shape[1:]]
+    found = graph.add_node("Gather", [table, lines], {"axis": 0}, [shape])
+    return graph.composite("Lookup", [table, lines], {"axis": 0}, found)[0].detach()

@@ -1,8 +1,10 @@
 """The step as two graphs, between which sums from many batches or ranks can be added up."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from ortdata._builder import Graph
+from ortdata._builder import Graph, Tensor
 from ortdata._step.forward import BatchLoss, batch_inputs
 from ortdata._step.graphs import (
     LOSS,
@@ -30,9 +32,13 @@ def sum_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
 
 def sums_graph(recipe: Recipe, signature: Signature) -> Built:
     """A batch's gradients, next statistics and loss, each times its weight, and that weight."""
-    graph, layout = Graph(), recipe.layout
-    batch, state = batch_inputs(graph, signature), state_inputs(graph, layout)
-    found = backward(recipe, batch, state, graph.input(DRAW, np.float64, []), summed=True)
+    graph = Graph()
+    return batch_sums(recipe, batch_inputs(graph, signature), graph.input(DRAW, np.float64, []))
+
+
+def batch_sums(recipe: Recipe, batch: Mapping[str, Tensor], draw: Tensor) -> Built:
+    layout = recipe.layout
+    found = backward(recipe, batch, state_inputs(draw.graph, layout), draw, summed=True)
     weight = found.loss.weight
     statistics = [x * weight.cast(x.dtype) for x in found.statistics.values()]
     sums = [*found.grads, *statistics, found.loss.mean * weight, weight]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ortdata._execution import (
     CursorStepper,
+    DeviceSplitStepper,
     Programs,
     Ranks,
     SharedError,
@@ -182,11 +183,10 @@ class Learner:
     def stepper(self, accumulate: int) -> Stepper:
         is_split = accumulate > 1 or self.ranks.comm is not None
         if is_split not in self._steppers:
-            programs = self.programs
-            whole_steps = CursorStepper if programs.device.has_own_memory else Stepper
-            self._steppers[is_split] = (
-                SplitStepper(programs, self.ranks) if is_split else whole_steps(programs)
-            )
+            programs, is_on_device = self.programs, self.programs.device.has_own_memory
+            whole = CursorStepper if is_on_device else Stepper
+            split = DeviceSplitStepper if is_on_device else SplitStepper
+            self._steppers[is_split] = split(programs, self.ranks) if is_split else whole(programs)
         return self._steppers[is_split]
 
     def _recipe_for(

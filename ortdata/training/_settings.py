@@ -12,7 +12,7 @@ from ortdata._importer import import_model, with_constants, with_text_encoded
 from ortdata._kernels import Library, check_kernels, choose_library
 from ortdata._model import Model, ModelSource
 from ortdata._options import check_flag
-from ortdata._runtime import check_threads, require_device
+from ortdata._runtime import check_threads, require_device, require_nvrtc
 from ortdata._step import LossSource, PenaltySource
 from ortdata.optim import Optimizer, check_optimizer
 
@@ -59,9 +59,12 @@ class Settings:
     def library(self) -> Library | None:
         """The native kernels, unless the standard graph is to run."""
         obstacle = None
-        if (device := require_device(self.device)).has_own_memory:
-            obstacle = f"the device is {device}"
-        elif self.autodiff != "ortdata":
+        # The CUDA kernels have not yet run on a GPU, so only this argument can choose them.
+        if (device := require_device(self.device)).has_own_memory and self.kernels != "native":
+            return None
+        if device.is_cuda:
+            require_nvrtc()
+        if self.autodiff != "ortdata":
             obstacle = f"autodiff is {self.autodiff!r}"
         return choose_library(self.kernels, obstacle)
 

@@ -80,6 +80,7 @@ class Trainer:
     kernels : {"auto", "native", "standard"}
         "native" runs ortdata's own kernels, and "standard" only ONNX Runtime's. "auto" is what
         ORTDATA_KERNELS says, or else "native" on the CPU, with a warning if that was not built.
+        On CUDA it is "standard".
     adapter : LoRA, optional
         Train low-rank adapters. `trainable` then names what trains besides, by default nothing.
     recompute : bool

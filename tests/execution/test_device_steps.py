@@ -12,8 +12,8 @@ import scipy.sparse
 
 from ortdata import OrtClassifier, OrtDataLoader, OrtMLPRegressor, Trainer, callbacks, data, optim
 from ortdata import layers as nn
-from ortdata._execution import cursor_stepper as _cursor_stepper
-from ortdata._execution import staging as _staging
+from ortdata._execution.device import cursor_stepper as _cursor_stepper
+from ortdata._execution.device import staging as _staging
 from ortdata._runtime import replay as _replay
 from ortdata._runtime.arrays import DeviceArray
 from ortdata._runtime.flavour import capi
@@ -104,9 +104,15 @@ def test_sparse_rows_are_staged_whatever_the_loaders_device(accelerator, home):
     assert_same_run(found, wanted)
 
 
-def test_verbose_says_that_accumulating_is_uncaptured(accelerator, capsys):
-    plain(accelerator).fit(loader(accelerator), verbose=True, accumulate=2)
-    assert "without a CUDA graph: with accumulate" in capsys.readouterr().err
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weightless batches"])
+def test_accumulating_sums_on_the_device(weights, accelerator, home, monkeypatch):
+    found, wanted, read, sizes = noisy(accelerator), noisy("cpu"), DeviceArray.read, set()
+    with monkeypatch.context() as patch:
+        patch.setattr(DeviceArray, "read", lambda self: sizes.add(self.size) or read(self))
+        found.fit(loader(home, sample_weight=weights), accumulate=3)
+    wanted.fit(loader("cpu", sample_weight=weights), accumulate=3)
+    assert sizes == {1}
+    assert_same_run(found, wanted)
 
 
 def test_a_stream_of_many_shapes_runs_uncaptured_and_verbose_says_why(accelerator, capsys):
@@ -129,7 +135,7 @@ def test_a_step_that_the_runtime_will_not_capture_runs_uncaptured(
     found, wanted = plain(accelerator), plain("cpu")
     load = found._programs.session
     if when == "loading":
-        found._programs.session = lambda model, capture: refuse() if capture else load(model)
+        found._programs.session = lambda model, capture, **_: refuse() if capture else load(model)
     else:
         monkeypatch.setattr(_replay.Replayer, "_capture", refuse)
     found.fit(loader(accelerator), 2, verbose=verbose)

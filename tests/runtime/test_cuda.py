@@ -12,6 +12,7 @@ from ortdata import OrtClassifier, OrtDataLoader, OrtMLPClassifier, Trainer
 from ortdata._runtime import cuda as _cuda
 from ortdata._runtime import replay as _replay
 from ortdata._runtime import session as _session
+from ortdata._runtime.cuda import gate, startup
 from ortdata._runtime.devices import SIMULATED, Device
 from ortdata._runtime.flavour import capi, ort
 from tests.loader.probes import echo_model, epoch, python
@@ -43,7 +44,8 @@ def gpu_package(monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: [_cuda.CUDA_PROVIDER])
     monkeypatch.setattr(ort, "__version__", "1.32.0")
     monkeypatch.setattr(ort, "preload_dlls", lambda: None, raising=False)
-    monkeypatch.setattr(_cuda, "_started", {})
+    monkeypatch.setattr(gate, "started", started := {})
+    monkeypatch.setattr(startup, "started", started)
 
 
 @pytest.mark.usefixtures("gpu_package")
@@ -101,11 +103,11 @@ def test_a_fault_in_a_step_says_what_to_do_and_loses_nothing(said, kind, message
 FORKS = """
 import os
 from ortdata import OrtDataLoader
-from ortdata._runtime import cuda as _cuda
+from ortdata._runtime.cuda import gate
 from ortdata._runtime.devices import SIMULATED
 
 loader = OrtDataLoader([1.0], device=SIMULATED)
-_cuda._started[0] = os.getpid()
+gate.started[0] = os.getpid()
 if os.fork() == 0:
     try:
         next(loader.iter_ortvalue())

@@ -8,6 +8,7 @@ from ortdata._compiler.native import lowerings  # noqa: F401
 from ortdata._compiler.native.lengths import Lengths
 from ortdata._compiler.native.table import (
     ALL_TYPES,
+    BFLOAT16,
     DECOMPOSITIONS,
     FORMULAS,
     KERNELS,
@@ -20,6 +21,9 @@ _MAX_RANK = 7
 
 class Selection:
     """The nodes to run, in order. A composite with no kernel gives way to its expansion."""
+
+    # Those that a region can hold.
+    types = ALL_TYPES
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         graph = outputs[0].graph
@@ -112,7 +116,8 @@ class Selection:
         if entry is None or not self._is_plain(node, node.inputs[: entry.reads]):
             return None
         dtype = working_type(node) if node.op in FORMULAS else node.output.dtype
-        return entry if (dtype is None or dtype in entry.types) and entry.when(node) else None
+        takes_type = dtype is None or dtype in entry.types or dtype == BFLOAT16
+        return entry if takes_type and entry.when(node) else None
 
     def _decomposition(self, node: Node) -> Sequence[Tensor] | None:
         if node not in self._decomposed:
@@ -128,7 +133,7 @@ class Selection:
         return (
             node.domain in ("", COMPOSITE_DOMAIN)
             and all(x is None or x.known_shape is not None for x in (*node.inputs, *node.outputs))
-            and all(x.dtype in ALL_TYPES and x.rank <= _MAX_RANK for x in tensors)
+            and all(x.dtype in self.types and x.rank <= _MAX_RANK for x in tensors)
             and not any(x.value is not None for x in node.outputs)
             and all(x.node is not node and self._can_compute(x) for x in self._roots(node, data))
             and all(self._is_at_hand(x) for x in data if x is not None)

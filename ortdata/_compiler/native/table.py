@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from ortdata._builder import Node, Tensor
 
@@ -18,6 +19,8 @@ Condition = Callable[[Node], Any]
 FLOATS = frozenset(map(np.dtype, ["float32", "float64"]))
 INTEGERS = frozenset(map(np.dtype, ["int32", "int64"]))
 ALL_TYPES = FLOATS | INTEGERS | {np.dtype(bool)}
+# Only CUDA's kernels hold it, and only in memory.
+BFLOAT16 = np.dtype(helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
 
 
 def _always(node: Node) -> bool:
@@ -67,4 +70,4 @@ def decomposition(*ops: str) -> Callable[[F], F]:
 def working_type(node: Node) -> np.dtype | None:
     """The type that an element-wise node computes in, or None if it has only truth values."""
     tensors = (x for x in (*node.outputs, *node.inputs) if x is not None)
-    return next((x.dtype for x in tensors if x.dtype != bool), None)
+    return next((x.dtype for x in tensors if x.dtype not in (bool, BFLOAT16)), None)

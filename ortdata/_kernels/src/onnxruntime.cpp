@@ -1,10 +1,11 @@
-// The library's entry points: one custom operator, `ortdata.Region`.
+// The library's entry points: the custom operators `Region`, and `Launch` for CUDA.
 //
 // The runtime's wheel has no header. Its API is a table of functions that only grows, so the few
 // that are needed are declared by their places, and one build serves every version.
 #include <atomic>
 #include <exception>
 
+#include "core/launch.h"
 #include "core/region.h"
 
 namespace ortdata {
@@ -30,6 +31,7 @@ enum Function {
   kKernelContextGetInput = 90,
   kKernelContextGetOutput = 91,
   kReleaseTensorTypeAndShapeInfo = 99,
+  kKernelContextGetGpuComputeStream = 193,
   kKernelContextParallelFor = 274,
 };
 
@@ -99,6 +101,7 @@ struct Runtime final : Host {
   void* context;
 };
 
+template <class Node>
 Status create(const void*, const void*, const void* info, void** kernel) {
   return guarded([&] {
     std::size_t size = 0;
@@ -106,27 +109,37 @@ Status create(const void*, const void*, const void* info, void** kernel) {
     std::string program(size, ' ');
     call(kKernelInfoGetAttributeString, info, "program", program.data(), &size);
     program.pop_back();  // The terminator.
-    *kernel = new Region(std::move(program));
+    *kernel = new Node(std::move(program));
   });
 }
 
+void run(Region& region, Runtime& runtime) { region.run(runtime); }
+
+void run(Launch& launch, Runtime& runtime) {
+  void* stream = nullptr;
+  call(kKernelContextGetGpuComputeStream, runtime.context, &stream);
+  launch.run(runtime, stream);
+}
+
+template <class Node>
 Status compute(void* kernel, void* context) {
   Runtime runtime(context);
-  return guarded([&] { static_cast<Region*>(kernel)->run(runtime); });
+  return guarded([&] { run(*static_cast<Node*>(kernel), runtime); });
 }
 
 // OrtCustomOp, as far as version 16 reads it.
+template <class Node, const char* kName, const char* kProvider>
 struct Operator {
   std::uint32_t version = kOperatorVersion;
   void* create_kernel_v1 = nullptr;
-  const char* (*name)(const void*) = [](const void*) { return "Region"; };
-  const char* (*provider)(const void*) = [](const void*) { return "CPUExecutionProvider"; };
+  const char* (*name)(const void*) = [](const void*) { return kName; };
+  const char* (*provider)(const void*) = [](const void*) { return kProvider; };
   int (*input_type)(const void*, std::size_t) = [](const void*, std::size_t) { return kAnyType; };
   std::size_t (*input_count)(const void*) = [](const void*) { return std::size_t(1); };
   int (*output_type)(const void*, std::size_t) = input_type;
   std::size_t (*output_count)(const void*) = input_count;
   void* compute_v1 = nullptr;
-  void (*destroy)(void*) = [](void* kernel) { delete static_cast<Region*>(kernel); };
+  void (*destroy)(void*) = [](void* kernel) { delete static_cast<Node*>(kernel); };
   int (*input_kind)(const void*, std::size_t) = [](const void*, std::size_t) { return kVariadic; };
   int (*output_kind)(const void*, std::size_t) = input_kind;
   int (*input_memory)(const void*, std::size_t) = [](const void*, std::size_t) { return 0; };
@@ -134,8 +147,8 @@ struct Operator {
   int (*inputs_have_one_type)(const void*) = [](const void*) { return 0; };
   int (*fewest_outputs)(const void*) = fewest_inputs;
   int (*outputs_have_one_type)(const void*) = inputs_have_one_type;
-  Status (*create_kernel)(const void*, const void*, const void*, void**) = create;
-  Status (*compute_kernel)(void*, void*) = compute;
+  Status (*create_kernel)(const void*, const void*, const void*, void**) = create<Node>;
+  Status (*compute_kernel)(void*, void*) = compute<Node>;
   void* of_later_versions[8] = {};
 };
 
@@ -143,11 +156,19 @@ struct ApiBase {
   Api (*get_api)(std::uint32_t version);
 };
 
+constexpr char kRegion[] = "Region", kLaunch[] = "Launch", kSimulatedLaunch[] = "SimulatedLaunch";
+constexpr char kCpu[] = "CPUExecutionProvider", kCuda[] = "CUDAExecutionProvider";
+
 void* new_domain() {
-  static const Operator region;
+  static const Operator<Region, kRegion, kCpu> region;
+  static const Operator<Launch, kLaunch, kCuda> launch;
+  // For the simulated device, on which tests run the CUDA kernels' source.
+  static const Operator<Launch, kSimulatedLaunch, kCpu> simulated_launch;
   void* domain = nullptr;
   call(kCreateCustomOpDomain, "ortdata", &domain);
   call(kCustomOpDomainAdd, domain, &region);
+  call(kCustomOpDomainAdd, domain, &launch);
+  call(kCustomOpDomainAdd, domain, &simulated_launch);
   return domain;
 }
 
@@ -175,6 +196,10 @@ ORTDATA_EXPORT int ortdata_runs(const char* build) {
   }
 #endif
   return name == "baseline";
+}
+
+ORTDATA_EXPORT void ortdata_add_kernel(const char* name, Launcher launcher, void* handle) {
+  add_kernel(name, {launcher, handle});
 }
 
 ORTDATA_EXPORT int ortdata_has_bfloat16() { return has_bfloat16(); }

@@ -5,7 +5,14 @@ from functools import partial, reduce
 import numpy as np
 
 from ortdata._builder import Node, Tensor
-from ortdata._compiler.native.table import ALL_TYPES, FLOATS, INTEGERS, decomposition, formula
+from ortdata._compiler.native.table import (
+    ALL_TYPES,
+    BFLOAT16,
+    FLOATS,
+    INTEGERS,
+    decomposition,
+    formula,
+)
 from ortdata._compiler.native.terms import Term, apply, apply_for_several
 
 _AS_THEY_ARE = {
@@ -38,6 +45,8 @@ def _divide(node: Node, a: Term, b: Term) -> Term:
 
 
 def _cast(node: Node, x: Term) -> Term:
+    if node.output.dtype == BFLOAT16:
+        return apply("RoundToBfloat16", x)
     # Any other conversion happens as the chain loads its input.
     return 1 - apply("Equal", x, 0) if node.output.dtype == bool else x
 

@@ -18,7 +18,7 @@ def as_indices(assembler: Assembler, x: Strided) -> Strided:
     return assembler.flatten(x)
 
 
-@kernel("Gather", types=ALL_TYPES)
+@kernel("Gather", "Lookup", types=ALL_TYPES)
 def _gather(assembler: Assembler, node: Node, x: Strided, indices: Strided) -> list[Strided]:
     axis, index = node["axis"] % x.rank, node.inputs[1].scalar
     if index is not None and isinstance(length := x.shape[axis], int) and -length <= index < length:

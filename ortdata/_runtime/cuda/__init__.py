@@ -1,0 +1,21 @@
+"""What only a GPU needs: its start, its faults, turns for threads, one arena, and kernels."""
+
+from ortdata._runtime.cuda.arena import shared_arena
+from ortdata._runtime.cuda.driver import load_kernels
+from ortdata._runtime.cuda.faults import RUNTIME_ERRORS, DeviceError
+from ortdata._runtime.cuda.gate import alone, thread_serial, using
+from ortdata._runtime.cuda.nvrtc import require_nvrtc
+from ortdata._runtime.cuda.startup import CUDA_PROVIDER, start
+
+__all__ = [
+    "CUDA_PROVIDER",
+    "RUNTIME_ERRORS",
+    "DeviceError",
+    "alone",
+    "load_kernels",
+    "require_nvrtc",
+    "shared_arena",
+    "start",
+    "thread_serial",
+    "using",
+]

@@ -1,0 +1,61 @@
+"""The graph that computes, from a batch alone, the indices that the model will look up."""
+
+from collections.abc import Sequence
+
+from ortdata._autodiff import Mode
+from ortdata._builder import Dim, Graph, Node, Tensor, computing, reads, unaliased
+from ortdata._step.forward import batch_inputs, forward_all
+from ortdata._step.graphs import Recipe, state_inputs, unpacked_weights
+from ortdata._step.signature import Signature
+
+# What follows these is an activation, even where the weights are frozen.
+_LAYERS = ("Conv", "Einsum", "GRU", "Gemm", "LSTM", "Loop", "MatMul", "RNN", "Random", "Scan")
+# The input that holds each sequence's length.
+_LENGTHS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
+
+
+def lookups(
+    recipe: Recipe, signature: Signature, outputs: Sequence[str]
+) -> list[tuple[str, Tensor, Tensor, Tensor]]:
+    """Each operator that takes such indices, those, and the least and the most that it allows."""
+    graph = Graph()
+    batch = batch_inputs(graph, signature)
+    weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
+    values = forward_all(recipe.objective, outputs, batch, weights, Mode())
+    sites = [
+        (node.op, found[0], graph.ints(found[1]), graph.ints(found[2]))
+        for node in computing(values.values())
+        if (found := _limits(node)) is not None and not _is_within(*found)
+    ]
+    known = set(batch.values())
+
+    def is_known(x: Tensor) -> bool:
+        return x in known or (x.node is None and x.value is not None)
+
+    for node in computing(x for site in sites for x in site[1:]):
+        if not node.op.startswith(_LAYERS) and all(map(is_known, reads(node))):
+            known.update(node.outputs)
+    return [site for site in sites if all(is_known(unaliased(x)) for x in site[1:])]
+
+
+def _limits(node: Node) -> tuple[Tensor, list[Dim], list[Dim]] | None:
+    """The node's indices, and the bounds along their last axis."""
+    if node.domain or not node.inputs or (shape := node.inputs[0].known_shape) is None:
+        return None
+    if node.op in _LENGTHS and (lengths := node.input(_LENGTHS[node.op])) is not None:
+        return lengths, [0], [shape[node["time_axis"] or 0]]
+    if node.op in ("Gather", "GatherElements", "ScatterElements"):
+        axes = [shape[node["axis"]]]
+    elif node.op in ("GatherND", "ScatterND") and isinstance(
+        depth := node.inputs[1].shape[-1], int
+    ):
+        axes = list(shape[node["batch_dims"] or 0 :][:depth])
+    else:
+        return None
+    return node.inputs[1], [length * -1 for length in axes], [length - 1 for length in axes]
+
+
+def _is_within(indices: Tensor, least: list[Dim], most: list[Dim]) -> bool:
+    if indices.value is None or not indices.is_constant or not all(type(n) is int for n in most):
+        return False
+    return bool(((indices.value >= least) & (indices.value <= most)).all())

@@ -1,0 +1,66 @@
+"""The generated kernels against their twins in standard operators, on a GPU or on the host."""
+
+import re
+
+import numpy as np
+import pytest
+
+from ortdata import OrtDataLoader, Trainer, optim
+from ortdata import layers as nn
+from ortdata._compiler import NATIVE_CUDA, serialize
+from ortdata._execution.device import cursor_stepper
+from ortdata._execution.device.compiling import compiled_for_device
+from ortdata._kernels import choose_library, cuda_headers
+from ortdata._kernels.build import SOURCES
+from ortdata._runtime import Session
+from tests.cuda.graphs import Sample
+from tests.models import assert_same_parameters, blobs, mlp
+
+pytestmark = pytest.mark.stock_only
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_kernel_equals_its_twin(dtype, launching):
+    sample, library = Sample(dtype), choose_library("native")
+    wanted = Session(serialize(sample.outputs).model.SerializeToString()).run(sample.feeds)
+    model = compiled_for_device(sample.outputs, launching, library, np.inf).model
+    session = Session(model.SerializeToString(), launching, 1, library=library.path)
+    tolerance = 1e-12 if dtype == np.float64 else 2e-5
+    for name, found, twin in zip(sample.outputs, session.run(sample.feeds), wanted, strict=True):
+        if twin.dtype.kind == "f":
+            slack = tolerance * np.abs(twin).mean(where=np.isfinite(twin))
+            np.testing.assert_allclose(found, twin, tolerance, slack, err_msg=name, strict=True)
+        else:
+            np.testing.assert_array_equal(found, twin, name, strict=True)
+
+
+def test_the_sample_reaches_every_operation_of_a_chain():
+    of_cpu = re.findall(
+        r"^OPERATION\((\w+)", (SOURCES / "kernels/operations.cpp").read_text(), re.M
+    )
+    source = "\n".join(serialize(Sample(np.float32).outputs, NATIVE_CUDA).kernels.values())
+    functions = re.findall(r"^void (\w+)\(int block", cuda_headers(), re.M)
+    assert len(of_cpu) > 30
+    assert [name for name in of_cpu + functions if not re.search(rf"^{name}\W", source, re.M)] == []
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_fit_equals_the_standard_graphs(accumulate, launching, monkeypatch):
+    monkeypatch.setattr(cursor_stepper, "_MAX_STEPS", 3)
+    stack = [nn.Linear(8), nn.BatchNorm(), nn.ReLU(), nn.Dropout(0.3), nn.Linear(3)]
+    model, (X, y) = nn.sequential(stack, 4, dtype=np.float64, seed=0), blobs(32)
+    optimizer = optim.ClipByGlobalNorm(optim.AdamW(optim.Cosine(0.02, 9)), 1.0)
+    found, wanted = (
+        Trainer(model, "cross_entropy", optimizer, device=device, kernels=kernels, seed=0)
+        for device, kernels in ((launching, "native"), ("cpu", "standard"))
+    )
+    for trainer, device in (found, launching), (wanted, "cpu"):
+        trainer.fit(OrtDataLoader(X, y, None, 8, device, seed=0), 2, accumulate=accumulate)
+    assert found.kernels == "native"
+    np.testing.assert_allclose(found.history["loss"], wanted.history["loss"], rtol=1e-9)
+    assert_same_parameters(found, wanted, 1e-9)
+
+
+def test_only_the_argument_chooses_them(accelerator, monkeypatch):
+    monkeypatch.setenv("ORTDATA_KERNELS", "native")
+    assert Trainer(mlp(), device=accelerator).kernels == "standard"
