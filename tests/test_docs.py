@@ -16,8 +16,8 @@ from ortdata._runtime.training import HAS_TRAINING
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# "sh" is for installs, servers and other hosts. "text" and "json" are not code.
-NOT_RUN = {"sh", "text", "json"}
+# "sh" is for installs, servers and other hosts. The others are not Python.
+NOT_RUN = {"sh", "text", "json", "cpp"}
 
 
 def has_cuda():

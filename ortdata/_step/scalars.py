@@ -13,7 +13,7 @@ from ortdata.optim import UpdatePlan, computed
 
 DRAW = "ortdata:draw"
 # Stretches start at multiples of this, so that a step's numbers never depend on where a run began.
-STRETCH = 1024
+STRETCH = 4096
 
 
 def scalar_name(factor: str) -> str:

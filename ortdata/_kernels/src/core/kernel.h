@@ -70,7 +70,9 @@ struct Context {
     const auto task = [](void* argument, std::size_t index) __attribute__((noinline)) {
       const Job& job = *static_cast<Job*>(argument);
       const Int at = index;
-      job.work(Share{int(at), job.count * at / job.tasks, job.count * (at + 1) / job.tasks});
+      job.work(job.tasks == 1
+                   ? Share{0, 0, job.count}
+                   : Share{int(at), job.count * at / job.tasks, job.count * (at + 1) / job.tasks});
     };
     tasks == 1 ? task(&job, 0) : host.parallel(task, tasks, &job);
   }

@@ -125,19 +125,26 @@ Product<T> part_of(const Product<T>& whole, Int row, Int rows, Int column, Int c
 }
 
 // Cuts a length into equal parts, each a multiple of `unit` and no longer than `limit`.
-Int even_part(Int length, Int limit, Int unit) {
+ORTDATA_INLINE Int even_part(Int length, Int limit, Int unit) {
   limit = std::max(limit / unit * unit, unit);
-  return std::max(round_up(ceil_div(length, std::max<Int>(ceil_div(length, limit), 1)), unit),
-                  unit);
+  const Int part = length <= limit ? length : ceil_div(length, ceil_div(length, limit));
+  return std::max(round_up(part, unit), unit);
 }
 
-// Calls `visit` with each block. `per_element` values of k go into one element of a panel.
-template <class T, class Visit>
-void by_blocks(const Product<T>& whole, Int per_element, Visit visit) {
+// How many columns of this depth make a block. A small product is spared the division.
+template <class T>
+ORTDATA_INLINE Int block_width(Int n, Int depth) {
+  const bool fits = round_up(n, kPanel<T>) * depth * Int(sizeof(T)) <= kBlockBytes;
+  return even_part(n, fits ? round_up(n, kPanel<T>) : kBlockBytes / (depth * sizeof(T)), kPanel<T>);
+}
+
+// Calls `visit` with each block. `PerElement` values of k go into one element of a panel.
+template <int PerElement, class T, class Visit>
+void by_blocks(const Product<T>& whole, Visit visit) {
   // A transposed a is packed anew for each block, so its blocks are shallower and wider.
   const Int limit = whole.a.column_stride == 1 ? kMaxDepth : kMaxDepth / 2;
-  const Int depth = even_part(whole.k, limit * per_element, per_element);
-  const Int width = even_part(whole.n, kBlockBytes / (depth / per_element * sizeof(T)), kPanel<T>);
+  const Int depth = even_part(whole.k, limit * PerElement, PerElement);
+  const Int width = block_width<T>(whole.n, depth / PerElement);
   for (Int column = 0; column < whole.n; column += width) {
     for (Int done = 0; done == 0 || done < whole.k; done += depth) {
       Product<T> block = part_of(whole, 0, whole.m, column, width);
@@ -243,8 +250,7 @@ void pack(Matrix<T> b, Int n, Int k, T* packed) {
 
 template <class T>
 void multiply_packed(const Product<T>& product) {
-  const Int width =
-      even_part(product.n, kBlockBytes / (std::max<Int>(product.k, 1) * sizeof(T)), kPanel<T>);
+  const Int width = block_width<T>(product.n, product.k);
   for (Int column = 0; column < product.n; column += width) {
     multiply_block(part_of(product, 0, product.m, column, width), 0,
                    product.b.data + column * product.k);
@@ -258,7 +264,7 @@ void multiply(const Product<T>& product, T* workspace) {
     if (product.n == 1) return multiply_by_vector(product);
     if (product.m == 1) return multiply_by_vector(transposed(product));
   }
-  by_blocks(product, 1, [&](const Product<T>& block) {
+  by_blocks<1>(product, [&](const Product<T>& block) {
     const auto spans_little = [&](Int stride) {
       return block.k * std::abs(stride) * Int(sizeof(T)) <= kFirstLevelBytes;
     };
@@ -321,7 +327,7 @@ void pack_pairs(Matrix<float> x, Int k, Int count, float* to, Int to_stride) {
 
 void multiply_bfloat16(const Product<float>& product, float* workspace) {
   constexpr Int panel = kPanel<float>;
-  by_blocks(product, 2, [&](const Product<float>& block) {
+  by_blocks<2>(product, [&](const Product<float>& block) {
     const Int pairs = ceil_div(block.k, 2);
     for (Int column = 0; column < block.n; column += panel) {
       pack_pairs(block.b.from(0, column), block.k, std::min(panel, block.n - column),

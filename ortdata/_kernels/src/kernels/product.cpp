@@ -33,7 +33,7 @@ Kernel product(Arguments& arguments) {
   const Workspace workspace = arguments.workspace(tasks, gemm_workspace(n, k, sizeof(T)));
   return [=](Context& context) {
     context.parallel(tasks, batch * units, [&](Share share) {
-      for (Int index = share.first / units; index * units < share.last; ++index) {
+      for (Int index = share.first ? share.first / units : 0; index * units < share.last; ++index) {
         const Int first = std::max<Int>(share.first - index * units, 0) * unit;
         const Int last = std::min((share.last - index * units) * unit, cuts_columns ? n : m);
         const Int row = cuts_columns ? 0 : first, column = cuts_columns ? first : 0;

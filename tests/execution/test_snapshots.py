@@ -1,0 +1,38 @@
+"""The copy of a large state, which a diverged fit returns to, lies on disk."""
+
+import tempfile
+
+import pytest
+
+from ortdata import DivergenceError, Trainer, callbacks, optim
+from ortdata._execution import state
+from tests.models import assert_same_parameters, blobs, mlp
+
+
+class Derail(callbacks.Callback):
+    def on_batch_end(self, run):
+        if run.trainer.steps == 4:
+            run.trainer.learning_rate = 1e38
+
+
+@pytest.mark.parametrize("kernels", ["native", "standard"])
+@pytest.mark.parametrize("disk", ["free", "full"])
+def test_a_diverged_fit_returns_to_its_last_epoch(monkeypatch, tmp_path, kernels, disk):
+    files = []
+
+    def temporary_file():
+        files.append(open("/dev/full" if disk == "full" else tmp_path / "copy", "w+b"))  # noqa: SIM115
+        return files[-1]
+
+    trainer, wanted = (Trainer(mlp(), "poisson", optim.Adam(), kernels=kernels) for _ in range(2))
+    X, _ = blobs()
+    batches = [(X, abs(X[:, :3]))] * 3
+    wanted.fit(batches)
+    monkeypatch.setattr(state, "_MAX_SNAPSHOT_IN_MEMORY", 0)
+    monkeypatch.setattr(tempfile, "TemporaryFile", temporary_file)
+    with pytest.raises(DivergenceError, match="before epoch 2"):
+        trainer.fit(batches, 2, callbacks=[Derail()])
+    assert [file.closed for file in files] == [True, True]
+    trainer.learning_rate = wanted.learning_rate
+    assert trainer.step(*batches[0]) == wanted.step(*batches[0])
+    assert_same_parameters(trainer, wanted, 1e-7)
