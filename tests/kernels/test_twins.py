@@ -114,6 +114,8 @@ def test_a_kernel_equals_its_twin_on_one_to_three_threads(engine, case):
             assert_close(value, wanted)
 
 
+# The oldest runtime's own kernels drop NaN in places, so it is no oracle for this.
+@pytest.mark.stock_only
 @each_case
 def test_nan_and_infinity_are_neither_lost_nor_spread(engine, case):
     for value in ("nan", "inf"):
