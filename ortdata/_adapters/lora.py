@@ -148,7 +148,9 @@ def _adapters(model: Model, lora: LoRA, outputs: Sequence[str]) -> Iterator[Adap
     sites = {
         weight: found
         for weight, found in find_sites(values).items()
-        if weight in reached and weight not in model.constants and model.weights[weight].size
+        if weight in reached
+        and weight not in model.constants | model.frozen
+        and model.weights[weight].size
     }
     if not sites:
         raise ValueError(

@@ -40,8 +40,8 @@ class Dataflow:
             name = self.writers[name].input[0]
         return name
 
-    def operands(self, node: onnx.NodeProto) -> list[str]:
-        """The arrays of several elements behind those of a node's inputs that are not data."""
+    def operands(self, node: onnx.NodeProto, least: int = 2) -> list[str]:
+        """The arrays of at `least` so many elements behind a node's inputs that are not data."""
         found = dict.fromkeys(name for name in node.input if name not in self.varying)
         pending = list(found)
         while pending:
@@ -49,7 +49,8 @@ class Dataflow:
             if writer is not None and standard_op(writer) not in _MEASURE:
                 pending += [name for name in writer.input if name not in found]
                 found |= dict.fromkeys(writer.input)
-        return [name for name in found if name in self.arrays and self.arrays[name].size > 1]
+        arrays = ((name, self.arrays[name]) for name in found if name in self.arrays)
+        return [name for name, x in arrays if x.ndim and x.size >= least]
 
     @cached_property
     def in_layers(self) -> set[str]:

@@ -84,7 +84,7 @@ def find_roles(
     fixed |= {name: why for name, why in Preprocessing(flow).fixed.items() if name in unnamed}
     fixed |= {name: "holds sinusoids" for name in unrecorded if is_sinusoidal(weights[name])}
     # A model that has nothing else to train was made to train these.
-    has_others = any(weights[name].size > 1 for name in floats - constants - fixed.keys())
+    has_others = any(weights[name].ndim for name in floats - constants - fixed.keys())
     return Roles(constants, set(fixed) if has_others else set(), doubts | fixed)
 
 

@@ -37,6 +37,7 @@ class Preprocessing:
         self._row_sizes = {_row_size(port) for port in flow.inputs}
         raw = {port.name for port in flow.inputs}
         before_layers, standardised = set(raw), set[str]()
+        arithmetic: list[onnx.NodeProto] = []
         for node in flow.nodes:
             data, operands = flow.varying.intersection(node.input), flow.operands(node)
             is_arithmetic = standard_op(node) in ARITHMETIC
@@ -45,6 +46,7 @@ class Preprocessing:
                 self.on_inputs.update(operands)
             if not data <= raw:
                 continue
+            arithmetic += [node] * is_arithmetic
             if is_arithmetic and operands and not data & standardised:
                 steps = self._standardisation(node)
                 found = [name for step in steps for name in flow.operands(step)]
@@ -54,6 +56,10 @@ class Preprocessing:
             if self.fixed.keys() >= set(operands) and not self._is_normalisation(node):
                 raw.update(node.output)
                 standardised.update(node.output if data & standardised else ())
+        # With one feature or channel, the statistics are single numbers.
+        if any(n.op_type in ("Div", "Sub") and flow.operands(n, 1) for n in arithmetic):
+            singles = (name for node in arithmetic for name in flow.operands(node, 1))
+            self.fixed |= {n: "standardises the input" for n in singles if flow.arrays[n].size == 1}
 
     def _is_normalisation(self, node: onnx.NodeProto) -> bool:
         """What follows one is its scale and bias."""

@@ -189,3 +189,11 @@ def test_an_array_whose_name_shows_it_to_be_no_parameter_stays_fixed(name):
     model = parse("Z = MatMul(X, W) Y = Mul(Z, C)", W=(3, 3), C=(3,))
     model.graph.initializer[1].name = model.graph.node[1].input[1] = name
     assert Trainer(model).trainable == ["W"]
+
+
+def test_one_feature_is_standardised_by_single_numbers():
+    body, ports = (
+        "s = Sub(X, a) P = Mul(s, b) Y = Gemm(P, W, B)",
+        "(float[N, 1] X) => (float[N, 1] Y)",
+    )
+    assert Trainer(parse(body, ports, a=(1, 1), b=(1, 1), W=(1, 1), B=(1,))).trainable == ["W", "B"]
