@@ -1,11 +1,13 @@
 """Chooses parameters by the patterns that users write."""
 
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from ortdata._model.model import Model
-from ortdata._model.names import source_names
+from ortdata._model.names import is_made_up, source_names
+from ortdata._model.protos import all_nodes
 
 Patterns = str | Iterable[str]
 _NAMES_TO_SHOW = 12
@@ -75,7 +77,25 @@ class Matcher:
                 titles = some_of([self.title(name) for name in usual])
                 raise ValueError(f"{what} has {pattern!r}, which matches none of {titles}.")
             chosen = chosen.difference(found) if is_removal else chosen.union(found)
+        adding = (pattern for pattern, is_removal in steps if not is_removal)
+        if missed := [
+            x for each in adding for x in self._nameless_in(each, usual) if x not in chosen
+        ]:
+            warnings.warn(
+                f"{what} leaves out {some_of(missed)}, which lie inside a module that it names. "
+                "The file has lost their source names, so add them as they are spelt here.",
+                stacklevel=2,
+            )
         return chosen
+
+    def _nameless_in(self, pattern: str, names: Sequence[str]) -> list[str]:
+        """The weights with no source name that are read between those of the module so named."""
+        module, known = pattern.removesuffix(".*") + ".", set(names)
+        read = (name for node in all_nodes(self._model.skeleton.graph.node) for name in node.input)
+        ordered = [name for name in dict.fromkeys(read) if name in known]
+        inside = [at for at, name in enumerate(ordered) if self.title(name).startswith(module)]
+        between = ordered[inside[0] : inside[-1]] if inside else []
+        return [name for name in between if is_made_up(self.title(name))]
 
     def _fits(self, name: str, globs: Sequence[str]) -> bool:
         names = (name, *self._sources.get(name, ()))

@@ -40,6 +40,10 @@ class Summary(str):
         summary._html = _as_html(rows, notes)
         return summary
 
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """As plain text, so that a pickle names no private class."""
+        return str, (str(self),)
+
     def __repr__(self) -> str:
         return str(self)
 

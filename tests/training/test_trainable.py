@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -63,6 +64,15 @@ def test_a_weight_in_a_file_with_no_scopes_is_named_after_its_bias():
     assert Trainer(model, trainable=["fc1.*"]).trainable == ["17", "fc1.bias"]
 
 
+def test_a_pattern_warns_of_weights_in_its_module_that_have_lost_their_names():
+    model = two_layers(["val_3", "block.shift", "val_5", "block.offset"], "abcd")
+    with pytest.warns(UserWarning, match="leaves out 'val_5', which"):
+        Trainer(model, trainable=["block.*"])
+    with warnings.catch_warnings(action="error"):
+        assert len(Trainer(model, trainable=["block.*", "val_5"]).trainable) == 3
+        assert len(Trainer(model, trainable=["*.shift", "*.offset"]).trainable) == 2
+
+
 @pytest.mark.parametrize("pattern", ["dense_1", "model.dense_1.*", "*/dense_1/*"])
 def test_a_keras_layer_is_taken_whole(pattern):
     ops = ["dense/Tensordot/MatMul", "dense/BiasAdd", "dense_1/Tensordot/MatMul", "dense_1/BiasAdd"]
@@ -87,6 +97,7 @@ def test_the_summary_counts_and_escapes():
     lines = trainer.summary().splitlines()
     assert lines[1].split() == ["<b>.weight", "[4,", "3]", "12", "yes", "17"]
     assert lines[-1] == "15 of 23 values train (65.2%)."
+    assert b"ortdata" not in pickle.dumps(trainer.summary())
     assert repr(trainer.summary()) == trainer.summary()
     assert "<td>&lt;b&gt;.weight</td>" in trainer._repr_html_()
 
