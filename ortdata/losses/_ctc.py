@@ -122,7 +122,9 @@ def _path_sums(emitted: Tensor, states: Tensor, lengths: Tensor) -> tuple[Tensor
 
 def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
     """Each state's value at the state that is so many later."""
-    padded = x.op("Pad", [max(by, 0), max(-by, 0)], fill, [1])
+    # Not Pad, which CUDA lacks for integers.
+    filling = x.graph.full([x.shape[0], abs(by)], fill, x.dtype)
+    padded = x.graph.concat([filling, x] if by > 0 else [x, filling], 1)
     return (padded.slice(1, 0, -by) if by > 0 else padded.slice(1, -by, 2**62)).assuming(x.shape)
 
 
