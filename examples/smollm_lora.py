@@ -21,7 +21,7 @@ from ortdata import LoRA, Trainer, losses, optim
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE, TUNED = Path("smollm-int4/model.onnx"), Path("smollm-dates.onnx")
-STEPS, BATCH_SIZE, LENGTH, HELD_OUT = 20, 4, 24, 20
+STEPS, BATCH_SIZE, LENGTH, HELD_OUT = 24, 3, 22, 20
 END, IGNORED = "<|im_end|>", -100
 
 
@@ -35,7 +35,7 @@ def export_at_four_bits(published):
 def questions_and_answers(count):
     offsets = np.random.RandomState(0).choice(40_000, count, replace=False)
     days = [date(1920, 1, 1) + timedelta(int(offset)) for offset in offsets]
-    return [(f"{day.day} {day:%B %Y} in ISO form:", f" {day}") for day in days]
+    return [(f"Write {day.day} {day:%B %Y} as", f" {day}") for day in days]
 
 
 def batch_of(pairs, encode):
@@ -93,7 +93,7 @@ def main():
     trainer = Trainer(
         BASE,
         losses.CrossEntropy(ignore_index=IGNORED),
-        optim.Adam(optim.Cosine(1e-3, STEPS)),
+        optim.Adam(optim.LinearDecay(1.5e-3, STEPS)),
         adapter=LoRA(rank=8, targets=["model.layers.*"]),
         seed=0,
     )

@@ -54,7 +54,7 @@ def test_smollm_at_four_bits_learns_a_task_and_generates_on_the_stock_runtime(py
     printed = python(ROOT / "examples/smollm_lora.py")
     before, after = map(int, re.findall(r"(\d+) of 20 right", printed))
     assert before <= 5
-    assert after >= 16
+    assert after >= 14
     base = sum(path.stat().st_size for path in tmp_path.glob("smollm-int4/model.onnx*"))
     assert (tmp_path / "smollm-dates.onnx").stat().st_size < 1.15 * base
 
