@@ -35,6 +35,7 @@ class PublicTable:
         return train_test_split(X, y, test_size=0.25, random_state=seed, stratify=strata)
 
 
+_VOTE_SHARES = tuple(f"r{rating}" for rating in range(1, 11))
 _AFTER_TAKE_OFF = ("dep_time", "arr_time", "air_time", "arr_delay", "time_hour", "tailnum", "year")
 
 # The defaults were chosen on these.
@@ -46,17 +47,25 @@ TUNING = [
     PublicTable("modeldata", "hpc_data", "class", True),
     PublicTable("modeldata", "credit_data", "Status", True),
     PublicTable("modeldata", "mlc_churn", "churn", True),
+    PublicTable("DAAG", "spam7", "yesno", True),
     PublicTable("Ecdat", "Computers", "price", False),
+    PublicTable("modeldata", "deliveries", "time_to_delivery", False),
+    PublicTable("nycflights13", "weather", "pressure", False, ("time_hour", "year")),
     PublicTable("ggplot2", "diamonds", "price", False),
+    PublicTable("ggplot2movies", "movies", "rating", False, ("title", *_VOTE_SHARES)),
 ]
 HELD_OUT = [
     PublicTable("ISLR", "College", "Outstate", False),
+    PublicTable("ISLR", "OJ", "Purchase", True),
     PublicTable("carData", "BEPS", "vote", True),
     PublicTable("mosaicData", "SaratogaHouses", "price", False),
     PublicTable("modeldata", "cells", "class", True, ("case",)),
+    PublicTable("ISLR", "Wage", "wage", False, ("logwage",)),
     PublicTable("openintro", "email", "spam", True, ("time",)),
     PublicTable("modeldata", "wa_churn", "churn", True),
+    PublicTable("modeldata", "taxi", "tip", True),
     PublicTable("modeldata", "hotel_rates", "avg_price_per_room", False, ("arrival_date",)),
     PublicTable("Ecdat", "HI", "whi", True, ("wght",)),
+    PublicTable("AER", "CPS1988", "wage", False),
     PublicTable("nycflights13", "flights", "dep_delay", False, _AFTER_TAKE_OFF, 140_000),
 ]

@@ -47,7 +47,7 @@ def train(parser: argparse.ArgumentParser) -> None:
         "--learning-rate",
         type=_number(float, 1e-12),
         metavar="RATE",
-        help="the highest rate (default: 0.01, or 0.001 with --model)",
+        help="the highest rate (default: 0.01 or 0.006, by the number of rows; 0.001 with --model)",
     )
     add(
         "--validation",

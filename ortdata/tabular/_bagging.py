@@ -1,7 +1,7 @@
 """Trains an ensemble in which each member holds out a fold of the rows.
 
-The rate stays constant, and the result is a running average of the weights. That does what a
-falling rate would, but at any epoch, so a run need not know how long it will be.
+The result is a running average of the weights. That does what a falling rate would, but at any
+epoch, which matters since most runs stop long before their rate has fallen.
 """
 
 import math
@@ -22,12 +22,11 @@ from ortdata.tabular._network import SCALES, Ensemble, Weights
 from ortdata.tabular._targets import row_losses
 
 LOSS, FOLD, _TARGET = "ortdata:loss", "ortdata:fold", "ortdata:wanted"
-LEARNING_RATE = 1e-2
 
 _LEAST_FOLDS, _MAX_HELD_OUT, _PART_ROWS = 8, 2**15, 512
-_WARM_UP_STEPS, _WEIGHT_DECAY, _SPARSITY = 20, 0.1, 1.0
-# A step counts in the average by its number to this power. The weights are read every few steps.
-_AVERAGING_POWER, _AVERAGING_INTERVAL = 3, 4
+_WARM_UP_STEPS, _FINAL_RATE, _WEIGHT_DECAY, _SPARSITY = 20, 0.05, 0.1, 2.0
+# A step counts in the average by its number to this power.
+_AVERAGING_POWER = 3
 # Training stops after this long with no gain, or half as long as it took to reach its best.
 _PATIENCE_EPOCHS, _PATIENCE_STEPS = 4, 250
 
@@ -36,19 +35,30 @@ def batch_size(rows: int) -> int:
     return int(np.clip(2 ** round(math.log2(3 * math.sqrt(rows))), 16, 512))
 
 
+def learning_rate(rows: int) -> float:
+    return 1e-2 if rows < 10_000 else 6e-3
+
+
 def most_epochs(rows: int) -> int:
     """A larger table gets more steps, but fewer epochs."""
     return int(np.clip(18_000 * rows**-0.6, 4, 300))
 
 
-def optimizer(rate: float) -> optim.Optimizer:
-    schedule = optim.WarmUp(rate, _WARM_UP_STEPS)
+def optimizer(rate: float, rows: int, size: int) -> optim.Optimizer:
+    """The rate falls over the usual epochs, not the given ones, so that a run can be extended."""
+    steps = most_epochs(rows) * math.ceil(rows / size)
+    schedule = optim.WarmUp(optim.Cosine(rate, steps, rate * _FINAL_RATE), _WARM_UP_STEPS)
     return optim.AdamW(schedule, betas=(0.9, 0.95), weight_decay=_WEIGHT_DECAY)
 
 
 def penalty(members: int, rows: int) -> losses.L1:
     """Draws the scales of useless inputs to zero. As a prior, it fades with the rows."""
     return losses.L1(_SPARSITY / (members * rows), SCALES)
+
+
+def _averaging_interval(steps: int) -> int:
+    """The average spans more steps as a run goes on, so the weights are read less often."""
+    return int(np.clip(2 ** steps.bit_length() // 512, 4, 64))
 
 
 class Folds:
@@ -116,10 +126,11 @@ class Bagging(callbacks.Callback):
             yield part, scores, by_row
 
     def max_block(self, run: callbacks.Run) -> float:
-        return _AVERAGING_INTERVAL - run.trainer.steps % _AVERAGING_INTERVAL
+        interval = _averaging_interval(run.trainer.steps)
+        return interval - run.trainer.steps % interval
 
     def on_block_end(self, run: callbacks.Run) -> None:
-        if run.trainer.steps % _AVERAGING_INTERVAL == 0:
+        if run.trainer.steps % _averaging_interval(run.trainer.steps) == 0:
             self._update_average(run)
 
     def on_epoch_end(self, run: callbacks.Run) -> None:

@@ -52,7 +52,7 @@ _PARAMETERS = """
     epochs : int, optional
         The most to train. By default 4 to 300, by the number of rows.
     learning_rate : float, optional
-        The highest rate. By default 0.01, or 0.001 for a warm start.
+        The highest rate. By default 0.01, 0.006 from 10,000 rows on, or 0.001 for a warm start.
     batch_size : int, optional
         By default 16 to 512, by the number of rows.
     types : dict, optional

@@ -112,18 +112,18 @@ def _fit_ensemble(draft: Draft, examples: Examples, settings: Settings) -> Fit:
     start = ensemble.start(_constant_scores(card.targets, y[picks]), seed)
     data = (features, y, row_weights)
     bagging = _bagging.Bagging(ensemble, card.targets, data, folds, start, settings.threads)
-    rate = settings.learning_rate or _bagging.LEARNING_RATE
+    rate = settings.learning_rate or _bagging.learning_rate(rows)
+    size = settings.batch_size or _bagging.batch_size(rows)
     trainer = Trainer(
         bagging.training_model(),
         _bagging.LOSS,
-        _bagging.optimizer(rate),
+        _bagging.optimizer(rate, rows, size),
         trainable=list(start),
         penalty=_bagging.penalty(ensemble.members, rows),
         device=settings.device,
         threads=settings.threads,
         seed=seed,
     )
-    size = settings.batch_size or _bagging.batch_size(rows)
     parts = np.array_split(folds.member_of, rows // 2**16 + 1)
     X |= examples.laid_out({_bagging.FOLD: part.astype(np.int32)} for part in parts)
     loader = OrtDataLoader(X, y, row_weights, size, seed=seed, last_batch="overlap")

@@ -20,10 +20,19 @@ SCALES = [f"{PREFIX}*.scale"]
 _BINS, _NUMBER_EMBEDDING, _MAX_EMBEDDED = 48, 4, 256
 _MAX_ONE_HOT, _CATEGORY_EMBEDDING = 32, 8
 _EMBEDDING_SIZE = 0.5
+# A number is bounded, since a network's guesses far beyond its training rows are wild. One that
+# has an embedding too counts for less.
+_BOUND, _BESIDE_EMBEDDING = 2.5, 0.5
 # A scale is stored divided by this, so it learns that much faster than the weights.
 _SCALE_GAIN = 8.0
 # From this many rows on, members and their hidden widths. More rows leave less to average out.
-_SIZES = {0: (8, (64, 64)), 200_000: (4, (128, 128)), 1_000_000: (2, (128, 128))}
+_SIZES = {
+    0: (16, (64, 64)),
+    4_000: (8, (64, 64)),
+    10_000: (6, (64, 64, 64)),
+    80_000: (4, (96, 96, 96)),
+    1_000_000: (2, (128, 128, 128)),
+}
 _MAX_FIRST_WEIGHTS = 2**22
 
 Weights = dict[str, np.ndarray]
@@ -119,7 +128,11 @@ class Ensemble:
 
     def _from_plain(self, columns: Tensor, w: Mapping[str, Tensor]) -> Tensor:
         """The scale goes on the weights, so all members share one input and one product."""
-        parts = [columns.slice(0, 0, self._numbers)] if self._numbers else []
+        parts = []
+        if self._numbers:
+            bounded = (columns.slice(0, 0, self._numbers) * (1 / _BOUND)).op("Tanh")
+            shares = [_BESIDE_EMBEDDING if n in self._edges else 1 for n in range(self._numbers)]
+            parts.append(bounded * (np.array(shares)[:, None] * _BOUND))
         if self._one_hot:
             places = [place for place, count in self._one_hot.items() for _ in range(count)]
             codes = np.concatenate([np.arange(count) for count in self._one_hot.values()])
