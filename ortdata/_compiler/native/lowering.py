@@ -15,7 +15,7 @@ from ortdata._compiler.native.selection import Selection
 # The first row of each step's batch, for a program that takes several steps in one call.
 STARTS = "ortdata:starts"
 # A larger step gains nothing from sharing a call, and would hold back Ctrl-C.
-_REPEAT_UP_TO = 2**20
+_REPEAT_UP_TO = 2**22
 
 
 def lower_to_regions(draft: Draft) -> Draft:

@@ -1,4 +1,4 @@
-#include "kernels/operations.h"
+#include "elementwise/operations.h"
 
 #include <array>
 

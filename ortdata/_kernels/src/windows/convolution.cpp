@@ -1,5 +1,5 @@
 // A convolution and its two gradients, as matrix products with the input unfolded a tile at a time.
-#include "kernels/convolution.h"
+#include "windows/convolution.h"
 
 #include "kernels/gemm.h"
 

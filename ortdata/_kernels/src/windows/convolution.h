@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/window.h"
+#include "windows/window.h"
 
 namespace ortdata {
 

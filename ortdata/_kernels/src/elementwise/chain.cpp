@@ -1,4 +1,4 @@
-#include "kernels/chain.h"
+#include "elementwise/chain.h"
 
 namespace ortdata {
 namespace {

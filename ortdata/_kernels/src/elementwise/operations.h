@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "kernels/interval.h"
+#include "elementwise/interval.h"
 
 namespace ortdata {
 

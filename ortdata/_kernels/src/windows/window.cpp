@@ -1,4 +1,4 @@
-#include "kernels/window.h"
+#include "windows/window.h"
 
 namespace ortdata {
 namespace {

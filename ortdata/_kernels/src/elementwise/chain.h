@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "kernels/operations.h"
+#include "elementwise/operations.h"
 
 namespace ortdata {
 

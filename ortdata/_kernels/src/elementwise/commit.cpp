@@ -3,7 +3,7 @@
 // Chains write over their own inputs, so the result must be known to be finite beforehand. Bounds
 // on each array are kept from step to step, and carried through the chains. Only where that proves
 // nothing, as on the first step, are the chains run once without writing.
-#include "kernels/chain.h"
+#include "elementwise/chain.h"
 
 namespace ortdata {
 namespace {

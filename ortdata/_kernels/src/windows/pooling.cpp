@@ -1,6 +1,6 @@
 // Max pooling. It notes which tap won each window, and of equal ones takes the first.
 #include "core/functions.h"
-#include "kernels/window.h"
+#include "windows/window.h"
 
 namespace ortdata {
 namespace {

@@ -2,7 +2,7 @@
 //
 // The padded plane is taken as one long row, along which the window moves by one element. That
 // fills whole vectors however narrow the image. The true outputs are some of that row's.
-#include "kernels/convolution.h"
+#include "windows/convolution.h"
 
 namespace ortdata {
 namespace {
