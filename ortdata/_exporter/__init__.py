@@ -1,12 +1,14 @@
 """Writes a user's file again, with trained weights and the outputs that are asked for."""
 
 from ortdata._exporter.heads import Head, usual_loss
-from ortdata._exporter.weights import as_exported, for_inference, with_weights
+from ortdata._exporter.weights import as_exported, embed, for_inference, is_plain, with_weights
 
 __all__ = [
     "Head",
     "as_exported",
+    "embed",
     "for_inference",
+    "is_plain",
     "usual_loss",
     "with_weights",
 ]

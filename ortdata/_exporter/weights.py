@@ -1,6 +1,7 @@
 """Writes trained weights back into the user's model."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -21,6 +22,7 @@ from ortdata._model import (
 )
 
 Weights = Mapping[str, np.ndarray]
+Store = Callable[[onnx.TensorProto, np.ndarray], None]
 
 
 def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
@@ -32,7 +34,7 @@ def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
     file_types = {}
     for stub in proto.graph.initializer:
         declared = stub.data_type
-        _fill(stub, current[stub.name])
+        embed(stub, current[stub.name])
         if stub.data_type != declared:
             file_types[stub.name] = declared
     mirrored = write_coefficients(proto.graph, current)
@@ -42,27 +44,39 @@ def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
     return proto
 
 
-def as_exported(model: Model, weights: Weights) -> onnx.ModelProto:
-    """The model in the file's own types and mode."""
+def as_exported(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
+    """The model in the file's own types and mode. `store` takes the place of `embed`."""
     proto, current = copy_of(model.skeleton), {**model.weights, **weights}
     for stub in proto.graph.initializer:
-        _fill(stub, narrowed(stub.name, current[stub.name], stub.data_type))
+        (store or embed)(stub, narrowed(stub.name, current[stub.name], stub.data_type))
     write_coefficients(proto.graph, current)
     _declare_initializers(proto)
     return proto
 
 
-def for_inference(model: Model, weights: Weights) -> onnx.ModelProto:
-    proto = as_exported(model, weights)
+def for_inference(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
+    proto = as_exported(model, weights, store)
     for graph in reversed(list(all_graphs(proto.graph))):
         _leave_training_mode(graph)
     as_matrix_products(proto, vector_operands(model))
     return proto
 
 
-def _fill(stub: onnx.TensorProto, value: np.ndarray) -> None:
+def embed(stub: onnx.TensorProto, value: np.ndarray) -> None:
+    """Make the initializer hold the array."""
     stub.ClearField("dims")
-    stub.MergeFrom(numpy_helper.from_array(value))
+    if is_plain(value):
+        # Not by merging, which serializes, and so fails past 2 GB.
+        stub.dims.extend(value.shape)
+        stub.data_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+        stub.raw_data = value.tobytes()
+    else:
+        stub.MergeFrom(numpy_helper.from_array(value))
+
+
+def is_plain(value: np.ndarray) -> bool:
+    """Whether ONNX stores the array's bytes as they are: not text, nor a packed type."""
+    return value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf" and sys.byteorder == "little"
 
 
 def _declare_initializers(model: onnx.ModelProto) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,11 @@ from onnx import external_data_helper, helper, numpy_helper
 from ortdata._model.protos import copy_of, dense
 
 ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
+_PLAIN_FLOATS = {
+    onnx.TensorProto.DOUBLE: np.dtype("<f8"),
+    onnx.TensorProto.FLOAT: np.dtype("<f4"),
+    onnx.TensorProto.FLOAT16: np.dtype("<f2"),
+}
 
 
 def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
@@ -21,13 +27,12 @@ def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     model = _parse(source, name)
     if not model.graph.output or not model.opset_import:
         raise ValueError(f"{name} is not an ONNX model: it has no outputs, or names no opset.")
-    # A message frees its memory only as a whole, so each weight is loaded into a copy of its own.
-    weights = {x.name: _array(_loaded(x, source, copy=True)) for x in model.graph.initializer}
+    weights = {tensor.name: _weight(tensor, source) for tensor in model.graph.initializer}
     initializers = list(model.graph.initializer)
     done = set(map(id, initializers))
     for tensor in _tensors(model):
         if id(tensor) not in done:
-            _loaded(tensor, source, copy=False)
+            _load(tensor, source)
     skeleton = onnx.ModelProto(**_fields(model, "graph"))
     skeleton.graph.MergeFrom(
         onnx.GraphProto(**_fields(model.graph, "initializer", "sparse_initializer"))
@@ -71,16 +76,39 @@ def _parse(source: ModelSource, name: str) -> onnx.ModelProto:
         raise ValueError(f"{name} is not an ONNX model, or is cut short: {error}") from error
 
 
-def _loaded(tensor: onnx.TensorProto, source: ModelSource, copy: bool) -> onnx.TensorProto:
-    """The tensor with its data, which may lie in a file beside the model's."""
+def _weight(tensor: onnx.TensorProto, source: ModelSource) -> np.ndarray:
+    """External floats go straight into their array, where onnx would copy them three times."""
     if not external_data_helper.uses_external_data(tensor):
-        return tensor
+        return _array(tensor)
+    # A message frees its memory only as a whole, so each weight is loaded into a copy of its own.
+    own, dtype = copy_of(tensor), _PLAIN_FLOATS.get(tensor.data_type)
+    place = external_data_helper.ExternalDataInfo(tensor)
+    start, size = place.offset or 0, prod(tensor.dims) * dtype.itemsize if dtype else 0
+    if not (size > 0 and place.length == size and isinstance(source, str | os.PathLike)):
+        _load(own, source)
+        return _array(own)
+    # Reading one byte has onnx check where the file lies.
+    own.ClearField("external_data")
+    for key, value in {"location": place.location, "offset": start, "length": 1}.items():
+        own.external_data.add(key=key, value=str(value))
+    _load(own, source)
+    file = Path(source).parent / place.location
+    values = np.fromfile(file, dtype, prod(tensor.dims), offset=start)
+    if values.nbytes < size:
+        raise ValueError(f"The external data of {os.fspath(source)!r} is cut short.")
+    return values.reshape(tensor.dims)
+
+
+def _load(tensor: onnx.TensorProto, source: ModelSource) -> None:
+    """Give the tensor its data, if that lies in a file beside the model's."""
+    if not external_data_helper.uses_external_data(tensor):
+        return
     if not isinstance(source, str | os.PathLike):
         raise ValueError(
             f"The model keeps {tensor.name!r} in another file, which is not loaded. Give the "
             "model's path, or load it with onnx.load(path)."
         )
-    tensor, path = copy_of(tensor) if copy else tensor, Path(source).absolute()
+    path = Path(source).absolute()
     try:
         external_data_helper.load_external_data_for_tensor(tensor, _data_folder(tensor, path))
     except (onnx.checker.ValidationError, ValueError) as error:
@@ -88,7 +116,6 @@ def _loaded(tensor: onnx.TensorProto, source: ModelSource, copy: bool) -> onnx.T
         raise ValueError(f"The external data of {name} cannot be read: {error}") from error
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
-    return tensor
 
 
 def _data_folder(tensor: onnx.TensorProto, model: Path) -> str:

@@ -2,15 +2,21 @@
 
 import json
 import os
+from dataclasses import replace
+from functools import partial
+from math import prod
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import onnx
 import safetensors.numpy
-from onnx.external_data_helper import set_external_data
+from onnx import helper, numpy_helper
 
 from ortdata._adapters import merged, peft_files, runtime_arrays, with_adapter_inputs
 from ortdata._disk import replacing
-from ortdata._exporter import for_inference
+from ortdata._exporter import embed, for_inference, is_plain
+from ortdata._model import Model
 from ortdata._runtime import write_adapter
 from ortdata.training._learner import Learner
 
@@ -24,35 +30,55 @@ _ALIGNMENT = 4096
 
 
 def inference_model(learner: Learner, adapter_inputs: bool) -> onnx.ModelProto:
+    model = _deployed(learner, adapter_inputs)
+    return for_inference(model, model.weights)
+
+
+def save_model(learner: Learner, path: FilePath, adapter_inputs: bool) -> None:
+    """One file where it fits, else with the weights in ``<path>.data``, which are not copied."""
+    model, location = _deployed(learner, adapter_inputs), f"{Path(path).name}.data"
+    with replacing(path) as draft:
+        if sum(map(_size, model.skeleton.graph.initializer)) <= _MAX_EMBEDDED:
+            draft.write_bytes(for_inference(model, model.weights).SerializeToString())
+            return
+        with replacing(Path(path).with_name(location)) as data, open(data, "wb") as file:
+            proto = for_inference(model, model.weights, partial(_append, file, location))
+            draft.write_bytes(proto.SerializeToString())
+
+
+def _deployed(learner: Learner, adapter_inputs: bool) -> Model:
+    """The model with its current weights, and with any adapter in the form that is exported."""
     model, weights = learner.objective.model, learner.weights()
     if (adaptation := learner.objective.adaptation) is None:
         if adapter_inputs:
             raise ValueError("adapter_inputs=True needs a trainer that has an `adapter`.")
-    elif adapter_inputs:
-        model = with_adapter_inputs(model, adaptation, weights, learner.changed)
-        weights = model.weights
-    else:
-        model = merged(model, adaptation, weights)
-        weights = model.weights
-    return for_inference(model, weights)
+        return replace(model, weights=weights)
+    if adapter_inputs:
+        return with_adapter_inputs(model, adaptation, weights, learner.changed)
+    return merged(model, adaptation, weights)
 
 
-def save_model(model: onnx.ModelProto, path: FilePath) -> None:
-    """One file where it fits, else with the weights in ``<path>.data``. Empties those tensors."""
-    sizes = [len(tensor.raw_data) for tensor in model.graph.initializer]
-    with replacing(path) as draft:
-        if sum(sizes) <= _MAX_EMBEDDED:
-            draft.write_bytes(model.SerializeToString())
-            return
-        location = f"{Path(path).name}.data"
-        with replacing(Path(path).with_name(location)) as data, open(data, "wb") as file:
-            for tensor, size in zip(model.graph.initializer, sizes, strict=True):
-                if size >= _MIN_EXTERNAL:
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
-                    set_external_data(tensor, location, file.tell(), size)
-                    file.write(tensor.raw_data)
-                    tensor.ClearField("raw_data")
-            draft.write_bytes(model.SerializeToString())
+def _size(stub: onnx.TensorProto) -> int:
+    """Its bytes, or more for a type of under 8 bits."""
+    return prod(stub.dims) * helper.tensor_dtype_to_np_dtype(stub.data_type).itemsize
+
+
+def _append(file: BinaryIO, location: str, stub: onnx.TensorProto, value: np.ndarray) -> None:
+    """Write the weight at the end of the file of external data, unless it is small or text."""
+    if value.nbytes < _MIN_EXTERNAL or stub.data_type == stub.STRING:
+        embed(stub, value)
+        return
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    start = file.tell()
+    plain = np.ascontiguousarray(value).data if is_plain(value) else None
+    file.write(plain or numpy_helper.from_array(value).raw_data)
+    stub.data_location = stub.EXTERNAL
+    for key, entry in {
+        "location": location,
+        "offset": start,
+        "length": file.tell() - start,
+    }.items():
+        stub.external_data.add(key=key, value=str(entry))
 
 
 def save_adapter(learner: Learner, path: FilePath) -> None:

@@ -277,7 +277,7 @@ class Trainer:
     def save_onnx(self, path: str | os.PathLike[str], *, adapter_inputs: bool = False) -> None:
         """Write what `to_onnx` gives, atomically. Past 2 GB, the weights go to ``<path>.data``."""
         if self._ranks.is_leader:
-            _exporting.save_model(self.to_onnx(adapter_inputs=adapter_inputs), path)
+            _exporting.save_model(self._learner, path, adapter_inputs)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Write the adapter, and whatever else has trained, without the base model.

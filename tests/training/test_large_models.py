@@ -65,6 +65,13 @@ def test_external_data_opens_behind_the_links_of_a_download_cache(tmp_path):
         Trainer(copied)
 
 
+def test_external_data_that_is_cut_short_is_named(tmp_path):
+    onnx.save(mlp(hidden=500), tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    (data := tmp_path / "m.data").write_bytes(data.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="external data"):
+        Trainer(tmp_path / "m.onnx")
+
+
 @pytest.mark.slow
 def test_a_model_of_more_than_two_gigabytes(tmp_path):
     rows, width = 2**23 + 2**18, 64
@@ -77,6 +84,7 @@ def test_a_model_of_more_than_two_gigabytes(tmp_path):
     )
     table.data_location = TensorProto.EXTERNAL
     table.external_data.add(key="location", value="table")
+    table.external_data.add(key="length", value=str(rows * width * 4))
     np.memmap(tmp_path / "table", np.float32, "w+", shape=(rows, width))[-3:, :3] = np.eye(3)
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     ids, labels = np.arange(rows - 3, rows), np.array([2, 0, 1])

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from ortdata._execution import Ranks, with_available_autodiff
-from ortdata._exporter import with_weights
+from ortdata._exporter import embed, is_plain, with_weights
 from ortdata._formats import CHECKPOINT
 from ortdata._model import ModelSource
 from ortdata._runtime import with_available_device
@@ -39,8 +38,7 @@ def capture(learner: Learner, record: FitRecord, *, may_refer: bool = False) -> 
     model, large = learner.file_model, {}
     if sum(weights[name].nbytes for name in model.weights) > _MAX_EMBEDDED:
         stubs = (stub.name for stub in model.skeleton.graph.initializer)
-        plain = (name for name in stubs if weights[name].dtype.isbuiltin == 1)
-        large = {n: x for n in plain if (x := weights[n]).nbytes > _SMALL and x.dtype != object}
+        large = {n: x for n in stubs if is_plain(x := weights[n]) and x.nbytes > _SMALL}
     emptied = {name: np.empty(0, x.dtype) for name, x in large.items()}
     return stored | {
         "model": with_weights(model, weights | emptied).SerializeToString(),
@@ -67,8 +65,7 @@ def model_of(stored: Stored, moved_to: ModelSource | None = None) -> ModelSource
     model = onnx.load_from_string(stored["model"])
     for stub in model.graph.initializer:
         if stub.name in stored["large"]:
-            stub.ClearField("dims")
-            stub.MergeFrom(numpy_helper.from_array(stored["large"][stub.name]))
+            embed(stub, stored["large"][stub.name])
     return model
 
 
