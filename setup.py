@@ -57,7 +57,8 @@ setup(
         "cloudpickle>=3",
         "filelock>=3.12",
         "numpy>=2.0",
-        "onnx>=1.21",
+        # Before it, the definition of Attention gives NaN for a row that is all masked.
+        "onnx>=1.23",
         "optree>=0.13",
         "pandas>=2.2.2",
         "pyarrow>=21",

@@ -160,7 +160,11 @@ def test_partial_fit(task, options):
     assert_same(*estimators)
 
 
-@pytest.mark.parametrize("options", [{}, {"early_stopping": True}, {"solver": "lbfgs"}])
+# scikit-learn 1.7 itself fails to stop early on labels that are text.
+STOPPING = pytest.param({"early_stopping": True}, marks=pytest.mark.stock_only)
+
+
+@pytest.mark.parametrize("options", [{}, STOPPING, {"solver": "lbfgs"}])
 def test_warm_start(options):
     estimators = fit_both("multiclass", warm_start=True, **options)
     assert_same(*(each.fit(X[::2], TARGETS["multiclass"][::2]) for each in estimators))

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.autodiff.rules.harness import case, floats, on_new_onnx
+from tests.autodiff.rules.harness import case, floats
 
 attention = partial(case, "Attention", opset=23, free=[(0, 2)] * 3)
 rotary = partial(case, "RotaryEmbedding", opset=23, free=[(0, 2)])
@@ -17,8 +17,8 @@ POSITIONS = [[0, 1, 2], [4, 2, 2]]
 CASES = [
     attention(Q, K, V),
     attention(Q, K, V, is_causal=1, scale=0.3),
-    on_new_onnx(attention(Q, K, V, MASK)),
-    on_new_onnx(attention(Q, K, V, np.where(MASK, 0.5, -np.inf), is_causal=1)),
+    attention(Q, K, V, MASK),
+    attention(Q, K, V, np.where(MASK, 0.5, -np.inf), is_causal=1),
     attention(Q, K, V, floats(2, 1, 3, 5), softcap=2.0),
     attention(floats(2, 4, 3, 4), K, V),
     attention(*FLAT, q_num_heads=4, kv_num_heads=2, free=[(0, 1)] * 3),
@@ -28,8 +28,8 @@ CASES = [
         for mode in [1, 2, 3]
     ),
     attention(Q, K, V, floats(3, 7), *PAST, outputs=4),
-    on_new_onnx(attention(Q, K, V, MASK[:, :4], None, None, [4, 3], opset=24, is_causal=1)),
-    on_new_onnx(attention(Q, K, V, opset=25, left_window_size=1, right_window_size=0)),
+    attention(Q, K, V, MASK[:, :4], None, None, [4, 3], opset=24, is_causal=1),
+    attention(Q, K, V, opset=25, left_window_size=1, right_window_size=0),
     rotary(Q, floats(2, 3, 2), floats(2, 3, 2)),
     rotary(Q, floats(5, 2), floats(5, 2), POSITIONS, interleaved=1),
     rotary(floats(2, 2, 3, 6), floats(5, 2), floats(5, 2), POSITIONS, rotary_embedding_dim=4),

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.autodiff.rules.harness import case, floats, on_new_onnx
+from tests.autodiff.rules.harness import case, floats
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 STEPS, ROWS, FEATURES, SIZE = 4, 3, 5, 2
@@ -45,8 +45,8 @@ CASES = [
     ),
     recurrent("GRU", linear_before_reset=1, clip=0.9, lengths=[2, 0, 4], **BOTH),
     recurrent("GRU", given="h", linear_before_reset=1),
-    on_new_onnx(recurrent("GRU", layout=1, oracle="reference")),
-    on_new_onnx(recurrent("LSTM", layout=1, oracle="reference", given="B h c P", **BOTH)),
+    recurrent("GRU", layout=1, oracle="reference"),
+    recurrent("LSTM", layout=1, oracle="reference", given="B h c P", **BOTH),
     recurrent("LSTM", given="B c P", clip=0.8, lengths=[0, 3, 2]),
     recurrent("LSTM", given="B h c P", input_forget=1),
     recurrent("RNN", activations=["Relu", "Sigmoid"], **BOTH),
