@@ -24,7 +24,13 @@ class ReLU(_Activation):
 
 @dataclass(frozen=True)
 class LeakyReLU(_Activation):
-    """``x`` where it is positive, and ``alpha * x`` elsewhere."""
+    """``x`` where it is positive, and ``alpha * x`` elsewhere.
+
+    Parameters
+    ----------
+    alpha : float
+        The slope below zero.
+    """
 
     alpha: float = 0.01
     _op = "LeakyRelu"
@@ -53,7 +59,13 @@ class Sigmoid(_Activation):
 
 @dataclass(frozen=True)
 class Softmax(_Activation):
-    """Turns scores into probabilities along an axis."""
+    """Turns scores into probabilities along an axis.
+
+    Parameters
+    ----------
+    axis : int
+        That of the classes.
+    """
 
     axis: int = -1
     _op = "Softmax"

@@ -11,7 +11,14 @@ from ortdata.layers._layer import Layer, Parameters
 
 @dataclass(frozen=True)
 class Linear(Layer):
-    """``x @ weight + bias`` over the last axis, started as PyTorch starts it."""
+    """``x @ weight + bias`` over the last axis, started as PyTorch starts it.
+
+    Parameters
+    ----------
+    features : int
+        The length of the output's last axis.
+    bias : bool
+    """
 
     features: int
     _: KW_ONLY
@@ -39,6 +46,12 @@ class Embedding(Layer):
     """A vector of `features` for each integer from 0 to ``count - 1``, drawn from N(0, 1).
 
     As the first layer, it gives the model an input of int64.
+
+    Parameters
+    ----------
+    count : int
+        The size of the vocabulary.
+    features : int
     """
 
     count: int
@@ -57,7 +70,13 @@ class Embedding(Layer):
 
 @dataclass(frozen=True)
 class Dropout(Layer):
-    """While training, zeroes each element with probability `rate`, and scales up the rest."""
+    """While training, zeroes each element with probability `rate`, and scales up the rest.
+
+    Parameters
+    ----------
+    rate : float
+        At least 0, and below 1.
+    """
 
     rate: float = 0.5
 

@@ -15,6 +15,13 @@ class BatchNorm(Layer):
 
     Outside training it uses ``running_mean`` and ``running_var``, which each step moves by the
     share `momentum` towards the batch's.
+
+    Parameters
+    ----------
+    momentum : float
+        As in PyTorch, which is 1 minus ONNX's attribute.
+    epsilon : float
+        Is added to the variance.
     """
 
     momentum: float = 0.1
@@ -36,7 +43,13 @@ class BatchNorm(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class LayerNorm(Layer):
-    """Standardises over the last axis, then scales and shifts each feature."""
+    """Standardises over the last axis, then scales and shifts each feature.
+
+    Parameters
+    ----------
+    epsilon : float
+        Is added to the variance.
+    """
 
     epsilon: float = 1e-5
 

@@ -129,7 +129,16 @@ class _Pool(_Spatial):
 
 @dataclass(frozen=True)
 class MaxPool(_Pool):
-    """The largest value in each window. The stride defaults to `kernel_size`."""
+    """The largest value in each window.
+
+    Parameters
+    ----------
+    kernel_size : int, or one for each axis
+    stride : int, or one for each axis, optional
+        By default `kernel_size`.
+    padding : int, or one for each axis
+        On each side.
+    """
 
     def _apply(self, x: Tensor, parameters: Parameters) -> Tensor:
         return x.op("MaxPool", **self._window(x))
@@ -137,7 +146,16 @@ class MaxPool(_Pool):
 
 @dataclass(frozen=True)
 class AveragePool(_Pool):
-    """The mean of each window, with padding as zeros. The stride defaults to `kernel_size`."""
+    """The mean of each window, with padding as zeros.
+
+    Parameters
+    ----------
+    kernel_size : int, or one for each axis
+    stride : int, or one for each axis, optional
+        By default `kernel_size`.
+    padding : int, or one for each axis
+        On each side.
+    """
 
     def _apply(self, x: Tensor, parameters: Parameters) -> Tensor:
         return x.op("AveragePool", count_include_pad=1, **self._window(x))

@@ -64,6 +64,11 @@ class ModelOutput(Loss):
     """A loss that the model computes itself: a scalar, or values with a leading axis of rows.
 
     y, if given, feeds the one input that X does not. The output's bare name also serves.
+
+    Parameters
+    ----------
+    name : str
+        The output that holds the loss.
     """
 
     name: str

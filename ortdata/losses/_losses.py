@@ -47,7 +47,13 @@ class AbsoluteError(_Elementwise):
 
 @dataclass(frozen=True)
 class Huber(_Elementwise):
-    """Half the squared error up to an error of `delta`, and linear beyond. By name: ``"huber"``."""
+    """Half the squared error up to an error of `delta`, and linear beyond. By name: ``"huber"``.
+
+    Parameters
+    ----------
+    delta : float
+        In the units of y.
+    """
 
     delta: float = 1.0
     _name = "huber"
@@ -64,7 +70,13 @@ class Huber(_Elementwise):
 
 @dataclass(frozen=True)
 class Quantile(_Elementwise):
-    """The pinball loss, which is least at that quantile of y. By name: ``"quantile"``."""
+    """The pinball loss, which is least at that quantile of y. By name: ``"quantile"``.
+
+    Parameters
+    ----------
+    quantile : float
+        Between 0 and 1. At 0.5 the loss is half the absolute error.
+    """
 
     quantile: float = 0.5
     _name = "quantile"
@@ -210,6 +222,11 @@ class Hinge(Loss):
 
     Where y has the output's shape, 1 marks a positive and 0 or -1 a negative. Where y holds
     class indices, it is PyTorch's ``multi_margin_loss``.
+
+    Parameters
+    ----------
+    margin : float
+        How far on the right side a score must be to cost nothing.
     """
 
     margin: float = 1.0

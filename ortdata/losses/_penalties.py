@@ -24,7 +24,11 @@ class Penalty:
 class L1(Penalty):
     """Adds ``strength * sum(abs(w))`` to the loss.
 
-    `parameters` holds names or glob patterns. By default it is every trainable parameter.
+    Parameters
+    ----------
+    strength : float
+    parameters : list of str, optional
+        Patterns, as for `trainable`. By default every trainable parameter.
     """
 
     _degree = 1
@@ -34,7 +38,11 @@ class L1(Penalty):
 class L2(Penalty):
     """Adds ``strength * sum(w ** 2)`` to the loss.
 
-    `parameters` holds names or glob patterns. By default it is every trainable parameter.
+    Parameters
+    ----------
+    strength : float
+    parameters : list of str, optional
+        Patterns, as for `trainable`. By default every trainable parameter.
     """
 
     _degree = 2

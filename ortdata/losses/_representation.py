@@ -21,6 +21,11 @@ class InfoNCE(Loss):
     - an output of shape (rows, 2, width) and no y. Further items in a row are hard negatives;
     - an output of shape (rows, width) and no y: rows 0 and 1 are a pair, then 2 and 3, and so on.
       Shuffle such data by pairs or by batches, never by rows.
+
+    Parameters
+    ----------
+    temperature : float
+        A lower one puts more weight on the closest wrong partners.
     """
 
     temperature: float = 0.05

@@ -30,7 +30,18 @@ def _decayed(grad: Tensor, weight: Tensor, weight_decay: float) -> Tensor:
 
 @dataclass(frozen=True)
 class SGD(CheckedOptimizer):
-    """Stochastic gradient descent, as ``torch.optim.SGD``."""
+    """Stochastic gradient descent, as ``torch.optim.SGD``.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    momentum : float
+        The share of the velocity that each step keeps.
+    nesterov : bool
+        Look ahead along the velocity. It needs a momentum.
+    weight_decay : float
+        This share of each weight is added to its gradient.
+    """
 
     learning_rate: float | Schedule = 1e-3
     momentum: float = 0.0
@@ -56,7 +67,18 @@ class SGD(CheckedOptimizer):
 
 @dataclass(frozen=True)
 class Adam(CheckedOptimizer):
-    """Adam, as ``torch.optim.Adam``. `weight_decay` is added to the gradient."""
+    """Adam, as ``torch.optim.Adam``.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    betas : pair of float
+        The decay of the running means of the gradient and of its square.
+    eps : float
+        Is added to the divisor.
+    weight_decay : float
+        This share of each weight is added to its gradient.
+    """
 
     learning_rate: float | Schedule = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
@@ -103,7 +125,16 @@ class Adam(CheckedOptimizer):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """Adam with decoupled weight decay, as ``torch.optim.AdamW``."""
+    """Adam with decoupled weight decay, as ``torch.optim.AdamW``.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    betas, eps
+        As for `Adam`.
+    weight_decay : float
+        Each step shrinks the weights by this share, times the rate.
+    """
 
     weight_decay: float = 1e-2
 
@@ -116,7 +147,22 @@ class AdamW(Adam):
 
 @dataclass(frozen=True)
 class RMSprop(CheckedOptimizer):
-    """RMSprop, as ``torch.optim.RMSprop``."""
+    """RMSprop, as ``torch.optim.RMSprop``.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    alpha : float
+        The decay of the running mean of the squared gradient.
+    eps : float
+        Is added to the divisor.
+    weight_decay : float
+        This share of each weight is added to its gradient.
+    momentum : float
+        The share of the velocity that each step keeps.
+    centered : bool
+        Divide by the gradient's standard deviation, and not by its root mean square.
+    """
 
     learning_rate: float | Schedule = 1e-2
     _: KW_ONLY
@@ -149,7 +195,20 @@ class RMSprop(CheckedOptimizer):
 
 @dataclass(frozen=True)
 class Adagrad(CheckedOptimizer):
-    """Adagrad, as ``torch.optim.Adagrad``."""
+    """Adagrad, as ``torch.optim.Adagrad``.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    lr_decay : float
+        The rate is divided by ``1 + step * lr_decay``.
+    weight_decay : float
+        This share of each weight is added to its gradient.
+    initial_accumulator_value : float
+        Where the sum of squared gradients starts.
+    eps : float
+        Is added to the divisor.
+    """
 
     learning_rate: float | Schedule = 1e-2
     _: KW_ONLY

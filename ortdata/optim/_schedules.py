@@ -55,7 +55,12 @@ class _FromRate(Schedule):
 
 @dataclass(frozen=True)
 class Constant(_FromRate):
-    """The same rate at every step. A plain number means this."""
+    """The same rate at every step. A plain number means this.
+
+    Parameters
+    ----------
+    learning_rate : float
+    """
 
     def rate(self, step: Tensor) -> Tensor:
         return step.graph.constant(self.learning_rate, step.dtype)
@@ -63,7 +68,14 @@ class Constant(_FromRate):
 
 @dataclass(frozen=True)
 class InverseScaling(_FromRate):
-    """``learning_rate / (step + 1) ** power``."""
+    """``learning_rate / (step + 1) ** power``.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The rate of the first step.
+    power : float
+    """
 
     power: float = 0.5
 
@@ -77,7 +89,16 @@ class InverseScaling(_FromRate):
 
 @dataclass(frozen=True)
 class StepDecay(_FromRate):
-    """Multiplies the rate by `gamma` after every `step_size` steps."""
+    """Multiplies the rate by `gamma` after every `step_size` steps.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The rate of the first step.
+    step_size : int
+        In updates, and not in epochs.
+    gamma : float
+    """
 
     step_size: int
     gamma: float = 0.1
@@ -93,7 +114,16 @@ class StepDecay(_FromRate):
 
 @dataclass(frozen=True)
 class Cosine(_FromRate):
-    """Falls along half a cosine to `final_rate` over `steps` steps, and stays there."""
+    """Falls along half a cosine to `final_rate` over `steps` steps, and stays there.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The rate of the first step.
+    steps : int
+        In updates, and not in epochs.
+    final_rate : float
+    """
 
     steps: int
     final_rate: float = 0.0
@@ -112,7 +142,15 @@ class Cosine(_FromRate):
 
 @dataclass(frozen=True)
 class LinearDecay(_FromRate):
-    """Falls in a straight line to 0 over `steps` steps, and stays there."""
+    """Falls in a straight line to 0 over `steps` steps, and stays there.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The rate of the first step.
+    steps : int
+        In updates, and not in epochs.
+    """
 
     steps: int
 
@@ -126,7 +164,14 @@ class LinearDecay(_FromRate):
 
 @dataclass(frozen=True)
 class WarmUp(Schedule):
-    """Rises in `steps` equal steps to `learning_rate`. If that is a schedule, it then begins."""
+    """Rises in `steps` equal steps to `learning_rate`. If that is a schedule, it then begins.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    steps : int
+        In updates. A schedule counts its own steps from the end of these.
+    """
 
     learning_rate: float | Schedule
     steps: int

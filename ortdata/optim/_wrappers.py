@@ -13,7 +13,14 @@ from ortdata.optim._base import Optimizer, Select, check_optimizer
 
 @dataclass(frozen=True)
 class ClipByGlobalNorm(Optimizer):
-    """Scales all gradients down to a joint norm of at most `max_norm`, then runs `optimizer`."""
+    """Scales all gradients down to a joint norm of at most `max_norm`, then runs `optimizer`.
+
+    Parameters
+    ----------
+    optimizer : Optimizer
+    max_norm : float
+        Of the Euclidean norm over all the parameters that `optimizer` updates.
+    """
 
     optimizer: Optimizer
     max_norm: float
