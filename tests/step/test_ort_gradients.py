@@ -103,8 +103,12 @@ def test_the_step_runs_the_packages_kernels(monkeypatch, capfd):
 @needs_training
 @pytest.mark.parametrize("loss", [*losses._BY_NAME, lambda out, y: (out - y) * out.detach()])
 def test_every_loss_with_penalties_and_sample_weights(loss):
-    trainers = pair(mlp(), loss, penalty=[losses.L1(0.01), losses.L2(0.1)])
-    assert_same_gradients(trainers, X, LABELS if loss == "hinge" else TARGETS, WEIGHTS)
+    model, rows, y = mlp(), X, LABELS if loss == "hinge" else TARGETS
+    if loss == "ctc":
+        model = layers.sequential([layers.Linear(3)], (4, 1), seed=0)
+        rows, y = X[..., None], 1 + LABELS[:, None] % 2
+    trainers = pair(model, loss, penalty=[losses.L1(0.01), losses.L2(0.1)])
+    assert_same_gradients(trainers, rows, y, WEIGHTS)
 
 
 @needs_training

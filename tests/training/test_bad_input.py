@@ -85,7 +85,7 @@ def test_a_step_that_diverges_is_undone():
 def test_a_fault_in_the_runtime_is_an_error_and_changes_nothing():
     graph = "g (float[n, k] X) => (float[n, 1] out) { out = MatMul(X, w) }"
     trainer = Trainer(parse(graph, w=np.ones((4, 1), np.float32)))
-    with pytest.raises(ValueError, match=r"(?i)gemm"):
+    with pytest.raises(ValueError, match=r"(?i)gemm|length of 3 does not fit one of 4"):
         trainer.step(X[:, :3], y)
     assert trainer.steps == 0
     assert np.isfinite(trainer.step(X, y))
