@@ -1,11 +1,12 @@
 """What is minimised: the user's choices, checked against the model and resolved to its names."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ortdata import losses
-from ortdata._adapters import Adaptation, LoRA, attach
+from ortdata._adapters import Adaptation, LoRA, attach, packed_weights
 from ortdata._autodiff import (
     UnsupportedOperatorError,
     learnable_weights,
@@ -13,10 +14,11 @@ from ortdata._autodiff import (
     obstacles,
     running_statistics,
 )
-from ortdata._model import Matcher, Model, some_of
+from ortdata._model import Matcher, Model, as_patterns, some_of
 from ortdata._step.terms import TARGET, LossSource, Term, resolve_terms
 
 PenaltySource = losses.Penalty | Sequence[losses.Penalty] | None
+_QUANTIZED = "Quantized weights never change: adapt them with LoRA."
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,11 @@ class Objective:
             raise ValueError(
                 f"There is nothing to train: no {'chosen ' * (trainable is not None)}float "
                 f"initializer of rank 1 or more has a gradient from output {some_of(scored)}."
+                + f" {_QUANTIZED}"
+                * bool(packed_weights(model))
             )
+        if trainable is not None and self.adaptation is None:
+            _warn_of_quantized(model, matcher, trainable)
         for output in scored:
             if found := obstacles(model, output, chosen):
                 raise UnsupportedOperatorError.listing(found)
@@ -138,6 +144,15 @@ def resolve(
         statistics=list(dict.fromkeys(statistics)),
         penalties=[(each, []) for each in _penalties(penalty)],
     ).training(trainable)
+
+
+def _warn_of_quantized(model: Model, matcher: Matcher, trainable: Sequence[str]) -> None:
+    """A pattern for a quantized layer takes only its biases and norms."""
+    patterns = [each for each in as_patterns("trainable", trainable) if each not in model.weights]
+    packed = list(packed_weights(model)) if patterns else []
+    if missed := [name for each in patterns for name in matcher.matching(each, packed)]:
+        titles = some_of(list(dict.fromkeys(map(matcher.title, missed))))
+        warnings.warn(f"trainable cannot take {titles}. {_QUANTIZED}", stacklevel=2)
 
 
 def _penalties(penalty: PenaltySource) -> list[losses.Penalty]:

@@ -163,6 +163,12 @@ def test_adapters_and_float_weights_train_and_the_loss_is_the_exported_files(
     assert_pickles(trainer, X, y)
 
 
+def test_a_pattern_warns_that_it_cannot_take_quantized_weights(plain, tmp_path):
+    model = through([dynamic], plain, tmp_path)
+    with pytest.warns(UserWarning, match=r"cannot take 'layers\.1\.query\.weight'.* LoRA"):
+        assert len(Trainer(model, trainable=["layers.1.*"]).trainable) == 10
+
+
 def test_lora_on_a_fused_attention_is_lora_on_the_plain_file(plain, tmp_path):
     model, (X, y) = through([fused], plain, tmp_path), batch(4, 6)
     options = {"adapter": LoRA(2, targets=["query", "value"]), "threads": 1, "seed": 0}
