@@ -66,6 +66,23 @@ def _probabilities(x: Tensor) -> Tensor | None:
 
 
 def _is_probability(x: Tensor) -> bool:
+    # Not by recursion: a residual network is as deep as it has blocks, and its paths are many more.
+    pending, seen = [x], {x}
+
+    def assume(part: Tensor) -> bool:
+        if part not in seen:
+            seen.add(part)
+            pending.append(part)
+        return True
+
+    while pending:
+        if not _gives_probability(pending.pop(), assume):
+            return False
+    return True
+
+
+def _gives_probability(x: Tensor, assume: Callable[[Tensor], bool]) -> bool:
+    """Whether x is a probability, if each tensor that is passed to `assume` is one."""
     node = x.node
     if node is None:
         return False
@@ -79,19 +96,17 @@ def _is_probability(x: Tensor) -> bool:
         case "Div":
             part, whole = node.inputs
             is_scaled_down = whole.scalar is None or whole.scalar >= 1
-            return _is_share(part, whole) or (is_scaled_down and _is_probability(part))
+            return _is_share(part, whole) or (is_scaled_down and assume(part))
         case "LpNormalization":
-            return _is_probability(node.inputs[0]) or (
-                node["p"] == 1 and _is_never_negative(node.inputs[0])
-            )
+            return (node["p"] == 1 and _is_never_negative(node.inputs[0])) or assume(node.inputs[0])
         case "Mul" if any(_is_share(a, _inverse(b)) for a, b in _both_orders(node)):
             return True
     if _complement_of(x) is not None:
         return True
     if node.op in _COMBINE or node.op == "Where":
         parts = [part for part in node.inputs[node.op == "Where" :] if not _is_fraction(part)]
-        return bool(parts) and all(map(_is_probability, parts))
-    return _is_probability(node.inputs[0]) if node.op in _KEEP else _passes_on(x, _is_probability)
+        return bool(parts) and all(map(assume, parts))
+    return assume(node.inputs[0]) if node.op in _KEEP else _passes_on(x, assume)
 
 
 def _is_log_probability(x: Tensor) -> bool:
