@@ -6,7 +6,7 @@ import pytest
 from ortdata import Trainer, losses
 from ortdata._builder import Graph
 from tests.kernels.engines import Refusal
-from tests.kernels.running import written
+from tests.kernels.running import run, written
 from tests.models import blobs, mlp
 
 TABLE = np.ones((5, 3), np.float32)
@@ -28,6 +28,16 @@ def test_open_lengths_that_do_not_fit_are_refused(engine, op):
     y = a.op(op, b)
     with pytest.raises(Refusal, match=r"does not fit|can be multiplied"):
         engine.run(written([y]), {"a": TABLE, "b": np.ones((4, 2), np.float32)})
+
+
+def test_an_open_length_may_be_broadcast_again_in_each_of_many_layers():
+    graph = Graph()
+    total, step = (graph.input(name, np.float32, [None, 3]) for name in "ab")
+    for _ in range(400):
+        total += step
+    # The runtime's Floor starts a region, which works out the last length from the first.
+    (found,) = run([total.op("Floor") + step], {"a": TABLE, "b": TABLE[:1]})
+    np.testing.assert_array_equal(found, TABLE * 402)
 
 
 def test_a_program_whose_view_leaves_its_tensor_is_refused(engine):

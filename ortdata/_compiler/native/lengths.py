@@ -1,6 +1,6 @@
 """Lengths that are known only at run time, as a region computes them from its inputs' shapes."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from ortdata._builder import Dim, Graph, Size, Tensor, Unknown
 
@@ -40,10 +40,24 @@ class Lengths:
             joined = derived("Broadcast", joined, dim)
         return "Broadcast", joined, dims[-1]
 
+    def leading_to(self, unknown: Unknown, known: Container[Unknown]) -> list[Unknown]:
+        """It and those that define it, less the known ones, each after its own operands."""
+        # Not by recursion: each layer of a deep network may broadcast the length of the last.
+        ordered: dict[Unknown, None] = {}
+        pending = [] if unknown in known else [unknown]
+        while pending:
+            sizes = (dim for dim in self.definition(pending[-1])[1:] if isinstance(dim, Size))
+            operands = (each for size in sizes for each in size.unknowns)
+            if missing := [x for x in operands if x not in known and x not in ordered]:
+                pending += missing[::-1]
+            else:
+                ordered[pending.pop()] = None
+        return list(ordered)
+
     def _roots_of(self, unknown: Unknown) -> frozenset[Tensor]:
-        if unknown not in self._roots:
-            _, a, b = self.definition(unknown)
-            self._roots[unknown] = frozenset([a] if isinstance(a, Tensor) else self.roots([a, b]))
+        for each in self.leading_to(unknown, self._roots):
+            _, a, b = self.definition(each)
+            self._roots[each] = frozenset([a] if isinstance(a, Tensor) else self.roots([a, b]))
         return self._roots[unknown]
 
 

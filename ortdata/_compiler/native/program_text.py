@@ -80,10 +80,10 @@ class ProgramText:
         return reduce(lambda a, b: self._entry(f"Mul {a} {b}"), factors)
 
     def _unknown(self, unknown: Unknown) -> str:
-        if unknown not in self._unknowns:
-            op, a, b = self._lengths.definition(unknown)
+        for each in self._lengths.leading_to(unknown, self._unknowns):
+            op, a, b = self._lengths.definition(each)
             first = self._port(a) if isinstance(a, Tensor) else self._length(a)
-            self._unknowns[unknown] = self._entry(f"{op} {first} {self._length(b)}")
+            self._unknowns[each] = self._entry(f"{op} {first} {self._length(b)}")
         return self._unknowns[unknown]
 
     def _entry(self, line: str) -> str:
