@@ -24,6 +24,12 @@ OPTIMIZERS = [
 ]
 
 
+class DampedAdam(optim.Adam):
+    def update(self, weight, grad, slots, factors):
+        weight, slots = super().update(weight, grad, slots, factors)
+        return weight - slots["first"] * slots["second"], slots
+
+
 def trainer_of(optimizer, kernels, **options):
     penalty = losses.L2(0.01)
     model = mlp(hidden=131)
@@ -54,6 +60,13 @@ def test_steps_in_one_call_equal_standard_steps(engine, optimizer):
     found = take_steps(engine, ours)
     np.testing.assert_allclose(found, standard_steps(theirs, STARTS_OF_BATCHES), rtol=1e-5)
     assert ours.steps == 4
+    assert_same_parameters(ours, theirs, 1e-5)
+
+
+def test_the_product_of_two_results_of_one_operation_is_no_square():
+    ours, theirs = (trainer_of(DampedAdam(0.01), kernels) for kernels in ("native", "standard"))
+    for trainer in (ours, theirs):
+        trainer.step(X, Y)
     assert_same_parameters(ours, theirs, 1e-5)
 
 

@@ -123,11 +123,16 @@ def _steps_for(results: Sequence[Term]) -> list[Step]:
     return list(ordered)
 
 
+def _are_same(a: Term, b: Term) -> bool:
+    """One step may have several results, so its terms are not told by their origin."""
+    return a is b or (isinstance(a.origin, Strided) and a.origin == b.origin)
+
+
 def _contracted(steps: list[Step], results: Sequence[Term]) -> list[Step]:
     """With a product that is only added, and a square, each as one operation."""
     reads = Counter([*results, *(x for step in steps for x in step.operands)])
     for step in steps:
-        if step.op == "Mul" and step.operands[0].origin == step.operands[1].origin:
+        if step.op == "Mul" and _are_same(*step.operands):
             step.op, step.operands = "Square", step.operands[:1]
         for x, other in (step.operands, step.operands[::-1]) if step.op == "Add" else ():
             if isinstance(x.origin, Step) and x.origin.op == "Mul" and reads[x] == 1:
