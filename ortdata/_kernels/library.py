@@ -64,10 +64,12 @@ def usable_builds() -> dict[str, Library]:
     """Those that this processor runs, with the fastest last."""
     paths = {name: str(_FOLDER / library_name(name)) for name in BUILDS}
     runs = ctypes.CDLL(paths["baseline"]).ortdata_runs
+    # An old compiler builds the narrow ones, and stops at a wide one.
+    built = {name: path for name, path in paths.items() if os.path.exists(path)}
     # These stay loaded, so the runtime cannot unload a library whose operator it still holds.
     return {
         name: Library(path, bool(ctypes.CDLL(path).ortdata_has_bfloat16()))
-        for name, path in paths.items()
+        for name, path in built.items()
         if runs(name.encode())
     }
 

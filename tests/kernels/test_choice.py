@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +50,12 @@ def test_without_the_library_auto_warns_once_and_native_raises(unbuilt):
     assert trainers[0].step(*blobs()) > trainers[0].step(*blobs())
     with pytest.raises(RuntimeError, match="cannot be loaded"):
         Trainer(mlp(), kernels="native")
+
+
+def test_a_build_that_the_compiler_could_not_make_is_passed_over(unbuilt, tmp_path):
+    name = library.library_name("baseline")
+    (tmp_path / name).symlink_to(Path(library.__file__).with_name(name))
+    assert library.choose_library("native").path == str(tmp_path / name)
 
 
 @pytest.mark.parametrize(("saved", "opened"), [("native", "standard"), ("standard", "native")])
