@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ortdata._autodiff import call_user
-from ortdata._builder import Tensor
+from ortdata._builder import Tensor, may_equal
 from ortdata.optim._base import Optimizer, Select, Tensors, Update
 from ortdata.optim._schedules import as_schedule
 
@@ -85,6 +85,8 @@ class UpdatePlan:
         }
         match result := call_user(leaf.update, weight, grad, slots, own):
             case (Tensor() as updated, dict() as kept) if kept.keys() == slots.keys():
+                for name, x in [("weight", updated), *kept.items()]:
+                    _check_like(weight, x, f"The next {name!r} from {type(leaf).__name__}.update")
                 return updated, kept
         raise TypeError(
             f"{type(leaf).__name__}.update gave {result!r}, but must give the next weight, and a "
@@ -93,3 +95,16 @@ class UpdatePlan:
 
     def _leaf(self, cohort: Cohort) -> Optimizer:
         return self.optimizer._leaves()[cohort.leaf]
+
+
+def _check_like(weight: Tensor, x: object, what: str) -> None:
+    """The next state takes the place of the last, so it must fit there."""
+    if not (
+        isinstance(x, Tensor)
+        and x.dtype == weight.dtype
+        and (x.known_shape is None or may_equal(x.shape, weight.shape))
+    ):
+        raise TypeError(
+            f"{what} is {x!r}, but must be a tensor of the weight's type and shape, "
+            f"{weight.dtype} and {weight.shape}."
+        )

@@ -89,3 +89,15 @@ def test_a_users_optimizer_and_schedule_train_and_are_given_again_to_load(tmp_pa
     np.testing.assert_allclose(trainer.get_parameters()["2.bias"], weights, atol=1e-6)
     with pytest.raises(ValueError, match=r"Trainer.load\(optimizer="):
         Trainer.load(tmp_path / "a.ckpt")
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda x: x.sum(), lambda x: x > 0, lambda x: x.cast("float64"), lambda x: 1.0]
+)
+def test_a_next_slot_that_is_unlike_its_weight_is_refused(spoil):
+    class Spoilt(Lion):
+        def update(self, weight, grad, slots, factors):
+            return weight - grad, {"mean": spoil(grad)}
+
+    with pytest.raises(TypeError, match=r"'mean' from Spoilt.update .* weight's type and shape"):
+        Trainer(mlp(), "cross_entropy", Spoilt()).step(X, y)
