@@ -36,7 +36,7 @@ def test_every_kernel_equals_its_twin(dtype, launching):
 
 def test_the_sample_reaches_every_operation_of_a_chain():
     of_cpu = re.findall(
-        r"^OPERATION\((\w+)", (SOURCES / "kernels/operations.cpp").read_text(), re.M
+        r"^OPERATION\((\w+)", (SOURCES / "elementwise/operations.cpp").read_text(), re.M
     )
     source = "\n".join(serialize(Sample(np.float32).outputs, NATIVE_CUDA).kernels.values())
     functions = re.findall(r"^void (\w+)\(int block", cuda_headers(), re.M)

@@ -1,4 +1,4 @@
-// The operations of a chain, as in src/kernels/operations.cpp. Each writes to its last arguments.
+// The operations of a chain, as in src/elementwise. Each writes to its last arguments.
 // NVRTC has no standard headers, and compiles every function here for the device.
 
 using Int64 = long long;
