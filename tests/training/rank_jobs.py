@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ortdata import OrtDataLoader, Trainer, callbacks, losses, optim
+from ortdata._runtime.devices import SIMULATED
 from ortdata.callbacks import Checkpoint
 from ortdata.data import Dataset
 from tests.models import blobs, mlp
@@ -27,10 +28,10 @@ X, y = blobs(33)
 WEIGHTS = np.random.RandomState(0).uniform(0, 3, 33) * (np.arange(33) % 5 > 0)
 
 
-def trainer_on(comm, hidden=8, rate=0.05):
+def trainer_on(comm, hidden=8, rate=0.05, **options):
     optimizer = optim.ClipByGlobalNorm(optim.Adam(optim.Cosine(rate, 40)), 0.3)
     model, comm = mlp(dtype=np.float64, hidden=hidden), None if comm is ALONE else comm
-    return Trainer(model, "cross_entropy", optimizer, penalty=losses.L2(0.01), comm=comm)
+    return Trainer(model, "cross_entropy", optimizer, penalty=losses.L2(0.01), comm=comm, **options)
 
 
 def share(comm, weights=WEIGHTS, rows=X, **options):
@@ -78,6 +79,15 @@ def accumulated(comm):
     if comm is ALONE:
         return fitted(comm, share(comm, batch_size=16))
     return fitted(comm, share(comm), accumulate=2)
+
+
+def on_a_device(comm):
+    """The sums go to the other ranks by way of the host."""
+    if comm is ALONE:
+        return accumulated(comm)
+    trainer = trainer_on(comm, device=SIMULATED)
+    trainer.fit(share(comm, device=SIMULATED), 2, accumulate=2)
+    return outcome(trainer)
 
 
 def sharded_dataset(comm):
@@ -133,6 +143,7 @@ EQUAL_TO_ONE_PROCESS = [
     a_rank_that_never_has_rows,
     a_batch_with_no_weight,
     accumulated,
+    on_a_device,
     sharded_dataset,
     own_batches,
     single_steps,
