@@ -2,11 +2,13 @@
 
 import argparse
 
+from ortdata._step import some_of
 from ortdata.cli._reading import TableArgument, work_folder
 from ortdata.cli._showing import check_plot, note, plot, print_scores
 from ortdata.tabular import (
     Examples,
     Predictor,
+    Report,
     Surprises,
     TableModel,
     counted,
@@ -39,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
             predictor, map(surprises.add, examples.blocks(examples.training, columns))
         )
         surprises.report(note)
+        _note_unknown_classes(predictor, reports)
         print(f"Scored {counted(count, 'row')}.")
         print_scores(reports, "Test")
         if arguments.importance:
@@ -63,6 +66,13 @@ def _name_target(predictor: Predictor, examples: Examples, names: list[str]) -> 
             "must be one column that has just as many."
         )
     target.classes = classes
+
+
+def _note_unknown_classes(predictor: Predictor, reports: list[Report]) -> None:
+    known = {target.columns[0]: target.classes or [] for target in predictor.card.targets}
+    for report in reports:
+        if unknown := [label for label in report.support if label not in known[report.target]]:
+            note(f"{report.target!r} has {some_of(unknown)}, which the model cannot predict.")
 
 
 def _print_importance(rises: dict[str, float]) -> None:

@@ -125,7 +125,10 @@ class _Start:
         self._columns = list(model.card.types)
         texts = [name for name, port in model.ports().items() if port.dtype.kind == "O"]
         if texts and not model.card.features:
-            raise ValueError(f"The model takes text as {some_of(texts)}, but only numbers train.")
+            raise ValueError(
+                f"The model takes text as {some_of(texts)}, but here only numbers train. Give it "
+                "to ortdata.Trainer."
+            )
 
 
 def _summary(model: Draft | TableModel, examples: Examples, is_ensemble: bool) -> str:

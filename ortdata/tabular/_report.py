@@ -9,8 +9,9 @@ import numpy as np
 
 from ortdata._extras import require
 from ortdata._step import some_of
-from ortdata.data import Column
+from ortdata.data import Column, loosely
 from ortdata.tabular._card import Target
+from ortdata.tabular._encoding.categories import lookalikes
 from ortdata.tabular._predictor import Predictor
 from ortdata.tabular._targets import true_values
 from ortdata.tabular._wording import counted
@@ -101,6 +102,7 @@ class Scorer:
     def __init__(self, target: Target, block: Mapping[str, Column]) -> None:
         self._target, self._parts = target, list[list[np.ndarray]]()
         self._indices = {label: index for index, label in enumerate(target.classes or ())}
+        self._alike = lookalikes(label for label in self._indices if isinstance(label, str))
         self._widths = [np.size(block[name][0]) for name in target.columns]
 
     def add(self, block: Mapping[str, Any], predicted: np.ndarray) -> None:
@@ -114,12 +116,19 @@ class Scorer:
                 )
             self._parts.append([true, predicted.reshape(true.shape)])
             return
-        # A class that the model lacks gets the next index, and counts as missed.
         labels, width = block[self._target.columns[0]].tolist(), predicted.shape[1]
-        true = np.array([self._indices.setdefault(x, len(self._indices)) for x in labels], np.int32)
+        indices = {label: self._index(label) for label in dict.fromkeys(labels)}
+        true = np.array([indices[label] for label in labels], np.int32)
         own = predicted[np.arange(len(true)), true % width] * (true < width)
         kept = predicted if width <= _MAX_AUC_CLASSES else predicted[:, :0].copy()
         self._parts.append([true, predicted.argmax(axis=1).astype(np.int32), own, kept])
+
+    def _index(self, label: Any) -> int:
+        """A class that the model lacks in any spelling gets the next one, and counts as missed."""
+        if label not in self._indices and isinstance(label, str):
+            alike = self._alike.get(loosely(label), [])
+            label = alike[0] if len(alike) == 1 else label
+        return self._indices.setdefault(label, len(self._indices))
 
     def reports(self) -> list[Report]:
         target, gathered = self._target, map(np.concatenate, zip(*self._parts, strict=True))

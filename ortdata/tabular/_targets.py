@@ -1,5 +1,6 @@
 """The columns to predict: their tasks, their values as the loss takes them, and their leaks."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ _LEAK, _LEAST_ROWS = 0.01, 30
 
 def find_classes(examples: Examples, name: str, task: str | None, tell: Tell) -> list[Any] | None:
     """The sorted classes, or None for regression."""
-    found: set[Any] = set()
+    found: Counter[Any] = Counter()
     rows, is_number = 0, True
     for values in examples.column(examples.training | examples.validation, name):
         is_number = values.dtype.kind in "iuf"
@@ -44,10 +45,14 @@ def find_classes(examples: Examples, name: str, task: str | None, tell: Tell) ->
     is_whole = is_number and all(value == int(value) and abs(value) < 2**63 for value in found)
     is_few = len(found) == 2 or rows >= _ROWS_PER_VALUE * len(found)
     if len(found) < 2:
-        raise ValueError(f"The target {name!r} is always {found.pop()!r}: nothing can be learnt.")
+        raise ValueError(
+            f"The target {name!r} is always {next(iter(found))!r}: nothing can be learnt."
+        )
     if is_number and task is None and not (is_whole and is_few):
         return None
     tell_of_lookalikes(name, sorted(label for label in found if isinstance(label, str)), tell)
+    if is_few and (lone := [label for label, count in found.items() if count == 1]):
+        tell(f"{name!r} has {some_of(lone)} in just one row. It may be a slip, but is a class.")
     return sorted(map(int, found) if is_whole else found)
 
 

@@ -32,9 +32,11 @@ def test_it_scores_what_predict_writes(ortdata, trained):
 def test_a_class_that_the_model_lacks_counts_as_missed(ortdata, trained):
     frame = orders(100, seed=1)
     frame.loc[:9, "size"] = "huge"
+    frame.loc[80:, "size"] = frame["size"].str.upper()
     frame.to_csv("t.csv", index=False)
     printed = ortdata(f"evaluate {trained}/size.onnx t.csv")
     assert "recall of 'huge': 0.0000 (baseline 0.0000) in 10 rows" in printed.out
+    assert "'size' has 'huge', which the model cannot predict" in printed.err
     assert 0.85 < figure(printed, "accuracy") <= 0.9
     frame.drop(columns="size").to_csv("t.csv", index=False)
     assert "no column 'size'" in ortdata.error(f"evaluate {trained}/size.onnx t.csv")

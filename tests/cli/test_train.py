@@ -149,7 +149,9 @@ def test_nothing_is_left_out_in_silence(ortdata):
     assert re.findall("'(.*)' is left out", notes) == ["column_1", "same", "empty", "code", "ID"]
     assert re.search("'wood' has both '([^']*)' and '(?i:\\1)', which count as different", notes)
     frame.assign(size=["Large", *frame["size"][1:]]).to_csv("t.csv")
-    assert "'size' has both 'Large' and 'large'" in ortdata(TRAIN + "size --epochs 1").err
+    notes = ortdata(TRAIN + "size --epochs 1").err
+    assert "'size' has both 'Large' and 'large'" in notes
+    assert "'size' has 'Large' in just one row" in notes
 
 
 def test_goes_on_from_its_own_file(ortdata, trained):
