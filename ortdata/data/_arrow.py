@@ -124,6 +124,8 @@ def as_column(column: pa.Array, dtype: pa.DataType) -> Column:
         return [_trees.stack_column(row) if isinstance(row, list) else row for row in rows]
     if dtype == MOMENT and pa.types.is_integer(column.type):
         raise pa.ArrowInvalid("it holds numbers, where dates are wanted.")
+    if pa.types.is_duration(column.type) and pa.types.is_floating(dtype):
+        return column.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
     # Nanoseconds and the last digits of huge integers may go; text that does not parse still fails.
     column = column.cast(dtype, safe=False)
     return (column.fill_null("") if dtype == TEXT else column).to_numpy(zero_copy_only=False)

@@ -111,12 +111,13 @@ def input_ports(model: onnx.ModelProto) -> dict[str, Port]:
 
 
 def regular(column: Column, name: str) -> np.ndarray:
+    """One array, with durations in seconds."""
     if isinstance(column, list):
         shapes = " and ".join(map(str, list(dict.fromkeys(map(np.shape, column)))[:2]))
         raise ValueError(
             f"The rows of {name!r} have different shapes, such as {shapes}, but a model takes one."
         )
-    return column
+    return column / np.timedelta64(1, "s") if column.dtype.kind == "m" else column
 
 
 def _fitted(columns: dict[str, Column], name: str, port: Port) -> np.ndarray:

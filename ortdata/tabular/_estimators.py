@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import check_random_state
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -31,7 +31,7 @@ from ortdata.tabular._fitting import (
     draft_model,
     fit,
 )
-from ortdata.tabular._frames import MATRIX, Frame, as_pandas
+from ortdata.tabular._frames import MATRIX, Frame, checked_weights, target_columns
 from ortdata.tabular._model import TableModel
 from ortdata.tabular._predictor import Predictor
 from ortdata.tabular._report import Report, evaluate, permutation_importance
@@ -98,7 +98,7 @@ class _TableEstimator(BaseEstimator):
         """Train on a table. y is a column, or a table or matrix of several."""
         settings, frame = self._settings(), Frame(X)
         targets = self._target_columns(y, frame)
-        weights = self._weights(targets, _checked_weights(sample_weight, frame.rows))
+        weights = self._weights(targets, checked_weights(sample_weight, frame.rows))
         if self.warm_start and self.__sklearn_is_fitted__():
             examples = Examples.of_columns(self._columns(frame) | self._as_known(targets), weights)
             examples.hold_out(VALIDATION_SHARE, settings.seed)
@@ -197,25 +197,7 @@ class _TableEstimator(BaseEstimator):
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        table = as_pandas(y)
-        if table is None:
-            dtype = None if self._HAS_CLASSES else np.float64
-            array = check_array(y, dtype=dtype, ensure_2d=False, ensure_all_finite=False)
-            label = getattr(y, "name", None)
-            label = label if isinstance(label, str) and label else "y"
-            is_one = array.ndim == 1 or array.shape[1] == 1
-            columns = (
-                {label: array.ravel()} if is_one else {f"y{n}": x for n, x in enumerate(array.T)}
-            )
-        else:
-            columns = {str(name): np.asarray(column) for name, column in table.items()}
-        for name, values in columns.items():
-            check_consistent_length(range(frame.rows), values)
-            if gaps := int(pd.isna(values).sum()):
-                raise ValueError(f"Input y contains NaN: {name!r} has no value in {gaps:,} rows.")
-            dtype = None if self._HAS_CLASSES else np.float64
-            columns[name] = column_or_1d(check_array(values, dtype=dtype, ensure_2d=False))
-        return columns
+        return target_columns(y, frame.rows, self._HAS_CLASSES)
 
     def _classes(self, values: np.ndarray) -> np.ndarray | None:
         return None
@@ -325,7 +307,7 @@ class OrtTableClassifier(ClassifierMixin, _TableEstimator):
         pairs = zip(each, targets.values(), strict=True)
         product = np.prod([compute_sample_weight(own, values) for own, values in pairs], axis=0)
         weights = product if sample_weight is None else product * sample_weight
-        return _checked_weights(weights, len(weights))
+        return checked_weights(weights, len(weights))
 
 
 @dataclass(eq=False, repr=False)
@@ -370,20 +352,6 @@ def load(path: ModelSource) -> OrtTableClassifier | OrtTableRegressor:
     if True in kinds:
         estimator.classes_ = _one_or_list([target.labels for target in card.targets])
     return estimator
-
-
-def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
-    if sample_weight is None:
-        return None
-    weights = np.asarray(sample_weight, np.float64)
-    weights = np.full(rows, weights) if weights.ndim == 0 else weights
-    if weights.shape != (rows,):
-        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {rows} rows.")
-    if not (np.isfinite(weights) & (weights >= 0)).all():
-        raise ValueError("Each weight must be finite, and none negative.")
-    if not weights.any():
-        raise ValueError("The weight is zero in every row, but some weight must be above zero.")
-    return None if (weights == 1).all() else weights
 
 
 def _storable(columns: Columns) -> Columns:

@@ -1,5 +1,6 @@
 """Takes a pandas, polars or Arrow table, or an array, apart into the columns that a model reads."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,15 +10,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.api import types as pandas_types
+from pandas.api.extensions import ExtensionArray
 from scipy import sparse
-from sklearn.utils import check_array
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
 
-from ortdata.data import Header
+from ortdata.data import Header, is_gap
+from ortdata.tabular._encoding.categories import PRINTED_GAPS
 
 # The one input of a model that is fitted on an array of numbers.
 MATRIX = "X"
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _MOMENTS = {"datetime64", "datetime", "date"}
+_FEW_VALUES = 20
+# A leading zero, or more digits than a float holds, shows a code.
+_NUMBER = re.compile(r"\s*[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)(e[-+]?\d+)?\s*", re.I | re.A)
 
 
 class Frame:
@@ -115,7 +121,46 @@ def converted(column: pd.Series, name: str, kind: str | None) -> np.ndarray:
         return pd.to_timedelta(column).dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
     if found in ("mixed", "unknown-array") and np.ndim(next(iter(column.dropna()), 0)):
         return _vectors(column, name)
-    return _numbers(column, name) if kind or found in _NUMBERS else _texts(column)
+    is_number = kind or found in _NUMBERS or _spells_numbers(column)
+    return _numbers(column, name) if is_number else _texts(column)
+
+
+def target_columns(y: Any, rows: int, has_classes: bool) -> dict[str, np.ndarray]:
+    """An estimator's y, by its own names if it has any."""
+    table = as_pandas(y)
+    if table is None:
+        # scikit-learn would turn pandas' own integers and booleans into floats.
+        given = np.asarray(y) if isinstance(y, pd.Series | ExtensionArray) else y
+        array = check_array(given, dtype=None, ensure_2d=False, ensure_all_finite=False)
+        label = getattr(y, "name", None)
+        label = label if isinstance(label, str) and label else "y"
+        is_one = array.ndim == 1 or array.shape[1] == 1
+        columns = {label: array.ravel()} if is_one else {f"y{n}": x for n, x in enumerate(array.T)}
+    else:
+        columns = {str(name): np.asarray(column) for name, column in table.items()}
+    for name, values in columns.items():
+        check_consistent_length(range(rows), values)
+        if gaps := int(pd.isna(values).sum()):
+            raise ValueError(f"Input y contains NaN: {name!r} has no value in {gaps:,} rows.")
+        dtype = None if has_classes else np.float64
+        if values.dtype == object:
+            values = pd.Series(values).infer_objects().to_numpy()
+        columns[name] = column_or_1d(check_array(values, dtype=dtype, ensure_2d=False))
+    return columns
+
+
+def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(sample_weight, np.float64)
+    weights = np.full(rows, weights) if weights.ndim == 0 else weights
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {rows} rows.")
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError("Each weight must be finite, and none negative.")
+    if not weights.any():
+        raise ValueError("The weight is zero in every row, but some weight must be above zero.")
+    return None if (weights == 1).all() else weights
 
 
 def _series(column: pa.ChunkedArray) -> pd.Series:
@@ -136,11 +181,26 @@ def _texts(column: pd.Series) -> np.ndarray:
     return np.array([*map(str, whole), ""], object)[codes]
 
 
+def _spells_numbers(column: pd.Series) -> bool:
+    """Whether it has many values, and a fraction or a gap such as "?" shows they are no codes."""
+    count, has_reason = 0, False
+    for text in map(str, column.dropna().unique()):
+        if _NUMBER.fullmatch(text):
+            count, has_reason = count + 1, has_reason or not float(text).is_integer()
+        elif is_gap(text):
+            has_reason = has_reason or text not in ("", *PRINTED_GAPS)
+        else:
+            return False
+    return count > _FEW_VALUES and has_reason
+
+
 def _numbers(column: pd.Series, name: str) -> np.ndarray:
     if pandas_types.is_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan)
     try:
-        return column.astype(object).mask(column.isna() | column.eq(""), np.nan).to_numpy(float)
+        codes, values = pd.factorize(column)
+        cells = [np.nan if isinstance(x, str) and is_gap(x) else x for x in values.tolist()]
+        return np.array([*cells, np.nan], np.float64)[codes]
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name!r} must hold numbers, but: {error!s:.120}.") from None
 

@@ -6,6 +6,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from sklearn.datasets import load_diabetes
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import cross_val_score
@@ -62,6 +63,40 @@ def test_pandas_polars_and_arrow_give_one_model():
     assert models[0].to_onnx() == models[1].to_onnx() == models[2].to_onnx()
     for table in tables:
         np.testing.assert_array_equal(models[0].predict(table), models[0].predict(X))
+
+
+def test_numbers_and_dates_that_a_gap_has_left_as_text_give_a_clean_tables_model():
+    X, y = visits(60)
+    X.loc[::9, ["day", "at"]] = None
+    codes = {"zip": ["01234", "99.5"] * 30, "grade": ["1", "2"] * 30}
+    X = X.assign(share=X.age / 8, **codes)
+    texts = X.astype({"age": "Int64"}).astype({"age": object, "share": object})
+    texts = texts.fillna({"age": "?", "share": " ", "day": "NA", "at": "-"})
+    texts = texts.astype({"age": str, "share": str})
+    clean, messy = (OrtTableRegressor(epochs=1, random_state=0).fit(x, y) for x in (X, texts))
+    assert clean.to_onnx() == messy.to_onnx()
+    np.testing.assert_array_equal(clean.predict(texts), clean.predict(X))
+    assert all(port.doc_string.startswith("text") for port in clean.to_onnx().graph.input[-2:])
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("Int64", "i"), ("boolean", "b"), (object, "i")])
+def test_labels_in_pandas_own_types_stay_what_they_are(dtype, kind):
+    y = pd.Series([0, 1] * 10, dtype=dtype)
+    model = OrtTableClassifier(epochs=1).fit(pd.DataFrame({"x": np.arange(20) % 3}), y)
+    assert model.classes_.dtype.kind == kind
+
+
+def test_a_parquet_file_and_its_table_are_read_alike(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    moments = pd.date_range("2020", periods=40, freq="37h", tz="Europe/Paris")
+    columns = {"moment": moments, "time": moments.time, "wait": moments - moments[0]}
+    table = pa.table(columns | {"flag": [True, None] * 20, "y": np.arange(40) / 3})
+    parquet.write_table(table, "t.parquet")
+    for line in ("train t.parquet --target y --epochs 1", "predict out t.parquet"):
+        assert main([*line.split(), "--out", "p.csv" if "out" in line else "out"]) == 0
+    own = OrtTableRegressor(epochs=1, random_state=0).fit(table.drop(["y"]), table["y"])
+    for model in (own, tabular.load("out")):
+        np.testing.assert_allclose(model.predict(table), pd.read_csv("p.csv").prediction, 1e-5)
 
 
 def test_the_command_line_writes_the_estimators_file(tmp_path, monkeypatch):

@@ -125,6 +125,11 @@ def tidy(cell: str) -> str:
     return cell.strip()
 
 
+def is_gap(cell: str) -> bool:
+    """Whether the cell is a missing value, if it stands among numbers or dates."""
+    return spelling_of(cell).form in MISSING
+
+
 @lru_cache(maxsize=4096)
 def _short_spelling(cell: str) -> Spelling | None:
     word = tidy(cell).lower()

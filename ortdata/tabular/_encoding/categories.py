@@ -16,7 +16,7 @@ _WHOLE = re.compile(r"(-?)0*([0-9]+)(?:\.0+)?")
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 # What the runtime makes of Python's and pandas' missing values, when it is fed them as objects.
-_PRINTED_GAPS = ("nan", "None", "<NA>", "NaT")
+PRINTED_GAPS = ("nan", "None", "<NA>", "NaT")
 _UNSEEN = -1
 
 
@@ -41,7 +41,7 @@ class Codebook:
         self.categories = categories
         gap = categories.index("") if "" in categories else _UNSEEN
         gaps = NA_WORDS if missing is None else map(tidy, missing)
-        self._exact = dict.fromkeys(("", *_PRINTED_GAPS), gap)
+        self._exact = dict.fromkeys(("", *PRINTED_GAPS), gap)
         owners = defaultdict(set)
         for code, category in enumerate(categories):
             self._exact |= dict.fromkeys([category, unicodedata.normalize("NFD", category)], code)

@@ -9,6 +9,7 @@ import numpy as np
 from ortdata._builder import Graph, Tensor
 from ortdata._compiler import serialize
 from ortdata._runtime import Session
+from ortdata.data import is_gap
 from ortdata.tabular._encoding import strings
 
 DAY = 86_400
@@ -30,10 +31,15 @@ _PATTERNS = {"date": _DATE, "time": _CLOCK}
 
 
 def kind_of(texts: Iterable[str]) -> str | None:
-    """Their type, if there are texts and all are dates or all are times of day."""
-    spelt = [" ".join(text.lower().split()) for text in texts]
-    kinds = (k for k, p in _PATTERNS.items() if all(re.fullmatch(p, t, re.ASCII) for t in spelt))
-    return next(kinds, None) if spelt else None
+    """Their type if, gaps aside, all are dates or all are times of day."""
+    kinds = set()
+    for text in texts:
+        spelt = " ".join(text.lower().split())
+        found = {kind for kind, form in _PATTERNS.items() if re.fullmatch(form, spelt, re.ASCII)}
+        if not found and not is_gap(text):
+            return None
+        kinds |= found
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def day_and_month(text: str) -> tuple[int, int] | None:

@@ -241,7 +241,7 @@ def _start(name: str, sample: np.ndarray, reading: Reading) -> Profile:
     if sample.ndim > 1 or not isinstance(sample[0], str):
         raise ValueError(f"{name!r} holds neither numbers, dates nor texts. Leave it out.")
     kind = "text" if reading.as_format_1 else reading.types.get(name)
-    kind = kind or dates.kind_of(filter(None, set(sample.tolist()))) or "text"
+    kind = kind or dates.kind_of(set(sample.tolist())) or "text"
     return Categories(name, reading) if kind == "text" else Dates(name, kind, sample, reading)
 
 
