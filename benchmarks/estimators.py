@@ -26,7 +26,7 @@ from ortdata._runtime import Session
 
 SKLEARN, TORCH, SKORCH = "scikit-learn", "torch loop, fused Adam", "skorch"
 JAX, JAX_COMPILED = "JAX scan, with compiling", "JAX scan, already compiled"
-PRODUCTS = "the matrix products alone"
+PRODUCTS, DENSE_PRODUCTS = "the matrix products alone", "the same, with no zeros to skip"
 # By work and threads. The products' ratio is their share of our time.
 TARGETS = {
     ("small", 1): {SKLEARN: 12, JAX_COMPILED: 1},
@@ -53,7 +53,7 @@ def fashion() -> peers.Work:
 WORKS = {"small": small, "float64": lambda: small(dtype=np.float64), "fashion": fashion}
 
 
-def products(work: peers.Work, threads: int) -> Callable[[], None]:
+def products(work: peers.Work, threads: int, batch: np.ndarray) -> Callable[[], None]:
     """Every step's products in our kernels, and nothing else: the least that a fit could take."""
     graph, results = Graph(), []
     for layer, (n, m) in enumerate(pairwise(work.widths)):
@@ -64,7 +64,7 @@ def products(work: peers.Work, threads: int) -> Callable[[], None]:
     model = serialize(outputs, NATIVE, Options(threads)).model.SerializeToString()
     session = Session(model, threads=threads, library=choose_library("native").path).native
     binding = session.io_binding()
-    arrays = {x.name: np.ones(x.shape, np.float32) for x in graph.inputs}
+    arrays = {x.name: np.ones(x.shape, np.float32) for x in graph.inputs} | {"x0": batch}
     for name in arrays:
         binding.bind_cpu_input(name, arrays[name])
     for name in outputs:
@@ -92,7 +92,10 @@ def compare(name: str, threads: int, rounds: int, epochs: int) -> None:
     fits |= {} if name == "float64" else others
     contenders = {name: lambda fit=fit: f"loss {fit():.4f}" for name, fit in fits.items()}
     # The small network's products take less time than a call into the runtime does.
-    contenders |= {PRODUCTS: products(work, threads)} if name == "fashion" else {}
+    if name == "fashion":
+        batch = work.X[: work.batch]
+        contenders[PRODUCTS] = products(work, threads, batch)
+        contenders[DENSE_PRODUCTS] = products(work, threads, batch + 1)
     results = race(contenders, rounds)
     title = f"{work.title}: {epochs} epochs ({work.steps:,} steps), threads={threads}"
     report(title, results, TARGETS.get((name, threads)))

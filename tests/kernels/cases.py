@@ -71,6 +71,15 @@ CASES = [
     case("product", "y = MatMul(x, w)", x=(1, 1100), w=(1100, 150)),
     case("product", "y = MatMul(x, w)", x=(3, 1, 7, 5), w=(4, 5, 17)),
     case("product", "y = MatMul(x, w)", x=(9, 33), w=(33,)),
+    # Half of h is zero, and is skipped. With w first, it is w that gets the NaN or the infinity.
+    case("product", "h = Relu(x) y = MatMul(h, w)", w=(35, 531), x=(37, 35)),
+    case(
+        "product",
+        "h = Relu(x) s = Gemm<transB=1, alpha=0.5, beta=2.0>(h, w, b) y = Relu(s)",
+        x=(131, 70),
+        w=(139, 70),
+        b=(139,),
+    ),
     case("chain sum", "a = Mul(x, g) s = Add(a, b) y = Tanh(s)", x=(7, 9, 83), g=(83,), b=(9, 1)),
     case("chain", "s = Sigmoid(x) a = Abs(b) m = Max(s, a) y = Div(x, m)", x=(601,), b=(1,)),
     single("chain", "y = Gelu(x)", x=(19, 67)),

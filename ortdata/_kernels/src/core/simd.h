@@ -195,6 +195,24 @@ ORTDATA_INLINE Lane<V> total(V x) {
   return across(x, [](V a, V b) { return a + b; });
 }
 
+// Bit i is set if lane i is not zero.
+template <class V>
+ORTDATA_INLINE std::uint64_t nonzero_lanes(V x) {
+  constexpr bool is_single = sizeof(Lane<V>) == 4;
+#if defined(__AVX512F__)
+  if constexpr (is_single) return _mm512_cmp_ps_mask(x, V{}, _CMP_NEQ_UQ);
+  if constexpr (!is_single) return _mm512_cmp_pd_mask(x, V{}, _CMP_NEQ_UQ);
+#elif defined(__AVX2__) && !defined(ORTDATA_MIMIC_AVX512)
+  if constexpr (is_single) return _mm256_movemask_ps((V)(x != 0));
+  if constexpr (!is_single) return _mm256_movemask_pd((V)(x != 0));
+#else
+  Bits<V> bits{};
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kVectorBytes / (is_single ? 4 : 8); ++lane) bits[lane] = 1 << lane;
+  return total((x != 0) & bits);
+#endif
+}
+
 // A place in some rows. It is a whole vector wide, or else `count` elements.
 template <class T, bool IsWhole>
 struct Place {

@@ -115,15 +115,6 @@ void multiply_block(const Product<T>& block, Int in_place, const T* panels) {
   }
 }
 
-template <class T>
-Product<T> part_of(const Product<T>& whole, Int row, Int rows, Int column, Int columns) {
-  Product<T> part = whole;
-  part.m = std::min(rows, whole.m - row), part.n = std::min(columns, whole.n - column);
-  part.a = whole.a.from(row, 0), part.b = whole.b.from(0, column);
-  part.c += row * whole.c_stride + column, part.addend = whole.addend.from(row, column);
-  return part;
-}
-
 // Cuts a length into equal parts, each a multiple of `unit` and no longer than `limit`.
 ORTDATA_INLINE Int even_part(Int length, Int limit, Int unit) {
   limit = std::max(limit / unit * unit, unit);

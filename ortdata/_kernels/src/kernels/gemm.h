@@ -37,6 +37,15 @@ struct Product {
   }
 };
 
+template <class T>
+Product<T> part_of(const Product<T>& whole, Int row, Int rows, Int column, Int columns) {
+  Product<T> part = whole;
+  part.m = std::min(rows, whole.m - row), part.n = std::min(columns, whole.n - column);
+  part.a = whole.a.from(row, 0), part.b = whole.b.from(0, column);
+  part.c += row * whole.c_stride + column, part.addend = whole.addend.from(row, column);
+  return part;
+}
+
 // The bytes that `multiply` needs for products up to this size.
 Int gemm_workspace(Int n, Int k, Int element_size);
 

@@ -1,6 +1,6 @@
 // Gemm and MatMul: a batch of matrix products, with a bias and a rectifier.
 #include "core/kernel.h"
-#include "kernels/gemm.h"
+#include "kernels/sparse.h"
 
 namespace ortdata {
 namespace {
@@ -30,7 +30,8 @@ Kernel product(Arguments& arguments) {
   const bool cuts_columns = 2 * n >= m;
   const Int unit = cuts_columns ? 4 * kLanes<T> : 12, units = ceil_div(cuts_columns ? n : m, unit);
   const int tasks = arguments.tasks(batch * units, work);
-  const Workspace workspace = arguments.workspace(tasks, gemm_workspace(n, k, sizeof(T)));
+  const Workspace workspace = arguments.workspace(
+      tasks, std::max(gemm_workspace(n, k, sizeof(T)), sparse_workspace<T>(m, n, k)));
   return [=](Context& context) {
     context.parallel(tasks, batch * units, [&](Share share) {
       for (Int index = share.first ? share.first / units : 0; index * units < share.last; ++index) {
@@ -60,7 +61,7 @@ Kernel product(Arguments& arguments) {
             continue;
           }
         }
-        multiply(part, context.data<T>(workspace, share.task));
+        multiply_skipping_zeros(part, context.data<T>(workspace, share.task));
       }
     });
   };

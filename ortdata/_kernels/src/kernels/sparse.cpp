@@ -1,0 +1,160 @@
+// A panel of b stays in the first-level cache. Each row of a has a word whose bits mark its
+// non-zeros, and sums the rows of the panel that they name.
+#include "kernels/sparse.h"
+
+#include "core/functions.h"
+#include "kernels/copy.h"
+
+namespace ortdata {
+namespace {
+
+using Marks = std::uint64_t;
+
+constexpr int kVectors = 8;
+constexpr Int kDepth = kVectorBytes == 64 ? 48 : 64;
+// So much of c stays in the second-level cache, while it is summed along k.
+constexpr Int kRows = 128, kRowBytes = 2048;
+// Each multiplication needs a load here, so it pays only up to this share of non-zeros.
+constexpr double kMostDensity = 0.625;
+template <class T>
+constexpr Int kPanel = kVectors* kLanes<T>;
+
+// Packing b costs the same however few the rows are, and a small product is not worth sampling.
+template <class T>
+bool is_large(Int m, Int n, Int k) {
+  return m >= 24 && n >= kPanel<T> && k >= 32 && m * n * k >= 1 << 18;
+}
+
+// By a sample of vectors along its contiguous axis, which is spread over both axes.
+template <class T>
+bool is_sparse(Matrix<T> a, Int m, Int k) {
+  if (a.column_stride != 1) return a.row_stride == 1 && is_sparse(a.transposed(), k, m);
+  constexpr Int samples = 64;
+  Bits<Vector<T>> counts{};
+  for (Int i = 0; i < samples; ++i) {
+    const Int row = i * m / samples, column = i * 27 % samples * (k - kLanes<T>) / (samples - 1);
+    counts -= load(a.from(row, column).data) != 0;
+  }
+  return total(counts) <= kMostDensity * samples * kLanes<T>;
+}
+
+template <class T>
+void pack_and_mark(Matrix<T> a, Int rows, Int depth, T* packed, Marks* marks) {
+  const bool is_transposed = a.column_stride != 1;
+  if (is_transposed) copy_transposed(a.data, a.column_stride, packed, kDepth, depth, rows);
+  for (Int row = 0; row < rows; ++row, packed += kDepth) {
+    const T* from = is_transposed ? packed : a.from(row, 0).data;
+    Marks found = 0;
+    along<T>(depth, [&](auto at) {
+      const Vector<T> some = at.read(from);
+      store(packed + at.index, some);
+      found |= nonzero_lanes(some) << at.index;
+    });
+    marks[row] = found;
+  }
+}
+
+// Writes alpha * b, and gives whether all of it is finite.
+template <class T>
+bool pack_panel(Matrix<T> b, Int depth, T alpha, T* panel) {
+  if (b.column_stride != 1) {
+    copy_transposed(b.data, b.column_stride, panel, kPanel<T>, kPanel<T>, depth);
+    b = {panel, kPanel<T>};
+  }
+  Vector<T> zeros[kVectors] = {};
+  for (Int row = 0; row < depth; ++row) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      const Vector<T> some = load(b.from(row, 0).data + i * kLanes<T>) * alpha;
+      store(panel + row * kPanel<T> + i * kLanes<T>, some);
+      zeros[i] = madd(some, Vector<T>{}, zeros[i]);
+    }
+  }
+  for (int i = 1; i < kVectors; ++i) zeros[0] += zeros[i];
+  return total(zeros[0]) == 0;
+}
+
+// `block` has a packed a, and one panel as its b. The places in `forced` count as marked.
+template <class T>
+void multiply_marked(const Product<T>& block, const Marks* marks, Marks forced) {
+  constexpr int lanes = kLanes<T>;
+  const Vector<T> beta = splat(block.beta), floor = splat<T>(block.rectifies ? 0 : -kInfinity<T>);
+  const Matrix<T> addend = block.addend;
+  const T *a = block.a.data, *const panel = block.b.data;
+  const Int rows = block.m, c_stride = block.c_stride;
+  T* c = block.c;
+  for (Int row = 0; row < rows; ++row, a += kDepth, c += c_stride) {
+#pragma GCC unroll 8
+    for (Int i = 0; i < kPanel<T>; i += 64 / sizeof(T)) __builtin_prefetch(c + i, 1);
+#pragma GCC unroll 8
+    for (Int i = 0; i < kDepth; i += 64 / sizeof(T)) __builtin_prefetch(a + kDepth + i);
+    Vector<T> sums[kVectors] = {};
+    for (Marks left = marks[row] | forced; left; left &= left - 1) {
+      const std::size_t place = unsigned(__builtin_ctzll(left));
+      const Vector<T> factor = broadcast(a + place);
+      const T* b = panel + place * kPanel<T>;
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) sums[i] = madd(factor, load(b + i * lanes), sums[i]);
+    }
+    const T* from = addend.from(row, 0).data;
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      if (from) {
+        sums[i] = madd(addend.column_stride ? load(from + i * lanes) : splat(*from), beta, sums[i]);
+      }
+      store(c + i * lanes, greater_of(floor, sums[i]));
+    }
+  }
+}
+
+// At most kRows rows, and whole panels.
+template <class T>
+void multiply_band(const Product<T>& band, T* workspace) {
+  T *const panel = workspace, *const packed = panel + kDepth * kPanel<T>;
+  Marks marks[kRows];
+  for (Int done = 0; done < band.k; done += kDepth) {
+    const Int depth = std::min(kDepth, band.k - done);
+    pack_and_mark(band.a.from(0, done), band.m, depth, packed, marks);
+    for (Int column = 0; column < band.n; column += kPanel<T>) {
+      Product<T> block = part_of(band, 0, band.m, column, kPanel<T>);
+      const bool is_finite = pack_panel(block.b.from(done, 0), depth, band.alpha, panel);
+      block.a = {packed, kDepth}, block.b = {panel, kPanel<T>};
+      block.rectifies = band.rectifies && done + depth == band.k;
+      if (done > 0) block.accumulating().beta = 1;
+      // Zero times infinity is NaN, which must not be skipped.
+      multiply_marked(block, marks, is_finite ? 0 : ~Marks{} >> (64 - depth));
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+Int sparse_workspace(Int m, Int n, Int k) {
+  return is_large<T>(m, n, k) ? (kPanel<T> + kRows) * kDepth * sizeof(T) : 0;
+}
+
+template <class T>
+void multiply_skipping_zeros(const Product<T>& product, T* workspace) {
+  const Int m = product.m, n = product.n, k = product.k;
+  const bool can_pack = product.b.column_stride == 1 || product.b.row_stride == 1;
+  if (!is_large<T>(m, n, k) || !can_pack || !is_sparse(product.a, m, k)) {
+    return multiply(product, workspace);
+  }
+  const Int whole = n / kPanel<T> * kPanel<T>, width = kRowBytes / sizeof(T);
+  const Int rows = ceil_div(m, ceil_div(m, kRows));
+  for (Int column = 0; column < whole; column += width) {
+    for (Int row = 0; row < m; row += rows) {
+      multiply_band(part_of(product, row, rows, column, std::min(width, whole - column)),
+                    workspace);
+    }
+  }
+  if (whole < n) multiply(part_of(product, 0, m, whole, n), workspace);
+}
+
+template Int sparse_workspace<float>(Int, Int, Int);
+template Int sparse_workspace<double>(Int, Int, Int);
+template void multiply_skipping_zeros(const Product<float>&, float*);
+template void multiply_skipping_zeros(const Product<double>&, double*);
+
+}  // namespace ortdata
