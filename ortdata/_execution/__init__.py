@@ -1,6 +1,7 @@
 """Runs a step's graphs: programs, the state, feeds and steppers."""
 
 from ortdata._execution.device.cursor_stepper import CursorStepper
+from ortdata._execution.device.placement import warn_of_cpu
 from ortdata._execution.device.split_stepper import DeviceSplitStepper
 from ortdata._execution.device.state import new_state
 from ortdata._execution.feed import (
@@ -52,6 +53,7 @@ __all__ = [
     "new_state",
     "predict",
     "scoring_feed",
+    "warn_of_cpu",
     "weighed",
     "whole",
     "with_available_autodiff",

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._runtime import Session, require_device
+from ortdata._execution import warn_of_cpu
+from ortdata._model import all_nodes, copy_of
+from ortdata._runtime import Device, Session, require_device
 from ortdata.data import Column, loosely
 from ortdata.tabular._encoding.categories import Codebook, canonical, lookalikes
 from ortdata.tabular._model import TableModel
@@ -21,7 +23,7 @@ class Predictor:
 
     def __init__(self, model: TableModel, device: Any = "cpu", threads: int | None = None) -> None:
         self.card, self._ports = model.card, model.ports()
-        self._session = Session(model.proto.SerializeToString(), require_device(device), threads)
+        self._session = _session(model, require_device(device), threads)
         named = (name for t in self.card.targets for name in (t.prediction, t.probabilities))
         self._outputs = list(filter(None, named))
         stated = (port.shape[0] for port in self._ports.values() if port.shape)
@@ -65,7 +67,9 @@ class Predictor:
     def _part(self, feeds: dict[str, np.ndarray], start: int, rows: int) -> list[np.ndarray]:
         # A model with a fixed batch size gets the last row again, as often as it takes.
         picks = start + np.minimum(np.arange(self._fixed_rows or rows), rows - 1)
-        results = self._session.native.run(self._outputs, {n: x[picks] for n, x in feeds.items()})
+        part = {name: x[picks] for name, x in feeds.items()}
+        with self._session.running():
+            results = self._session.native.run(self._outputs, part)
         arrays = [self._as_array(result) for result in results]
         for name, array in zip(self._outputs, arrays, strict=True):
             if array.shape[:1] != picks.shape:
@@ -108,6 +112,19 @@ class Surprises:
                 else f"a category that the model has not learnt, such as {text[:40]!r}"
             )
             tell(f"{column!r} has {what}, in {counted(self._counts[column, bool(taken)], 'row')}.")
+
+
+def _session(model: TableModel, device: Device, threads: int | None) -> Session:
+    # Our own encoding of columns is partly the CPU's by design.
+    if not device.is_cuda or model.card.features:
+        return Session(model.proto.SerializeToString(), device, threads)
+    # The runtime reports placement by name, and a user's nodes may have none.
+    named = copy_of(model.proto)
+    for number, node in enumerate(all_nodes(named.graph.node)):
+        node.name = f"{node.name}:{number}"
+    session = Session(named.SerializeToString(), device, threads)
+    warn_of_cpu(named.graph, session.nodes_on_cpu())
+    return session
 
 
 def _exact_categories(model: TableModel) -> dict[str, set[str]]:

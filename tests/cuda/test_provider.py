@@ -3,9 +3,12 @@
 import gc
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 
 from ortdata import OrtDataLoader, Trainer, losses, optim
@@ -16,7 +19,8 @@ from ortdata._execution.device import cursor_stepper
 from ortdata._execution.device.compiling import compiled_for_device
 from ortdata._kernels import choose_library, cuda_headers
 from ortdata._runtime import Session, replay, require_device
-from ortdata._runtime.cuda import nvrtc, start
+from ortdata._runtime.cuda import gate, nvrtc, start
+from ortdata.cli import main
 from tests.cuda import models
 from tests.cuda.graphs import Sample
 from tests.models import parse
@@ -42,6 +46,7 @@ CASES = {
     "native mlp": (models.mlp, {"kernels": "native"}),
     "native attention": (models.attention, {"kernels": "native", "precision": "bfloat16"}),
     "native cnn": (models.cnn, {"kernels": "native"}),
+    "native GRU": (lambda: models.recurrent("GRU"), {"kernels": "native"}),
 }
 
 
@@ -108,6 +113,40 @@ def test_a_node_that_falls_to_the_cpu_warns_but_a_shape_there_does_not(gpu):
             call(loader)
     trainer, loader = on_gpu(*models.mlp())
     trainer.fit([(models.floats(rows, 20), [0] * rows) for rows in range(1, 7)])
+
+
+@pytest.mark.parametrize("op", ["Atan", "Tanh"])
+@pytest.mark.parametrize(
+    "flow",
+    [
+        """out = Loop(three, yes) <body = b (int64 i, bool c) => (bool d, float[n, 3] t) {
+            d = Less(i, three) t = OP(h) }>""",
+        """c = Greater(total, total) out = If(c) <
+            then_branch = a () => (float[n, 3] t) { t = OP(h) },
+            else_branch = b () => (float[n, 3] u) { u = Relu(h) }>""",
+    ],
+    ids=["Loop", "If"],
+)
+def test_a_node_that_falls_inside_control_flow_warns(flow, op, gpu):
+    graph = f"""g (float[n, 2] X) => (float[{"m, " * ("Loop" in flow)}n, 3] out) {{
+        h = MatMul(X, w) total = ReduceSum<keepdims=0>(X) {flow.replace("OP", op)} }}"""
+    trainer = Trainer(parse(graph, w=models.floats(2, 3), three=3, yes=True), device="cuda")
+    with pytest.warns(RuntimeWarning, match="model's Atan, and") if op == "Atan" else nullcontext():
+        trainer.predict(models.floats(3, 2))
+
+
+def test_the_command_line_warns_of_a_fall_and_keeps_off_a_capture(gpu, tmp_path, monkeypatch):
+    graph = "g (float[n, 2] X) => (float[n, 3] out) { h = MatMul(X, w) out = Atan(h) }"
+    monkeypatch.chdir(tmp_path)
+    onnx.save(parse(graph, w=models.floats(2, 3)), "m.onnx")
+    Path("t.csv").write_text("a,b\n1,2\n")
+    run, users = ort.InferenceSession.run, []
+    monkeypatch.setattr(
+        ort.InferenceSession, "run", lambda *given: users.append(len(gate._users)) or run(*given)
+    )
+    with pytest.warns(RuntimeWarning, match="model's Atan, and"):
+        assert main(["predict", "m.onnx", "t.csv", "--out", "p.csv", "--device", "cuda"]) == 0
+    assert users == [1]
 
 
 def test_all_programs_share_one_arena(gpu):
