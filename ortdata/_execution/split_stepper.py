@@ -13,6 +13,7 @@ from ortdata._execution.tally import Tally
 from ortdata._step import DRAW, LOSS, WEIGHT_SUM, sum_shapes, sums_graph, update_graph
 
 # The flat buffer ends in votes, so that one all-reduce a step is all that ranks exchange.
+# `Ranks.sum_in_place` fills in the last.
 _VOTES = _HAS_BATCH, _HALT, _NEW_RATE, _HEAD_COUNT = -4, -3, -2, -1
 # Each part of a step gets dropout masks of its own, by a draw this far from the next part's.
 _DRAWS_APART = 2**32
