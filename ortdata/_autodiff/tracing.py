@@ -65,6 +65,8 @@ def trace(
 
 
 class Replay:
+    """Adds a model's nodes to a graph, and holds the tensor for each of the model's names."""
+
     def __init__(self, model: Model, given: Mapping[str, Tensor], mode: Mode) -> None:
         self.graph: Graph = next(iter(given.values())).graph
         self.values: Values = {"": None, **given}

@@ -105,6 +105,8 @@ class Feed:
 
 
 class LoaderFeed(Feed):
+    """A loader's blocks, each of which holds many batches."""
+
     def __init__(self, loader: OrtDataLoader) -> None:
         super().__init__(loader, loader._position)
         self._loader = loader

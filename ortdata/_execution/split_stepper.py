@@ -20,6 +20,8 @@ _DRAWS_APART = 2**32
 
 
 class SplitStepper(Stepper):
+    """Runs a step as two programs: one sums a batch's gradients, and the other updates."""
+
     def __init__(self, programs: Programs, ranks: Ranks) -> None:
         super().__init__(programs)
         self._ranks = ranks

@@ -15,7 +15,7 @@ import onnx
 from ortdata._autodiff import Mode, Replay, learnable_weights, needed_nodes
 from ortdata._builder import Dim, Graph, Size, Tensor, listed, product
 from ortdata._importer.expanded import Repeat, can_spread, repeated_parameters, spread, uniform_axes
-from ortdata._importer.rowwise import RECURRENT, Rows, divides, row_axes, rows_after, stride
+from ortdata._importer.rowwise import RECURRENT, RowAxis, divides, row_axes, rows_after, stride
 from ortdata._model import (
     Model,
     attribute,
@@ -149,7 +149,7 @@ class _Proof:
             for name, port in model.inputs.items()
         }
         self._batch: Any = next(iter(given.values())).shape[0]
-        self.rows = dict.fromkeys(given, Rows(0, self._batch, 1))
+        self.rows = dict.fromkeys(given, RowAxis(0, self._batch, 1))
         self.edits: dict[str, _Edit] = {}
         # Constants that expand only to the file's batch size. They must end up unused.
         self._stuck: set[str] = set()
@@ -272,7 +272,7 @@ class _Proof:
                 for shape in self._free_shapes(x, rows, wanted):
                     yield _Edit({1: np.array(shape, np.int64)})
 
-    def _free_shapes(self, x: Tensor, rows: Rows, wanted: list[int]) -> Iterator[list[int]]:
+    def _free_shapes(self, x: Tensor, rows: RowAxis, wanted: list[int]) -> Iterator[list[int]]:
         """Ways to write a Reshape's target that give `wanted` at the file's batch size."""
         before = list(x.shape)
         before[rows.axis] = rows.length // self._batch * self.size

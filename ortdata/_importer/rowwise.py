@@ -14,7 +14,7 @@ from ortdata._builder import Dim, Size, Tensor, listed, product
 from ortdata._model import attribute, standard_op
 
 
-class Rows(NamedTuple):
+class RowAxis(NamedTuple):
     """The axis is laid out as ``(outer, N, inner)``."""
 
     axis: int
@@ -48,8 +48,12 @@ def row_axes(x: Tensor, batch: Size) -> list[int]:
 
 
 def rows_after(
-    node: onnx.NodeProto, inputs: Sequence[Any], held: Sequence[Rows | None], y: Tensor, batch: Size
-) -> Rows | None:
+    node: onnx.NodeProto,
+    inputs: Sequence[Any],
+    held: Sequence[RowAxis | None],
+    y: Tensor,
+    batch: Size,
+) -> RowAxis | None:
     """Where the rows lie in an output, or None if that is not proven."""
     axes = row_axes(y, batch)
     if len(axes) != 1:
@@ -60,17 +64,17 @@ def rows_after(
         inner = stride(inputs[0], held[0]) // product(y.shape[axis + 1 :])
         is_whole = inner * product(y.shape[axis + 1 :]) == stride(inputs[0], held[0])
         fits = is_whole and divides(batch * inner, y.shape[axis])
-        return Rows(axis, y.shape[axis], inner) if fits else None
+        return RowAxis(axis, y.shape[axis], inner) if fits else None
     if not layouts and op in ("Expand", "ConstantOfShape"):
         # Every row is the same, so any layout is right.
-        return Rows(axis, y.shape[axis], y.shape[axis] // batch)
+        return RowAxis(axis, y.shape[axis], y.shape[axis] // batch)
     if len(layouts) != 1 or not _keeps_apart(node, inputs, held):
         return None
     length, inner = layouts.pop()
-    return Rows(axis, length, inner) if y.shape[axis] == length else None
+    return RowAxis(axis, length, inner) if y.shape[axis] == length else None
 
 
-def stride(x: Tensor, rows: Rows) -> Dim:
+def stride(x: Tensor, rows: RowAxis) -> Dim:
     """The number of elements from one row to the next."""
     return rows.inner * product(x.shape[rows.axis + 1 :])
 
@@ -88,7 +92,9 @@ def _mentions(dim: Any, batch: Size) -> bool:
     )
 
 
-def _keeps_apart(node: onnx.NodeProto, inputs: Sequence[Any], held: Sequence[Rows | None]) -> bool:
+def _keeps_apart(
+    node: onnx.NodeProto, inputs: Sequence[Any], held: Sequence[RowAxis | None]
+) -> bool:
     op, first = node.op_type, held[0]
     if node.domain and op not in _BY_FIRST_AXIS:
         return False

@@ -59,6 +59,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Layout:
+    """The arrays of the state: trained weights with their slots, statistics, and the loss scale."""
+
     trained: list[Group]
     statistics: list[Group]
     # The scalars of loss scaling, with the value that they start at.

@@ -30,6 +30,8 @@ _sessions: SessionCache[Session] = SessionCache(8)
 
 @dataclass(frozen=True)
 class Network:
+    """A perceptron's layer sizes, activation and type. Its weights are given with each call."""
+
     units: tuple[int, ...]
     activation: str
     dtype: np.dtype

@@ -58,6 +58,8 @@ class Plan:
 
 
 class Loop:
+    """One call of `fit`: its epochs, its validation, and the events that callbacks hear."""
+
     def __init__(self, trainer: "Trainer", plan: Plan, callbacks: Sequence[Callback]) -> None:
         self._trainer, self._plan, self._ranks = trainer, plan, trainer._ranks
         _check_agreement(plan, self._ranks)

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from ortdata._execution.device.replaying import Arrays, ReplayedProgram, Stage
+from ortdata._execution.device.replaying import Arrays, ReplayedProgram, Staging
 from ortdata._execution.feed import Batches, Feed
 from ortdata._execution.programs import Programs, runtime_errors
 from ortdata._execution.stepper import Stepper
@@ -21,9 +21,11 @@ _MAX_STEPS, _MAX_NODES, _MAX_WEIGHTS = 15, 1500, 2**20
 
 
 class CursorStepper(Stepper):
+    """Replays whole steps, each of which finds its batch by a cursor on the device."""
+
     def __init__(self, programs: Programs) -> None:
         super().__init__(programs)
-        self._stage = Stage(programs.device)
+        self._staging = Staging(programs.device)
         empty = partial(DeviceArray.empty, device=programs.device)
         # Like the state, these alternate between two sides.
         self._progress = [
@@ -32,7 +34,7 @@ class CursorStepper(Stepper):
         self._last_loss = empty((), np.float64)
 
     def feeding(self, feed: Feed, verbose: bool) -> Feed:
-        return self._stage.feeding(feed, verbose)
+        return self._staging.feeding(feed, verbose)
 
     def run(self, batches: Batches, tally: Tally) -> None:
         if batches.block.rows == 0:
@@ -40,7 +42,7 @@ class CursorStepper(Stepper):
             return
         single = self._programs.prepare_as(ReplayedProgram, CursorGraph(1), batches)
         batches, weights = self._programs.weighed(
-            self._stage.pooled(batches._replace(unchecked=()))
+            self._staging.pooled(batches._replace(unchecked=()))
         )
         _, starts, rows = batches.block
         lines = int(np.clip(_MAX_NUMBERS // rows, 1, _MAX_LINES))
@@ -52,7 +54,7 @@ class CursorStepper(Stepper):
         for weight in weights:
             tally.weight += weight
         tally.rows += rows * len(weights)
-        self._stage.explain(single)
+        self._staging.explain(single)
 
     def _tables(self, batches: Batches, weights: Sequence[float], lines: int) -> Arrays:
         """Each is as long whatever the number of batches, so that one graph serves them all."""
@@ -62,7 +64,7 @@ class CursorStepper(Stepper):
         positions = np.add.outer(np.asarray(starts, np.int64), np.arange(rows))
         columns[ROWS] = arrays[0].in_pool(positions).astype(np.int64, copy=False)
         columns[SHARES] = np.column_stack([weights, np.full(len(starts), rows, np.float64)])
-        return {name: self._stage.table(name, column, lines) for name, column in columns.items()}
+        return {name: self._staging.table(name, column, lines) for name, column in columns.items()}
 
     def _schedule(
         self, single: ReplayedProgram, batches: Batches

@@ -42,7 +42,7 @@ class ReplayedProgram(Program):
         return {name: batches.block.arrays[index].pool for index, name in self.fed.items()}
 
 
-class Stage:
+class Staging:
     """Puts what a replay reads at addresses that stay, and says why a step is not replayed."""
 
     def __init__(self, device: Device) -> None:
