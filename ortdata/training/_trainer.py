@@ -27,7 +27,7 @@ from ortdata._execution import (
 from ortdata._kernels import check_kernels
 from ortdata._model import ModelSource
 from ortdata._options import check_number
-from ortdata._runtime import check_threads, require_device
+from ortdata._runtime import check_threads, parse_device, require_device
 from ortdata._step import LossSource, PenaltySource, Recipe, Summary
 from ortdata.callbacks import Callback, Checkpoint, ProgressBar
 from ortdata.metrics import MetricsSource
@@ -359,6 +359,10 @@ class Trainer:
         trainer = cls.__new__(cls)
         with archive.refusing(path):
             settings = stored["settings"] | {k: v for k, v in given.items() if v is not None}
+            # To have asked for the CPU's kernels is not to have asked for CUDA's.
+            was, now = (parse_device(each["device"]) for each in (stored["settings"], settings))
+            if now.has_own_memory and not was.has_own_memory:
+                settings["kernels"] = "auto"
             for name, kind in (("loss", "a function"), ("optimizer", "your own code")):
                 if settings[name] is None:
                     raise ValueError(

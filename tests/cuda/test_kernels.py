@@ -64,3 +64,9 @@ def test_a_fit_equals_the_standard_graphs(accumulate, launching, monkeypatch):
 def test_only_the_argument_chooses_them(accelerator, monkeypatch):
     monkeypatch.setenv("ORTDATA_KERNELS", "native")
     assert Trainer(mlp(), device=accelerator).kernels == "standard"
+
+
+def test_a_checkpoint_of_the_cpus_kernels_does_not_choose_them(accelerator, tmp_path):
+    Trainer(mlp(), kernels="native").save(path := tmp_path / "cpu.ckpt")
+    assert Trainer.load(path, device=accelerator).kernels == "standard"
+    assert Trainer.load(path, device=accelerator, kernels="native").kernels == "native"
