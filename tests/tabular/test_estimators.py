@@ -1,5 +1,6 @@
 import datetime
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -164,3 +165,10 @@ def test_bad_input_is_named(settings, change, message):
     X, y = visits(40)
     with pytest.raises(ValueError, match=message):
         OrtTableRegressor(**settings).fit(change(X) if change else X, y)
+
+
+@pytest.mark.stock_only
+def test_a_stored_pickle_opens_with_its_model_of_format_2():
+    stored = Path(__file__).parents[1] / "stored" / "OrtTableClassifier-1.pkl"
+    table = pd.DataFrame({"wood": ["oak", "elm", "elm"], "a": [1, 1, 9]})
+    assert pickle.loads(stored.read_bytes()).predict(table).tolist() == ["hard", "soft", "hard"]

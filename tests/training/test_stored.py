@@ -1,4 +1,4 @@
-"""Files of format 1. They are never written again: they stand for those that users keep."""
+"""Files of each format. They are never written again: they stand for those that users keep."""
 
 import pickle
 import pickletools
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ortdata import OrtDataLoader, Trainer, callbacks, losses, optim
+from ortdata._formats import CHECKPOINT
 from tests.importer.files import parse
 from tests.models import assert_same_parameters, linear
 from tests.training.fits import ROOT, KillAt
@@ -15,6 +16,7 @@ from tests.training.fits import ROOT, KillAt
 STORED = ROOT / "tests" / "stored"
 X = np.cos(np.arange(20.0)).reshape(10, 2)
 y = np.arange(10.0)[:, None]
+each_format = pytest.mark.parametrize("version", range(1, CHECKPOINT.version + 1))
 
 
 def new_trainer():
@@ -39,16 +41,18 @@ def assert_is_after(steps, trainer):
     assert_same_parameters(trainer, {"w": w}, 1e-12)
 
 
-def test_the_checkpoint_opens_and_goes_on_inside_its_epoch():
-    trainer = Trainer.load(STORED / "checkpoint-1.ckpt")
+@each_format
+def test_the_checkpoint_opens_and_goes_on_inside_its_epoch(version):
+    trainer = Trainer.load(STORED / f"checkpoint-{version}.ckpt")
     assert_is_after(4, trainer)
     history = trainer.fit(loader(seed=7), 2)
     assert_is_after(9, trainer)
     assert history["loss"] == pytest.approx(new_trainer().fit(loader(), 3)["loss"], rel=1e-12)
 
 
-def test_the_checkpoint_resumes_its_fit_and_callbacks(tmp_path):
-    shutil.copy(STORED / "checkpoint-1.ckpt", tmp_path / "step-000000004.ckpt")
+@each_format
+def test_the_checkpoint_resumes_its_fit_and_callbacks(version, tmp_path):
+    shutil.copy(STORED / f"checkpoint-{version}.ckpt", tmp_path / "step-000000004.ckpt")
     # No later epoch is better by this much, so the fit ends on the file's best weights.
     trainer, stopper = new_trainer(), callbacks.EarlyStopping(9, min_delta=100)
     trainer.fit(loader(seed=7), 3, callbacks=[stopper, callbacks.Checkpoint(tmp_path), KillAt(1)])
@@ -58,8 +62,9 @@ def test_the_checkpoint_resumes_its_fit_and_callbacks(tmp_path):
     assert_same_parameters(trainer, one_epoch, 1e-12)
 
 
-def test_the_pickled_trainer_opens_and_goes_on():
-    trainer = pickle.loads((STORED / "Trainer-1.pkl").read_bytes())
+@each_format
+def test_the_pickled_trainer_opens_and_goes_on(version):
+    trainer = pickle.loads((STORED / f"Trainer-{version}.pkl").read_bytes())
     assert_is_after(6, trainer)
     assert (trainer.epoch, len(trainer.history["loss"])) == (2, 2)
     (rows := loader()).set_epoch(2)
