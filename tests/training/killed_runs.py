@@ -13,12 +13,17 @@ FOLDER = Path("run")
 
 
 class Announce(callbacks.Callback):
+    """Sends the first step, once the step is compiled: a busy machine takes long over that."""
+
     def __init__(self, pipe):
-        self.pipe = pipe
+        self.pipe, self.first_step = pipe, None
 
     def on_epoch_begin(self, run):
+        self.first_step = run.trainer.steps
+
+    def on_block_end(self, run):
         if self.pipe:
-            self.pipe.send(run.trainer.steps)
+            self.pipe.send(self.first_step)
             self.pipe = None
 
 

@@ -13,6 +13,7 @@ import pytest
 import scipy.sparse
 
 from ortdata import OrtDataLoader, Trainer, callbacks, data, optim
+from ortdata._runtime.devices import SIMULATED
 from tests.models import assert_same_parameters, blobs, linear, mlp, parse
 
 X, y = blobs()
@@ -213,8 +214,10 @@ def test_threads_may_share_a_trainer():
     assert trainer.steps == 128
 
 
-def test_a_pickle_goes_on_to_the_same_bits(classifier):
-    trainer, rows = classifier(trainable=["0.*", "2.bias"]), loader()
+def test_a_pickle_goes_on_to_the_same_bits(classifier, device):
+    # The simulated device is stored as the CPU, where "auto" means other kernels.
+    kernels = "standard" if device is SIMULATED else "auto"
+    trainer, rows = classifier(trainable=["0.*", "2.bias"], kernels=kernels), loader()
     trainer.fit(rows)
     trainer.learning_rate = 0.005
     stored = pickle.dumps((trainer, rows))
