@@ -7,6 +7,7 @@ from ortdata._autodiff.links import (
     before_link,
     binary_logits,
     class_logits,
+    is_squashed,
     output_kind,
 )
 from ortdata._autodiff.reach import (
@@ -33,6 +34,7 @@ __all__ = [
     "call_user",
     "class_logits",
     "gradients",
+    "is_squashed",
     "learnable_weights",
     "needed_inputs",
     "needed_nodes",

@@ -17,8 +17,16 @@ _MOVES = frozenset(
     | {"Unsqueeze"}
 )
 # These leave probabilities probabilities.
-_KEEP = frozenset({"Abs", "AveragePool", "Clip", "ReduceMax", "ReduceMean", "Relu", "Resize"})
+_KEEP = frozenset(
+    {"Abs", "AveragePool", "Clip", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd"}
+    | {"Relu", "Resize"}
+)
 _COMBINE = frozenset({"Add", "Concat", "Max", "Mean", "Min", "Mul", "Sum"})
+_RANGES = {
+    **dict.fromkeys(("Erf", "Softsign", "Tanh"), (-1.0, 1.0)),
+    **dict.fromkeys(("Abs", "Exp", "Relu", "Sqrt"), (0.0, np.inf)),
+    "Atan": (-np.pi / 2, np.pi / 2),
+}
 
 
 class OutputKind(Enum):
@@ -60,6 +68,12 @@ def before_link(prediction: Tensor, op: str) -> Tensor | None:
     return None
 
 
+def is_squashed(x: Tensor) -> bool:
+    """Whether x is a bounded function that is stretched over 0 to 1, as a probit link is."""
+    low, high = _bounds(x)
+    return abs(low) < 1e-3 and abs(high - 1) < 1e-3
+
+
 def _probabilities(x: Tensor) -> Tensor | None:
     kind = output_kind(x)
     return None if kind is OutputKind.LOGITS else x if kind is OutputKind.PROBABILITIES else _exp(x)
@@ -88,7 +102,13 @@ def _gives_probability(x: Tensor, assume: Callable[[Tensor], bool]) -> bool:
         return False
     if node.op in ("Softmax", "Sigmoid", "HardSigmoid") or _sigmoid_input(x) is not None:
         return True
+    if is_squashed(x):
+        return True
     match node.op:
+        case "Gemm" | "MatMul" if len(node.inputs) == 2:
+            return _is_mixture(node, assume)
+        case "ReduceSum":
+            return _is_mixture(node.inputs[0].made_by("Mul"), assume)
         case "Exp":
             return _is_log_probability(node.inputs[0])
         case "Clip" if all(_is_fraction(node.input(end)) for end in (1, 2)):
@@ -141,6 +161,44 @@ def _passes_on(x: Tensor, holds: Callable[[Tensor], bool]) -> bool:
     return moves and first is not None and holds(first)
 
 
+def _is_mixture(terms: Node | None, assume: Callable[[Tensor], bool]) -> bool:
+    """Whether a product weighs probabilities by a softmax, as gates and attention do."""
+    return any(_is_softmax(gate) and assume(part) for gate, part in _both_orders(terms))
+
+
+def _is_softmax(x: Tensor) -> bool:
+    return x.node is not None and (x.node.op == "Softmax" or _passes_on(x, _is_softmax))
+
+
+def _bounds(x: Tensor) -> tuple[float, float]:
+    """The range of x's last function, after any arithmetic with numbers."""
+    scale, shift = 1.0, 0.0
+    while node := x.made_by("Add", "Sub", "Mul", "Div"):
+        a, b = node.inputs
+        x, number = (a, b.scalar) if b.scalar is not None else (b, a.scalar)
+        if not number or (node.op == "Div" and x is b):
+            return -np.inf, np.inf
+        if node.op in ("Mul", "Div"):
+            scale *= number if node.op == "Mul" else 1 / number
+        elif node.op == "Sub" and x is b:
+            scale, shift = -scale, shift + scale * number
+        else:
+            shift += scale * (number if node.op == "Add" else -number)
+    low, high = sorted(scale * end + shift for end in _range(x))
+    return low, high
+
+
+def _range(x: Tensor) -> tuple[float, float]:
+    if clip := x.made_by("Clip"):
+        low, high = (None if end is None else end.scalar for end in map(clip.input, (1, 2)))
+        return -np.inf if low is None else low, np.inf if high is None else high
+    if elu := x.made_by("Elu"):
+        return -elu["alpha"], np.inf
+    if _softplus_input(x) is not None:
+        return 0.0, np.inf
+    return _RANGES.get(x.node.op if x.node else "", (-np.inf, np.inf))
+
+
 def _both_orders(node: Node | None) -> list[list[Tensor]]:
     return [node.inputs, node.inputs[::-1]] if node else []
 
@@ -176,7 +234,7 @@ def _softplus_input(x: Tensor) -> Tensor | None:
 
 
 def _is_never_negative(x: Tensor) -> bool:
-    if x.made_by("Abs", "Exp", "Relu") or _softplus_input(x) is not None:
+    if _bounds(x)[0] >= 0:
         return True
     square = x.made_by("Mul")
     return bool(square and square.inputs[0] is square.inputs[1]) or _is_probability(x)
@@ -184,8 +242,9 @@ def _is_never_negative(x: Tensor) -> bool:
 
 def _reduction(x: Tensor | None, *ops: str) -> Tensor | None:
     """What x reduces. It may have got its axes back since, or an epsilon."""
-    while x is not None and (node := x.made_by("Reshape", "Unsqueeze", "Expand", "Add", "Max")):
-        x = node.inputs[0] if node.op not in ("Add", "Max") or _is_fraction(node.input(1)) else None
+    floors = ("Add", "Clip", "Max")
+    while x is not None and (node := x.made_by("Reshape", "Unsqueeze", "Expand", *floors)):
+        x = node.inputs[0] if node.op not in floors or _is_fraction(node.input(1)) else None
     return node.inputs[0] if x is not None and (node := x.made_by(*ops)) else None
 
 
@@ -264,7 +323,7 @@ def _log(p: Tensor, of_rest: bool) -> Tensor:
         return logs.op("Gather", [1, 0], axis=node["axis"]) if of_rest else logs
     if node.op == "Exp" and not of_rest:
         return node.inputs[0]
-    if node.op == "Div" and not of_rest:
+    if node.op == "Div" and not of_rest and (node.inputs[1].scalar or 0) >= 0:
         return _log(node.inputs[0], False) - _plain_log(node.inputs[1], False)
     return _plain_log(p, of_rest)
 

@@ -12,7 +12,15 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper, version_converter
 from scipy import special
 
-from ortdata._autodiff import Mode, OutputKind, before_link, needed_inputs, output_kind, trace
+from ortdata._autodiff import (
+    Mode,
+    OutputKind,
+    before_link,
+    is_squashed,
+    needed_inputs,
+    output_kind,
+    trace,
+)
 from ortdata._builder import Graph, Tensor, is_float, product
 from ortdata._model import (
     Model,
@@ -176,6 +184,8 @@ def usual_loss(model: Model, output: str) -> str:
     """The name of the loss that the model's ending suggests."""
     scores = _traced(model, output, {})
     is_clamped = any(before_link(scores, op) is not None for op in ("Clip", "HardSigmoid"))
+    # As the decoder of an image ends.
+    is_clamped |= is_squashed(scores) and product(scores.shape[1:]) != 1
     if is_clamped or output_kind(scores) is OutputKind.LOGITS:
         return "squared_error"
     is_binary = before_link(scores, "Sigmoid") is not None or product(scores.shape[1:]) == 1

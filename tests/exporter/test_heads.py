@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 from skl2onnx import to_onnx
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, SGDClassifier
 from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier
 
 from ortdata import OrtClassifier, OrtMLPClassifier, Trainer, optim
-from ortdata._exporter import Head
+from ortdata._exporter import Head, usual_loss
 from ortdata._importer import import_model
 from tests.importer.files import normal, parse, run
 
@@ -94,8 +94,44 @@ def test_a_sigmoid_for_each_class_is_divided_by_the_sum():
 
 
 @pytest.mark.parametrize(
+    ("ending", "width"),
+    [
+        ("H = Mul(Z, half) Q = Mul(H, half) E = Erf(Q) S = Add(one, E) Y = Mul(half, S)", 1),
+        ("E = Softsign(Z) S = Sub(E, one) N = Constant<value_float = -2.0>() Y = Div(S, N)", 1),
+        ("C = Concat<axis = 1>(Z, X) P = Sigmoid(C) Y = ReduceProd(P, last)", 1),
+        ("G = Softmax(X) A = Add(X, Z) P = Sigmoid(A) M = Mul(P, G) Y = ReduceSum(M, last)", 1),
+        ("R = Relu(Z) A = Add(R, one) S = ReduceSum(A, last) Y = Div(A, S)", 3),
+        ("E = Elu(Z) A = Add(E, one) S = ReduceL1(A, last) C = Clip(S, tiny) Y = Div(A, C)", 3),
+        ("G = Softmax(X) P = Softmax(W) H = MatMul(G, P) Y = Identity(H)", 3),
+    ],
+)
+def test_other_ways_to_make_probabilities(ending, width):
+    model = ending_in(f"tiny = Constant<value_float = 1e-12>() {ending}", width)
+    (p,) = run(model, X)
+    assert_gives(model, np.arange(24) % max(2, width), p if width > 1 else two_columns(p))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_clipped_probabilities_from_scikit_learn(classes):
+    y = np.arange(24) % classes
+    fitted = SGDClassifier("modified_huber", alpha=10, random_state=0).fit(X, y)
+    assert_gives(to_onnx(fitted, X[:1]), y, fitted.predict_proba(X))
+
+
+def test_values_squashed_into_0_to_1_are_no_classes():
+    model = import_model(ending_in("T = Tanh(Z) S = Add(T, one) Y = Mul(S, half)", 3))
+    assert usual_loss(model, "Y") == "squared_error"
+
+
+@pytest.mark.parametrize(
     "ending",
-    ["P = Sigmoid(Z) Y = Mul(P, Z)", "S = ReduceSum(Z, last) Y = Div(Z, S)", "Y = Tanh(Z)"],
+    [
+        "P = Sigmoid(Z) Y = Mul(P, Z)",
+        "S = ReduceSum(Z, last) Y = Div(Z, S)",
+        "Y = Tanh(Z)",
+        "T = Tanh(Z) Y = Add(T, half)",
+        "G = Softmax(X) Y = MatMul(G, W)",
+    ],
 )
 def test_scores_that_may_be_negative_are_logits(ending):
     assert Head.for_classes(import_model(ending_in(ending, 3)), "Y").link == "softmax"
