@@ -59,7 +59,8 @@ def _training(
 
 
 def _any_loss(prediction: losses.Tensor) -> losses.Tensor:
-    return prediction * prediction
+    # Its slope is not 0 where a new head gives zeros.
+    return prediction * (prediction + 1)
 
 
 def _candidates(model: Model) -> list[str]:

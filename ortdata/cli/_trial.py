@@ -14,6 +14,8 @@ from ortdata._runtime import Session
 _ROWS = 2
 # For the free axes: those of a text, of a small image, of a sound's frame, and of a usual image.
 _LENGTHS = (8, 32, 256, 224, 512)
+# For an image's free channels.
+_CHANNELS = (3, 1)
 _MAX_VALUES = 2**24
 
 Batch = dict[str, np.ndarray]
@@ -21,12 +23,14 @@ Batch = dict[str, np.ndarray]
 
 def verdict(trainer: Trainer, model: Model, source: onnx.ModelProto | str) -> str:
     """A batch that the file itself refuses says nothing of training, so several are tried."""
-    session, reason = None, "its inputs are too large, or their ranks are not stated."
+    session = None
+    reason = "its inputs are too large, or are not tensors of a stated rank."
     for batch in _batches(model):
         try:
             trainer.step(batch)
+            is_flat = not any(each.any() for each in trainer.gradients(batch)[1].values())
         except DivergenceError:
-            reason = "its results are not finite."
+            reason = "its results or their gradients are not finite."
         except Exception as error:
             reason = str(error)
             try:
@@ -37,6 +41,11 @@ def verdict(trainer: Trainer, model: Model, source: onnx.ModelProto | str) -> st
                 continue
             return f"Training would stop: {reason}"
         else:
+            if is_flat:
+                return (
+                    "Whether it trains is unknown. A step ran on a made-up batch, but every "
+                    "gradient was 0, as after Round or Sign."
+                )
             return "Nothing would stop training: a step ran on a made-up batch."
     return f"Whether it trains is unknown. The model takes no batch that was made up: {reason}"
 
@@ -49,18 +58,23 @@ def _batches(model: Model) -> Iterator[Batch]:
     if any(port.shape is None for port in ports.values()):
         return
     has_integers = any(port.dtype.kind in "iu" for port in ports.values())
-    for length, integer in product(_LENGTHS, (1, 0) if has_integers else (0,)):
-        shapes = tuple(_shape(port, length, model.fixed_rows) for port in ports.values())
+    integers = (1, 0) if has_integers else (0,)
+    for channels, length, integer in product((*_CHANNELS, None), _LENGTHS, integers):
+        shapes = tuple(_shape(port, length, channels, model.fixed_rows) for port in ports.values())
         if (shapes, integer) not in seen and sum(map(np.prod, shapes)) <= _MAX_VALUES:
             seen.add((shapes, integer))
             filled = zip(ports.items(), shapes, strict=True)
             yield {name: _array(shape, port.dtype, integer) for (name, port), shape in filled}
 
 
-def _shape(port: Port, length: int, fixed_rows: int | None) -> tuple[int, ...]:
+def _shape(
+    port: Port, length: int, channels: int | None, fixed_rows: int | None
+) -> tuple[int, ...]:
     """The first free axis is the rows."""
-    free = iter([fixed_rows or _ROWS])
-    return tuple(dim or next(free, length) for dim in port.shape or ())
+    free, dims = iter([fixed_rows or _ROWS]), list(port.shape or ())
+    if len(dims) == 4 and not any(dims[1::2]):
+        dims[1] = channels
+    return tuple(dim or next(free, length) for dim in dims)
 
 
 def _array(shape: tuple[int, ...], dtype: np.dtype, integer: int) -> np.ndarray:

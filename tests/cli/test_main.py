@@ -61,6 +61,18 @@ def test_inspect_finds_a_batch_that_the_file_takes(ortdata):
     assert "Whether it trains is unknown" in ortdata("inspect m.onnx").out
 
 
+def test_inspect_gives_an_image_few_channels(ortdata):
+    body = "o = Constant<value = float[1, 3, 1, 1] {1, 2, 3}>() c = Conv(x, o) z = Mul(c, w)"
+    save("float[N, C, H, W] x", f"{body} y = Flatten(z)")
+    assert "Nothing would stop training" in ortdata("inspect m.onnx").out
+
+
+@pytest.mark.parametrize("op", ["Round", "Sign", "Hardmax"])
+def test_inspect_does_not_call_a_file_trainable_whose_gradients_are_0(ortdata, op):
+    save("float[N, M] x", f"z = Mul(x, w) y = {op}(z)")
+    assert "every gradient was 0" in ortdata("inspect m.onnx").out
+
+
 def test_inspect_does_not_call_a_file_trainable_whose_step_fails(ortdata, monkeypatch):
     def fail(*_):
         raise RuntimeError("no such kernel")
