@@ -9,8 +9,8 @@ import numpy as np
 
 from ortdata._execution.feed import Batches, Feed
 from ortdata._execution.programs import Programs
-from ortdata._execution.ranks import Ranks
-from ortdata._execution.tally import Tally, batch_weights
+from ortdata._execution.ranks import Ranks, SharedError
+from ortdata._execution.tally import NO_WEIGHT, Tally, batch_weights
 from ortdata._step import BINARY_LOGITS, LOGITS, PREDICTION, loss_graph, metrics_graph
 from ortdata.metrics import Metric, MetricsSource, ScoredBatch, named_metrics
 
@@ -51,6 +51,8 @@ class Scorer:
     def score(self, feed: Feed | None, ranks: Ranks) -> dict[str, float]:
         """Over what all the ranks hold. The loss comes first, as ``"loss"``."""
         found = ranks.gather(self._nothing() if feed is None else self._read(feed))
+        if not any(tally.weight for each in found for tally in each.tallies):
+            raise SharedError(NO_WEIGHT)
         scores = {"loss": 0.0}
         for term, *own in zip(self._objective.terms, *(x.tallies for x in found), strict=True):
             tally = Tally(sum(t.total for t in own), sum(t.weight for t in own))

@@ -74,18 +74,18 @@ def _check_names(graph: onnx.GraphProto) -> None:
     writers = Counter({port.name for port in graph.input} | {t.name for t in graph.initializer})
     writers.update(name for node in graph.node for name in node.output if name)
     if repeated := [name for name, count in writers.items() if count > 1]:
-        raise ValueError(f"The model defines {repeated[0]!r} more than once.")
+        raise ValueError(f"The model defines {repeated[0]!r:.200} more than once.")
     defined = names_defined(graph)
     for node in graph.node:
         if not any(node.output):
             raise ValueError(f"The model's node {label(node)} has no output.")
         if dangling := [name for name in names_read(node) if name not in defined]:
             raise ValueError(
-                f"The model's node {label(node)} reads {dangling[0]!r}, which is no input, "
+                f"The model's node {label(node)} reads {dangling[0]!r:.200}, which is no input, "
                 "initializer or output of a node."
             )
     if missing := [port.name for port in graph.output if port.name not in defined]:
-        raise ValueError(f"Nothing in the model computes its output {missing[0]!r}.")
+        raise ValueError(f"Nothing in the model computes its output {missing[0]!r:.200}.")
 
 
 def _sort(graph: onnx.GraphProto) -> None:

@@ -86,7 +86,7 @@ def inline_functions(model: onnx.ModelProto) -> None:
                 continue
             key: Any = (node.domain, node.op_type, node.overload)
             if key in calls or key in outer:
-                raise ValueError(f"The model's function {node.op_type!r} calls itself.")
+                raise ValueError(f"The model's function {node.op_type!r:.200} calls itself.")
             if (outer or len(calls) > 1) and next(size) > _MAX_INLINED_NODES:
                 raise ValueError(f"The model's functions hold over {_MAX_INLINED_NODES} nodes.")
             if key in functions:

@@ -28,7 +28,7 @@ class Port:
     def dims(self, name: str) -> list[int | str]:
         """The shape as `Graph.input` takes it, with a free first axis shared by all inputs."""
         if self.shape is None:
-            raise ValueError(f"The model does not state the rank of its input {name!r}.")
+            raise ValueError(f"The model does not state the rank of its input {name!r:.200}.")
         return [n or (f"{name}:{axis}" if axis else "rows") for axis, n in enumerate(self.shape)]
 
 

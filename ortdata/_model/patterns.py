@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from ortdata._excerpts import shorten
 from ortdata._model.model import Model
 from ortdata._model.names import is_made_up, source_names
 from ortdata._model.protos import all_nodes
@@ -15,7 +16,8 @@ _NAMES_TO_SHOW = 12
 
 def some_of(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_TO_SHOW
-    return ", ".join(map(repr, names[:_NAMES_TO_SHOW])) + (f" and {more} more" if more > 0 else "")
+    shown = ", ".join(shorten(repr(name), 150) for name in names[:_NAMES_TO_SHOW])
+    return shown + (f" and {more} more" if more > 0 else "")
 
 
 def as_patterns(what: str, patterns: Patterns) -> tuple[str, ...]:
@@ -75,7 +77,7 @@ class Matcher:
             found = [glob] if glob in exact else self.matching(glob, usual)
             if not (found := found or self.matching(glob, failing)):
                 titles = some_of([self.title(name) for name in usual])
-                raise ValueError(f"{what} has {pattern!r}, which matches none of {titles}.")
+                raise ValueError(f"{what} has {pattern!r:.200}, which matches none of {titles}.")
             chosen = chosen.difference(found) if is_removal else chosen.union(found)
         adding = (pattern for pattern, is_removal in steps if not is_removal)
         if missed := [

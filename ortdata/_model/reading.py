@@ -105,7 +105,7 @@ def _load(tensor: onnx.TensorProto, source: ModelSource) -> None:
         return
     if not isinstance(source, str | os.PathLike):
         raise ValueError(
-            f"The model keeps {tensor.name!r} in another file, which is not loaded. Give the "
+            f"The model keeps {tensor.name!r:.200} in another file, which is not loaded. Give the "
             "model's path, or load it with onnx.load(path)."
         )
     path = Path(source).absolute()
@@ -153,4 +153,6 @@ def _array(tensor: onnx.TensorProto) -> np.ndarray:
     try:
         return numpy_helper.to_array(tensor)
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"The model's initializer {tensor.name!r} is damaged: {error}") from error
+        raise ValueError(
+            f"The model's initializer {tensor.name!r:.200} is damaged: {error}"
+        ) from error

@@ -161,8 +161,8 @@ def _penalties(penalty: PenaltySource) -> list[losses.Penalty]:
     )
     if not all(isinstance(each, losses.Penalty) for each in listed):
         raise TypeError(
-            f"penalty is {penalty!r}, but must be losses.L1(strength), losses.L2(strength) or a "
-            "list of them."
+            f"penalty is {penalty!r:.200}, but must be losses.L1(strength), losses.L2(strength) or "
+            "a list of them."
         )
     return [each for each in listed if each.strength]
 

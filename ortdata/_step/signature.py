@@ -152,7 +152,7 @@ def fitted_shape(name: str, shape: tuple[Any, ...], port: Port) -> tuple[Any, ..
     ):
         takes = ", ".join("any" if dim is None else str(dim) for dim in port.shape)
         raise ValueError(
-            f"A batch for the model's input {name!r} has shape {shape}, but that input takes "
+            f"A batch for the model's input {name!r:.200} has shape {shape}, but that input takes "
             f"shape ({takes})."
         )
     return fitted

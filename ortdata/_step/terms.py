@@ -77,8 +77,9 @@ def _loss(model: Model, loss: OneLoss) -> losses.Loss:
     if callable(loss) and not isinstance(loss, type):
         return losses.FunctionLoss(loss)
     raise ValueError(
-        f"loss is {loss!r}, but must be one of {some_of(list(losses._BY_NAME))}, an object from "
-        f"ortdata.losses, a function, or an output of the model: {some_of(list(model.outputs))}."
+        f"loss is {loss!r:.200}, but must be one of {some_of(list(losses._BY_NAME))}, an object "
+        "from ortdata.losses, a function, or an output of the model: "
+        f"{some_of(list(model.outputs))}."
     )
 
 
@@ -89,7 +90,8 @@ def _float_outputs(model: Model) -> list[str]:
 def _float_output(model: Model, name: str) -> str:
     if name not in (names := _float_outputs(model)):
         raise ValueError(
-            f"The model has no floating-point output {name!r}. It has: {some_of(names) or 'none'}."
+            f"The model has no floating-point output {name!r:.200}. "
+            f"It has: {some_of(names) or 'none'}."
         )
     return name
 

@@ -461,7 +461,7 @@ def _listeners(callbacks: Iterable[Callback], verbose: bool) -> list[Callback]:
     listeners: list[Callback] = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
     for callback in listeners:
         if not isinstance(callback, Callback):
-            raise TypeError(f"callbacks has {callback!r}, which is not a callbacks.Callback.")
+            raise TypeError(f"callbacks has {callback!r:.200}, which is not a callbacks.Callback.")
     if verbose and not any(isinstance(callback, ProgressBar) for callback in listeners):
         listeners.append(ProgressBar())
     return listeners

@@ -181,3 +181,22 @@ def test_a_fit_in_which_no_row_has_weight_is_refused(options):
     rows = OrtDataLoader(np.ones((8, 4)), np.ones((8, 3)), np.zeros(8), batch_size=2)
     with pytest.raises(ValueError, match="every sample weight is 0"):
         Trainer(mlp()).fit(rows, 2, **options)
+
+
+def test_a_score_in_which_no_row_has_weight_is_refused():
+    X, y, trainer = np.ones((8, 4)), np.ones((8, 3)), Trainer(mlp())
+    with pytest.raises(ValueError, match="every sample weight is 0"):
+        trainer.evaluate((X, y, np.zeros(8)))
+    with pytest.raises(ValueError, match="every sample weight is 0"):
+        trainer.fit([(X, y)], validation=(X, y, np.zeros(8)))
+
+
+def test_a_long_name_is_quoted_in_part():
+    name = "w" * 100_000
+    calls = [{"loss": name}, {"output": name}, {"trainable": [name]}, {"penalty": name}]
+    for options in calls:
+        with pytest.raises((TypeError, ValueError), match=r"^.{,1000}$"):
+            Trainer(mlp(), **options)
+    (model := mlp()).graph.node[0].input[1] = name
+    with pytest.raises(ValueError, match=r"^.{,1000}$"):
+        Trainer(model)

@@ -132,3 +132,10 @@ def test_a_damaged_state_is_refused(tmp_path):
     (tmp_path / "state.safetensors").write_bytes(b"half")
     with pytest.raises(ValueError, match=r"state\.safetensors' is not a whole"):
         Trainer(mlp()).load_state(tmp_path)
+
+
+def test_a_name_that_safetensors_keeps_is_refused(tmp_path):
+    model = linear([[1.0]])
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = "__metadata__"
+    with pytest.raises(ValueError, match="Rename it"):
+        Trainer(model).export_step(tmp_path)

@@ -18,6 +18,8 @@ _STATE_FILE = "state.safetensors"
 
 
 def write(folder: str | os.PathLike[str], recipe: Recipe, state: State) -> None:
+    if "__metadata__" in recipe.objective.changing:
+        raise ValueError("safetensors cannot hold a weight named '__metadata__'. Rename it.")
     exported = portable(recipe, state.rate_scale)
     files = {
         "step.onnx": exported.step.SerializeToString(),
