@@ -14,7 +14,7 @@ from onnx import external_data_helper, helper, numpy_helper
 from ortdata._model.protos import copy_of, dense
 
 ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
-_PLAIN_FLOATS = {
+_PLAIN_FLOATS: dict[int, np.dtype] = {
     onnx.TensorProto.DOUBLE: np.dtype("<f8"),
     onnx.TensorProto.FLOAT: np.dtype("<f4"),
     onnx.TensorProto.FLOAT16: np.dtype("<f2"),

@@ -15,8 +15,10 @@ _BY_SUFFIX: dict[str, type[TableFile]] = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], JsonLinesFile),
     ".npy": NpyFile,
 }
-_NOT_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".npz", ".tar", ".tgz", ".7z", ".rar")
-_NOT_TABLES += (".pkl", ".pickle", ".h5", ".hdf5", ".orc", ".sqlite", ".db")
+_NOT_TABLES = (
+    *(".xlsx", ".xls", ".ods", ".numbers", ".npz", ".tar", ".tgz", ".7z", ".rar"),
+    *(".pkl", ".pickle", ".h5", ".hdf5", ".orc", ".sqlite", ".db"),
+)
 
 
 def open_table(path: Path, options: Options) -> TableFile:

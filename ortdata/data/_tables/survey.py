@@ -113,7 +113,7 @@ class Evidence:
             if spelling_of(usual) not in self.firsts:
                 first = shapes(present[:_HEAD], keep_zeros=True)
             counts = Counter(first.to_pylist() if first else ())
-            counts[""] = np.count_nonzero(np.isnan(floats))
+            counts[""] = int(np.count_nonzero(np.isnan(floats)))
             counts[usual] += len(cells) - counts.total()
             return Sighting(cells, present, +counts, first, floats)
         shaped = shapes(present, keep_zeros=True)
