@@ -9,8 +9,6 @@ import pytest
 import safetensors.numpy
 import torch
 from onnxruntime import quantization
-from onnxruntime.transformers import float16, optimizer
-from onnxruntime.transformers.fusion_options import FusionOptions
 from scipy.special import log_softmax
 from torch import nn
 
@@ -29,7 +27,9 @@ def plain(tmp_path_factory):
 
 
 def fused(source, target, multi_head=False):
-    options = FusionOptions("bert")
+    from onnxruntime.transformers import fusion_options, optimizer
+
+    options = fusion_options.FusionOptions("bert")
     options.use_multi_head_attention = multi_head
     found = optimizer.optimize_model(str(source), "bert", 2, 32, options, opt_level=0)
     found.save_model_to_file(str(target))
@@ -72,6 +72,8 @@ def normal_floats(source, target):
 
 
 def halved(source, target):
+    from onnxruntime.transformers import float16
+
     onnx.save(float16.convert_float_to_float16(onnx.load(source), keep_io_types=True), target)
 
 
