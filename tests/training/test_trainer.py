@@ -215,17 +215,18 @@ def test_threads_may_share_a_trainer():
 
 
 def test_a_pickle_goes_on_to_the_same_bits(classifier, device):
-    # The simulated device is stored as the CPU, where "auto" means other kernels.
-    kernels = "standard" if device is SIMULATED else "auto"
-    trainer, rows = classifier(trainable=["0.*", "2.bias"], kernels=kernels), loader()
+    trainer, rows = classifier(trainable=["0.*", "2.bias"]), loader()
     trainer.fit(rows)
     trainer.learning_rate = 0.005
     stored = pickle.dumps((trainer, rows))
     twin, twin_rows = pickle.loads(stored)
     assert b"ortdata.training" not in stored
     assert twin.history == trainer.history
-    assert twin.fit(twin_rows, 2) == trainer.fit(rows, 2)
-    assert_same_parameters(twin, trainer)
+    # The simulated device is stored as the CPU, whose kernels round differently.
+    gap = 1e-7 if device is SIMULATED else 0
+    np.testing.assert_allclose(twin.fit(twin_rows, 2)["loss"], trainer.fit(rows, 2)["loss"], gap)
+    assert twin.history["learning_rate"] == [0.005, 0.005]
+    assert_same_parameters(twin, trainer, 10 * gap)
 
 
 def test_ctrl_c_leaves_a_usable_trainer(classifier):
