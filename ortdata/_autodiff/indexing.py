@@ -68,9 +68,14 @@ def _sliced(x: Tensor, axis: int, item: slice) -> Tensor:
         return x
     step, length = 1 if item.step is None else item.step, x.shape[axis]
     bounds = (item.start, item.stop)
-    if isinstance(length, int) and all(isinstance(each, Integral | None) for each in bounds):
+    is_plain = all(isinstance(each, Integral | None) for each in bounds)
+    if is_plain and isinstance(length, int):
         taken = range(length)[item] or range(0)
         return x.slice(axis, taken.start, taken.stop if taken.stop >= 0 else -_END, taken.step)
+    if is_plain and step < 0 and item.start is not None:
+        # Backwards from before the first element, ONNX takes that one and numpy takes none.
+        start, stop = (each if each is None else -1 - each for each in bounds)
+        return _sliced(x.slice(axis, -1, -_END, -1), axis, slice(start, stop, -step))
     first, last = (0, _END) if step > 0 else (-1, -_END)
     start, stop = (end if b is None else b for b, end in zip(bounds, (first, last), strict=True))
     return x.slice(axis, start, stop, step)

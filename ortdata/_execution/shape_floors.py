@@ -28,7 +28,8 @@ class ShapeFloors:
         if any(all(a <= b for a, b in zip(floor, lengths, strict=True)) for floor in passed):
             return
         if not passed:
-            with suppress(ValueError):
+            # A user's loss may fail in any way on lengths that its data never has.
+            with suppress(Exception):
                 trace(short := _shortened(general, exact))
                 passed.append(_lengths(short))
                 return

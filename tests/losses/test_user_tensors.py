@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ortdata import Trainer
+from ortdata import Trainer, layers
 from tests.losses.test_sequence_losses import RNG, assert_matches
 from tests.models import mlp
 
@@ -79,3 +79,13 @@ def test_a_loss_may_count_its_rows_whatever_their_number(count):
 def test_a_bad_index_is_refused(key):
     with pytest.raises(IndexError):
         Trainer(mlp(), lambda p: p[key]).step(np.ones((2, 4)))
+
+
+@pytest.mark.parametrize("key", [s_[:, 3], s_[:, [0, -4]], s_[:, -6::-1], s_[:, 4:0:-2]], ids=str)
+def test_indexing_is_numpys_as_lengths_vary(key):
+    model = layers.sequential([layers.Linear(2)], [None, 5], seed=0)
+    trainer = Trainer(model, lambda p: p[:, 0] + p[key].sum())
+    for steps in (7, 5, 4, 9):
+        X = RNG.normal(size=(3, steps, 5))
+        p = trainer.predict(X)
+        assert trainer.gradients(X)[0] == pytest.approx(p[:, 0].mean() + p[key].sum(), abs=1e-4)
