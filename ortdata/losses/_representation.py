@@ -10,6 +10,9 @@ from ortdata._options import check_number
 from ortdata.losses._base import Loss, TargetUse
 from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, one_hot
 
+# Stands for the logarithm of 0, and stays finite over any temperature.
+_NEVER = -1e30
+
 
 @dataclass(frozen=True)
 class InfoNCE(Loss):
@@ -69,7 +72,7 @@ class KLDivergence(Loss):
     """Distils a teacher, whose logits y holds. By name: ``"kl_divergence"``.
 
     It is ``KL(softmax(y / T), softmax(logits / T)) * T ** 2`` at each position. For a teacher's
-    probabilities, give their logarithms.
+    probabilities, give their logarithms, of which some may be ``-inf``.
 
     Parameters
     ----------
@@ -96,11 +99,13 @@ class KLDivergence(Loss):
             )
         teacher = aligned(target, prediction, self._name).cast(prediction.dtype)
         wanted, found = (
-            (logits / self.temperature).op("LogSoftmax", axis=axis)
+            (logits.maximum(_NEVER) / self.temperature).op("LogSoftmax", axis=axis)
             for logits in (teacher, class_logits(prediction))
         )
         divergence = (wanted.exp() * (wanted - found)).sum(axis, keepdims=True)
-        return divergence * self.temperature**2, ANY_NUMBER
+        largest = float(np.finfo(prediction.dtype).max)
+        reason = f"the model takes {prediction.dtype}"
+        return divergence * self.temperature**2, Domain(-largest, largest, reason, ignored=-np.inf)
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ class Domain:
     high: float
     reason: str
     whole: bool = False
-    # One more value that is allowed: the label of padding.
-    ignored: int | None = None
+    # One more value that is allowed: the label of padding, or the logarithm of 0.
+    ignored: float | None = None
     # Says what else is wrong with an array, if anything is.
     fault: Callable[[np.ndarray], str | None] | None = None
 

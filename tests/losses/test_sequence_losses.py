@@ -148,3 +148,18 @@ def test_kl_divergence_is_torchs_times_the_squared_temperature(ending):
         return functional.kl_div(found, wanted, reduction="batchmean", log_target=True) * 4
 
     assert_matches(losses.KLDivergence(2), theirs, student, teacher, ending=ending)
+
+
+@pytest.mark.parametrize("never", [-np.inf, np.finfo(np.float32).min])
+def test_a_teacher_may_rule_classes_out(never):
+    X, teacher = RNG.normal(size=(2, 3)), np.float32([[1, 2, never], [never, 0, never]])
+    model = layers.sequential([layers.Linear(3)], 3, seed=0)
+    trainer = Trainer(model, losses.KLDivergence(0.5))
+    found, wanted = torch.tensor(trainer.predict(X)) * 2, (torch.tensor(teacher) * 2).softmax(1)
+    theirs = functional.kl_div(found.log_softmax(1), wanted, reduction="batchmean") / 4
+    loss, gradients = trainer.gradients(X, teacher)
+    assert loss == pytest.approx(theirs.item(), rel=1e-5)
+    slope = (found.softmax(1) - wanted).mean(0) / 2
+    np.testing.assert_allclose(gradients["0.bias"], slope, atol=1e-6)
+    with pytest.raises(ValueError, match="y holds infinity in row 1"):
+        trainer.step(X, [[0, 0, never], [np.inf, 0, 0]])
