@@ -60,6 +60,7 @@ class F1(Metric):
     ----------
     average : {"macro", "weighted"}, optional
         By default it is that of class 1 among two classes, and the macro average among more.
+        For several yes-or-no labels in a row, the default pools them, and these average over them.
     """
 
     average: str | None = None
@@ -74,19 +75,27 @@ class F1(Metric):
 
     def collect(self, batch: ScoredBatch) -> Arrays:
         logits, labels, weights = batch.labelled
-        return logits.argmax(axis=1), labels, weights, np.array([logits.shape[1]])
+        predicted, (rows, *rest), count = logits.argmax(axis=1), batch.prediction.shape, 2
+        is_multilabel = batch.is_binary and len(rest) == 1 and len(labels) > rows
+        if is_multilabel and self.average:
+            # Each label gets a class for no, and one for yes.
+            first = np.tile(2 * np.arange(rest[0]), rows)
+            predicted, labels, count = first + predicted, first + labels, 2 * rest[0]
+        return predicted, labels, weights, np.array([[max(count, logits.shape[1]), is_multilabel]])
 
     def result(
-        self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: np.ndarray
+        self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray, layouts: np.ndarray
     ) -> float:
-        count = classes.max()
+        count, is_multilabel = layouts.max(axis=0)
         hits = np.bincount(labels, weights * (predicted == labels), count)
         support = np.bincount(labels, weights, count)
         either = support + np.bincount(predicted, weights, count)
         scores = 2 * hits / np.where(either, either, 1)
         if self.average is None and count == 2:
             return float(scores[1])
-        return _mean(scores, support if self.average == "weighted" else either > 0)
+        shares = np.where(is_multilabel, 1, either > 0) if self.average != "weighted" else support
+        counted = slice(1, None, 2) if is_multilabel else slice(None)
+        return _mean(scores[counted], shares[counted])
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,7 @@ class AUC(Metric):
     """The area under the ROC curve. By name: ``"auc"``.
 
     Among more than two classes, it is the mean over those in y of each against the rest.
+    Several yes-or-no labels in a row are pooled, as in scikit-learn's micro average.
     """
 
     def collect(self, batch: ScoredBatch) -> Arrays:

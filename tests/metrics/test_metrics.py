@@ -50,6 +50,16 @@ def test_two_classes(stack, loss, positive):
     assert list(found.values()) == pytest.approx([*wanted, theirs.roc_auc_score(y == 1, p, **w)])
 
 
+def test_several_labels_in_a_row():
+    labels, w = X[:, :3] > [0.5, -1, 99], {"sample_weight": WEIGHT}
+    wanted = ["f1", "f1_macro", "f1_weighted", "auc"]
+    output, found = scored([layers.Linear(3)], "binary_cross_entropy", labels, wanted)
+    averages = ("micro", "macro", "weighted")
+    f1 = [theirs.f1_score(labels, output > 0, average=a, zero_division=0, **w) for a in averages]
+    area = theirs.roc_auc_score(labels, output, average="micro", **w)
+    assert list(found.values()) == pytest.approx([*f1, area])
+
+
 def test_regression_and_functions():
     def bias(prediction, target):
         return (prediction - target).mean()
