@@ -165,6 +165,8 @@ def _adapters(model: Model, lora: LoRA, outputs: Sequence[str]) -> Iterator[Adap
     if not chosen:
         raise ValueError(f"targets is {lora.targets}, which leaves no weight to adapt.")
     taken = names_defined(model.skeleton.graph) | set(model.weights)
+    # An exported file holds the adapters that stayed beside its weights.
+    taken |= {name.removesuffix(":down").removesuffix(":up") for name in taken}
     for weight, found in sites.items():
         if chosen.isdisjoint(parts[weight]):
             continue

@@ -69,6 +69,24 @@ def test_an_adapter_stays_beside_a_weight_that_is_also_an_embedding():
     np.testing.assert_allclose(run(exported, ids), trainer.predict(ids), atol=1e-5)
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_an_exported_adapter_stays_whole_under_a_second_one(rank):
+    w = np.random.RandomState(0).randint(-9, 9, (4, 3)).astype(np.int8)
+    body = "d = DequantizeLinear(w, s) out = MatMul(X, d)"
+    model = parse(f"m (float[n, 4] X) => (float[n, 3] out) {{ {body} }}", w=w, s=np.float32(0.1))
+    inputs, targets = X.astype(np.float32), np.eye(3)[y]
+    first = trained(model, inputs, targets)
+    fresh = Trainer(first.to_onnx(), adapter=LoRA(rank))
+    np.testing.assert_allclose(fresh.predict(inputs), first.predict(inputs), atol=1e-5)
+    second = trained(first.to_onnx(), inputs, targets, lora=LoRA(rank))
+    # The runtime's optimizer would round the inputs of this product to 8 bits.
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(second.to_onnx().SerializeToString(), options)
+    (found,) = session.run(None, {"X": inputs})
+    np.testing.assert_allclose(found, second.predict(inputs), atol=1e-4)
+
+
 def test_targets_and_trainable_choose_what_trains():
     lora = LoRA(2, targets=["!0"])
     assert Trainer(mlp(), adapter=lora).trainable == ["2.lora_A.weight", "2.lora_B.weight"]
