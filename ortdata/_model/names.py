@@ -4,6 +4,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import onnx
 
@@ -150,7 +151,29 @@ class _Clues:
         if role == "weight":
             yield from self._beside_bias(node)
         if module := module_of(node):
-            yield f"{module}.{role}"
+            yield from (f"{path}.{role}" for path in (self._in_full(module), module))
+
+    def _in_full(self, module: str) -> str:
+        """TorchScript's scopes leave out a module that only holds others, and is never called."""
+        parts = module.split(".")
+        for end in range(len(parts), 0, -1):
+            if paths := self._full_paths.get(".".join(parts[:end])):
+                return ".".join([*paths, *parts[end:]]) if len(paths) == 1 else module
+        return module
+
+    @cached_property
+    def _full_paths(self) -> dict[str, set[str]]:
+        """What each scope stands for, as the weights in it that have kept their names show."""
+        found = defaultdict(set)
+        for weight in self._weights:
+            path = _QUANTIZED.sub("", weight).split(".")[:-1]
+            for node, _ in self._uses(weight):
+                scopes, rest = module_of(node).split("."), iter(enumerate(path, 1))
+                ends = [next((end for end, part in rest if part == each), 0) for each in scopes]
+                if ends[-1] == len(path) > 0:
+                    for count, end in enumerate(ends, 1):
+                        found[".".join(scopes[:count])].add(".".join(path[:end]))
+        return found
 
     def _beside_bias(self, product: onnx.NodeProto) -> Iterator[str]:
         """A bias is never transposed, so it keeps its name where its weight does not."""

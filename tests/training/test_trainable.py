@@ -146,3 +146,19 @@ def test_stages_share_a_checkpoint_folder_but_not_a_fit(tmp_path):
     assert_same_parameters(Trainer.load(tmp_path / "step-000000004.ckpt"), trainer)
     with pytest.raises(ValueError, match="cannot change during a fit"):
         trainer.fit(data, callbacks=[Thaw()])
+
+
+@pytest.mark.stock_only
+def test_a_module_that_is_never_called_is_part_of_its_weights_names():
+    class Holder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.ModuleDict({"decoder": Adapted()})
+
+        def forward(self, x):
+            return self.model["decoder"](x)
+
+    module = Holder().eval()
+    trainer = Trainer(export(module, torch.randn(2, 3, 4), "torchscript"), trainable=["model.*"])
+    shown = {row.split()[0] for row in trainer.summary().splitlines() if " yes" in row}
+    assert shown == {name for name, _ in module.named_parameters()}
