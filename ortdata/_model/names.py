@@ -134,7 +134,9 @@ class _Clues:
         yield from sorted(self._origins.get(plain, ()))
 
     def _uses(self, value: str) -> Iterator[tuple[onnx.NodeProto, int]]:
-        for node, index in self._readers.get(value, ()):
+        # Its own readers come first: a layer's later calls, which are numbered, read a copy.
+        readers = self._readers.get(value, ())
+        for node, index in sorted(readers, key=lambda use: use[0].op_type in _CARRIERS):
             if node.op_type not in _CARRIERS:
                 yield node, index
             elif index == 0:
@@ -151,7 +153,26 @@ class _Clues:
         if role == "weight":
             yield from self._beside_bias(node)
         if module := module_of(node):
-            yield from (f"{path}.{role}" for path in (self._in_full(module), module))
+            paths = self._in_full(self._peft_factors.get(module, module)), module
+            yield from (f"{path}.{role}" for path in paths)
+
+    @cached_property
+    def _peft_factors(self) -> dict[str, str]:
+        """TorchScript knows both of peft's factors by their key alone: `default`, `default_1`."""
+        uses = (
+            node for name, x in self._weights.items() if x.ndim > 1 for node, _ in self._uses(name)
+        )
+        modules, families = set(map(module_of, uses)), defaultdict(list)
+        for module in sorted(modules, key=lambda each: (len(each), each)):
+            match = re.fullmatch(r"(.+)\.default(_\d+)?", module)
+            if match and f"{match[1]}.base_layer" in modules:
+                families[match[1]].append(module)
+        return {
+            module: f"{parent}.lora_{factor}.default"
+            for parent, family in families.items()
+            if len(family) == 2
+            for module, factor in zip(family, "AB", strict=True)
+        }
 
     def _in_full(self, module: str) -> str:
         """TorchScript's scopes leave out a module that only holds others, and is never called."""
@@ -177,7 +198,10 @@ class _Clues:
 
     def _beside_bias(self, product: onnx.NodeProto) -> Iterator[str]:
         """A bias is never transposed, so it keeps its name where its weight does not."""
-        adding = (node for node, _ in self._readers.get(product.output[0], ()))
+        adding = [product]
+        # A MatMulInteger's sums are cast and scaled first.
+        for _ in range(3 if product.op_type == "MatMulInteger" else 1):
+            adding = [node for each in adding for node, _ in self._readers.get(each.output[0], ())]
         for node in (product, *adding) if product.op_type != "Mul" else ():
             for name in node.input:
                 weight = name.removesuffix("bias") + "weight"

@@ -64,6 +64,14 @@ def test_a_weight_in_a_file_with_no_scopes_is_named_after_its_bias():
     assert Trainer(model, trainable=["fc1.*"]).trainable == ["17", "fc1.bias"]
 
 
+def test_a_quantized_weight_is_named_after_its_bias_too():
+    body = """q, s, z = DynamicQuantizeLinear(X) p = MatMulInteger(q, val_1, z) f = Cast<to=1>(p)
+        h = Mul(f, s) out = Add(h, in_proj_bias)"""
+    weights = {"val_1": np.ones((4, 2), np.int8), "in_proj_bias": np.float32([1, 2])}
+    model = parse(f"m (float[n, 4] X) => (float[n, 2] out) {{ {body} }}", **weights)
+    assert "in_proj_weight" in Trainer(model).summary()
+
+
 def test_a_pattern_warns_of_weights_in_its_module_that_have_lost_their_names():
     model = two_layers(["val_3", "block.shift", "val_5", "block.offset"], "abcd")
     with pytest.warns(UserWarning, match="leaves out 'val_5', which"):
