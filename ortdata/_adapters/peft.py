@@ -1,13 +1,16 @@
 """Trained adapters under the names and in the layouts that peft loads."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ortdata._adapters.lora import Adaptation
 from ortdata._adapters.sites import Values, find_sites
-from ortdata._model import Matcher, Model, is_made_up, joined_weights, some_of
+from ortdata._model import Matcher, Model, is_made_up, joined_weights, some_of, torch_inputs
+
+# The factors A and B of each module.
+_Modules = dict[str, tuple[np.ndarray, np.ndarray]]
 
 _PREFIX = "base_model.model."
 # peft adapts a torch.nn.MultiheadAttention as one module, with its output projection inside.
@@ -28,13 +31,23 @@ def peft_files(
             f"peft needs each weight's name in torch, but the file does not show that of "
             f"{some_of(unknown)}. Save an .onnx_adapter, or do not train those."
         )
-    modules = [each.module.removesuffix(_PACKED_ATTENTION) for each in factors]
+    sites = find_sites(values := Values(model))
+    if changed := _unlike_torchs(model, values, [name for name in besides if name not in sites]):
+        raise ValueError(
+            f"peft needs each weight as torch holds it, but the exporter has rearranged "
+            f"{some_of([matcher.title(name) for name in changed])}, or folded a BatchNorm in. "
+            "Save an .onnx_adapter, or do not train those."
+        )
+    modules = {
+        each.module.removesuffix(_PACKED_ATTENTION): (weights[each.a], weights[each.b])
+        for each in factors
+    }
+    attentions = _whole_attentions(map(matcher.title, model.weights), modules)
+    modules |= attentions
     arrays = {}
-    for each, module in zip(factors, modules, strict=True):
+    for module, (a, b) in modules.items():
         path = _inside_wrappers(module, modules)
-        arrays[f"{path}.lora_A.weight"] = weights[each.a]
-        arrays[f"{path}.lora_B.weight"] = weights[each.b]
-    sites = find_sites(Values(model))
+        arrays[f"{path}.lora_A.weight"], arrays[f"{path}.lora_B.weight"] = a, b
     for name in besides:
         title = matcher.title(name)
         # An exporter renames a Linear's weight because it transposes it.
@@ -49,6 +62,9 @@ def peft_files(
         "target_modules": targets,
         "inference_mode": True,
     }
+    if attentions:
+        # peft doubles the output projection's change in a file of an earlier or unknown version.
+        config["peft_version"] = "0.22.0"
     return config, {_PREFIX + name: np.ascontiguousarray(x) for name, x in sorted(arrays.items())}
 
 
@@ -60,6 +76,33 @@ def _without_torch_name(model: Model, adaptation: Adaptation, besides: list[str]
     whole = {*(f"{each.module}.weight" for each in adaptation.factors), *others}
     joined = whole.intersection(map(matcher.title, joined_weights(model)))
     return [title for title in (*adapted, *others) if is_made_up(title) or title in joined]
+
+
+def _unlike_torchs(model: Model, values: Values, names: list[str]) -> list[str]:
+    """Those that the exporter computed, as it does a recurrent layer's and a folded Conv's."""
+    recorded = torch_inputs(model.skeleton.graph).values()
+    is_folded = any(
+        each.name.endswith("running_mean") and each.name not in model.weights for each in recorded
+    )
+    return [
+        name
+        for name in names
+        if is_made_up(name)
+        or (is_folded and any(node.op_type.startswith("Conv") for node in values.readers(name)))
+    ]
+
+
+def _whole_attentions(titles: Iterable[str], modules: _Modules) -> _Modules:
+    """Both projections of each adapted attention, with zeros for one that was no target."""
+    found = {}
+    for title in titles:
+        attention = title.removesuffix(_PACKED_ATTENTION)
+        parts = {attention: 3, f"{attention}.out_proj": 1}
+        if attention != title and (adapted := [modules[x] for x in parts if x in modules]):
+            a = np.zeros_like(adapted[0][0])
+            for part, count in parts.items():
+                found[part] = modules.get(part, (a, np.tile(a.T, (count, 1))))
+    return found
 
 
 def _inside_wrappers(path: str, modules: Collection[str]) -> str:

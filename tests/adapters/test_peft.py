@@ -73,3 +73,60 @@ def test_peft_loads_the_adapter_to_the_same_outputs(exported, tmp_path):
     theirs = peft.PeftModel.from_pretrained(deepcopy(module), tmp_path)
     np.testing.assert_allclose(theirs(ids).detach(), ours.predict(ids.numpy()), atol=1e-4)
     assert (theirs(ids) - module(ids)).abs().max() > 0.1
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3)
+        self.norm.running_mean += 0.5
+        self.gru = nn.GRU(4, 4, batch_first=True)
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.twice = nn.Linear(4, 4, bias=False)
+
+    def forward(self, x):
+        x = self.gru(self.norm(self.conv(x)))[0]
+        return self.twice(self.twice(self.attention(x, x, x, need_weights=False)[0]))
+
+
+@pytest.fixture(scope="module", params=EXPORTERS)
+def mixed(request):
+    torch.manual_seed(0)
+    module, x = Mixed().eval(), torch.randn(5, 3, 4)
+    return module, export(module, x, request.param), x
+
+
+@pytest.mark.parametrize("targets", [None, ["in_proj_weight"], ["out_proj"]], ids=str)
+def test_peft_loads_either_projection_of_torchs_attention(mixed, targets, tmp_path):
+    import peft
+
+    module, model, x = mixed
+    lora = LoRA(2, 5, targets)
+    ours = Trainer(model, optimizer=optim.Adam(0.1), adapter=lora, trainable=["attention.*bias"])
+    for _ in range(3):
+        ours.step(x.numpy(), x.numpy())
+    ours.save_adapter(tmp_path / "adapter_model.safetensors")
+    theirs = peft.PeftModel.from_pretrained(deepcopy(module), tmp_path)
+    np.testing.assert_allclose(theirs(x).detach(), ours.predict(x.numpy()), atol=1e-4)
+
+
+@pytest.mark.parametrize("layer", ["conv", "gru"])
+def test_a_weight_that_the_exporter_computed_is_not_given_to_peft(mixed, layer, tmp_path):
+    if layer == "conv" and any(n.op_type == "BatchNormalization" for n in mixed[1].graph.node):
+        pytest.skip("This export has folded nothing into the Conv.")
+    ours = Trainer(mixed[1], adapter=LoRA(2), trainable=[layer])
+    with pytest.raises(ValueError, match=f"the exporter has rearranged '{layer}"):
+        ours.save_adapter(tmp_path / "adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_pefts_own_factors_keep_their_names_in_an_export(dropout):
+    import peft
+
+    config = peft.LoraConfig(
+        r=2, target_modules=["mix", "0.2"], lora_dropout=dropout, init_lora_weights=False
+    )
+    module = peft.get_peft_model(Tagger(), config)
+    ours = Trainer(export(module, torch.randint(9, (5, 3)), "torchscript"), trainable=["*lora_*"])
+    shown = {row.split()[0] for row in ours.summary().splitlines() if " yes" in row}
+    assert shown == {name for name, weight in module.named_parameters() if weight.requires_grad}
