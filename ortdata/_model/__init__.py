@@ -11,7 +11,13 @@ from ortdata._model.classical import (
 from ortdata._model.functions import has_standard_body, inline_functions, standard_body
 from ortdata._model.inputs import axis_labels, batch_axes, empty_caches
 from ortdata._model.model import Model, Port, TextEncoder
-from ortdata._model.names import is_made_up, joined_weights, module_of, source_names
+from ortdata._model.names import (
+    is_made_up,
+    is_quantized_name,
+    joined_weights,
+    module_of,
+    source_names,
+)
 from ortdata._model.notes import Notes, pop_notes
 from ortdata._model.opsets import OLDEST_OPSET, at_opset, opset_of
 from ortdata._model.patterns import Matcher, as_patterns, some_of
@@ -84,6 +90,7 @@ __all__ = [
     "invariant_states",
     "is_filled",
     "is_made_up",
+    "is_quantized_name",
     "is_zip_map",
     "joined_weights",
     "label",

@@ -79,6 +79,10 @@ def is_made_up(name: str) -> bool:
     return bool(_MADE_UP.match(_QUANTIZED.sub("", name)))
 
 
+def is_quantized_name(name: str) -> bool:
+    return bool(_QUANTIZED.search(name)) and not name.endswith("zero_points")
+
+
 def _own_names(model: Model) -> dict[str, list[str]]:
     clues = _Clues(model)
     found = {name: list(dict.fromkeys(clues.names(name))) for name in model.weights}

@@ -14,11 +14,11 @@ from ortdata._autodiff import (
     obstacles,
     running_statistics,
 )
-from ortdata._model import Matcher, Model, as_patterns, some_of
+from ortdata._model import Matcher, Model, as_patterns, is_quantized_name, some_of
 from ortdata._step.terms import TARGET, LossSource, Term, resolve_terms
 
 PenaltySource = losses.Penalty | Sequence[losses.Penalty] | None
-_QUANTIZED = "Quantized weights never change: adapt them with LoRA."
+_QUANTIZED = "Quantized weights never change: adapt those of matrix products with LoRA."
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,9 @@ def resolve(
 def _warn_of_quantized(model: Model, matcher: Matcher, trainable: Sequence[str]) -> None:
     """A pattern for a quantized layer takes only its biases and norms."""
     patterns = [each for each in as_patterns("trainable", trainable) if each not in model.weights]
-    packed = list(packed_weights(model)) if patterns else []
+    # The quantizers mark the others by name: those of convolutions, embeddings and LSTMs.
+    integers = (name for name, x in model.weights.items() if x.ndim > 1 and x.dtype.kind != "f")
+    packed = [*packed_weights(model), *filter(is_quantized_name, integers)] if patterns else []
     if missed := [name for each in patterns for name in matcher.matching(each, packed)]:
         titles = some_of(list(dict.fromkeys(map(matcher.title, missed))))
         warnings.warn(f"trainable cannot take {titles}. {_QUANTIZED}", stacklevel=2)

@@ -254,3 +254,9 @@ def test_a_float_layer_before_quantized_convolutions_trains(
     assert grads.keys() <= wanted.keys()
     for name, grad in grads.items():
         assert np.linalg.norm(grad - wanted[name]) < 0.25 * np.linalg.norm(wanted[name]), name
+
+
+def test_a_pattern_warns_of_a_quantized_convolution_too(convolutional, tmp_path):
+    model = through([dynamic], convolutional, tmp_path)
+    with pytest.warns(UserWarning, match=r"cannot take '1\.weight'\."):
+        assert Trainer(model, trainable=["1"]).trainable == ["1.bias"]
