@@ -64,6 +64,14 @@ def test_a_weight_in_a_file_with_no_scopes_is_named_after_its_bias():
     assert Trainer(model, trainable=["fc1.*"]).trainable == ["17", "fc1.bias"]
 
 
+def test_a_quantized_weight_is_named_after_its_bias_too():
+    body = """q, s, z = DynamicQuantizeLinear(X) p = MatMulInteger(q, val_1, z) f = Cast<to=1>(p)
+        h = Mul(f, s) out = Add(h, in_proj_bias)"""
+    weights = {"val_1": np.ones((4, 2), np.int8), "in_proj_bias": np.float32([1, 2])}
+    model = parse(f"m (float[n, 4] X) => (float[n, 2] out) {{ {body} }}", **weights)
+    assert "in_proj_weight" in Trainer(model).summary()
+
+
 def test_a_pattern_warns_of_weights_in_its_module_that_have_lost_their_names():
     model = two_layers(["val_3", "block.shift", "val_5", "block.offset"], "abcd")
     with pytest.warns(UserWarning, match="leaves out 'val_5', which"):
@@ -146,3 +154,19 @@ def test_stages_share_a_checkpoint_folder_but_not_a_fit(tmp_path):
     assert_same_parameters(Trainer.load(tmp_path / "step-000000004.ckpt"), trainer)
     with pytest.raises(ValueError, match="cannot change during a fit"):
         trainer.fit(data, callbacks=[Thaw()])
+
+
+@pytest.mark.stock_only
+def test_a_module_that_is_never_called_is_part_of_its_weights_names():
+    class Holder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.ModuleDict({"decoder": Adapted()})
+
+        def forward(self, x):
+            return self.model["decoder"](x)
+
+    module = Holder().eval()
+    trainer = Trainer(export(module, torch.randn(2, 3, 4), "torchscript"), trainable=["model.*"])
+    shown = {row.split()[0] for row in trainer.summary().splitlines() if " yes" in row}
+    assert shown == {name for name, _ in module.named_parameters()}
