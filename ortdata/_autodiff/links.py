@@ -22,6 +22,8 @@ _KEEP = frozenset(
     | {"Relu", "Resize"}
 )
 _COMBINE = frozenset({"Add", "Concat", "Max", "Mean", "Min", "Mul", "Sum"})
+# The second gives zeros for a row that is all masked.
+_SOFTMAXES = ("Softmax", "SparingSoftmax")
 _RANGES = {
     **dict.fromkeys(("Erf", "Softsign", "Tanh"), (-1.0, 1.0)),
     **dict.fromkeys(("Abs", "Exp", "Relu", "Sqrt"), (0.0, np.inf)),
@@ -100,7 +102,7 @@ def _gives_probability(x: Tensor, assume: Callable[[Tensor], bool]) -> bool:
     node = x.node
     if node is None:
         return False
-    if node.op in ("Softmax", "Sigmoid", "HardSigmoid") or _sigmoid_input(x) is not None:
+    if node.op in (*_SOFTMAXES, "Sigmoid", "HardSigmoid") or _sigmoid_input(x) is not None:
         return True
     if is_squashed(x):
         return True
@@ -113,6 +115,8 @@ def _gives_probability(x: Tensor, assume: Callable[[Tensor], bool]) -> bool:
             return _is_log_probability(node.inputs[0])
         case "Clip" if all(_is_fraction(node.input(end)) for end in (1, 2)):
             return True
+        case "Where" if _holds_only_at_infinity(node.inputs[0]):
+            return assume(node.inputs[2])
         case "Div":
             part, whole = node.inputs
             is_scaled_down = whole.scalar is None or whole.scalar >= 1
@@ -166,8 +170,14 @@ def _is_mixture(terms: Node | None, assume: Callable[[Tensor], bool]) -> bool:
     return any(_is_softmax(gate) and assume(part) for gate, part in _both_orders(terms))
 
 
+def _holds_only_at_infinity(condition: Tensor) -> bool:
+    """As in `nan_to_num`, whose huge replacements no probability gets."""
+    node = condition.made_by("IsInf", "And", "Cast")
+    return bool(node and (node.op == "IsInf" or any(map(_holds_only_at_infinity, node.inputs))))
+
+
 def _is_softmax(x: Tensor) -> bool:
-    return x.node is not None and (x.node.op == "Softmax" or _passes_on(x, _is_softmax))
+    return x.node is not None and (x.node.op in _SOFTMAXES or _passes_on(x, _is_softmax))
 
 
 def _bounds(x: Tensor) -> tuple[float, float]:

@@ -103,6 +103,12 @@ def test_a_sigmoid_for_each_class_is_divided_by_the_sum():
         ("R = Relu(Z) A = Add(R, one) S = ReduceSum(A, last) Y = Div(A, S)", 3),
         ("E = Elu(Z) A = Add(E, one) S = ReduceL1(A, last) C = Clip(S, tiny) Y = Div(A, C)", 3),
         ("G = Softmax(X) P = Softmax(W) H = MatMul(G, P) Y = Identity(H)", 3),
+        (
+            "P = Softmax(Z) N = IsNaN(P) zero = Constant<value_float = 0.0>() "
+            "F = Where(N, zero, P) I = IsInf(P) G = Greater(P, zero) C = And(G, I) "
+            "M = Constant<value_float = 3e38>() Y = Where(C, M, F)",
+            3,
+        ),
     ],
 )
 def test_other_ways_to_make_probabilities(ending, width):
