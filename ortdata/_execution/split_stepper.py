@@ -25,10 +25,9 @@ class SplitStepper(Stepper):
     def __init__(self, programs: Programs, ranks: Ranks) -> None:
         super().__init__(programs)
         self._ranks = ranks
-        layout = programs.recipe.layout
-        self._shapes = sum_shapes(layout)
+        self._shapes = sum_shapes(programs.recipe)
         length = sum(map(math.prod, self._shapes.values())) + len(_VOTES)
-        self._sums = np.zeros(length, layout.dtype)
+        self._sums = np.zeros(length, programs.recipe.layout.dtype)
         self._agreed_rate_scale = 1.0
         self._weight = self._views(self._sums)[WEIGHT_SUM]
         # Those of a step's batches so far, unless `_sums` holds them.

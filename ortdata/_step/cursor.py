@@ -72,7 +72,7 @@ def running_sums_graph(recipe: Recipe, signature: Signature) -> Built:
     draw, follows = (x.reshape([]) for x in part.split(0, [1, 1]))
     built = batch_sums(recipe, batch, draw)
     outputs = {}
-    for name, shape in sum_shapes(recipe.layout).items():
+    for name, shape in sum_shapes(recipe).items():
         earlier = (follows > 0).where(graph.input(name, recipe.layout.dtype, shape), 0)
         outputs[next_name(name)] = earlier + built.outputs[name]
     return Built(outputs, built.domains)

@@ -23,6 +23,8 @@ class BatchLoss:
     # What the batch counts for: its rows, or its positions that count, by the sample weights.
     weight: Tensor
     domains: Mapping[str, Domain]
+    # A step's loss is the sum of these, one for each of `Objective.parts`.
+    parts: Sequence["BatchLoss"] = ()
 
 
 def batch_inputs(graph: Graph, signature: Signature) -> dict[str, Tensor]:
@@ -61,13 +63,20 @@ def batch_loss(objective: Objective, batch: Tensors, weights: Tensors, mode: Mod
     """The weighted sum of the terms. Several count their batch by its rows."""
     outputs = forward_all(objective, objective.scored_outputs, batch, weights, mode)
     found = term_losses(objective, batch, outputs)
+    by_output = dict(zip(objective.scored_outputs, found, strict=True))
     dtype = np.result_type(*(each.mean.dtype for each in found))
-    shares = (
-        x.mean.cast(dtype) * term.weight for x, term in zip(found, objective.terms, strict=True)
-    )
+
+    def total(terms: Sequence[Term]) -> Tensor:
+        shares = (by_output[term.output].mean.cast(dtype) * term.weight for term in terms)
+        return reduce(Tensor.__add__, shares)
+
+    parts = [
+        BatchLoss(total(terms), by_output[terms[0].output].weight.cast(dtype), {})
+        for terms in objective.parts
+    ]
     weight = found[0].weight if len(found) == 1 else _rows_weight(batch, dtype)
     domains = {name: domain for each in found for name, domain in each.domains.items()}
-    return BatchLoss(reduce(Tensor.__add__, shares), weight, domains)
+    return BatchLoss(total(objective.terms), weight, domains, parts)
 
 
 def term_losses(objective: Objective, batch: Tensors, outputs: Tensors) -> list[BatchLoss]:

@@ -98,30 +98,44 @@ def scalar_inputs(graph: Graph, recipe: Recipe, step: Tensor) -> dict[str, Tenso
 
 
 def backward(
-    recipe: Recipe,
-    batch: Mapping[str, Tensor],
-    state: Mapping[str, Tensor],
-    draw: Tensor,
-    *,
-    summed: bool = False,
+    recipe: Recipe, batch: Mapping[str, Tensor], state: Mapping[str, Tensor], draw: Tensor
 ) -> Backward:
-    """A forward pass in training mode, and the gradients of its mean loss, or of the sum."""
-    layout, names = recipe.layout, recipe.objective.trainable
-    weights = unpacked_weights(layout, state)
+    """A forward pass in training mode, and the gradients of its mean loss."""
+    weights = unpacked_weights(recipe.layout, state)
+    loss, statistics = training_pass(recipe, batch, weights, draw)
+    return Backward(loss, packed_gradients(recipe, state, weights, loss.mean), statistics)
+
+
+def training_pass(
+    recipe: Recipe, batch: Mapping[str, Tensor], weights: dict[str, Tensor], draw: Tensor
+) -> tuple[BatchLoss, dict[str, Tensor]]:
+    """The loss, and the next value of each group of running statistics."""
     mode = Mode(training=True, seed=recipe.seed, draw=draw, precision=recipe.precision)
     mode.recomputes = recipe.recompute
     loss = batch_loss(recipe.objective, batch, weights, mode)
-    value = loss.mean * loss.weight if summed else loss.mean
+    groups = recipe.layout.statistics
+    return loss, {group.name: group.pack(weights | mode.statistics) for group in groups}
+
+
+def packed_gradients(
+    recipe: Recipe,
+    state: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+    mean: Tensor,
+    factor: Tensor | None = None,
+) -> list[Tensor]:
+    """For each trained group, the gradient of `mean`, times any factor."""
+    layout, names = recipe.layout, recipe.objective.trainable
+    value = mean if factor is None else mean * factor
     if layout.scaling:
-        value = loss.mean * state[SCALE].cast(loss.mean.dtype)
+        value = mean * state[SCALE].cast(mean.dtype)
     engine = ENGINES[recipe.autodiff]
     grads = dict(zip(names, engine(value, [weights[name] for name in names]), strict=True))
-    statistics = {group.name: group.pack(weights | mode.statistics) for group in layout.statistics}
     packed = [group.pack(grads) for group in layout.trained]
     if layout.scaling:
-        undo = (loss.weight.cast(np.float32) if summed else 1) / state[SCALE]
+        undo = (1 if factor is None else factor.cast(np.float32)) / state[SCALE]
         packed = [grad * undo for grad in packed]
-    return Backward(loss, packed, statistics)
+    return packed
 
 
 def descend(

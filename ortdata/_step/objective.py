@@ -44,6 +44,13 @@ class Objective:
         return [term.output for term in self.terms]
 
     @property
+    def parts(self) -> list[list[Term]]:
+        """The terms, by what each is a mean over: the rows, or the labels that it counts."""
+        by_rows = [term for term in self.terms if term.loss._ignored is None]
+        apart = [[term] for term in self.terms if term.loss._ignored is not None]
+        return [by_rows, *apart] if by_rows else apart
+
+    @property
     def is_by_output(self) -> bool:
         """Whether the loss was given as a dict."""
         return self.terms[0].target != TARGET

@@ -1,6 +1,7 @@
 """The step as two graphs, between which sums from many batches or ranks can be added up."""
 
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 
@@ -11,23 +12,31 @@ from ortdata._step.graphs import (
     Backward,
     Built,
     Recipe,
-    backward,
     descend,
+    packed_gradients,
     scalar_inputs,
     state_inputs,
+    training_pass,
+    unpacked_weights,
 )
-from ortdata._step.layout import Layout, next_name
+from ortdata._step.layout import next_name
 from ortdata._step.scalars import DRAW
 from ortdata._step.signature import Signature
 
-LOSS_SUM = "ortdata:sum:loss"
 WEIGHT_SUM = "ortdata:sum:weight"
+_COUNT = "ortdata:count"
 
 
-def sum_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
-    """What the first graph gives and the second takes, all in `layout.dtype`."""
-    groups = (*layout.trained, *layout.statistics)
-    return {_sum_name(group.name): group.shape for group in groups} | {LOSS_SUM: (), WEIGHT_SUM: ()}
+def sum_shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
+    """What the first graph gives and the second takes, all in the layout's type.
+
+    Each part of the loss is a mean over a count of its own, so it has sums of its own.
+    """
+    each = {group.name: group.shape for group in recipe.layout.trained} | {LOSS: (), _COUNT: ()}
+    parts = range(len(recipe.objective.parts))
+    shapes = {_sum_name(name, part): shape for part in parts for name, shape in each.items()}
+    shapes |= {_sum_name(group.name): group.shape for group in recipe.layout.statistics}
+    return shapes | {WEIGHT_SUM: ()}
 
 
 def sums_graph(recipe: Recipe, signature: Signature) -> Built:
@@ -37,13 +46,16 @@ def sums_graph(recipe: Recipe, signature: Signature) -> Built:
 
 
 def batch_sums(recipe: Recipe, batch: Mapping[str, Tensor], draw: Tensor) -> Built:
-    layout = recipe.layout
-    found = backward(recipe, batch, state_inputs(draw.graph, layout), draw, summed=True)
-    weight = found.loss.weight
-    statistics = [x * weight.cast(x.dtype) for x in found.statistics.values()]
-    sums = [*found.grads, *statistics, found.loss.mean * weight, weight]
-    outputs = {name: x.cast(layout.dtype) for name, x in zip(sum_shapes(layout), sums, strict=True)}
-    return Built(outputs, found.loss.domains)
+    layout, sums = recipe.layout, []
+    state = state_inputs(draw.graph, layout)
+    weights = unpacked_weights(layout, state)
+    loss, statistics = training_pass(recipe, batch, weights, draw)
+    for part in loss.parts:
+        sums += packed_gradients(recipe, state, weights, part.mean, part.weight)
+        sums += [part.mean * part.weight, part.weight]
+    sums += [*(x * loss.weight.cast(x.dtype) for x in statistics.values()), loss.weight]
+    outputs = {name: x.cast(layout.dtype) for name, x in zip(sum_shapes(recipe), sums, strict=True)}
+    return Built(outputs, loss.domains)
 
 
 def update_graph(recipe: Recipe, signature: Signature) -> Built:
@@ -51,20 +63,25 @@ def update_graph(recipe: Recipe, signature: Signature) -> Built:
     graph, layout = Graph(), recipe.layout
     state = state_inputs(graph, layout)
     sums = {
-        name: graph.input(name, layout.dtype, dims) for name, dims in sum_shapes(layout).items()
+        name: graph.input(name, layout.dtype, dims) for name, dims in sum_shapes(recipe).items()
     }
-    share = 1 / sums[WEIGHT_SUM]
-    groups = (*layout.trained, *layout.statistics)
-    means = {g.name: (sums[_sum_name(g.name)] * share).cast(g.dtype) for g in groups}
+    counts = [sums[_sum_name(_COUNT, part)] for part in range(len(recipe.objective.parts))]
+    shares = [(count > 0).where(1 / count, 0) for count in counts]
+
+    def mean(name: str) -> Tensor:
+        parts = (sums[_sum_name(name, part)] * share for part, share in enumerate(shares))
+        return reduce(Tensor.__add__, parts)
+
+    weight = sums[WEIGHT_SUM]
     found = Backward(
-        BatchLoss(sums[LOSS_SUM] * share, sums[WEIGHT_SUM], {}),
-        [means[group.name] for group in layout.trained],
-        {group.name: means[group.name] for group in layout.statistics},
+        BatchLoss(mean(LOSS), weight, {}),
+        [mean(group.name).cast(group.dtype) for group in layout.trained],
+        {g.name: (sums[_sum_name(g.name)] / weight).cast(g.dtype) for g in layout.statistics},
     )
     scalars = scalar_inputs(graph, recipe, graph.input(DRAW, np.float64, []))
     loss, following = descend(recipe, state, found, scalars)
     return Built({LOSS: loss} | {next_name(name): x for name, x in following.items()})
 
 
-def _sum_name(group: str) -> str:
-    return f"{group}:sum"
+def _sum_name(name: str, part: int = 0) -> str:
+    return f"{name}:sum:{part}"

@@ -55,6 +55,21 @@ def test_loaders_and_datasets_carry_a_dict_of_targets(device):
         assert_same_parameters(fitted(data), wanted, 1e-6)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("weights", [None, np.linspace(0.5, 3, 24)])
+def test_accumulated_batches_count_each_terms_own_labels(device, weights, recompute):
+    y = Y | {"code": np.where(np.arange(24) % 5 < 2, -1, np.arange(24) % 4)}
+    loss = LOSS | {"code": (losses.CrossEntropy(ignore_index=-1), 2)}
+    options = {"device": device, "tf32": False, "recompute": recompute}
+    whole, parts = (Trainer(MODEL, loss, optim.SGD(0.1), **options) for _ in range(2))
+    # The first step has no label for "kind", and the second few in its first batch.
+    for accumulated, size, trainer in [(1, 6, whole), (2, 3, parts)]:
+        loader = OrtDataLoader(X, y, weights, size, random_iter=False)
+        trainer.fit(loader, accumulate=accumulated)
+    assert parts.history["loss"] == pytest.approx(whole.history["loss"])
+    assert_same_parameters(parts, whole, 1e-6)
+
+
 def test_it_resumes_and_exports(tmp_path):
     trainer = Trainer(MODEL, LOSS, optim.SGD(0.1))
     trainer.save(tmp_path / "a.ckpt")
