@@ -66,7 +66,9 @@ class Predictor:
 
     def _part(self, feeds: dict[str, np.ndarray], start: int, rows: int) -> list[np.ndarray]:
         # A model with a fixed batch size gets the last row again, as often as it takes.
-        picks = start + np.minimum(np.arange(self._fixed_rows or rows), rows - 1)
+        # So does ours for a lone row, whose products the runtime would round differently.
+        length = self._fixed_rows or max(rows, 2 if self.card.features else 1)
+        picks = start + np.minimum(np.arange(length), rows - 1)
         part = {name: x[picks] for name, x in feeds.items()}
         with self._session.running():
             results = self._session.native.run(self._outputs, part)

@@ -87,6 +87,7 @@ def test_labels_in_pandas_own_types_stay_what_they_are(dtype, kind):
     assert model.classes_.dtype.kind == kind
 
 
+@pytest.mark.filterwarnings("ignore:.*may leak the target")
 def test_a_parquet_file_and_its_table_are_read_alike(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     moments = pd.date_range("2020", periods=40, freq="37h", tz="Europe/Paris")
