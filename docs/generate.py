@@ -52,8 +52,8 @@ class NodeTests(NamedTuple):
     refused: int
 
 
-# A slow test holds these to what that release of onnx gives.
-NODE_TESTS = NodeTests("1.24", 1364, 39)
+# A slow test holds these to what that release of onnx gives, on the native kernels.
+NODE_TESTS = NodeTests("1.24", 1366, 37)
 
 
 def api() -> Iterator[str]:

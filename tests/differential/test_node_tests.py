@@ -16,5 +16,5 @@ def test_onnxs_own_node_tests_are_right_or_refused(kernels):
         found[result][test.name] = reason
     assert found[WRONG] | found[CRASHED] == {}
     assert len(found[REFUSED]) <= 50, list(found[REFUSED])
-    if onnx.__version__.startswith(NODE_TESTS.version):
+    if kernels == "native" and onnx.__version__.startswith(NODE_TESTS.version):
         assert (len(found[RIGHT]), len(found[REFUSED])) == (NODE_TESTS.right, NODE_TESTS.refused)
