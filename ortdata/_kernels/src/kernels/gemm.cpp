@@ -170,15 +170,6 @@ void pack_tiles(Matrix<T> a, Int rows, Int k, T* packed) {
   }
 }
 
-template <class T>
-Product<T> transposed(const Product<T>& product) {
-  Product<T> result = product;
-  result.m = product.n, result.n = product.m;
-  result.a = product.b.transposed(), result.b = product.a.transposed();
-  result.addend = product.addend.transposed(), result.c_stride = 1;
-  return result;
-}
-
 // A b of one column, which with each row of a is contiguous along k.
 template <class T>
 void multiply_by_vector(const Product<T>& product) {

@@ -46,6 +46,15 @@ Product<T> part_of(const Product<T>& whole, Int row, Int rows, Int column, Int c
   return part;
 }
 
+template <class T>
+Product<T> transposed(const Product<T>& product) {
+  Product<T> result = product;
+  result.m = product.n, result.n = product.m;
+  result.a = product.b.transposed(), result.b = product.a.transposed();
+  result.addend = product.addend.transposed(), result.c_stride = 1;
+  return result;
+}
+
 // The bytes that `multiply` needs for products up to this size.
 Int gemm_workspace(Int n, Int k, Int element_size);
 

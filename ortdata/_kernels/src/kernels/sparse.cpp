@@ -13,11 +13,19 @@ using Marks = std::uint64_t;
 constexpr int kVectors = 8;
 constexpr Int kDepth = kVectorBytes == 64 ? 48 : 64;
 // So much of c stays in the second-level cache, while it is summed along k.
-constexpr Int kRows = 128, kRowBytes = 2048;
+constexpr Int kRows = 128;
+template <class T>
+constexpr Int kWidth = 2048 / sizeof(T);
 // Each multiplication needs a load here, so it pays only up to this share of non-zeros.
 constexpr double kMostDensity = 0.625;
 template <class T>
-constexpr Int kPanel = kVectors* kLanes<T>;
+constexpr Int kPanel = kVectors* kVectorBytes / sizeof(T);
+template <class T>
+constexpr Int kBandWorkspace = (kPanel<T> + kRows) * kDepth;
+// Transposing a result costs as much as so many more non-zeros in each of its sums.
+constexpr double kTurning = 12;
+template <class T>
+constexpr Int kTurnedStride = kWidth<T> + 64 / sizeof(T);
 
 // Packing b costs the same however few the rows are, and a small product is not worth sampling.
 template <class T>
@@ -25,17 +33,26 @@ bool is_large(Int m, Int n, Int k) {
   return m >= 24 && n >= kPanel<T> && k >= 32 && m * n * k >= 1 << 18;
 }
 
-// By a sample of vectors along its contiguous axis, which is spread over both axes.
+// The share of non-zeros in a sample of vectors, which is spread over both axes.
 template <class T>
-bool is_sparse(Matrix<T> a, Int m, Int k) {
-  if (a.column_stride != 1) return a.row_stride == 1 && is_sparse(a.transposed(), k, m);
+double sampled_density(Matrix<T> a, Int m, Int k) {
+  if (a.column_stride != 1) return sampled_density(a.transposed(), k, m);
   constexpr Int samples = 64;
   Bits<Vector<T>> counts{};
   for (Int i = 0; i < samples; ++i) {
     const Int row = i * m / samples, column = i * 27 % samples * (k - kLanes<T>) / (samples - 1);
     counts -= load(a.from(row, column).data) != 0;
   }
-  return total(counts) <= kMostDensity * samples * kLanes<T>;
+  return double(total(counts)) / (samples * kLanes<T>);
+}
+
+// That of a, or 1 for a product that is not to be run here.
+template <class T>
+double density(const Product<T>& product) {
+  const auto can_pack = [](Matrix<T> x) { return x.column_stride == 1 || x.row_stride == 1; };
+  const bool suits =
+      is_large<T>(product.m, product.n, product.k) && can_pack(product.a) && can_pack(product.b);
+  return suits ? sampled_density(product.a, product.m, product.k) : 1;
 }
 
 template <class T>
@@ -127,29 +144,55 @@ void multiply_band(const Product<T>& band, T* workspace) {
   }
 }
 
+// Calls `visit` with each band and its corner, and gives how many columns they cover.
+template <class T, class Visit>
+Int by_bands(const Product<T>& product, Visit visit) {
+  const Int whole = product.n / kPanel<T> * kPanel<T>;
+  const Int rows = ceil_div(product.m, ceil_div(product.m, kRows));
+  for (Int column = 0; column < whole; column += kWidth<T>) {
+    for (Int row = 0; row < product.m; row += rows) {
+      visit(part_of(product, row, rows, column, std::min(kWidth<T>, whole - column)), row, column);
+    }
+  }
+  return whole;
+}
+
+template <class T>
+void skip_zeros_of_a(const Product<T>& product, T* workspace) {
+  const Int done =
+      by_bands(product, [&](const Product<T>& band, Int, Int) { multiply_band(band, workspace); });
+  if (done < product.n) multiply(part_of(product, 0, product.m, done, product.n), workspace);
+}
+
+// As the transposed product, each band of which is then turned into its place.
+template <class T>
+void skip_zeros_of_b(const Product<T>& product, T* workspace) {
+  const Int done = by_bands(transposed(product), [&](Product<T> band, Int column, Int row) {
+    band.c = workspace + kBandWorkspace<T>, band.c_stride = kTurnedStride<T>;
+    multiply_band(band, workspace);
+    for (Int first = 0; first < band.n; first += kPanel<T> / 4) {
+      copy_transposed(band.c + first, band.c_stride,
+                      product.c + (row + first) * product.c_stride + column, product.c_stride,
+                      band.m, kPanel<T> / 4);
+    }
+  });
+  if (done < product.m) multiply(part_of(product, done, product.m, 0, product.n), workspace);
+}
+
 }  // namespace
 
 template <class T>
 Int sparse_workspace(Int m, Int n, Int k) {
-  return is_large<T>(m, n, k) ? (kPanel<T> + kRows) * kDepth * sizeof(T) : 0;
+  const bool is_needed = is_large<T>(m, n, k) || is_large<T>(n, m, k);
+  return is_needed ? sizeof(T) * (kBandWorkspace<T> + kRows * kTurnedStride<T>) : 0;
 }
 
 template <class T>
 void multiply_skipping_zeros(const Product<T>& product, T* workspace) {
-  const Int m = product.m, n = product.n, k = product.k;
-  const bool can_pack = product.b.column_stride == 1 || product.b.row_stride == 1;
-  if (!is_large<T>(m, n, k) || !can_pack || !is_sparse(product.a, m, k)) {
-    return multiply(product, workspace);
-  }
-  const Int whole = n / kPanel<T> * kPanel<T>, width = kRowBytes / sizeof(T);
-  const Int rows = ceil_div(m, ceil_div(m, kRows));
-  for (Int column = 0; column < whole; column += width) {
-    for (Int row = 0; row < m; row += rows) {
-      multiply_band(part_of(product, row, rows, column, std::min(width, whole - column)),
-                    workspace);
-    }
-  }
-  if (whole < n) multiply(part_of(product, 0, m, whole, n), workspace);
+  const double of_a = density(product);
+  const double of_b = product.addend.data ? 1 : density(transposed(product)) + kTurning / product.k;
+  if (std::min(of_a, of_b) > kMostDensity) return multiply(product, workspace);
+  of_a <= of_b ? skip_zeros_of_a(product, workspace) : skip_zeros_of_b(product, workspace);
 }
 
 template Int sparse_workspace<float>(Int, Int, Int);

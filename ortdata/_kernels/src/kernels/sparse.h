@@ -1,4 +1,4 @@
-// The matrix product where a is often half zeros: after a ReLU or dropout, or as one-hot columns.
+// The matrix product where a or b is half zeros: around a ReLU or dropout, or as one-hot columns.
 #pragma once
 
 #include "kernels/gemm.h"
@@ -8,7 +8,7 @@ namespace ortdata {
 template <class T>
 Int sparse_workspace(Int m, Int n, Int k);
 
-// As `multiply`, to which it leaves an a with few zeros. It needs the larger of their workspaces.
+// As `multiply`, to which it leaves those with few zeros. It needs the larger of their workspaces.
 template <class T>
 void multiply_skipping_zeros(const Product<T>& product, T* workspace);
 
