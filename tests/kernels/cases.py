@@ -125,6 +125,10 @@ CASES = [
     attention(101, 35, 17, bias=True),
     conv("pads=[1, 1, 1, 1]", (3, 3, 19, 21), (7, 3, 3, 3)),
     conv("pads=[1, 1, 1, 1]", (5, 17, 5, 6), (35, 17, 3, 3)),
+    # By Winograd's method, with several images in a block, and several blocks in an image.
+    conv("pads=[1, 1, 1, 1]", (9, 33, 5, 6), (35, 33, 3, 3)),
+    conv("pads=[0, 3, 2, 0]", (2, 37, 19, 20), (32, 37, 3, 3)),
+    conv("pads=[1, 0, 0, 1]", (3, 32, 9, 8), (32, 34, 3, 3), "ConvTranspose"),
     conv("strides=[2, 2], pads=[0, 1, 2, 1], group=2", (2, 6, 13, 37), (4, 3, 3, 2)),
     conv("strides=[3], dilations=[2]", (3, 5, 41), (9, 5, 4)),
     conv("group=1", (2, 19, 7, 9), (21, 19, 1, 1)),

@@ -196,6 +196,11 @@ Int packed_size(Int n, Int k) {
 }
 
 template <class T>
+Int packed_offset(Int row, Int column, Int k) {
+  return column / kPanel<T> * kPanel<T> * k + row * kPanel<T> + column % kPanel<T>;
+}
+
+template <class T>
 void pack(Matrix<T> b, Int n, Int k, T* packed) {
   constexpr Int panel = kPanel<T>;
   const Int whole = n / panel * panel;
@@ -331,6 +336,7 @@ void multiply_bfloat16(const Product<float>&, float*) { __builtin_trap(); }
 #define ORTDATA_INSTANTIATE(T)                   \
   template void multiply(const Product<T>&, T*); \
   template Int packed_size<T>(Int, Int);         \
+  template Int packed_offset<T>(Int, Int, Int);  \
   template void pack(Matrix<T>, Int, Int, T*);   \
   template void multiply_packed(const Product<T>&)
 

@@ -64,6 +64,9 @@ void multiply(const Product<T>& product, T* workspace);
 // For a b that serves many products: its elements, packed, and a product that takes it as its b.
 template <class T>
 Int packed_size(Int n, Int k);
+// Where an element lies among them. Each whole vector of a row stays together.
+template <class T>
+Int packed_offset(Int row, Int column, Int k);
 template <class T>
 void pack(Matrix<T> b, Int n, Int k, T* packed);
 template <class T>

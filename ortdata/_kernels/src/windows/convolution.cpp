@@ -201,7 +201,7 @@ Kernel convolution(Arguments& arguments) {
       found.window.padded_pixels <= 10 * found.window.outputs + 64) {
     return depthwise<T>(arguments, found);
   }
-  return Tiled<T>(arguments, found);
+  return suits_winograd<T>(found) ? winograd<T>(arguments, found) : Tiled<T>(arguments, found);
 }
 ORTDATA_FLOAT_KERNEL(convolution);
 

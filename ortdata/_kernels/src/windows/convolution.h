@@ -22,4 +22,10 @@ struct Convolution {
 template <class T>
 Kernel depthwise(Arguments& arguments, const Convolution& convolution);
 
+// For 3 x 3 filters over many channels, where it saves over half of the multiplications.
+template <class T>
+bool suits_winograd(const Convolution& convolution);
+template <class T>
+Kernel winograd(Arguments& arguments, const Convolution& convolution);
+
 }  // namespace ortdata

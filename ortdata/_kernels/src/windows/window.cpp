@@ -33,6 +33,7 @@ Window::Window(Arguments& arguments, const View& x, const View& y)
     require(double(padded_pixels) * extent < 0x1p40, "a smaller window");
     const bool is_last = axis == x.rank - 1;
     padded_pixels *= extent, width = steps, stride = step;
+    margins.push_back(before), is_gapless = is_gapless && step == 1 && dilation == 1;
     rows = extended(rows, extent, is_last ? 1 : steps, step);
     taps = extended(taps, extent, kernel, dilation);
     const Int first = std::max<Int>(-before, 0), last = std::min(length, extent - before);

@@ -86,6 +86,9 @@ struct Window {
   Int pixels, padded_pixels = 1, outputs;
   // The outputs along the last axis, and their distance.
   Int width, stride;
+  // The padding at the start of each axis, and whether no axis has a stride or a dilation.
+  std::vector<Int> margins;
+  bool is_gapless = true;
   // In a padded plane: where each row of outputs starts, and each place in the kernel from there.
   std::vector<Int> rows = {0}, taps = {0};
   // The stretches that a plane and a padded one have in common.
