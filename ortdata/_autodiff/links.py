@@ -240,7 +240,10 @@ def _inverse(x: Tensor) -> Tensor | None:
 
 def _softplus_input(x: Tensor) -> Tensor | None:
     u = None if x.node is None else x.node.input(0)
-    return u if u is not None and u.is_float and unaliased(softplus(u)) is unaliased(x) else None
+    # Not `is_float`: Softplus takes no bfloat16.
+    if u is None or not np.issubdtype(u.dtype, np.floating):
+        return None
+    return u if unaliased(softplus(u)) is unaliased(x) else None
 
 
 def _is_never_negative(x: Tensor) -> bool:
