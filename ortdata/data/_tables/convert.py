@@ -105,7 +105,7 @@ def _spelt_numbers(cells: pa.StringArray, decimal: str, dtype: pa.DataType) -> n
     kept = with_points(raw_bytes(cells)[0][is_kept])
     lengths = np.array([sum(mask) for mask in masks], np.int32)[codes]
     has_digits = lengths > 0
-    bare = from_bytes(kept, np.append(0, lengths[has_digits]).cumsum(dtype=np.int32))
+    bare = from_bytes(kept, np.pad(lengths[has_digits], (1, 0)).cumsum(dtype=np.int32))
     sizes = bare.cast(dtype).to_numpy()
     numbers = np.array([factor for _, factor in plans], sizes.dtype)[codes]
     numbers[has_digits] *= sizes
