@@ -91,10 +91,12 @@ $(KERNELS): $(shell find ortdata/_kernels/src -type f) ortdata/_kernels/build.py
 	.venv/bin/python $(INSTALL) -e ".[bench]"
 	touch $@
 
-# Each `name>=version` that is declared becomes a constraint, `name==version`.
+# Each `name>=version` that is declared becomes a constraint, `name==version`. The oldest
+# scikit-learn parametrizes its checks with a generator, which pytest 10 refuses.
 .venv-training/ready: pyproject.toml setup.py
 	$(PYTHON_311) -m venv .venv-training
 	grep -ohE '"[a-z0-9-]+>=[0-9.]+' $^ | sed '/setuptools/d; s/"//; s/>=/==/' > .venv-training/floors.txt
+	echo 'pytest<10' >> .venv-training/floors.txt
 	ORTDATA_RUNTIME=onnxruntime-training-cpu .venv-training/bin/python $(INSTALL) \
 		-c .venv-training/floors.txt $(TORCH) -e ".[test]"
 	touch $@

@@ -31,7 +31,7 @@ def write_table(path: Path, n_bytes: float) -> int:
     frame["x0"] = frame["x0"].mask(rng.random(BLOCK_ROWS) < 0.05)
     shop = rng.integers(20, size=BLOCK_ROWS)
     frame["shop"] = [f"shop {number}" for number in shop]
-    frame["day"] = np.datetime64("2020-01-01") + rng.integers(1500, size=BLOCK_ROWS)
+    frame["day"] = np.datetime64("2020-01-01") + rng.integers(1500, size=BLOCK_ROWS).astype("m8[D]")
     frame["order"] = [f"@-{row}" for row in range(BLOCK_ROWS)]
     frame["y"] = X[:, 1] * X[:, 2] + X[:, 3] + shop / 10
     header, _, block = frame.to_csv(index=False, float_format="%.6f").partition("\n")

@@ -121,7 +121,7 @@ def test_other_ways_to_make_probabilities(ending, width):
 def test_clipped_probabilities_from_scikit_learn(classes):
     y = np.arange(24) % classes
     fitted = SGDClassifier("modified_huber", alpha=10, random_state=0).fit(X, y)
-    assert_gives(to_onnx(fitted, X[:1]), y, fitted.predict_proba(X))
+    assert_gives(to_onnx(fitted, X[:1], target_opset=21), y, fitted.predict_proba(X))
 
 
 def test_values_squashed_into_0_to_1_are_no_classes():
