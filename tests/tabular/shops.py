@@ -9,7 +9,9 @@ def visits(rows, seed=0):
     """X, and a target that needs each of its columns."""
     rng = np.random.default_rng(seed)
     minutes = rng.integers(1440, size=rows)
-    day = pd.DatetimeIndex(np.datetime64("2022-01-01") + rng.integers(900, size=rows))
+    day = pd.DatetimeIndex(
+        np.datetime64("2022-01-01") + rng.integers(900, size=rows).astype("m8[D]")
+    )
     X = pd.DataFrame(
         {
             "age": np.where(rng.random(rows) < 0.2, np.nan, rng.normal(40, 10, rows).round()),
