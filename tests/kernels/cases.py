@@ -81,6 +81,7 @@ CASES = [
         b=(139,),
     ),
     # Few units fire, so it is the right operand of w's gradient that has the zeros.
+    # The forward product is deep enough for threads to share out the rows of w.
     case("product", "h = Gemm(x, w, b) y = Relu(h)", x=(70, 531), w=(531, 131), b=[-5.0]),
     case("chain sum", "a = Mul(x, g) s = Add(a, b) y = Tanh(s)", x=(7, 9, 83), g=(83,), b=(9, 1)),
     case("chain", "s = Sigmoid(x) a = Abs(b) m = Max(s, a) y = Div(x, m)", x=(601,), b=(1,)),

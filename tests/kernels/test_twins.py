@@ -118,8 +118,8 @@ def test_a_kernel_equals_its_twin_on_one_to_three_threads(engine, case):
 @pytest.mark.stock_only
 @each_case
 def test_nan_and_infinity_are_neither_lost_nor_spread(engine, case):
-    for value in ("nan", "inf"):
-        found = engine.run(native(case, F32, 1), spoilt(feeds_of(case, F32), value))
+    for value, threads in [("nan", 1), ("inf", 1), ("nan", 3)]:
+        found = engine.run(native(case, F32, threads), spoilt(feeds_of(case, F32), value), threads)
         for ours, wanted in zip(found, expected(case, F32, value), strict=True):
             assert_close(ours, wanted, np.isfinite(ours) & np.isfinite(wanted))
         assert np.array_equal(np.isfinite(found[0]), np.isfinite(expected(case, F32, value)[0]))

@@ -18,6 +18,7 @@ class Chain {
   void bound(const Interval* inputs, Interval* outputs) const;
 
   Type type() const { return type_; }
+  int tasks() const { return tasks_; }
   const std::vector<View>& inputs() const { return inputs_; }
   const std::vector<View>& outputs() const { return outputs_; }
 

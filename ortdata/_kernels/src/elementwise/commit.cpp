@@ -17,7 +17,6 @@ struct Update {
   Chain chain;
   // The row of the bounds for each input and output, or -1 for an input that is no state.
   std::vector<Int> read, written;
-  int tasks;
   Workspace partial;
   std::vector<Interval> inputs, outputs;
 };
@@ -28,12 +27,14 @@ Interval measure(const Context& context, const Update& update, const View& view)
   if (view.size() > 0 && view.rank == 2 && !view.strides[0] && !view.strides[1])
     return {*data, *data};
   if (!view.is_dense()) return Interval::unknown();
-  context.parallel(update.tasks, view.size(), [&](Share share) {
+  // Cut as the update is, so that no part moves between the caches of two cores.
+  const int tasks = update.chain.tasks();
+  context.parallel(tasks, view.size(), [&](Share share) {
     *context.data<Interval>(update.partial, share.task) =
         range_of(data + share.first, share.last - share.first);
   });
   Interval range{0, 0};
-  for (int task = 0; task < update.tasks; ++task) {
+  for (int task = 0; task < tasks; ++task) {
     range = hull(range, *context.data<Interval>(update.partial, task));
   }
   return range;
@@ -60,7 +61,7 @@ bool stays_finite(const Context& context, Update& update, const Interval* bounds
 }
 
 Update read_update(Arguments& arguments, Int arrays) {
-  Update update{Chain(arguments), {}, {}, 1, {}, {}, {}};
+  Update update{Chain(arguments), {}, {}, {}, {}, {}};
   const Chain& chain = update.chain;
   require(chain.type() == Type::kFloat || chain.type() == Type::kDouble, "a state of floats");
   for (std::size_t i = 0; i < chain.inputs().size(); ++i) {
@@ -70,9 +71,7 @@ Update read_update(Arguments& arguments, Int arrays) {
     const Int row = update.written.emplace_back(arguments.integer());
     require(0 <= row && row < arrays && output.type == chain.type(), "a bound for each array");
   }
-  const Int size = chain.outputs()[0].size();
-  update.tasks = arguments.tasks(size, 0.25 * size);
-  update.partial = arguments.workspace(update.tasks, sizeof(Interval));
+  update.partial = arguments.workspace(chain.tasks(), sizeof(Interval));
   update.inputs.resize(update.read.size());
   update.outputs.resize(update.written.size());
   return update;

@@ -55,7 +55,8 @@ void add_matrix(Operand<T> a, Operand<T> b, Operand<T> out, Int rows, Int column
 // A long contiguous row, of which each task sums a part.
 template <class T>
 Kernel sum_of_row(Arguments& arguments, View a, View b, View out, bool is_product) {
-  const int tasks = arguments.tasks(a.size(), 0.25 * a.size());
+  // What one task alone would take, with much of the row in the caches of other cores.
+  const int tasks = arguments.tasks(a.size(), 2.0 * a.size());
   const Workspace parts = arguments.workspace(tasks, sizeof(T));
   return [=](Context& context) {
     context.parallel(tasks, a.size(), [&](Share share) {
