@@ -13,20 +13,34 @@ import onnx
 from onnx import helper
 
 from ortdata._builder import is_float
-from ortdata._model import is_filled, replace_all, torch_layer, torch_origins
+from ortdata._model import (
+    constant_node,
+    is_fresh,
+    names_defined,
+    replace_all,
+    torch_layer,
+    torch_origins,
+    unused_name,
+)
 
-_FOLDED_BY_TORCHSCRIPT = re.compile(r"onnx::\w+|\d+")
+FOLDED_BY_TORCHSCRIPT = re.compile(r"onnx::\w+|\d+")
 
 
 def retie(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
-    if not (links := list(_links(graph, weights))):
-        return
-    copies = {link.output[0] for link in links}
+    for find in (_links, _expansions):
+        if links := list(find(graph, weights)):
+            _replace_copies(graph, weights, links)
+
+
+def _replace_copies(
+    graph: onnx.GraphProto, weights: dict[str, np.ndarray], links: list[onnx.NodeProto]
+) -> None:
+    copies = {link.output[0] for link in links}.intersection(weights)
     for name in copies:
         del weights[name]
     for field in (graph.initializer, graph.input):
         replace_all(field, (each for each in field if each.name not in copies))
-    for link in links:
+    for link in reversed(links):
         graph.node.insert(0, link)
 
 
@@ -35,8 +49,7 @@ def _links(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Iterator[o
     origins = torch_origins(graph)
     in_modules = [node for node in graph.node if node.name.startswith("/")]
     layers = {name: torch_layer(node) for node in in_modules for name in node.input}
-    # Weights that are filled with one value may be equal by chance.
-    names = [n for n, x in weights.items() if is_float(x.dtype) and x.size and not is_filled(x)]
+    names = [n for n, x in weights.items() if is_float(x.dtype) and x.size and not is_fresh(x)]
     folded = {name for name in names if _is_folded(name, origins)}
     alike: dict[Hashable, list[str]] = defaultdict(list)
     for name in sorted(names, key=folded.__contains__):
@@ -56,7 +69,21 @@ def _links(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Iterator[o
             kept.append(name)
 
 
+def _expansions(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Iterator[onnx.NodeProto]:
+    """Likewise for a copy that is broadcast, as the bias is in an unrolled RNN's first step."""
+    origins, taken = torch_origins(graph), names_defined(graph)
+    for name in (name for name in weights if name in origins and _is_folded(name, origins)):
+        for other in sorted(origins[name].intersection(weights) - {name}):
+            value, parameter = weights[name], weights[other]
+            fits = value.shape[value.ndim - parameter.ndim :] == parameter.shape
+            if fits and not is_fresh(parameter) and (value == parameter).all():
+                shape = unused_name(f"{name}.shape", taken)
+                yield constant_node(shape, np.array(value.shape, np.int64))
+                yield helper.make_node("Expand", [other, shape], [name])
+                break
+
+
 def _is_folded(name: str, origins: dict[str, frozenset[str]]) -> bool:
     if name in origins:
         return bool(origins[name] - {name})
-    return bool(_FOLDED_BY_TORCHSCRIPT.fullmatch(name))
+    return bool(FOLDED_BY_TORCHSCRIPT.fullmatch(name))

@@ -12,12 +12,14 @@ import numpy as np
 import onnx
 
 from ortdata._builder import is_float
+from ortdata._importer.retying import FOLDED_BY_TORCHSCRIPT
 from ortdata._model import (
     STATISTIC_INPUTS,
     WEIGHT_INPUTS,
     add_weight,
     copy_of,
     is_filled,
+    is_fresh,
     names_defined,
     names_read,
     properties,
@@ -79,7 +81,8 @@ def _replace_identities(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) 
     for node in graph.node:
         if standard_op(node) == "Identity" and node.input[0] in weights:
             source, name = node.input[0], node.output[0]
-            is_merged = readers[source] > 1 and _may_be_merged(weights[source])
+            is_apart = is_fresh(weights[source]) or not FOLDED_BY_TORCHSCRIPT.fullmatch(name)
+            is_merged = readers[source] > 1 and _may_be_merged(weights[source]) and is_apart
             if name not in outputs and (is_merged or name in statistics):
                 add_weight(graph, weights, name, weights[source])
                 continue
@@ -121,7 +124,10 @@ class _Owners:
         if node.op_type == "Concat":
             # Fresh tokens stand side by side. One token may well be put before several inputs.
             return ("Concat", node.input[:index].count(node.input[index]))
-        if sources := list(self._torch_sources(node)):
+        sources, name = list(self._torch_sources(node)), node.input[index]
+        if len(sources) <= 1 and not is_fresh(self._weights[name]):
+            return sources[0] if sources else name
+        if sources:
             if len(sources) == len(node.input) - 1 and node.op_type not in ("Add", "Mul"):
                 return sources[index - 1]
             if node.op_type == "Add" and sources[-1].endswith("bias"):
@@ -153,4 +159,4 @@ class _Owners:
             *(each for each in before if (node.op_type, each.op_type) == ("Add", "MatMul")),
         ]
         names = [name for each in layer for name in each.input if name in self._weights]
-        return [name for name in names if not is_filled(self._weights[name])]
+        return [name for name in names if not is_fresh(self._weights[name])]

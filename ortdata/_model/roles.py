@@ -37,6 +37,14 @@ def is_filled(array: np.ndarray) -> bool:
     return bool(array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
 
 
+def is_fresh(array: np.ndarray) -> bool:
+    """Whether two weights may be equal to this one by chance, as new biases and scales are."""
+    if array.size != 1:
+        return is_filled(array)
+    # One number fills its array whatever it is, so it must be one that a person would write.
+    return bool(array == np.array(float(f"{array.item():.3g}"), array.dtype))
+
+
 def varying_names(graph: onnx.GraphProto, weights: Mapping[str, np.ndarray]) -> set[str]:
     """The values that depend on what the inputs hold, and not only on their shapes."""
     varying = {port.name for port in graph.input if port.name not in weights}
