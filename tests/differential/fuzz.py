@@ -18,7 +18,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
-from ortdata import Trainer, optim
+from ortdata import DivergenceError, Trainer, optim
 from tests.differential.blocks import BLOCKS, WIDTHS, Chain
 from tests.exported.torch_oracle import export, with_distinct_weights
 
@@ -98,7 +98,12 @@ def check(case, targets=TARGETS):
             if wanted is None:
                 reference = _Reference(case, module, trainer, places)
                 wanted = reference.run(torch.float64)
-            found = _run(trainer, reference.batches, places, start)
+            try:
+                found = _run(trainer, reference.batches, places, start)
+            except DivergenceError:
+                if all(np.isfinite(x).all() for x in reference.run(torch.float32)):
+                    raise
+                continue
             if not _agree(found, wanted, wanted):
                 # Only an ill-conditioned module differs as much between torch's own precisions.
                 rounded = reference.run(torch.float32)
@@ -208,12 +213,17 @@ def _run(trainer, batches, places, start):
 
 
 def _agree(found, wanted, rounded):
-    return all(
-        np.shape(ours) == np.shape(exact)
-        and np.abs(ours - exact).max()
-        <= 1e-6 + 2e-4 * np.abs(exact).max() + 30 * np.abs(single - exact).max()
-        for ours, exact, single in zip(found, wanted, rounded, strict=True)
-    )
+    return all(_is_close(*each) for each in zip(found, wanted, rounded, strict=True))
+
+
+def _is_close(ours, exact, single):
+    if np.shape(ours) != np.shape(exact):
+        return False
+    # A run that has diverged past float32's range in torch must do so here too.
+    if not np.isfinite(single).all():
+        return not np.isfinite(ours).all()
+    tolerance = 1e-6 + 2e-4 * np.abs(exact).max() + 30 * np.abs(single - exact).max()
+    return np.abs(ours - exact).max() <= tolerance
 
 
 def outcome(case, targets=TARGETS):
