@@ -16,7 +16,9 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     # The paths of Ray's sockets must be short.
     with tempfile.TemporaryDirectory(dir="/tmp") as short:
-        done = run_python("-m", "tests.training.ray_jobs", folder=folder, RAY_TMPDIR=short)
+        # At Ray's own low priority, its workers would starve beside other tests.
+        settings = {"RAY_TMPDIR": short, "RAY_worker_niceness": "0"}
+        done = run_python("-m", "tests.training.ray_jobs", folder=folder, **settings)
     assert done.returncode == 0, done.stderr
     return pickle.loads((folder / "results.pkl").read_bytes())
 
