@@ -24,11 +24,13 @@ from ortdata._model import (
 )
 
 FOLDED_BY_TORCHSCRIPT = re.compile(r"onnx::\w+|\d+")
+_Origins = dict[str, frozenset[str]]
 
 
 def retie(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
+    origins = torch_origins(graph)
     for find in (_links, _expansions):
-        if links := list(find(graph, weights)):
+        if links := list(find(graph, weights, origins)):
             _replace_copies(graph, weights, links)
 
 
@@ -44,9 +46,10 @@ def _replace_copies(
         graph.node.insert(0, link)
 
 
-def _links(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Iterator[onnx.NodeProto]:
+def _links(
+    graph: onnx.GraphProto, weights: dict[str, np.ndarray], origins: _Origins
+) -> Iterator[onnx.NodeProto]:
     """For each copy, a node that computes it from the weight that is kept."""
-    origins = torch_origins(graph)
     in_modules = [node for node in graph.node if node.name.startswith("/")]
     layers = {name: torch_layer(node) for node in in_modules for name in node.input}
     names = [n for n, x in weights.items() if is_float(x.dtype) and x.size and not is_fresh(x)]
@@ -69,12 +72,14 @@ def _links(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Iterator[o
             kept.append(name)
 
 
-def _expansions(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Iterator[onnx.NodeProto]:
+def _expansions(
+    graph: onnx.GraphProto, weights: dict[str, np.ndarray], origins: _Origins
+) -> Iterator[onnx.NodeProto]:
     """Likewise for a copy that is broadcast, as the bias is in an unrolled RNN's first step."""
-    origins, taken = torch_origins(graph), names_defined(graph)
-    for name in (name for name in weights if name in origins and _is_folded(name, origins)):
-        for other in sorted(origins[name].intersection(weights) - {name}):
-            value, parameter = weights[name], weights[other]
+    taken = names_defined(graph)
+    for name, value in weights.items():
+        for other in sorted(x for x in origins.get(name, ()) if x != name and x in weights):
+            parameter = weights[other]
             fits = value.shape[value.ndim - parameter.ndim :] == parameter.shape
             if fits and not is_fresh(parameter) and (value == parameter).all():
                 shape = unused_name(f"{name}.shape", taken)
@@ -83,7 +88,7 @@ def _expansions(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> Itera
                 break
 
 
-def _is_folded(name: str, origins: dict[str, frozenset[str]]) -> bool:
+def _is_folded(name: str, origins: _Origins) -> bool:
     if name in origins:
         return bool(origins[name] - {name})
     return bool(FOLDED_BY_TORCHSCRIPT.fullmatch(name))
