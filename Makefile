@@ -6,7 +6,7 @@ PYTHON_311 ?= python3.11
 PYTHON_NEWEST ?= python3.14
 TORCH = torch==2.13.0
 INSTALL = -m pip install --quiet --no-compile --disable-pip-version-check
-KERNELS = ortdata/_kernels/libortdata_baseline.so
+KERNELS = ortdata/_backends/native/libortdata_baseline.so
 PYTEST = -m pytest -q -n 2 --dist worksteal
 
 export ORT_DISABLE_TELEMETRY = 1
@@ -68,11 +68,11 @@ bench-training: .venv-training/ready
 	.venv-training/bin/python -m benchmarks.training_runtime
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info examples/web/node_modules ortdata/_kernels/*.so
+	rm -rf .venv .venv-* build dist *.egg-info examples/web/node_modules ortdata/_backends/native/*.so
 
 # An install would compile these too. Made first, they are compiled once for all environments.
-$(KERNELS): $(shell find ortdata/_kernels/src -type f) ortdata/_kernels/build.py
-	$(PYTHON) ortdata/_kernels/build.py
+$(KERNELS): $(shell find ortdata/_backends/native/src -type f) ortdata/_backends/native/build.py
+	$(PYTHON) ortdata/_backends/native/build.py
 
 .venv/ready .venv-training/ready .venv-newest/ready: | $(KERNELS)
 

@@ -12,7 +12,7 @@ from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-KERNELS = Path("ortdata", "_kernels")
+KERNELS = Path("ortdata", "_backends", "native")
 
 RUNTIMES = {
     "onnxruntime": "onnxruntime>=1.19.2",

@@ -6,7 +6,7 @@ from benchmarks.harness import OURS, race, report
 from benchmarks.steps import our_steps
 from benchmarks.transformers import TOKENS, onnx_minilm, sentences
 from ortdata import Trainer, layers, optim
-from ortdata._kernels import choose_library
+from ortdata._backends import choose_library
 
 SINGLE = "ortdata in float32"
 

@@ -19,9 +19,8 @@ from threadpoolctl import threadpool_limits
 from benchmarks import mlp_peers as peers
 from benchmarks.harness import OURS, race, report
 from examples.fashion_mnist import load
-from ortdata._builder import Graph
-from ortdata._compiler import NATIVE, Options, serialize
-from ortdata._kernels import choose_library
+from ortdata._backends import NATIVE, Options, choose_library, serialize
+from ortdata._ir import Graph
 from ortdata._runtime import Session
 
 SKLEARN, TORCH, SKORCH = "scikit-learn", "torch loop, fused Adam", "skorch"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from onnx import defs
 
 import ortdata
-from ortdata._autodiff.reach import is_supported
 from ortdata._autodiff.rules import LOWERINGS, RULES
-from ortdata._builder.schemas import schema_of
+from ortdata._ir.schemas import schema_of
+from ortdata._onnx.tracing.reach import is_supported
 
 # The page does not change with each release of onnx.
 NEWEST_LISTED_OPSET = 24

@@ -7,9 +7,9 @@ from ortdata import _moved
 
 if _TYPE_CHECKING:
     from ortdata import callbacks, data, layers, losses, metrics, optim, tabular
-    from ortdata._adapters import LoRA
     from ortdata._autodiff import UnsupportedOperatorError
     from ortdata._ort_training import fit_artifacts
+    from ortdata._passes.adapters import LoRA
     from ortdata.estimators import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor
     from ortdata.loader import OrtDataLoader
     from ortdata.tabular import OrtTableClassifier, OrtTableRegressor
@@ -44,7 +44,7 @@ __all__ = [
 _PACKAGE_OF = {
     "DivergenceError": "training",
     "History": "training",
-    "LoRA": "_adapters",
+    "LoRA": "_passes.adapters",
     "OrtClassifier": "estimators",
     "OrtDataLoader": "loader",
     "OrtMLPClassifier": "estimators",

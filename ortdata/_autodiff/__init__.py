@@ -1,7 +1,7 @@
-"""Traces a user's model on the builder, and differentiates it."""
+"""Reverse-mode differentiation: the backward walk, and the rules."""
 
-from ortdata._autodiff.backward import gradients, own_rule
-from ortdata._autodiff.chunks import trace_rows
+from ortdata._autodiff.backward import gradients, own_rule, pull_back, with_gradient
+from ortdata._autodiff.control_flow import Subgraph, conditional, looped, scanned
 from ortdata._autodiff.links import (
     OutputKind,
     before_link,
@@ -10,39 +10,45 @@ from ortdata._autodiff.links import (
     is_squashed,
     output_kind,
 )
-from ortdata._autodiff.reach import (
-    learnable_weights,
-    needed_inputs,
-    needed_nodes,
-    obstacles,
-    running_statistics,
+from ortdata._autodiff.rules import (
+    DIFFERENTIABLE,
+    LOWERINGS,
+    RULES,
+    Call,
+    Gradients,
+    Mode,
+    Rule,
+    UnsupportedOperatorError,
 )
-from ortdata._autodiff.rules import Mode, Rule, UnsupportedOperatorError
 from ortdata._autodiff.rules.activations import softplus
-from ortdata._autodiff.tracing import Replay, trace
+from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._autodiff.user_code import UserTensor, call_user
 
 __all__ = [
+    "DIFFERENTIABLE",
+    "LOWERINGS",
+    "RULES",
+    "SEQUENCE_OPERATORS",
+    "Call",
+    "Gradients",
     "Mode",
     "OutputKind",
-    "Replay",
     "Rule",
+    "Subgraph",
     "UnsupportedOperatorError",
     "UserTensor",
     "before_link",
     "binary_logits",
     "call_user",
     "class_logits",
+    "conditional",
     "gradients",
     "is_squashed",
-    "learnable_weights",
-    "needed_inputs",
-    "needed_nodes",
-    "obstacles",
+    "looped",
     "output_kind",
     "own_rule",
-    "running_statistics",
+    "pull_back",
+    "scanned",
     "softplus",
-    "trace",
-    "trace_rows",
+    "with_gradient",
 ]

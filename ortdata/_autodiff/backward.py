@@ -6,17 +6,7 @@ from functools import partial
 import numpy as np
 
 from ortdata._autodiff.rules import RULES, Gradients, Rule, UnsupportedOperatorError
-from ortdata._builder import (
-    Node,
-    Shape,
-    Size,
-    Tensor,
-    Tensors,
-    ancestors,
-    may_equal,
-    operands,
-    product,
-)
+from ortdata._ir import Node, Shape, Size, Tensor, Tensors, ancestors, may_equal, operands, product
 
 # The node that `with_gradient` adds. It is never run.
 _JOINT = "Joint"

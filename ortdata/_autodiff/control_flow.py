@@ -14,7 +14,7 @@ import numpy as np
 from ortdata._autodiff.backward import pull_back, with_gradient
 from ortdata._autodiff.links import before_link
 from ortdata._autodiff.rules import Call
-from ortdata._builder import Dim, ShapeError, Tensor, Tensors, branch, choose, loop
+from ortdata._ir import Dim, ShapeError, Tensor, Tensors, branch, choose, loop
 
 # A loop whose states change shape is written out, for up to so many iterations.
 _MAX_UNROLLED = 1024

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._builder import Dim, Tensor, may_equal, product
+from ortdata._ir import Dim, Tensor, may_equal, product
 
 _END = 2**62
 

@@ -9,7 +9,7 @@ from enum import Enum
 import numpy as np
 
 from ortdata._autodiff.rules.activations import softplus
-from ortdata._builder import ALIAS, Body, Node, Tensor, unaliased
+from ortdata._ir import ALIAS, Body, Node, Tensor, unaliased
 
 # These give elements of their first input, in some arrangement.
 _MOVES = frozenset(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ortdata._autodiff.indexing import indexed
 from ortdata._autodiff.rules import LOWERINGS, RULES, Call, Mode
-from ortdata._builder import Graph, Node, Tensor, default_attributes, schema_of
+from ortdata._ir import Graph, Node, Tensor, default_attributes, schema_of
 
 
 def call_user(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:

@@ -1,9 +1,8 @@
 """Chooses the target that a graph is compiled for."""
 
-from ortdata._compiler import NATIVE, STANDARD_CPU, Options, Serialized, serialize
+from ortdata._backends import NATIVE, STANDARD_CPU, Library, Options, Serialized, serialize
 from ortdata._execution.device.compiling import compiled_for_device
 from ortdata._execution.state import State
-from ortdata._kernels import Library
 from ortdata._runtime import Device
 from ortdata._step import Built, Signature, next_name
 

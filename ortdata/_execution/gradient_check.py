@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._compiler import serialize
+from ortdata._backends import serialize
 from ortdata._runtime import HAS_TRAINING, Device, Session, require_training
 from ortdata._step import DRAW, ENGINES, Group, Recipe, Signature, gradient_graph
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._compiler import BOUNDS, COUNTERS, InPlace
+from ortdata._backends import BOUNDS, COUNTERS, InPlace
 from ortdata._execution.state import Snapshot, State
 from ortdata._step import LOSS, Layout, next_name
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ortdata._builder import Precision
+from ortdata._ir import Precision
 from ortdata._runtime import Device
 from ortdata._step import SCALING_SLOTS, Recipe
 

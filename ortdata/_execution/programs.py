@@ -12,8 +12,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ortdata._builder import ShapeError
-from ortdata._compiler import STARTS, Serialized
+from ortdata._backends import STARTS, Library, Serialized
 from ortdata._execution.checks import Checker
 from ortdata._execution.compiling import compiled
 from ortdata._execution.device.index_check import IndexCheck
@@ -24,7 +23,7 @@ from ortdata._execution.intake import Intake
 from ortdata._execution.shape_floors import ShapeFloors
 from ortdata._execution.state import State
 from ortdata._execution.tally import weighed
-from ortdata._kernels import Library
+from ortdata._ir import ShapeError
 from ortdata._runtime import (
     RUNTIME_ERRORS,
     Binding,

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ortdata._compiler import InPlace
+from ortdata._backends import InPlace
 from ortdata._step import Layout
 
 # Past this many bytes, a snapshot lies in a temporary file.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._compiler import STARTS
+from ortdata._backends import STARTS
 from ortdata._execution.feed import Batches, Feed
 from ortdata._execution.programs import Program, Programs, runtime_errors
 from ortdata._execution.tally import Tally

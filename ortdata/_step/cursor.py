@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortdata._builder import Graph, Tensor
+from ortdata._ir import Graph, Tensor
 from ortdata._step.graphs import Built, Recipe, backward, descend, state_inputs, step_graph
 from ortdata._step.layout import next_name
 from ortdata._step.scalars import DRAW, scalar_name

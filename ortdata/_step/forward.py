@@ -6,9 +6,10 @@ from functools import reduce
 
 import numpy as np
 
-from ortdata._autodiff import Mode, trace_rows
-from ortdata._builder import Graph, ShapeError, Tensor, may_equal
-from ortdata._model import Model, empty_caches
+from ortdata._autodiff import Mode
+from ortdata._ir import Graph, ShapeError, Tensor, may_equal
+from ortdata._onnx.model import Model, empty_caches
+from ortdata._onnx.tracing import trace_rows
 from ortdata._step.objective import Objective
 from ortdata._step.signature import WEIGHT, Placement, Signature, fitted_shape
 from ortdata._step.terms import Term

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ortdata._autodiff import Mode, gradients
-from ortdata._builder import Graph, Precision, Tensor
+from ortdata._ir import Graph, Precision, Tensor
 from ortdata._step.forward import BatchLoss, batch_inputs, batch_loss, forward
 from ortdata._step.layout import Layout, next_name
 from ortdata._step.objective import Objective

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ortdata._autodiff import Mode
-from ortdata._builder import Dim, Graph, Node, Tensor, computing, reads, unaliased
+from ortdata._ir import Dim, Graph, Node, Tensor, computing, reads, unaliased
 from ortdata._step.forward import batch_inputs, forward_all
 from ortdata._step.graphs import Recipe, state_inputs, unpacked_weights
 from ortdata._step.signature import Signature

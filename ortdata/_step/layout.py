@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata.optim import Cohort, UpdatePlan
 
 # Below this many elements, running the optimizer's nodes costs more than copying the tensor.

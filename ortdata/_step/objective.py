@@ -6,15 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ortdata import losses
-from ortdata._adapters import Adaptation, LoRA, attach, packed_weights
-from ortdata._autodiff import (
-    UnsupportedOperatorError,
-    learnable_weights,
-    needed_inputs,
-    obstacles,
-    running_statistics,
-)
-from ortdata._model import Matcher, Model, as_patterns, is_quantized_name, some_of
+from ortdata._autodiff import UnsupportedOperatorError
+from ortdata._onnx.model import Model
+from ortdata._onnx.parameters import Matcher, as_patterns, is_quantized_name, some_of
+from ortdata._onnx.tracing import learnable_weights, needed_inputs, obstacles, running_statistics
+from ortdata._passes.adapters import Adaptation, LoRA, attach, packed_weights
 from ortdata._step.terms import TARGET, LossSource, Term, resolve_terms
 
 PenaltySource = losses.Penalty | Sequence[losses.Penalty] | None

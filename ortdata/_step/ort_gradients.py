@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ortdata._autodiff import Rule, gradients, own_rule
-from ortdata._builder import (
+from ortdata._ir import (
     IR_VERSION,
     OPSET,
     Node,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ortdata._builder import Node, Tensor, is_static, listed
+from ortdata._ir import Node, Tensor, is_static, listed
 
 _ALWAYS = [
     *("Abs", "Cos", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Sin", "Sqrt"),

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 
 from ortdata._autodiff import Mode
-from ortdata._builder import Graph, Tensor
-from ortdata._compiler import serialize
+from ortdata._backends import serialize
 from ortdata._formats import EXPORTED_STEP
-from ortdata._model import rename_values
+from ortdata._ir import Graph, Tensor
+from ortdata._onnx.model import rename_values
 from ortdata._step.forward import forward
 from ortdata._step.graphs import Recipe, backward, descend, state_inputs, unpacked_weights
 from ortdata._step.layout import Layout, next_name

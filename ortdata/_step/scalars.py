@@ -6,7 +6,7 @@ optimizer's own formulas give them, folded by the builder for a stretch of steps
 
 import numpy as np
 
-from ortdata._builder import Graph
+from ortdata._ir import Graph
 from ortdata._step.layout import Layout
 from ortdata._step.update import factors
 from ortdata.optim import UpdatePlan, computed

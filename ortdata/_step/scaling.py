@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata._step.layout import LOSS_GROUP, slot_name
 
 # The factor on the loss, and how many steps in a row it has not overflowed.

@@ -2,7 +2,7 @@
 
 from ortdata import losses
 from ortdata._autodiff import Mode, binary_logits, class_logits
-from ortdata._builder import Graph, Tensor
+from ortdata._ir import Graph, Tensor
 from ortdata._step.forward import Tensors, batch_inputs, forward_all, term_losses
 from ortdata._step.graphs import LOSS, PREDICTION, Built, Recipe, state_inputs, unpacked_weights
 from ortdata._step.signature import Signature

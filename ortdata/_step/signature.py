@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ortdata._builder import Tensor
-from ortdata._model import Port
+from ortdata._ir import Tensor
+from ortdata._onnx.model import Port
 from ortdata._step.objective import Objective, some_of
 from ortdata._step.terms import Term
 from ortdata.losses import without_trailing_ones

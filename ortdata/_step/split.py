@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from ortdata._builder import Graph, Tensor
+from ortdata._ir import Graph, Tensor
 from ortdata._step.forward import BatchLoss, batch_inputs
 from ortdata._step.graphs import (
     LOSS,

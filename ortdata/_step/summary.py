@@ -7,8 +7,9 @@ from html import escape
 from math import prod
 from typing import NamedTuple, Self
 
-from ortdata._adapters import packed_weights
-from ortdata._model import Matcher, Model, all_nodes
+from ortdata._onnx.model import Model, all_nodes
+from ortdata._onnx.parameters import Matcher
+from ortdata._passes.adapters import packed_weights
 
 _HEADER = ("parameter", "shape", "count", "trains", "initializer")
 _GUESSES_SHOWN = 20

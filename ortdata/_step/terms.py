@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from ortdata import losses
-from ortdata._builder import is_float
-from ortdata._model import Model, some_of
+from ortdata._ir import is_float
+from ortdata._onnx.model import Model
+from ortdata._onnx.parameters import some_of
 from ortdata._options import check_number
 
 OneLoss = str | losses.Loss | Callable[..., Any]

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from ortdata._builder import Graph, Tensor
-from ortdata._model import Matcher
+from ortdata._ir import Graph, Tensor
+from ortdata._onnx.parameters import Matcher
 from ortdata._step.layout import Group, Layout, slot_name
 from ortdata._step.objective import Objective
 from ortdata.optim import Optimizer, UpdatePlan

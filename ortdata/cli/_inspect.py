@@ -9,9 +9,9 @@ import onnx
 from onnx import helper
 
 from ortdata import Trainer, losses, optim
-from ortdata._autodiff import learnable_weights
-from ortdata._importer import import_model
-from ortdata._model import Model, read
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.model import Model, read
+from ortdata._onnx.tracing import learnable_weights
 from ortdata._step import Summary, some_of
 from ortdata.cli._choosing import choice_of
 from ortdata.cli._trial import verdict

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ortdata._disk import replacing
-from ortdata._model import unused_name
+from ortdata._onnx.model import unused_name
 from ortdata.cli._paths import check_output
 from ortdata.cli._reading import TableArgument
 from ortdata.cli._showing import note

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from ortdata import DivergenceError, Trainer
-from ortdata._model import Model, Port, empty_caches
+from ortdata._onnx.model import Model, Port, empty_caches
 from ortdata._runtime import Session
 
 _ROWS = 2

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from sklearn.base import BaseEstimator
 
-from ortdata._model import ModelSource
+from ortdata._onnx.model import ModelSource
 from ortdata._step import LossSource, PenaltySource
 from ortdata.estimators._base import Classifier, Regressor
 from ortdata.estimators._user_model import UserModel

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortdata import losses
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata.losses import Domain
 from ortdata.optim import Adam, CheckedOptimizer, Tensors, Update
 

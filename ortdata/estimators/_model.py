@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import onnx
 
-from ortdata._exporter import Head
+from ortdata._onnx.exporter import Head
 from ortdata._runtime import default_threads
 from ortdata.estimators._inputs import Order, Samples, Weights
 from ortdata.estimators._tasks import Task

@@ -11,8 +11,8 @@ import onnx
 from onnx import numpy_helper
 from scipy import sparse
 
-from ortdata._builder import Graph
-from ortdata._compiler import serialize
+from ortdata._backends import serialize
+from ortdata._ir import Graph
 from ortdata._runtime import Session, SessionCache, default_threads, require_device
 from ortdata.estimators._inputs import Weights
 

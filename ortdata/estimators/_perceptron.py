@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.base import RegressorMixin
 from sklearn.utils import assert_all_finite
 
-from ortdata._exporter import Head
+from ortdata._onnx.exporter import Head
 from ortdata._options import check_flag, check_number
 from ortdata.estimators._formulas import LOSS_AFTER, BatchL2, FixedEpsilonAdam, VelocitySGD
 from ortdata.estimators._inputs import Order, Samples, Weights, batch_rows, check_choice

@@ -17,7 +17,7 @@ import onnx
 from onnx import TensorProto, defs, numpy_helper, version_converter
 from sklearn.base import is_classifier
 
-from ortdata._model import all_nodes, rename_values, standard_op
+from ortdata._onnx.model import all_nodes, rename_values, standard_op
 
 _CLASSIFIER_OPTIONS = {
     "zipmap": [True, False, "columns"],

@@ -10,7 +10,7 @@ from scipy import sparse
 from sklearn.metrics import r2_score
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from ortdata._exporter import Head
+from ortdata._onnx.exporter import Head
 from ortdata.estimators._inputs import Samples
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 
 from ortdata import losses
-from ortdata._builder import ShapeError
-from ortdata._exporter import Head, with_weights
+from ortdata._ir import ShapeError
+from ortdata._onnx.exporter import Head, with_weights
 from ortdata._step import Objective, fitted_shape
 from ortdata.estimators._inputs import Order, Samples, Weights, batch_rows
 from ortdata.estimators._model import RunEpochs, lent_trainer

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata.layers._layer import Layer, Parameters
 
 

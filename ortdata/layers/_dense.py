@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from ortdata._builder import Tensor, product
+from ortdata._ir import Tensor, product
 from ortdata._options import check_number
 from ortdata.layers._layer import Layer, Parameters
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import onnx
 from onnx import helper
 
-from ortdata._autodiff import Mode, trace
-from ortdata._builder import IR_VERSION, OPSET, Graph, Tensor, is_float
-from ortdata._exporter import as_exported
-from ortdata._importer import import_model
-from ortdata._model import (
+from ortdata._autodiff import Mode
+from ortdata._ir import IR_VERSION, OPSET, Graph, Tensor, is_float
+from ortdata._onnx.exporter import as_exported
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.model import (
     ModelSource,
     at_opset,
     names_defined,
@@ -20,6 +20,7 @@ from ortdata._model import (
     unused_name,
     walk_back,
 )
+from ortdata._onnx.tracing import trace
 
 _CUT = "ortdata:cut"
 # No shape follows from a weight with more elements.

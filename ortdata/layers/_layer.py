@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._autodiff import UserTensor, call_user
-from ortdata._builder import Graph, Tensor
+from ortdata._ir import Graph, Tensor
 
 
 @dataclass

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from ortdata._builder import Graph, Tensor
-from ortdata._compiler import serialize
-from ortdata._model import ModelSource, constant_node, replace_all
+from ortdata._backends import serialize
+from ortdata._ir import Graph, Tensor
+from ortdata._onnx.model import ModelSource, constant_node, replace_all
 from ortdata._options import check_number
 from ortdata.layers._dense import Embedding
 from ortdata.layers._graft import Stump

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata._options import check_number
 from ortdata.layers._layer import Layer, Parameters
 

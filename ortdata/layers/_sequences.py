@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata._options import check_number
 from ortdata.layers._layer import Layer, Parameters
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata._options import check_number
 from ortdata.layers._layer import Layer, Parameters
 

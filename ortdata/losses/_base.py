@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ortdata._autodiff import call_user
-from ortdata._builder import Shape, ShapeError, Tensor, is_static
+from ortdata._ir import Shape, ShapeError, Tensor, is_static
 from ortdata.losses._targets import ANY_NUMBER, Domain
 
 

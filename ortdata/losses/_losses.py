@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from ortdata._autodiff import before_link, binary_logits, class_logits, softplus
-from ortdata._builder import Shape, Tensor
+from ortdata._ir import Shape, Tensor
 from ortdata._options import check_number
 from ortdata.losses._base import Loss
 from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, class_axis, class_indices, one_hot

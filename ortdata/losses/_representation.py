@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from ortdata._autodiff import class_logits
-from ortdata._builder import ShapeError, Tensor
+from ortdata._ir import ShapeError, Tensor
 from ortdata._options import check_number
 from ortdata.losses._base import Loss, TargetUse
 from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, one_hot

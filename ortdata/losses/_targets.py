@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortdata._builder import Shape, ShapeError, Tensor, may_equal
+from ortdata._ir import Shape, ShapeError, Tensor, may_equal
 
 
 @dataclass(frozen=True)

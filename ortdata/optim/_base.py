@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata.optim._schedules import Schedule
 
 Tensors = dict[str, Tensor]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata._options import check_flag, check_number
 from ortdata.optim._base import Optimizer, Tensors, Update
 from ortdata.optim._schedules import Schedule, as_schedule

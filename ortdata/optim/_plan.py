@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ortdata._autodiff import call_user
-from ortdata._builder import Tensor, may_equal
+from ortdata._ir import Tensor, may_equal
 from ortdata.optim._base import Optimizer, Select, Tensors, Update
 from ortdata.optim._schedules import as_schedule
 

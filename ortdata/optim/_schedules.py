@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortdata._autodiff import call_user
-from ortdata._builder import Graph, Tensor
+from ortdata._ir import Graph, Tensor
 from ortdata._options import check_number
 
 

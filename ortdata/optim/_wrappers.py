@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from ortdata._builder import Tensor
-from ortdata._model import as_patterns, some_of
+from ortdata._ir import Tensor
+from ortdata._onnx.parameters import as_patterns, some_of
 from ortdata._options import check_number
 from ortdata.optim._base import Optimizer, Select, check_optimizer
 

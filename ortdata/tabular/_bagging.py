@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 
 from ortdata import callbacks, losses, optim
-from ortdata._builder import Graph, Tensor
-from ortdata._compiler import serialize
+from ortdata._backends import serialize
+from ortdata._ir import Graph, Tensor
 from ortdata._runtime import Session
 from ortdata.tabular._card import Target
 from ortdata.tabular._examples import Examples, random_subset

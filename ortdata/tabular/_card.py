@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from ortdata._formats import TABLE_MODEL
-from ortdata._model import Port
+from ortdata._onnx.model import Port
 from ortdata.data import Column
 
 KEY = "ortdata.table"

@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ortdata import callbacks
 from ortdata._formats import TABLE_ESTIMATOR_PICKLE
-from ortdata._model import ModelSource, unused_name
+from ortdata._onnx.model import ModelSource, unused_name
 from ortdata._options import check_flag, check_number
 from ortdata._runtime import check_threads, parse_device, require_device, with_available_device
 from ortdata.tabular._encoding.profiles import Reading

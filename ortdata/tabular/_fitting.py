@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 
 from ortdata import callbacks, optim
-from ortdata._adapters import LoRA
-from ortdata._autodiff import Mode, trace
-from ortdata._builder import Tensor
-from ortdata._importer import import_model
+from ortdata._autodiff import Mode
+from ortdata._ir import Tensor
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.tracing import trace
+from ortdata._passes.adapters import LoRA
 from ortdata._runtime import Session
 from ortdata._step import some_of
 from ortdata.data import Column

@@ -10,11 +10,11 @@ import onnx
 from onnx import numpy_helper
 from onnx.utils import Extractor
 
-from ortdata._builder import Graph, Tensor
-from ortdata._compiler import serialize
-from ortdata._exporter import Head, usual_loss
-from ortdata._importer import import_model
-from ortdata._model import ModelSource, Port, constant_node, read, replace_all, unused_name
+from ortdata._backends import serialize
+from ortdata._ir import Graph, Tensor
+from ortdata._onnx.exporter import Head, usual_loss
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.model import ModelSource, Port, constant_node, read, replace_all, unused_name
 from ortdata._step import LossSource, resolve, some_of
 from ortdata.data import Header
 from ortdata.tabular._card import Card, Target, input_ports

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 
 PREFIX = "network."
 MAX_WIDTH = 200_000

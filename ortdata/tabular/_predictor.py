@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._execution import warn_of_cpu
-from ortdata._model import all_nodes, copy_of
+from ortdata._onnx.model import all_nodes, copy_of
 from ortdata._runtime import Device, Session, require_device
 from ortdata.data import Column, loosely
 from ortdata.tabular._encoding.categories import Codebook, canonical, lookalikes

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata._step import some_of
 from ortdata.data import Column
 from ortdata.tabular._card import Target, regular

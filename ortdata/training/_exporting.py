@@ -13,10 +13,10 @@ import onnx
 import safetensors.numpy
 from onnx import helper, numpy_helper
 
-from ortdata._adapters import merged, peft_files, runtime_arrays, with_adapter_inputs
 from ortdata._disk import replacing
-from ortdata._exporter import embed, for_inference, is_plain
-from ortdata._model import Model
+from ortdata._onnx.exporter import embed, for_inference, is_plain
+from ortdata._onnx.model import Model
+from ortdata._passes.adapters import merged, peft_files, runtime_arrays, with_adapter_inputs
 from ortdata._runtime import write_adapter
 from ortdata.training._learner import Learner
 

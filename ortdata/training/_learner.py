@@ -18,7 +18,8 @@ from ortdata._execution import (
     new_state,
     with_precision,
 )
-from ortdata._model import Model, ModelSource, some_of
+from ortdata._onnx.model import Model, ModelSource
+from ortdata._onnx.parameters import some_of
 from ortdata._runtime import require_device
 from ortdata._step import Group, Layout, Objective, Recipe, resolve, slot_name, update_plan
 from ortdata.loader import check_seed

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._adapters import LoRA
+from ortdata._backends import Library, check_kernels, choose_library
 from ortdata._execution import check_autodiff, check_precision
-from ortdata._importer import import_model, with_constants, with_text_encoded
-from ortdata._kernels import Library, check_kernels, choose_library
-from ortdata._model import Model, ModelSource
+from ortdata._onnx.importer import import_model, with_constants, with_text_encoded
+from ortdata._onnx.model import Model, ModelSource
 from ortdata._options import check_flag
+from ortdata._passes.adapters import LoRA
 from ortdata._runtime import check_threads, require_device, require_nvrtc
 from ortdata._step import LossSource, PenaltySource
 from ortdata.optim import Optimizer, check_optimizer

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from ortdata._adapters import LoRA
+from ortdata._backends import check_kernels
 from ortdata._execution import (
     Programs,
     Ranks,
@@ -24,9 +24,9 @@ from ortdata._execution import (
     scoring_feed,
     whole,
 )
-from ortdata._kernels import check_kernels
-from ortdata._model import ModelSource
+from ortdata._onnx.model import ModelSource
 from ortdata._options import check_number
+from ortdata._passes.adapters import LoRA
 from ortdata._runtime import check_threads, parse_device, require_device
 from ortdata._step import LossSource, PenaltySource, Recipe, Summary
 from ortdata.callbacks import Callback, Checkpoint, ProgressBar

@@ -1,5 +1,5 @@
 from ortdata._autodiff.links import OutputKind, output_kind
-from ortdata._builder import Graph
+from ortdata._ir import Graph
 
 
 def test_an_output_is_told_through_many_residual_blocks():

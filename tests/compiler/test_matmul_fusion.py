@@ -3,8 +3,8 @@ from itertools import permutations, product
 import numpy as np
 import pytest
 
-from ortdata._builder import Graph
-from ortdata._compiler import CUDA, serialize
+from ortdata._backends import CUDA, serialize
+from ortdata._ir import Graph
 from ortdata._runtime import Session
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ortdata import Trainer, layers, losses, optim
-from ortdata._compiler import tiling as _tiling
+from ortdata._backends.portable import tiling as _tiling
 from ortdata._step.graphs import step_graph
 from ortdata._step.signature import Field
 from ortdata._step.terms import TARGET

@@ -5,8 +5,8 @@ import numpy as np
 from ortdata import losses
 from ortdata._autodiff import gradients
 from ortdata._autodiff.rules.layer_norm import standardised
-from ortdata._builder import Graph
-from ortdata._compiler.native.table import BFLOAT16
+from ortdata._backends.native.table import BFLOAT16
+from ortdata._ir import Graph
 
 
 class Sample:

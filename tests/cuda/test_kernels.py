@@ -7,11 +7,10 @@ import pytest
 
 from ortdata import OrtDataLoader, Trainer, optim
 from ortdata import layers as nn
-from ortdata._compiler import NATIVE_CUDA, serialize
+from ortdata._backends import NATIVE_CUDA, choose_library, cuda_headers, serialize
+from ortdata._backends.native.build import SOURCES
 from ortdata._execution.device import cursor_stepper
 from ortdata._execution.device.compiling import compiled_for_device
-from ortdata._kernels import choose_library, cuda_headers
-from ortdata._kernels.build import SOURCES
 from ortdata._runtime import Session
 from tests.cuda.graphs import Sample
 from tests.models import assert_same_parameters, blobs, mlp

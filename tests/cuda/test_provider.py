@@ -13,11 +13,10 @@ import pytest
 
 from ortdata import OrtDataLoader, Trainer, losses, optim
 from ortdata import layers as nn
-from ortdata._compiler import NATIVE_CUDA, serialize
+from ortdata._backends import NATIVE_CUDA, choose_library, cuda_headers, serialize
 from ortdata._execution import Tally, feed_of
 from ortdata._execution.device import cursor_stepper
 from ortdata._execution.device.compiling import compiled_for_device
-from ortdata._kernels import choose_library, cuda_headers
 from ortdata._runtime import Session, replay, require_device
 from ortdata._runtime.cuda import gate, nvrtc, start
 from ortdata.cli import main

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ortdata import OrtDataLoader, Trainer
-from ortdata._builder import Graph
-from ortdata._compiler import CUDA, serialize
+from ortdata._backends import CUDA, serialize
+from ortdata._ir import Graph
 from ortdata._runtime import Session
 from tests.cuda import models
 from tests.models import assert_same_parameters, parse

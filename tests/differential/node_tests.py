@@ -16,8 +16,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from ortdata import Trainer
-from ortdata._autodiff import learnable_weights
-from ortdata._importer import import_model
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.tracing import learnable_weights
 
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 STEPS = (1e-3, -1e-3, 1e-4, -1e-4, 1e-2, -1e-2)

@@ -9,8 +9,8 @@ from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPClassifier
 
 from ortdata import OrtClassifier, OrtMLPClassifier, Trainer, optim
-from ortdata._exporter import Head, usual_loss
-from ortdata._importer import import_model
+from ortdata._onnx.exporter import Head, usual_loss
+from ortdata._onnx.importer import import_model
 from tests.importer.files import normal, parse, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

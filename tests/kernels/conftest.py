@@ -1,6 +1,6 @@
 import pytest
 
-from ortdata._kernels.library import usable_builds
+from ortdata._backends.native.library import usable_builds
 from tests.kernels.engines import REPLAYS, InRuntime, Replayed
 
 *SLOWER, FASTEST = usable_builds()

@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 from onnx import helper, numpy_helper
 
-from ortdata._kernels.build import compile_and_link
+from ortdata._backends.native.build import compile_and_link
 from ortdata._runtime import RUNTIME_ERRORS, Session
 
 FOLDER = Path(__file__).parents[2] / "build" / "replay"

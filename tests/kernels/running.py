@@ -1,7 +1,6 @@
 """Runs a graph's outputs on a target."""
 
-from ortdata._compiler import NATIVE, Options, serialize
-from ortdata._kernels import choose_library
+from ortdata._backends import NATIVE, Options, choose_library, serialize
 from tests.kernels.engines import InRuntime
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ortdata import Trainer, losses
-from ortdata._builder import Graph
+from ortdata._ir import Graph
 from tests.kernels.engines import Refusal
 from tests.kernels.running import run, written
 from tests.models import blobs, mlp

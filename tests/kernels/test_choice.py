@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ortdata import OrtDataLoader, Trainer
-from ortdata._kernels import library
+from ortdata._backends.native import library
 from tests.models import assert_same_parameters, blobs, mlp
 
 

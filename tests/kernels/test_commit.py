@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from ortdata import Trainer, losses, optim
-from ortdata._compiler import BOUNDS, COUNTERS, STARTS
+from ortdata._backends import BOUNDS, COUNTERS, STARTS, Library
 from ortdata._execution.compiling import compiled
-from ortdata._kernels import Library
 from ortdata._step import scalar_table, step_graph
 from ortdata._step.signature import Field
 from ortdata._step.terms import TARGET

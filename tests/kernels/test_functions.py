@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from ortdata._builder import Graph
+from ortdata._ir import Graph
 from tests.kernels.running import written
 
 FUNCTIONS = {

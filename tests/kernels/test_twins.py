@@ -8,11 +8,11 @@ from onnx import helper, numpy_helper, parser
 
 from ortdata import losses
 from ortdata._autodiff import Mode, gradients
-from ortdata._autodiff.tracing import trace
-from ortdata._builder import Graph
-from ortdata._compiler.targets import PORTABLE
-from ortdata._importer import import_model
-from ortdata._kernels.build import SOURCES
+from ortdata._backends.native.build import SOURCES
+from ortdata._backends.targets import PORTABLE
+from ortdata._ir import Graph
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.tracing.replay import trace
 from tests.kernels.cases import CASES
 from tests.kernels.running import kernels_in, run, written
 

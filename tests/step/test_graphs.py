@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortdata import Trainer, losses
-from ortdata._compiler.serializing import serialize
-from ortdata._compiler.targets import PORTABLE, STANDARD_CPU
+from ortdata._backends.serializing import serialize
+from ortdata._backends.targets import PORTABLE, STANDARD_CPU
 from ortdata._runtime import session as _session
 from ortdata._step.graphs import step_graph
 from ortdata._step.signature import Field, Specialiser

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ortdata import OrtDataLoader, Trainer, layers, losses, optim
-from ortdata._builder.walk import computing
 from ortdata._execution import gradient_check as checks
+from ortdata._ir.walk import computing
 from ortdata._runtime import training as _training
 from ortdata._step import ort_gradients as _foreign
 from ortdata._step.ort_sound_nodes import SOUND

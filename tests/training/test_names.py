@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ortdata import OrtDataLoader, Trainer
-from ortdata._model import rename_values
+from ortdata._onnx.model import rename_values
 from tests.importer.files import normal, parse
 from tests.training.test_exported_step import Client
 

@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 from ortdata import OrtDataLoader, Trainer, optim
 from ortdata import layers as nn
-from ortdata._compiler.serializing import serialize
+from ortdata._backends.serializing import serialize
 from ortdata._step import scaling as _scaling
 from ortdata._step.graphs import step_graph
 from ortdata._step.layout import next_name

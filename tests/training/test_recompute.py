@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ortdata import LoRA, Trainer, layers
-from ortdata._builder import computing, reads
+from ortdata._ir import computing, reads
 from ortdata._step import LOSS, Field, gradient_graph
 from tests.exported.torch_oracle import export
 from tests.models import assert_same_parameters, blobs

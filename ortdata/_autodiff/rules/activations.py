@@ -3,7 +3,7 @@
 import math
 
 from ortdata._autodiff.rules.table import Call, Gradients, Mode, lowering, rule
-from ortdata._builder import Node, Tensor
+from ortdata._ir import Node, Tensor
 
 _TANH_SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 

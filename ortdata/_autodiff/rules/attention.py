@@ -5,7 +5,7 @@ import numpy as np
 from ortdata._autodiff.rules.activations import softmax_gradient
 from ortdata._autodiff.rules.composite import differentiable
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import Tensor, may_equal
+from ortdata._ir import Tensor, may_equal
 
 
 def softmax_sparing(scores: Tensor, axis: int, is_masked: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ortdata._autodiff.rules.channel_sums import channel_dots, channel_sums
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._builder import Dim, Node, ShapeError, Tensor, larger, product
+from ortdata._ir import Dim, Node, ShapeError, Tensor, larger, product
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 from ortdata._autodiff.rules.fused import plus
 from ortdata._autodiff.rules.levels import dequantized, straight_through
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import RUNTIME_DOMAIN, Dim, Encoding, Tensor, product
+from ortdata._ir import RUNTIME_DOMAIN, Dim, Encoding, Tensor, product
 
 # MatMulNBits's `accuracy_level` at which the runtime rounds the activations to int8.
 _INT8_ACTIVATIONS = 4

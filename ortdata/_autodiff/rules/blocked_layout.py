@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from ortdata._autodiff.rules.fused import activated, own_attributes, plus
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
-from ortdata._builder import IR_VERSION, OPSET, Tensor
+from ortdata._ir import IR_VERSION, OPSET, Tensor
 from ortdata._runtime import RUNTIME_ERRORS, Session
 
 _DOMAIN = "com.microsoft.nchwc"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortdata._autodiff.rules.windows import Window, numbers_of, padded
-from ortdata._builder import Shape, Tensor, product
+from ortdata._ir import Shape, Tensor, product
 
 # A matrix product is slow with few columns, so inputs with fewer channels are stacked up to this.
 _WIDE_ENOUGH = 48

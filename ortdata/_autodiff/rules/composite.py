@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ortdata._autodiff.rules.table import Gradients
-from ortdata._builder import Node, Tensor, TensorType
+from ortdata._ir import Node, Tensor, TensorType
 
 
 def differentiable(

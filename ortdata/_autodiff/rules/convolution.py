@@ -15,7 +15,7 @@ from ortdata._autodiff.rules.windows import (
     stated_window,
     window_of,
 )
-from ortdata._builder import Dim, Node, ShapeError, Tensor, is_static, larger, may_equal, product
+from ortdata._ir import Dim, Node, ShapeError, Tensor, is_static, larger, may_equal, product
 
 # ConvTranspose packs its weights anew for each image, which is most of its time on smaller ones.
 _SMALL_IMAGE = 100

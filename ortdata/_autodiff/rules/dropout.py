@@ -11,7 +11,7 @@ import struct
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import Shape, Tensor, product
+from ortdata._ir import Shape, Tensor, product
 
 _WORD = 2**32
 

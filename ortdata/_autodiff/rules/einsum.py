@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import Dim, ShapeError, Tensor, product
+from ortdata._ir import Dim, ShapeError, Tensor, product
 
 # A letter, or for an axis within an ellipsis, its place from the end.
 Label = str | int

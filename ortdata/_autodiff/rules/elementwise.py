@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from ortdata._autodiff.rules.table import Gradients, rule
-from ortdata._builder import Node, Tensor
+from ortdata._ir import Node, Tensor
 
 # The derivative, from the input and the output.
 _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

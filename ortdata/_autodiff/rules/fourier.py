@@ -4,7 +4,7 @@ import numpy as np
 
 from ortdata._autodiff.rules.gathering import padded
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._builder import Dim, Node, ShapeError, Tensor, listed
+from ortdata._ir import Dim, Node, ShapeError, Tensor, listed
 
 
 @rule("DFT")

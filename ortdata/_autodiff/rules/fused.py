@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
-from ortdata._builder import RUNTIME_DOMAIN, Tensor, schema_of
+from ortdata._ir import RUNTIME_DOMAIN, Tensor, schema_of
 
 _EPSILON = 1e-12
 

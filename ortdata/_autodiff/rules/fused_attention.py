@@ -7,7 +7,7 @@ import numpy as np
 
 from ortdata._autodiff.rules.fused import plus
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
-from ortdata._builder import RUNTIME_DOMAIN, Dim, ShapeError, Tensor
+from ortdata._ir import RUNTIME_DOMAIN, Dim, ShapeError, Tensor
 
 
 @lowering("Attention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 4, 5))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortdata._autodiff.rules.table import Gradients, rule
-from ortdata._builder import Dim, Node, ShapeError, Tensor, product
+from ortdata._ir import Dim, Node, ShapeError, Tensor, product
 
 _LARGE = 2**16
 

@@ -9,7 +9,7 @@ from ortdata._autodiff.rules.activations import gelu
 from ortdata._autodiff.rules.attention import softmax_sparing, unscaled
 from ortdata._autodiff.rules.layer_norm import standardised
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import Tensor, listed
+from ortdata._ir import Tensor, listed
 
 
 @lowering("Div")

@@ -16,7 +16,7 @@ from ortdata._autodiff.rules.levels import (
     straight_through,
 )
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import RUNTIME_DOMAIN, Tensor, product
+from ortdata._ir import RUNTIME_DOMAIN, Tensor, product
 
 
 def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from ortdata._autodiff.rules.reductions import one_for_zero
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._builder import Node, Tensor, product
+from ortdata._ir import Node, Tensor, product
 
 
 def standardised(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> Tensor:

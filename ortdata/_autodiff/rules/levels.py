@@ -16,7 +16,7 @@ from ortdata._autodiff.rules.table import (
     UnsupportedOperatorError,
     lowering,
 )
-from ortdata._builder import RUNTIME_DOMAIN, Dim, Encoding, Node, Tensor
+from ortdata._ir import RUNTIME_DOMAIN, Dim, Encoding, Node, Tensor
 
 # These do the same to levels whatever their type.
 _MOVES = frozenset(

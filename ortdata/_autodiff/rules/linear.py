@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from ortdata._autodiff.rules.table import Gradients, rule
-from ortdata._builder import Node, Tensor
+from ortdata._ir import Node, Tensor
 
 
 @rule("Gemm", broadcasts=True)

@@ -1,7 +1,7 @@
 """The standard's two loss operators, for models that compute their own loss."""
 
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 
 
 @lowering("SoftmaxCrossEntropyLoss")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import ML_DOMAIN, Tensor
+from ortdata._ir import ML_DOMAIN, Tensor
 
 _LINKS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 

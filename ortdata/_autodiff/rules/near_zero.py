@@ -1,7 +1,7 @@
 """Log1p and Expm1, which the runtimes lack, without losing what is near zero to rounding."""
 
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 
 
 @lowering("Log1p")

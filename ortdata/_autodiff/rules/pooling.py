@@ -19,7 +19,7 @@ from ortdata._autodiff.rules.windows import (
     pads_of,
     window_of,
 )
-from ortdata._builder import Node, Tensor, product
+from ortdata._ir import Node, Tensor, product
 
 # Each place in a tile costs a few nodes, so wide tiles are left to the kernel.
 _MAX_TILE = 4

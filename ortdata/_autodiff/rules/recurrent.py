@@ -10,7 +10,7 @@ from ortdata._autodiff.rules import recurrent_cells as cells
 from ortdata._autodiff.rules.composite import differentiable
 from ortdata._autodiff.rules.recurrent_loop import differentiable_scan
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
-from ortdata._builder import Shape, ShapeError, Step, Tensor, Tensors, may_equal, scan
+from ortdata._ir import Shape, ShapeError, Step, Tensor, Tensors, may_equal, scan
 
 
 class _Kind(NamedTuple):

@@ -11,7 +11,7 @@ from functools import partial
 from ortdata._autodiff.rules.activations import softplus
 from ortdata._autodiff.rules.recurrent_loop import times
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError
-from ortdata._builder import Step, Tensor, Tensors
+from ortdata._ir import Step, Tensor, Tensors
 
 Activation = Callable[[Tensor], Tensor]
 

@@ -7,7 +7,7 @@ loop runs it the other way, and each weight's gradient is summed over time outsi
 from collections.abc import Callable, Mapping, Sequence
 
 from ortdata._autodiff.rules.table import Gradients
-from ortdata._builder import Body, Node, Step, Tensor, Tensors, placeholders, scan_body, unaliased
+from ortdata._ir import Body, Node, Step, Tensor, Tensors, placeholders, scan_body, unaliased
 
 
 def differentiable_scan(

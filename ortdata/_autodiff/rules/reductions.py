@@ -3,7 +3,7 @@
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._builder import Node, ShapeError, Tensor, listed, product
+from ortdata._ir import Node, ShapeError, Tensor, listed, product
 
 
 def _axes(node: Node) -> list[int]:

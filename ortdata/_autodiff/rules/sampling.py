@@ -9,7 +9,7 @@ import numpy as np
 from ortdata._autodiff.rules.gathering import add_at
 from ortdata._autodiff.rules.table import Call, Gradients, UnsupportedOperatorError, lowering, rule
 from ortdata._autodiff.rules.windows import padded, stated_window
-from ortdata._builder import Dim, Node, ShapeError, Tensor, larger, listed, product
+from ortdata._ir import Dim, Node, ShapeError, Tensor, larger, listed, product
 
 # The slope of the cubic kernel, which the standard takes from PyTorch.
 _CUBIC = -0.75

@@ -4,7 +4,7 @@ import numpy as np
 
 from ortdata._autodiff.rules.gathering import add_at, as_rows
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._builder import Node, Tensor
+from ortdata._ir import Node, Tensor
 
 
 @lowering("ScatterND")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call
-from ortdata._builder import ShapeError, Tensor, listed
+from ortdata._ir import ShapeError, Tensor, listed
 
 
 def _split(call: Call) -> list[Tensor]:

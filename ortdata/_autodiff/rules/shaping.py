@@ -3,7 +3,7 @@
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._builder import Node, Tensor
+from ortdata._ir import Node, Tensor
 
 
 @rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")

@@ -2,7 +2,7 @@
 
 from ortdata._autodiff.rules.gathering import padded, ungather
 from ortdata._autodiff.rules.table import Gradients, rule
-from ortdata._builder import Dim, Node, ShapeError, Size, Tensor, larger, listed
+from ortdata._ir import Dim, Node, ShapeError, Size, Tensor, larger, listed
 
 
 def _axes(node: Node, count: Dim) -> list[int]:

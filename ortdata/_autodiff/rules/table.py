@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from ortdata._builder import Graph, Precision, Tensor
+from ortdata._ir import Graph, Precision, Tensor
 
 Gradients = Sequence[Tensor | None]
 _KINDS_SHOWN = 8

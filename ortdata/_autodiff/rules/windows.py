@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call
-from ortdata._builder import Dim, Graph, Node, Shape, ShapeError, Tensor, is_static, larger
+from ortdata._ir import Dim, Graph, Node, Shape, ShapeError, Tensor, is_static, larger
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping
 
-from ortdata._builder import Tensor
-from ortdata._compiler import CUDA, NATIVE_CUDA, Options, Serialized, has_fixed_shapes, serialize
-from ortdata._kernels import Library, cuda_headers
+from ortdata._backends import (
+    CUDA,
+    NATIVE_CUDA,
+    Library,
+    Options,
+    Serialized,
+    cuda_headers,
+    has_fixed_shapes,
+    serialize,
+)
+from ortdata._ir import Tensor
 from ortdata._runtime import Device, load_kernels
 
 # The kernels that each library knows on each device.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._builder import ShapeError
-from ortdata._compiler import serialize
+from ortdata._backends import serialize
+from ortdata._ir import ShapeError
 from ortdata._runtime import Session, SessionCache
 from ortdata._step import Field, Recipe, Signature, Specialiser, lookups
 from ortdata.loader import Batching, HostStorage, Rows

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import onnx
 
-from ortdata._builder import COMPOSITE_DOMAIN
-from ortdata._model import subgraphs
+from ortdata._ir import COMPOSITE_DOMAIN
+from ortdata._onnx.model import subgraphs
 
 # These keep packed weights in the arena, or may hold a node that does.
 _KEEP_MEMORY = frozenset({"GRU", "If", "LSTM", "Loop", "RNN", "Scan"})

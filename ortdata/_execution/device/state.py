@@ -6,10 +6,10 @@ from functools import reduce
 
 import numpy as np
 
-from ortdata._builder import Graph, Tensor
-from ortdata._compiler import serialize
+from ortdata._backends import serialize
 from ortdata._execution.in_place_state import InPlaceState
 from ortdata._execution.state import Snapshot, State
+from ortdata._ir import Graph, Tensor
 from ortdata._runtime import Device, DeviceArray, DeviceBinding, Session, copy
 from ortdata._step import Layout
 

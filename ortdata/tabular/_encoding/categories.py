@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ortdata._builder import Tensor
+from ortdata._ir import Tensor
 from ortdata.data import NA_WORDS, loosely
 from ortdata.tabular._encoding import strings
 from ortdata.tabular._wording import Tell

@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from ortdata._builder import Graph, Tensor
-from ortdata._compiler import serialize
+from ortdata._backends import serialize
+from ortdata._ir import Graph, Tensor
 from ortdata._runtime import Session
 from ortdata.data import is_gap
 from ortdata.tabular._encoding import strings

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortdata._builder import Graph, Tensor
+from ortdata._ir import Graph, Tensor
 from ortdata.tabular._encoding import dates, strings
 from ortdata.tabular._encoding.categories import Codebook
 from ortdata.tabular._encoding.profiles import Categories, Dates, Numbers, Profile, Reading

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._builder import ML_DOMAIN, Tensor
+from ortdata._ir import ML_DOMAIN, Tensor
 
 TEXT, _INT = np.dtype(object), np.dtype(np.int64)
 _ML_OPSET = 2

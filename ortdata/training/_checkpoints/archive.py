@@ -14,10 +14,10 @@ import numpy as np
 import safetensors.numpy
 
 from ortdata import losses, optim
-from ortdata._adapters import LoRA
 from ortdata._disk import replacing
 from ortdata._excerpts import shorten
 from ortdata._formats import CHECKPOINT
+from ortdata._passes.adapters import LoRA
 from ortdata.training._checkpoints.plain_values import Stored, migrated
 
 FilePath = str | os.PathLike[str]

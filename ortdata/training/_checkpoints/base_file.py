@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from ortdata._disk import Stamp, stamps
-from ortdata._model import ModelSource, all_graphs
+from ortdata._onnx.model import ModelSource, all_graphs
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 
 from ortdata._execution import Ranks, with_available_autodiff
-from ortdata._exporter import embed, is_plain, with_weights
 from ortdata._formats import CHECKPOINT
-from ortdata._model import ModelSource
+from ortdata._onnx.exporter import embed, is_plain, with_weights
+from ortdata._onnx.model import ModelSource
 from ortdata._runtime import with_available_device
 from ortdata.training._checkpoints.base_file import find_base
 from ortdata.training._history import History

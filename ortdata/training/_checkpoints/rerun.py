@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ortdata._exporter import as_exported
-from ortdata._importer import import_model
-from ortdata._model import Model, ModelSource
+from ortdata._onnx.exporter import as_exported
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.model import Model, ModelSource
 from ortdata.training._checkpoints import archive, plain_values
 from ortdata.training._learner import Learner
 from ortdata.training._record import FitRecord

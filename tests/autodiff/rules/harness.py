@@ -10,10 +10,10 @@ from onnx.reference import ReferenceEvaluator
 
 from ortdata._autodiff.backward import gradients
 from ortdata._autodiff.rules import Mode
-from ortdata._autodiff.tracing import trace
-from ortdata._builder.graph import Graph
-from ortdata._compiler import NATIVE, STANDARD_CPU
-from ortdata._importer.importer import import_model
+from ortdata._backends import NATIVE, STANDARD_CPU
+from ortdata._ir.graph import Graph
+from ortdata._onnx.importer.importer import import_model
+from ortdata._onnx.tracing.replay import trace
 from tests.kernels.running import run
 
 

@@ -5,10 +5,10 @@ from onnx import helper, numpy_helper, parser
 
 from ortdata._autodiff.backward import gradients
 from ortdata._autodiff.rules import Mode
-from ortdata._autodiff.tracing import trace
-from ortdata._builder.graph import Graph
-from ortdata._compiler.serializing import serialize
-from ortdata._importer.importer import import_model
+from ortdata._backends.serializing import serialize
+from ortdata._ir.graph import Graph
+from ortdata._onnx.importer.importer import import_model
+from ortdata._onnx.tracing.replay import trace
 from ortdata._runtime.session import Session
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from ortdata import Trainer
 from ortdata._autodiff.rules import Mode
-from ortdata._autodiff.tracing import trace
-from ortdata._builder.graph import Graph
-from ortdata._compiler.serializing import serialize
-from ortdata._importer.importer import import_model
+from ortdata._backends.serializing import serialize
+from ortdata._ir.graph import Graph
+from ortdata._onnx.importer.importer import import_model
+from ortdata._onnx.tracing.replay import trace
 from tests.autodiff.rules import harness
 from tests.autodiff.rules.cases_recurrent import CASES
 from tests.models import parse

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from ortdata._autodiff.backward import gradients
 from ortdata._autodiff.rules import Mode
-from ortdata._autodiff.tracing import trace
-from ortdata._builder.graph import Graph
-from ortdata._builder.tensor import ShapeError
-from ortdata._compiler.serializing import serialize
-from ortdata._importer.importer import import_model
+from ortdata._backends.serializing import serialize
+from ortdata._ir.graph import Graph
+from ortdata._ir.tensor import ShapeError
+from ortdata._onnx.importer.importer import import_model
+from ortdata._onnx.tracing.replay import trace
 from ortdata._runtime.session import Session
 
 

@@ -1,0 +1,107 @@
+"""Groups element-wise nodes into chains, whose values in between never reach memory."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ortdata._backends.native.assembler import Assembler
+from ortdata._backends.native.buffers import Strided, typical
+from ortdata._backends.native.selection import Selection
+from ortdata._backends.native.table import FORMULAS, working_type
+from ortdata._backends.native.terms import Term
+from ortdata._ir import Node, Tensor
+
+# They leave each element in its place, so a chain passes through them.
+_TRANSPARENT = ("Reshape", "Fused")
+# Up to this size, it is quicker to read a transposed input where it lies than to copy it first.
+_SMALL = 1024
+# A chain's numbers are doubles.
+_EXACT_UP_TO = 2**53
+
+
+class Chains:
+    """A node joins a chain if nothing else reads it. The chain runs in its last node's place."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self._readers = selection.readers()
+        self._last: dict[Node, Node] = {}
+        for node in reversed(selection.nodes):
+            if selection.entry(node) is None:
+                continue
+            if node.op in FORMULAS:
+                self._last[node] = self._chain_to_join(node) or node
+            elif node.op in _TRANSPARENT and (last := self._chain_to_join(node)):
+                self._last[node] = last
+        self._members: dict[Node, list[Node]] = defaultdict(list)
+        inside: dict[Tensor, Node] = {}
+        for node in selection.nodes:
+            last = self._last.get(node)
+            if node.op in _TRANSPARENT and inside.get(selection.source(node.inputs[0])) is not last:
+                self._last.pop(node, None)
+            elif last is not None:
+                self._members[last].append(node)
+                inside |= dict.fromkeys(node.outputs, last)
+
+    def is_inside(self, node: Node) -> bool:
+        return self._last.get(node, node) is not node
+
+    def terms(
+        self, last: Node, assembler: Assembler, view_of: Callable[[Tensor], Strided]
+    ) -> list[Term]:
+        """The outputs of the chain that ends in this node."""
+        computed: dict[Tensor, Term] = {}
+
+        def term(x: Tensor | None, node: Node) -> Term | None:
+            if x is None:
+                return None
+            source = self._selection.source(x)
+            if source in computed:
+                return computed[source]
+            if source.scalar is not None and (
+                source.is_float or abs(source.scalar) <= _EXACT_UP_TO
+            ):
+                return Term(float(source.scalar))
+            view = view_of(x)
+            view = view if typical(view.size) <= _SMALL else assembler.plain_rows(view)
+            return Term(assembler.broadcast(view, node.output.shape))
+
+        for node in self._members[last]:
+            operands: list[Any] = [term(x, node) for x in self._selection.data(node)]
+            found = (
+                operands[0]
+                if node.op in _TRANSPARENT
+                else FORMULAS[node.op].function(node, *operands)
+            )
+            computed |= zip(
+                node.outputs, found if isinstance(found, list) else [found], strict=True
+            )
+        return [computed[x] for x in last.outputs]
+
+    def _chain_to_join(self, node: Node) -> Node | None:
+        chains = set()
+        for x in node.outputs:
+            for reader in self._readers[x]:
+                # A reader that broadcasts it would have it computed many times.
+                if reader not in self._last or not self._reads_as_it_is(reader, x):
+                    return None
+                chains.add(self._last[reader])
+        if len(chains) != 1:
+            return None
+        (last,) = chains
+        dtype = working_type(node) if node.op in FORMULAS else None
+        return last if dtype is None or dtype == chain_type(last) else None
+
+    def _reads_as_it_is(self, reader: Node, x: Tensor) -> bool:
+        given = (y for y in self._selection.data(reader) if y is not None)
+        spelt = [y for y in given if self._selection.source(y) is x]
+        return (
+            reader.output.size == x.size and bool(spelt) and all(y.shape == x.shape for y in spelt)
+        )
+
+
+def chain_type(last: Node) -> np.dtype:
+    dtype = working_type(last)
+    return np.dtype(np.float32) if dtype is None else dtype

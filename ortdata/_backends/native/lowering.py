@@ -1,0 +1,69 @@
+"""The native target's pass."""
+
+from dataclasses import replace
+from math import inf
+
+import numpy as np
+
+from ortdata._backends.draft import Draft
+from ortdata._backends.native.commit import commit, store_node
+from ortdata._backends.native.fusion import fuse_products, use_bfloat16
+from ortdata._backends.native.regions import Regions
+from ortdata._backends.native.selection import Selection
+from ortdata._ir import Tensor, length_of
+
+# The first row of each step's batch, for a program that takes several steps in one call.
+STARTS = "ortdata:starts"
+# A larger step gains nothing from sharing a call, and would hold back Ctrl-C.
+_REPEAT_UP_TO = 2**22
+
+
+def lower_to_regions(draft: Draft) -> Draft:
+    graph, options, plan = draft.graph, draft.options, draft.options.in_place
+    outputs, stores = dict(draft.outputs), []
+    for group in plan.groups if plan else ():
+        stores.append(store_node([outputs.pop(name) for name in group.values()]))
+    selection = Selection([*outputs.values(), *(x for store in stores for x in store.outputs)])
+    fuse_products(selection)
+    if options.has_bfloat16:
+        use_bfloat16(selection)
+    regions = Regions(graph, selection)
+    for node in selection.nodes:
+        if node.op != "Store":
+            regions.add(node)
+    if plan:
+        commit(regions, plan, stores, outputs[plan.loss])
+        # A copy, so that the region with the update has an output.
+        loss = regions.assembler.copy(regions.view_of(outputs[plan.loss]))
+        outputs = {plan.loss: regions.publish(loss)}
+    else:
+        outputs = {name: regions.export(x) for name, x in outputs.items()}
+    views = [x for region in regions.assembler.regions for each in region for x in each.views]
+    sizes = [x.size if isinstance(x.size, int) else inf for x in views]
+    draft = replace(
+        draft, outputs=outputs, largest=max(sizes) if sizes and regions.is_one_node else inf
+    )
+    if plan and options.paging and regions.is_one_node and sum(sizes) <= _REPEAT_UP_TO:
+        return _repeating(draft, regions, plan.loss)
+    return replace(draft, nodes=regions.nodes(options, {}, None))
+
+
+def _repeating(draft: Draft, regions: Regions, loss: str) -> Draft:
+    """The step's one node, with whole blocks of rows for inputs, and a loss for each step."""
+    graph, paging = draft.graph, {**draft.options.paging, draft.outputs[loss].name: "step"}
+    starts = graph.input(STARTS, np.int64, ["steps"])
+    (node,) = regions.nodes(draft.options, paging, starts)
+
+    def paged(x: Tensor) -> Tensor:
+        if x.name not in paging:
+            return x
+        return Tensor(graph, x.name, x.dtype, (length_of(x.name, 0), *x.shape[1:]), None)
+
+    inputs, losses = {x: paged(x) for x in graph.inputs}, paged(draft.outputs[loss])
+    node = replace(node, inputs=[inputs.get(x, x) for x in node.inputs], outputs=[losses])
+    return replace(
+        draft,
+        outputs={loss: losses},
+        nodes=[node],
+        parts=[x for x in inputs.values() if x.name in paging],
+    )

@@ -1,0 +1,40 @@
+"""Picking by index, and its gradient."""
+
+import numpy as np
+
+from ortdata._backends.native.assembler import Assembler
+from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.table import ALL_TYPES, kernel
+from ortdata._backends.native.terms import Chain, Term
+from ortdata._ir import Node
+
+
+def as_indices(assembler: Assembler, x: Strided) -> Strided:
+    """A contiguous vector of int64."""
+    if x.dtype != np.int64:
+        wide = assembler.empty(np.int64, x.shape)
+        assembler.call("chain", *Chain(wide.dtype, [(Term(x), wide)]).arguments())
+        x = wide
+    return assembler.flatten(x)
+
+
+@kernel("Gather", "Lookup", types=ALL_TYPES)
+def _gather(assembler: Assembler, node: Node, x: Strided, indices: Strided) -> list[Strided]:
+    axis, index = node["axis"] % x.rank, node.inputs[1].scalar
+    if index is not None and isinstance(length := x.shape[axis], int) and -length <= index < length:
+        return [assembler.reshape(x.sliced(axis, index % length, 1), node.output.shape)]
+    table = assembler.flatten(x, axis, axis + 1)
+    picked = assembler.empty(x.dtype, [table.shape[0], indices.size, table.shape[2]])
+    assembler.call("gather", table, as_indices(assembler, indices), picked)
+    return [assembler.reshape(picked, node.output.shape)]
+
+
+@kernel("GatherGradient")
+def _ungather(assembler: Assembler, node: Node, grad: Strided, indices: Strided) -> list[Strided]:
+    result = assembler.empty(grad.dtype, node.output.shape)
+    table = assembler.flatten(result, node["axis"], node["axis"] + 1)
+    picked = assembler.reshape(
+        assembler.dense(grad), [table.shape[0], indices.size, table.shape[2]]
+    )
+    assembler.call("gather_gradient", table, as_indices(assembler, indices), picked)
+    return [result]

@@ -1,0 +1,58 @@
+"""Normalisation of rows and of channels."""
+
+from ortdata._backends.native.assembler import Assembler
+from ortdata._backends.native.buffers import Strided, typical
+from ortdata._backends.native.table import FLOATS, decomposition, kernel
+from ortdata._ir import Node, Tensor, product
+
+# With fewer pixels a channel does not fill a vector, and sums across the channels do better.
+_FEW_PIXELS = 8
+
+
+@kernel("Standardise")
+def _standardise(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
+    unit, factors = (assembler.empty(x.dtype, y.shape) for y in node.outputs)
+    rows = [assembler.flatten(each, node["axis"]) for each in (x, unit)]
+    assembler.call(
+        "standardise", *rows, assembler.flatten(factors), float(node["epsilon"]), node["centre"]
+    )
+    return [unit, factors]
+
+
+@kernel("StandardiseGradient")
+def _standardise_gradient(
+    assembler: Assembler, node: Node, grad: Strided, unit: Strided, factors: Strided
+) -> list[Strided]:
+    out = assembler.empty(grad.dtype, node.output.shape)
+    grad, unit, rows = (assembler.flatten(each, node["axis"]) for each in (grad, unit, out))
+    assembler.call(
+        "standardise_gradient", grad, unit, assembler.flatten(factors), rows, node["centre"]
+    )
+    return [out]
+
+
+def _has_pixels(node: Node) -> bool:
+    return typical(product(node.output.shape[2:])) >= _FEW_PIXELS
+
+
+@kernel("BatchNorm", "BatchNormGradient", when=_has_pixels)
+def _batch_norm(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
+    outputs = [assembler.empty(x.dtype, x.shape) for x in node.outputs]
+    flat = [
+        assembler.flatten(x, 1, 2) if x.rank > 1 else assembler.dense(x)
+        for x in (*inputs, *outputs)
+    ]
+    name = "batch_norm" if node.op == "BatchNorm" else "batch_norm_gradient"
+    assembler.call(name, *flat, float(node["epsilon"]))
+    return outputs
+
+
+@decomposition("BatchNormalization")
+def _with_given_statistics(node: Node) -> list[Tensor] | None:
+    x = node.inputs[0]
+    if len(node.outputs) > 1 or x.rank < 2 or any(y.dtype != x.dtype for y in node.inputs):
+        return None
+    by_channel = [x.shape[1], *[1] * (x.rank - 2)]
+    scale, bias, mean, variance = (y.reshape(by_channel) for y in node.inputs[1:])
+    gain = scale / (variance + node["epsilon"]).sqrt()
+    return [(x - mean) * gain + bias] if x.dtype in FLOATS else None

@@ -1,0 +1,88 @@
+"""Matrix products and attention."""
+
+from ortdata._backends.native.assembler import Assembler
+from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.table import kernel
+from ortdata._ir import Node, Shape
+
+
+def multiply(
+    assembler: Assembler,
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    addend: Strided | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    relu: bool = False,
+    bfloat16: bool = False,
+) -> Strided:
+    """out = alpha * a @ b + beta * addend, with the batch axes and the addend broadcast."""
+    a, b = (assembler.broadcast(x, [*out.shape[:-2], *x.shape[-2:]]) for x in (a, b))
+    if addend is not None:
+        addend = assembler.broadcast(assembler.plain_rows(addend), out.shape)
+    assembler.call("product", a, b, addend, out, float(alpha), float(beta), relu, bfloat16)
+    return out
+
+
+# Each Gemm and MatMul becomes a Product as its neighbours are fused into it.
+@kernel("Gemm", "MatMul", "Product")
+def _product(
+    assembler: Assembler, node: Node, a: Strided, b: Strided, addend: Strided | None
+) -> list[Strided]:
+    shape = list(node["shape"])
+    if b.rank == 1:
+        b, shape = assembler.reshape(b, [b.size, 1]), [*shape, 1]
+    if a.rank == 1:
+        a, shape = assembler.reshape(a, [1, a.size]), [*shape[:-1], 1, shape[-1]]
+    a, b = a.swapped() if node["transA"] else a, b.swapped() if node["transB"] else b
+    settings = {
+        name: node[name]
+        for name in ("alpha", "beta", "relu", "bfloat16")
+        if name in node.attributes
+    }
+    out = assembler.empty(a.dtype, shape)
+    multiply(assembler, a, b, out, None if node["beta"] == 0 else addend, **settings)
+    return [assembler.reshape(out, node.output.shape)]
+
+
+def _heads(
+    assembler: Assembler, node: Node, q: Strided, k: Strided, v: Strided, bias: Strided | None
+) -> list[object]:
+    if bias is not None:
+        bias = assembler.broadcast(assembler.plain_rows(bias), [*q.shape[:-1], k.shape[-1]])
+    return [q, k.swapped(), v, bias, float(node["scale"]), node["spares_masked_rows"]]
+
+
+def _laid_out_like(assembler: Assembler, x: Strided, shape: Shape) -> Strided:
+    """With x's order of axes, so that putting the heads side by side again moves nothing."""
+    last = x.rank - 1
+    return assembler.empty(x.dtype, shape, [*(a for a in x.memory_order() if a != last), last])
+
+
+@kernel("DotProductAttention")
+def _attention(
+    assembler: Assembler, node: Node, q: Strided, k: Strided, v: Strided, bias: Strided | None
+) -> list[Strided]:
+    out = _laid_out_like(assembler, q, (*q.shape[:-1], v.shape[-1]))
+    assembler.call("attention", *_heads(assembler, node, q, k, v, bias), out)
+    return [out]
+
+
+@kernel("DotProductAttentionGradient")
+def _attention_gradient(
+    assembler: Assembler,
+    node: Node,
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    bias: Strided | None,
+    _: Strided,
+    grad: Strided,
+) -> list[Strided]:
+    of_q, of_k, of_v = (_laid_out_like(assembler, x, x.shape) for x in (q, k.swapped(), v))
+    assembler.call(
+        "attention_gradient", *_heads(assembler, node, q, k, v, bias), grad, of_q, of_k, of_v
+    )
+    return [of_q, of_k.swapped(), of_v]

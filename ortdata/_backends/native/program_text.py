@@ -1,0 +1,90 @@
+"""Writes a region's instructions as the text that the library reads. See docs/kernels.md."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from ortdata._backends.draft import Options
+from ortdata._backends.native.assembler import Instruction
+from ortdata._backends.native.buffers import Buffer, Strided
+from ortdata._backends.native.lengths import Lengths
+from ortdata._ir import Dim, Size, Tensor, Unknown
+
+
+class ProgramText:
+    """`paging` names the inputs and outputs that move on from step to step within one call."""
+
+    def __init__(self, region: int, lengths: Lengths, paging: Mapping[str, str]) -> None:
+        self.inputs: dict[Tensor, int] = {}
+        self.outputs: list[Tensor] = []
+        self._region, self._lengths, self._paging = region, lengths, paging
+        self._buffers: dict[Buffer, int] = {}
+        self._table: dict[str, str] = {}
+        self._unknowns: dict[Unknown, str] = {}
+
+    def write(
+        self, instructions: Sequence[Instruction], options: Options, starts: Tensor | None
+    ) -> str:
+        calls = []
+        for instruction in instructions:
+            for check in instruction.checks:
+                self._length(check)
+            calls.append(
+                " ".join([instruction.kernel, *map(self._argument, instruction.arguments)])
+            )
+        buffers = [self._declaration(buffer) for buffer in self._buffers]
+        first_rows = -1 if starts is None else self._port(starts)
+        header = f"{len(self.inputs)} {options.threads} {options.grain} {first_rows}"
+        sections = [header, len(self._table), *self._table, len(buffers), *buffers, *calls]
+        return "\n".join(map(str, sections))
+
+    def _argument(self, value: Any) -> str:
+        match value:
+            case Strided():
+                index = self._buffers.setdefault(value.buffer, len(self._buffers))
+                axes = (n for pair in zip(value.shape, value.strides, strict=True) for n in pair)
+                return " ".join(map(self._length, [index, value.offset, value.rank, *axes]))
+            case None:
+                return "-1"
+            case str():
+                return value
+            case float():
+                return str(*struct.unpack("q", struct.pack("d", value)))
+            case np.dtype():
+                return str(helper.np_dtype_to_tensor_dtype(value))
+        return self._length(value)
+
+    def _declaration(self, buffer: Buffer) -> str:
+        role, port, paging = "scratch", 0, "fixed"
+        if (tensor := buffer.tensor) is not None:
+            paging = self._paging.get(tensor.name, paging)
+            if buffer.writer == self._region:
+                role, port = "output", len(self.outputs)
+                self.outputs.append(tensor)
+            else:
+                role, port = "input", self._port(tensor)
+        fields = [role, paging, port, buffer.dtype, len(buffer.shape), *buffer.shape]
+        return " ".join(map(self._argument, fields))
+
+    def _port(self, tensor: Tensor) -> int:
+        return self.inputs.setdefault(tensor, len(self.inputs))
+
+    def _length(self, dim: Dim) -> str:
+        if not isinstance(dim, Size):
+            return str(int(dim))
+        factors = [*map(self._unknown, dim.unknowns), *[str(dim.factor)] * (dim.factor != 1)]
+        return reduce(lambda a, b: self._entry(f"Mul {a} {b}"), factors)
+
+    def _unknown(self, unknown: Unknown) -> str:
+        for each in self._lengths.leading_to(unknown, self._unknowns):
+            op, a, b = self._lengths.definition(each)
+            first = self._port(a) if isinstance(a, Tensor) else self._length(a)
+            self._unknowns[each] = self._entry(f"{op} {first} {self._length(b)}")
+        return self._unknowns[unknown]
+
+    def _entry(self, line: str) -> str:
+        return self._table.setdefault(line, f"${len(self._table)}")

@@ -1,0 +1,1 @@
+"""Standard operators alone, for any runtime."""

@@ -1,0 +1,91 @@
+"""The graph: tensors, shapes, the table of operators, and the analyses over them."""
+
+from ortdata._ir.autocast import Precision
+from ortdata._ir.encoded import Encoding
+from ortdata._ir.graph import Graph
+from ortdata._ir.inference import TensorType, listed, read_type, type_proto
+from ortdata._ir.schemas import (
+    IR_VERSION,
+    ML_DOMAIN,
+    OPSET,
+    RUNTIME_DOMAIN,
+    default_attributes,
+    read_attribute,
+    schema_of,
+    write_attribute,
+)
+from ortdata._ir.sizes import (
+    Dim,
+    Shape,
+    Size,
+    Unknown,
+    is_static,
+    larger,
+    length_of,
+    may_equal,
+    product,
+)
+from ortdata._ir.subgraphs import (
+    Body,
+    ForeignBody,
+    Step,
+    Tensors,
+    branch,
+    choose,
+    loop,
+    placeholders,
+    scan,
+    scan_body,
+)
+from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, ShapeError, Tensor, is_float
+from ortdata._ir.walk import ReadOnce, ancestors, computing, operands, reads, rewritten, unaliased
+
+__all__ = [
+    "ALIAS",
+    "COMPOSITE_DOMAIN",
+    "IR_VERSION",
+    "ML_DOMAIN",
+    "OPSET",
+    "RUNTIME_DOMAIN",
+    "Body",
+    "Dim",
+    "Encoding",
+    "ForeignBody",
+    "Graph",
+    "Node",
+    "Precision",
+    "ReadOnce",
+    "Shape",
+    "ShapeError",
+    "Size",
+    "Step",
+    "Tensor",
+    "TensorType",
+    "Tensors",
+    "Unknown",
+    "ancestors",
+    "branch",
+    "choose",
+    "computing",
+    "default_attributes",
+    "is_float",
+    "is_static",
+    "larger",
+    "length_of",
+    "listed",
+    "loop",
+    "may_equal",
+    "operands",
+    "placeholders",
+    "product",
+    "read_attribute",
+    "read_type",
+    "reads",
+    "rewritten",
+    "scan",
+    "scan_body",
+    "schema_of",
+    "type_proto",
+    "unaliased",
+    "write_attribute",
+]

@@ -1,0 +1,14 @@
+"""Writes a user's file again, with trained weights and the outputs that are asked for."""
+
+from ortdata._onnx.exporter.heads import Head, usual_loss
+from ortdata._onnx.exporter.weights import as_exported, embed, for_inference, is_plain, with_weights
+
+__all__ = [
+    "Head",
+    "as_exported",
+    "embed",
+    "for_inference",
+    "is_plain",
+    "usual_loss",
+    "with_weights",
+]

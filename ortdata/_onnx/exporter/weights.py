@@ -1,0 +1,104 @@
+"""Writes trained weights back into the user's model."""
+
+import sys
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ortdata._onnx.exporter.vector_products import as_matrix_products, vector_operands
+from ortdata._onnx.model import (
+    Model,
+    Notes,
+    all_graphs,
+    copy_of,
+    drop_unread,
+    names_used,
+    narrowed,
+    pop_attribute,
+    standard_op,
+    write_coefficients,
+)
+
+Weights = Mapping[str, np.ndarray]
+Store = Callable[[onnx.TensorProto, np.ndarray], None]
+
+
+def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
+    """The model as it trains, to be stored. Importing it gives the same parameters and nodes.
+
+    Half-precision weights keep every bit of their float32 values, so it may not run as it is.
+    """
+    proto, current = copy_of(model.skeleton), {**model.weights, **weights}
+    file_types = {}
+    for stub in proto.graph.initializer:
+        declared = stub.data_type
+        embed(stub, current[stub.name])
+        if stub.data_type != declared:
+            file_types[stub.name] = declared
+    mirrored = write_coefficients(proto.graph, current)
+    _declare_initializers(proto)
+    constants, frozen = sorted(model.constants), sorted(model.frozen)
+    Notes(constants, mirrored, file_types, frozen, model.guesses).attach(proto)
+    return proto
+
+
+def as_exported(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
+    """The model in the file's own types and mode. `store` takes the place of `embed`."""
+    proto, current = copy_of(model.skeleton), {**model.weights, **weights}
+    for stub in proto.graph.initializer:
+        (store or embed)(stub, narrowed(stub.name, current[stub.name], stub.data_type))
+    write_coefficients(proto.graph, current)
+    _declare_initializers(proto)
+    return proto
+
+
+def for_inference(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
+    proto = as_exported(model, weights, store)
+    for graph in reversed(list(all_graphs(proto.graph))):
+        _leave_training_mode(graph)
+    as_matrix_products(proto, vector_operands(model))
+    return proto
+
+
+def embed(stub: onnx.TensorProto, value: np.ndarray) -> None:
+    """Make the initializer hold the array."""
+    stub.ClearField("dims")
+    if is_plain(value):
+        # Not by merging, which serializes, and so fails past 2 GB.
+        stub.dims.extend(value.shape)
+        stub.data_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+        stub.raw_data = value.tobytes()
+    else:
+        stub.MergeFrom(numpy_helper.from_array(value))
+
+
+def is_plain(value: np.ndarray) -> bool:
+    """Whether ONNX stores the array's bytes as they are: not text, nor a packed type."""
+    return value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf" and sys.byteorder == "little"
+
+
+def _declare_initializers(model: onnx.ModelProto) -> None:
+    """Before IR version 4, every initializer is also an input."""
+    declared = {port.name for port in model.graph.input}
+    model.graph.input.extend(
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in model.graph.initializer
+        if model.ir_version < 4 and tensor.name not in declared
+    )
+
+
+def _leave_training_mode(graph: onnx.GraphProto) -> None:
+    used, switches = names_used(graph), []
+    for index, node in reversed(list(enumerate(graph.node))):
+        if standard_op(node) == "Dropout":
+            switches += node.input[2:]
+            del node.input[2:]
+        elif standard_op(node) == "BatchNormalization":
+            pop_attribute(node, "training_mode")
+            for statistic, name in zip(node.input[3:] * 2, node.output[1:], strict=False):
+                if name in used:
+                    graph.node.insert(index + 1, helper.make_node("Identity", [statistic], [name]))
+            del node.output[1:]
+    drop_unread(graph, switches)

@@ -1,0 +1,71 @@
+"""A user's model, in the form that is traced and from which it is written back."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import onnx
+
+from ortdata._ir import read_type
+from ortdata._onnx.model.precision import traced_type
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as it is traced. None is a free length, or an unknown rank."""
+
+    dtype: np.dtype
+    shape: tuple[int | None, ...] | None
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> Self:
+        dtype, dims = read_type(value.type, {}, np.dtype(object))
+        if dims is None:
+            return cls(traced_type(dtype), None)
+        shape = tuple(dim if isinstance(dim, int) and dim > 0 else None for dim in dims)
+        return cls(traced_type(dtype), shape)
+
+    def dims(self, name: str) -> list[int | str]:
+        """The shape as `Graph.input` takes it, with a free first axis shared by all inputs."""
+        if self.shape is None:
+            raise ValueError(f"The model does not state the rank of its input {name!r:.200}.")
+        return [n or (f"{name}:{axis}" if axis else "rows") for axis, n in enumerate(self.shape)]
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """The part of a file that turns text into numbers, as a model of its own."""
+
+    model: bytes
+    inputs: dict[str, Port]
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class Model:
+    # The file at its own opset, with the initializers' data left out.
+    skeleton: onnx.ModelProto
+    # The same computation at OPSET, with float32 for any narrower float.
+    nodes: list[onnx.NodeProto]
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    # Every initializer, and the coefficients of ai.onnx.ml. Arrays are replaced, never written to.
+    weights: dict[str, np.ndarray]
+    # The weights that the file shows to be masks, tables or statistics, and not parameters.
+    constants: frozenset[str]
+    # Parameters that train only if they are asked for, since they look like fixed preprocessing.
+    frozen: frozenset[str] = frozenset()
+    # For each weight whose role the file leaves open, what was seen of it.
+    guesses: dict[str, str] = field(default_factory=dict)
+    # Where there is one, its outputs are among `inputs`, and the text that it reads is not.
+    text: TextEncoder | None = None
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The batch size that the model cannot do without, if there is one."""
+        shapes = [port.shape for port in self.inputs.values() if port.shape]
+        if any(shape[0] is None for shape in shapes):
+            # The others may then be single numbers, or have their rows on a later axis.
+            shapes = [shape for shape in shapes if None not in shape and set(shape) != {1}]
+        lengths = {shape[0] for shape in shapes}
+        return lengths.pop() if len(lengths) == 1 else None

@@ -1,0 +1,22 @@
+"""Replays a user's model as a graph of the IR."""
+
+from ortdata._onnx.tracing.chunks import trace_rows
+from ortdata._onnx.tracing.reach import (
+    learnable_weights,
+    needed_inputs,
+    needed_nodes,
+    obstacles,
+    running_statistics,
+)
+from ortdata._onnx.tracing.replay import Replay, trace
+
+__all__ = [
+    "Replay",
+    "learnable_weights",
+    "needed_inputs",
+    "needed_nodes",
+    "obstacles",
+    "running_statistics",
+    "trace",
+    "trace_rows",
+]

@@ -1,0 +1,1 @@
+"""Rewrites of the forward graph, before it is differentiated."""

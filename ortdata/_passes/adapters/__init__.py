@@ -1,0 +1,17 @@
+"""Low-rank adapters: where they attach, and the three forms in which they are exported."""
+
+from ortdata._passes.adapters.exporting import merged, runtime_arrays, with_adapter_inputs
+from ortdata._passes.adapters.lora import Adaptation, LoRA, attach
+from ortdata._passes.adapters.peft import peft_files
+from ortdata._passes.adapters.sites import packed_weights
+
+__all__ = [
+    "Adaptation",
+    "LoRA",
+    "attach",
+    "merged",
+    "packed_weights",
+    "peft_files",
+    "runtime_arrays",
+    "with_adapter_inputs",
+]
