@@ -15,7 +15,7 @@ if _TYPE_CHECKING:
     from ortdata.tabular import OrtTableClassifier, OrtTableRegressor
     from ortdata.training import DivergenceError, History, Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DivergenceError",

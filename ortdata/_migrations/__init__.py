@@ -1,0 +1,1 @@
+"""Migrations of what earlier releases stored: a module for each format."""
