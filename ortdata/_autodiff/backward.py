@@ -63,10 +63,11 @@ def gradients(
         rule = rule_of(node, active)
         if rule is None or all(grad is None for grad in grads):
             continue
-        for x, grad in zip(node.inputs, rule.function(node, *grads), strict=False):
-            if grad is not None and x in active:
-                grad = _unbroadcast(grad, x.shape, rule.broadcasts)
-                found[x] = found[x] + grad if x in found else grad
+        with graph.within(node.source and node.source._replace(is_backward=True)):
+            for x, grad in zip(node.inputs, rule.function(node, *grads), strict=False):
+                if grad is not None and x in active:
+                    grad = _unbroadcast(grad, x.shape, rule.broadcasts)
+                    found[x] = found[x] + grad if x in found else grad
     return [found[x] if x in found else graph.full(x.shape, 0, x.dtype) for x in parameters]
 
 

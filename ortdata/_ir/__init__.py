@@ -4,6 +4,7 @@ from ortdata._ir.autocast import Precision
 from ortdata._ir.encoded import Encoding
 from ortdata._ir.graph import Graph
 from ortdata._ir.inference import TensorType, listed, read_type, type_proto
+from ortdata._ir.operators import Kind, Operator, operator, operator_of, operators
 from ortdata._ir.schemas import (
     IR_VERSION,
     ML_DOMAIN,
@@ -37,7 +38,7 @@ from ortdata._ir.subgraphs import (
     scan,
     scan_body,
 )
-from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, ShapeError, Tensor, is_float
+from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, ShapeError, Source, Tensor, is_float
 from ortdata._ir.walk import ReadOnce, ancestors, computing, operands, reads, rewritten, unaliased
 
 __all__ = [
@@ -52,12 +53,15 @@ __all__ = [
     "Encoding",
     "ForeignBody",
     "Graph",
+    "Kind",
     "Node",
+    "Operator",
     "Precision",
     "ReadOnce",
     "Shape",
     "ShapeError",
     "Size",
+    "Source",
     "Step",
     "Tensor",
     "TensorType",
@@ -76,6 +80,9 @@ __all__ = [
     "loop",
     "may_equal",
     "operands",
+    "operator",
+    "operator_of",
+    "operators",
     "placeholders",
     "product",
     "read_attribute",

@@ -1,6 +1,7 @@
 """The one way in which ortdata writes ONNX nodes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -11,10 +12,9 @@ from ortdata._ir.folding import fold
 from ortdata._ir.inference import PartialShape, TensorType, infer
 from ortdata._ir.simplify import simplify
 from ortdata._ir.sizes import Dim, Size, Unknown, is_static, length_of
-from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, Tensor
+from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, Source, Tensor
 
 _MAX_SHARED_CONSTANT = 256
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 class Graph:
@@ -31,10 +31,20 @@ class Graph:
         self.intercept: Callable[[Node, int], Sequence[Tensor] | None] | None = None
         # For each tensor that is a frozen weight decoded, how that is done.
         self.encodings: dict[Tensor, Encoding] = {}
+        self._source: Source | None = None
         self._order = count()
         self._named_lengths: dict[str, Size] = {}
         self._tensors: dict[str, Tensor] = {}
         self._made: dict[Hashable, Any] = {}
+
+    @contextmanager
+    def within(self, source: Source | None) -> Iterator[None]:
+        """Mark the nodes that are added meanwhile as coming from this source."""
+        outer, self._source = self._source, source
+        try:
+            yield
+        finally:
+            self._source = outer
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str | None]) -> Tensor:
         """Axes that are given the same text have the same length."""
@@ -152,6 +162,7 @@ class Graph:
         kernel gives, for its gradient's kernel to read.
         """
         node = Node(op, list(inputs), attributes, next(self._order), COMPOSITE_DOMAIN, rule=rule)
+        node.source = self._source
         node.expansion = [x if isinstance(x, Tensor) else None for x in expansion]
         node.outputs = [
             Tensor(self, x.name, x.dtype, x.known_shape, node)
@@ -186,7 +197,7 @@ class Graph:
         while inputs and inputs[-1] is None:
             inputs.pop()
         given = {name: value for name, value in attributes.items() if value is not None}
-        return Node(op, inputs, given, next(self._order))
+        return Node(op, inputs, given, next(self._order), source=self._source)
 
     def _add(
         self, node: Node, outputs: int, types: Sequence[TensorType] | None = None
@@ -197,7 +208,7 @@ class Graph:
         )
         key: Hashable = (node.op, node.domain, outputs, *node.inputs, repr(settings), stated)
         is_plain = all(isinstance(value, int | float | str | list) for _, value in settings)
-        if node.op.startswith(_RANDOM) or not is_plain:
+        if node.operator.is_random or not is_plain:
             key = node
         if key not in self._made:
             node.order = next(self._order)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from onnx import helper
 
+from ortdata._ir.operators import Operator, operator
 from ortdata._ir.schemas import default_attributes
 from ortdata._ir.sizes import Dim, Shape, product
 
@@ -23,6 +24,21 @@ Axes = int | Sequence[int] | None
 
 class ShapeError(ValueError):
     """Shapes do not fit an operator, or too little is known of them."""
+
+
+class Source(NamedTuple):
+    """Where a node came from: a node of the user's file, or a stage such as the loss."""
+
+    node: str
+    # The user's layer, where the file shows one.
+    layer: str = ""
+    # Whether the node computes a gradient for that.
+    is_backward: bool = False
+
+    def __str__(self) -> str:
+        where = f"node {self.node!r:.200}"
+        where = f"layer {self.layer!r:.200} ({where})" if self.layer else where
+        return f"the gradient of {where}" if self.is_backward else where
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +57,11 @@ class Node:
     # gives it. Such a node is never written, and its gradient is `rule`.
     expansion: Sequence[Tensor | None] = ()
     rule: Callable[..., Any] | None = None
+    source: Source | None = None
+
+    @property
+    def operator(self) -> Operator:
+        return operator(self.op, self.domain)
 
     @property
     def output(self) -> Tensor:
