@@ -2,7 +2,13 @@
 
 from ortdata._onnx.parameters.defaults import find_roles, lift_weights
 from ortdata._onnx.parameters.hoisting import hoist_weights
-from ortdata._onnx.parameters.names import is_made_up, is_quantized_name, joined_weights, module_of
+from ortdata._onnx.parameters.names import (
+    is_made_up,
+    is_quantized_name,
+    joined_weights,
+    layer_of,
+    module_of,
+)
 from ortdata._onnx.parameters.patterns import Matcher, as_patterns, some_of
 from ortdata._onnx.parameters.retying import retie
 from ortdata._onnx.parameters.roles import is_filled, torch_inputs, torch_origins, varying_names
@@ -17,6 +23,7 @@ __all__ = [
     "is_made_up",
     "is_quantized_name",
     "joined_weights",
+    "layer_of",
     "lift_weights",
     "module_of",
     "retie",

@@ -1,6 +1,5 @@
 """Recovers the names that weights had before an exporter renamed them."""
 
-import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -218,13 +217,17 @@ def _in_torch(name: str) -> str:
     return name
 
 
+def layer_of(node: onnx.NodeProto) -> str:
+    """The user's name for the layer that the node is part of, or nothing."""
+    named = (name for name in node.input if name.endswith((".weight", ".bias")))
+    return module_of(node) or next(named, "").rpartition(".")[0]
+
+
 def module_of(node: onnx.NodeProto) -> str:
     """The path of the torch module that made the node."""
     if scopes := properties(node).get("pkg.torch.onnx.name_scopes"):
-        try:
-            return str(ast.literal_eval(scopes)[-2])
-        except (IndexError, SyntaxError, TypeError, ValueError):
-            return ""
+        # The modules from the outermost in, and then the node's own name.
+        return "".join(re.findall(r"'([^']*)'", scopes)[-2:-1])
     # A fused node has a new name, but the output of the last node that it replaces.
     scoped = next((name for name in (node.name, *node.output) if name.startswith("/")), "")
     # The runtime's optimizers append their own name to that of the node.
