@@ -10,6 +10,7 @@ from skl2onnx import to_onnx
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import r2_score
 
+from ortdata import tabular
 from ortdata.data._tables import csv as _csv
 from tests.cli.tables import orders
 
@@ -126,6 +127,22 @@ def test_a_model_in_format_1(ortdata):
     Path("t.csv").write_text("wood,a,y\n" + "oak,1,hard\nelm,1,soft\n" * 5)
     line = f"train t.csv --target y --model {STORED}/table-1.onnx --out m.onnx --epochs 1"
     assert "accuracy: 1.0" in ortdata(line).out
+
+
+def test_a_model_in_format_2(ortdata):
+    rows = pd.read_csv(STORED / "table-run-2/t.csv.gz")[:6]
+    rows.to_csv("t.csv", index=False)
+    ortdata(f"predict {STORED}/table-2.onnx t.csv --out p.csv")
+    # What the release that wrote it predicts. It saw "teak" twice, and "ash" once.
+    expected = [5281.4225, 5101.5692, 5338.8943, 5169.3896, 5063.4814, 5199.2548]
+    assert pd.read_csv("p.csv").prediction.tolist() == pytest.approx(expected, rel=1e-6)
+    loaded = tabular.load(STORED / "table-2.onnx")
+    assert loaded.predict(rows).tolist() == pytest.approx(expected, rel=1e-6)
+    # Alone, these dates leave the order open, which the model settles.
+    rows.assign(day="06/11/2022").to_csv("t.csv", index=False)
+    ortdata(f"predict {STORED}/table-2.onnx t.csv --out p.csv")
+    expected = loaded.predict(rows.assign(day="2022-11-06")).tolist()
+    assert pd.read_csv("p.csv").prediction.tolist() == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(

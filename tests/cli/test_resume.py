@@ -104,3 +104,28 @@ def test_a_run_in_format_1_goes_on_with_its_own_network(ortdata):
     # What the release that wrote the folder gives, when it goes on.
     expected = [5204.3276, 5208.3402, 5205.7845]
     assert pd.read_csv("p.csv").prediction[:3].tolist() == pytest.approx(expected, abs=0.01)
+
+
+# The expected values are those of the release that wrote the folders.
+@pytest.mark.parametrize(
+    ("data", "flags", "epochs", "expected"),
+    [
+        (
+            "t.csv.gz",
+            "--target price --checkpoint run --epochs 2",
+            1,
+            [5257.5661, 5056.5918, 5320.4704, 5133.1838],
+        ),
+        (
+            "u.csv",
+            "--target y --model start.onnx --checkpoint tuning --epochs 5",
+            3,
+            [0.3129024, 0.4020491, 0.4789433, 0.6500533],
+        ),
+    ],
+)
+def test_a_run_in_format_2_resumes(ortdata, data, flags, epochs, expected):
+    shutil.copytree(ROOT / "tests/stored/table-run-2", ".", dirs_exist_ok=True)
+    assert ortdata(f"train {data} {flags} --out m.onnx").err.count("val_loss") == epochs
+    ortdata(f"predict m.onnx {data} --out p.csv")
+    assert pd.read_csv("p.csv").prediction[:4].tolist() == pytest.approx(expected, rel=1e-5)
