@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from ortdata._autodiff import Mode
-from ortdata._ir import Graph, ShapeError, Tensor, may_equal
+from ortdata._ir import Dim, Graph, ShapeError, Tensor, may_equal
 from ortdata._onnx.model import Model, empty_caches
 from ortdata._onnx.tracing import trace_rows
 from ortdata._step.objective import Objective
 from ortdata._step.signature import WEIGHT, Placement, Signature, fitted_shape
 from ortdata._step.terms import Term
-from ortdata.losses import Domain
+from ortdata.losses import Domain, InfoNCE
 
 Tensors = Mapping[str, Tensor]
 
@@ -41,8 +42,29 @@ def forward(
 def forward_all(
     objective: Objective, outputs: Sequence[str], batch: Tensors, weights: Tensors, mode: Mode
 ) -> dict[str, Tensor]:
-    given, names = dict(weights) | _model_inputs(objective.model, batch), [*dict.fromkeys(outputs)]
-    return dict(zip(names, trace_rows(objective.model, names, given, mode), strict=True))
+    """The model's outputs. For InfoNCE, a row may hold several items, which it takes one by one."""
+    model, names = objective.model, [*dict.fromkeys(outputs)]
+    inputs = {name: x for name, x in batch.items() if Placement.of(name).input in model.inputs}
+    compares_rows = any(isinstance(term.loss, InfoNCE) for term in objective.terms)
+    if items := items_per_row(model, inputs) if compares_rows else None:
+        rows = next(iter(inputs.values())).shape[0]
+        batch = {name: x.reshape([rows * items, *x.shape[2:]]) for name, x in inputs.items()}
+    results = trace_rows(model, names, dict(weights) | _model_inputs(model, batch), mode)
+    if items:
+        results = [y.reshape([rows, items, *y.shape[1:]]) for y in results]
+    return dict(zip(names, results, strict=True))
+
+
+def items_per_row(model: Model, inputs: Mapping[str, Any]) -> Dim | None:
+    """The length of the second axis, if every input has that axis more than the model takes."""
+    ranks = {name: len(port.shape) for name, port in model.inputs.items() if port.shape}
+    if not all(len(x.shape) - 1 == ranks.get(name) for name, x in inputs.items()):
+        return None
+    lengths = {x.shape[1] for x in inputs.values()}
+    if len(lengths) > 1:
+        shapes = {name: x.shape for name, x in inputs.items()}
+        raise ShapeError(f"The inputs have shapes {shapes}, but need as many items in a row.")
+    return next((length for length in lengths if length != 1), None)
 
 
 def _model_inputs(model: Model, batch: Tensors) -> dict[str, Tensor]:
@@ -85,7 +107,7 @@ def term_losses(objective: Objective, batch: Tensors, outputs: Tensors) -> list[
 
 
 def _term_loss(term: Term, batch: Tensors, prediction: Tensor) -> BatchLoss:
-    target = batch.get(term.target)
+    target = term.loss._labels(batch[term.target]) if term.target in batch else None
     values, domain = term.loss._values(prediction, target)
     domains, dtype = {term.target: domain}, values.dtype
     if target is None or term.loss._ignored is None:

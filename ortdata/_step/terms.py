@@ -40,7 +40,9 @@ class Term:
         return self.loss._target_use is losses.TargetUse.NEEDED
 
     def target_in(self, y: Any) -> Any:
-        return y.get(self.output) if isinstance(y, dict) else y if self.takes_target else None
+        """What the output is held against, of a batch's y."""
+        target = y.get(self.output) if isinstance(y, dict) else y if self.takes_target else None
+        return None if target is None else self.loss._labels(target)
 
 
 def resolve_terms(model: Model, loss: LossSource, output: str | None) -> tuple[list[Term], str]:

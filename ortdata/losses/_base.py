@@ -4,13 +4,15 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from ortdata._autodiff import call_user
 from ortdata._ir import Shape, ShapeError, Tensor, is_static
 from ortdata.losses._targets import ANY_NUMBER, Domain
+
+Target = TypeVar("Target", np.ndarray, Tensor)
 
 
 class TargetUse(Enum):
@@ -49,6 +51,10 @@ class Loss:
     def _ignored(self) -> int | None:
         """The label of positions that do not count towards the mean."""
         return None
+
+    def _labels(self, target: Target) -> Target:
+        """What each position of the output is held against, from an array or a tensor of y."""
+        return target
 
     def _values(self, prediction: Tensor, target: Any) -> tuple[Tensor, Domain]:
         """The loss of each row or element, and the values that the target may hold."""

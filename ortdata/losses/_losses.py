@@ -7,9 +7,9 @@ from typing import ClassVar
 import numpy as np
 
 from ortdata._autodiff import before_link, binary_logits, class_logits, softplus
-from ortdata._ir import Shape, Tensor
+from ortdata._ir import Shape, ShapeError, Tensor, may_equal
 from ortdata._options import check_number
-from ortdata.losses._base import Loss
+from ortdata.losses._base import Loss, Target
 from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, class_axis, class_indices, one_hot
 
 
@@ -214,6 +214,51 @@ class CrossEntropy(Loss):
                 f"{classes} classes."
             )
         return wanted * np.reshape(self.class_weight, [-1] + [1] * (wanted.rank - axis - 1))
+
+
+@dataclass(frozen=True)
+class NextToken(Loss):
+    """A language model's cross-entropy, in predicting each next token. By name: ``"next_token"``.
+
+    The model gives scores of shape (rows, tokens, vocabulary). y lines up with the input, as
+    transformers' ``labels`` do: the scores at one position are held against the label of the next.
+
+    Parameters
+    ----------
+    ignore_index : int
+        The label of tokens that do not count, such as padding and a prompt. The loss is the mean
+        over the others, also across batches, accumulation and ranks.
+    """
+
+    ignore_index: int = -100
+    _name = "next_token"
+
+    def __post_init__(self) -> None:
+        check_number("ignore_index", self.ignore_index, -np.inf, whole=True)
+
+    @property
+    def _ignored(self) -> int:
+        return self.ignore_index
+
+    def _labels(self, target: Target) -> Target:
+        if isinstance(target, np.ndarray):
+            following = target[..., 1:].astype(np.int64)
+            widths = [(0, 0)] * (target.ndim - 1) + [(0, 1)]
+            return np.pad(following, widths, constant_values=self.ignore_index)
+        following = target.cast(np.int64).slice(-1, 1, 2**62)
+        last = target.graph.full([*target.shape[:-1], 1], self.ignore_index, np.int64)
+        return target.graph.concat([following, last], -1).assuming(target.shape)
+
+    def _values(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Domain]:
+        if prediction.rank != 3 or not may_equal(target.shape, prediction.shape[:2]):
+            raise ShapeError(
+                f"y has shape {target.shape} and the model's output {prediction.shape}, but "
+                "loss='next_token' needs (rows, tokens) and (rows, tokens, vocabulary)."
+            )
+        return CrossEntropy(axis=2, ignore_index=self.ignore_index)._values(prediction, target)
+
+    def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
+        return np.dtype(np.int64), prediction.shape[:2]
 
 
 @dataclass(frozen=True)

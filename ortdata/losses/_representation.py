@@ -20,10 +20,13 @@ class InfoNCE(Loss):
 
     It is the cross-entropy of cosine similarities over `temperature`. The pairs come as
 
+    - inputs of shape (rows, 2, ...) and no y. A row is a query and its passage, and any further
+      items are hard negatives. The model embeds the items one by one, or a whole row at once;
     - an output of shape (rows, width), and a y of that shape, which holds the partners;
-    - an output of shape (rows, 2, width) and no y. Further items in a row are hard negatives;
     - an output of shape (rows, width) and no y: rows 0 and 1 are a pair, then 2 and 3, and so on.
-      Shuffle such data by pairs or by batches, never by rows.
+      Data that shuffles its rows is then refused.
+
+    The negatives are those of one batch, so `accumulate` and several ranks are refused.
 
     Parameters
     ----------
@@ -50,7 +53,8 @@ class InfoNCE(Loss):
             return values.expand([rows // 2, 2]).reshape([rows]), ANY_NUMBER
         raise ShapeError(
             f"The model's output has shape {prediction.shape}, but InfoNCE needs (rows, width) and "
-            "a y of that shape; or with no y, (rows, 2, width), or an even number of rows."
+            "a y of that shape; or with no y, (rows, 2, width), or an even number of rows. Pool "
+            "an encoder's tokens into one vector, as layers.MeanPool does."
         )
 
     def _within_rows(self, groups: Tensor) -> Tensor:
