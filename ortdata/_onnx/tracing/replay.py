@@ -26,6 +26,7 @@ from ortdata._ir import (
     OPSET,
     Graph,
     ShapeError,
+    Source,
     Tensor,
     default_attributes,
     is_static,
@@ -51,6 +52,7 @@ from ortdata._onnx.model import (
     standard_op,
     subgraphs,
 )
+from ortdata._onnx.parameters import layer_of
 from ortdata._onnx.tracing.newer import in_older_operators
 from ortdata._onnx.tracing.passthrough import add_foreign
 from ortdata._onnx.tracing.reach import is_expanded, needed_nodes, shape_conditions
@@ -86,10 +88,12 @@ class Replay:
         self._serial = count()
 
     def run(self, index: int, node: onnx.NodeProto) -> None:
+        source = Source(node.name or node.output[0], layer_of(node))
         try:
-            self._run_all([(index, node)], self.values)
+            with self.graph.within(source):
+                self._run_all([(index, node)], self.values)
         except ShapeError as error:
-            raise ShapeError(f"At node {node.name or node.output[0]!r}: {error}") from error
+            raise ShapeError(f"At {source}: {error}") from error
 
     def _run_all(self, nodes: Iterable[tuple[int, onnx.NodeProto]], values: Values) -> None:
         for index, node in nodes:
