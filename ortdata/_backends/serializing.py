@@ -22,6 +22,7 @@ from ortdata._ir import (
     ForeignBody,
     Node,
     Size,
+    Source,
     Tensor,
     reads,
     unaliased,
@@ -124,9 +125,10 @@ class _Writer:
         computed = unaliased(tensor)
         return self._renamed.get(computed, computed.name)
 
-    def _label(self, op: str) -> str:
-        # onnxruntime 1.19 needs every node to have a name of its own.
-        return f"{op}:{next(self._serial)}"
+    def _label(self, op: str, source: Source | None = None) -> str:
+        """A name of its own, which onnxruntime 1.19 needs, that starts with the user's node's."""
+        prefix = "" if source is None else f"{source.node}/{'gradient/' * source.is_backward}"
+        return f"{prefix}{op}:{next(self._serial)}"
 
     def _copy(self, tensor: Tensor, name: str) -> onnx.NodeProto:
         return helper.make_node("Identity", [self._name(tensor)], [name], self._label("Identity"))
@@ -136,7 +138,7 @@ class _Writer:
         proto = onnx.NodeProto(
             op_type=node.op,
             domain=node.domain,
-            name=self._label(node.op),
+            name=self._label(node.op, node.source),
             input=inputs,
             output=outputs,
         )
