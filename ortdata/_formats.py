@@ -25,6 +25,8 @@ CACHE = Format(2)
 # Also that of a pickled trainer.
 CHECKPOINT = Format(2)
 CONTAINER_PICKLE = Format(1)
+# Version 1 was the objects of a pipeline as they were, with no number.
+DATASET_PICKLE = Format(2)
 DATASET_STATE = Format(1)
 ESTIMATOR_PICKLE = Format(1)
 EXPORTED_STEP = Format(1)
