@@ -1,9 +1,8 @@
 """A graph on its way through a target's passes, and what the caller tells them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ortdata._backends.portable.views import View
 from ortdata._ir import Graph, Node, Tensor
 
 
@@ -25,8 +24,6 @@ class Options:
     threads: int = 1
     # The fewest processor cycles that are worth a task. Handing one out costs about a tenth.
     grain: int = 30_000
-    # The inputs and outputs that the caller can bind a part at a time.
-    viewable: Collection[str] = ()
     in_place: InPlace | None = None
     # How inputs move on if one call takes several steps: by "rows", or by one element a "step".
     paging: Mapping[str, str] = field(default_factory=dict)
@@ -41,10 +38,14 @@ class Draft:
     options: Options
     # In order. Empty until a pass has chosen them.
     nodes: Sequence[Node] = ()
-    # Inputs besides the graph's own, and what each input or output is a part of.
+    # Inputs besides the graph's own.
     parts: Sequence[Tensor] = ()
-    views: Mapping[str, View] = field(default_factory=dict)
     # The elements of the largest tensor of a step, where the nodes do not show it.
     largest: float = 0
     # The CUDA source of each kernel that a node launches, by its name.
     kernels: Mapping[str, str] = field(default_factory=dict)
+
+
+Pass = Callable[[Draft], Draft]
+# From a graph's outputs to the nodes that one runtime runs.
+Target = Sequence[Pass]

@@ -10,10 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ortdata._backends.draft import Draft, Options
+from ortdata._backends.draft import Draft, Options, Target
 from ortdata._backends.portable.fuse import fuse_gemms
-from ortdata._backends.portable.views import View
-from ortdata._backends.targets import PORTABLE, Target
+from ortdata._backends.portable.passes import PORTABLE
 from ortdata._ir import (
     COMPOSITE_DOMAIN,
     IR_VERSION,
@@ -35,8 +34,6 @@ class Serialized:
     model: onnx.ModelProto
     # Large constants, which are inputs of the model so that every session shares one copy.
     constants: dict[str, np.ndarray]
-    # Further inputs and outputs, each to be bound to a part of another's array.
-    views: dict[str, View]
     # The elements of the largest tensor, which is infinite if a length is open.
     largest: float
     # The CUDA source of each kernel that must be loaded before the model, by its name.
@@ -63,8 +60,6 @@ def serialize(
     constants = {x: x.value for x in used if x.node is None and x.value is not None}
     large = {x: value for x, value in constants.items() if value.nbytes > embed_up_to}
     inputs = [x for x in (*graph.inputs, *draft.parts) if x in used or x in keep_inputs]
-    ports = {*outputs, *(x.name for x in inputs)}
-    views = {name: view for name, view in draft.views.items() if name in ports}
     proto = _Writer().graph([*inputs, *large], nodes, outputs)
     proto.initializer.extend(
         numpy_helper.from_array(value, x.name) for x, value in constants.items() if x not in large
@@ -78,7 +73,7 @@ def serialize(
     )
     arrays = {x.name: np.ascontiguousarray(value) for x, value in large.items()}
     largest = draft.largest or max(map(_elements, used))
-    return Serialized(model, arrays, views, largest, draft.kernels)
+    return Serialized(model, arrays, largest, draft.kernels)
 
 
 def _domains(graph: onnx.GraphProto) -> list[str]:

@@ -1,7 +1,7 @@
 """Runs a step's graphs: programs, the state, feeds and steppers."""
 
+from ortdata._backends import warn_of_cpu
 from ortdata._execution.device.cursor_stepper import CursorStepper
-from ortdata._execution.device.placement import warn_of_cpu
 from ortdata._execution.device.split_stepper import DeviceSplitStepper
 from ortdata._execution.device.state import new_state
 from ortdata._execution.feed import (

@@ -20,8 +20,7 @@ def compiled(
     if device.has_own_memory:
         return compiled_for_device(built.outputs, device, library, _EMBED_UP_TO)
     if library is None:
-        names = state.sides[0]
-        target, options = STANDARD_CPU, Options(threads, viewable={*names, *map(next_name, names)})
+        target, options = STANDARD_CPU, Options(threads)
     else:
         updates = all(next_name(name) in built.outputs for name in state.sides[0])
         target = NATIVE

@@ -12,11 +12,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from ortdata._backends import STARTS, Library, Serialized
+from ortdata._backends import STARTS, Library, Serialized, can_share_arena, warn_of_cpu
 from ortdata._execution.checks import Checker
 from ortdata._execution.compiling import compiled
 from ortdata._execution.device.index_check import IndexCheck
-from ortdata._execution.device.placement import can_share_arena, warn_of_cpu
 from ortdata._execution.feed import Batches
 from ortdata._execution.gradient_check import check_gradient
 from ortdata._execution.intake import Intake
@@ -99,7 +98,6 @@ class Program:
             self.bindings, state.sides, state.sides[::-1], strict=True
         ):
             arrays = current | {next_name(name): array for name, array in other.items()}
-            arrays |= {name: view.of(arrays[view.whole]) for name, view in serialized.views.items()}
             self._bind_all(binding, arrays)
 
     def share(self, arrays: Mapping[str, np.ndarray]) -> None:

@@ -10,6 +10,7 @@ from ortdata._step.cursor import (
     CursorGraph,
     running_sums_graph,
 )
+from ortdata._step.forward import batch_inputs, model_inputs
 from ortdata._step.graphs import (
     ENGINES,
     LOSS,
@@ -26,7 +27,7 @@ from ortdata._step.objective import Objective, PenaltySource, resolve, some_of
 from ortdata._step.portable_step import counter_name, portable
 from ortdata._step.scalars import DRAW, STRETCH, scalar_table
 from ortdata._step.scaling import SCALING_SLOTS
-from ortdata._step.scoring import BINARY_LOGITS, LOGITS, loss_graph, metrics_graph
+from ortdata._step.scoring import BINARY_LOGITS, LOGITS, loss_graph, metrics_graph, scored_logits
 from ortdata._step.signature import (
     Field,
     Placement,
@@ -74,6 +75,7 @@ __all__ = [
     "Specialiser",
     "Summary",
     "Term",
+    "batch_inputs",
     "counter_name",
     "fitted_shape",
     "gradient_graph",
@@ -81,6 +83,7 @@ __all__ = [
     "lookups",
     "loss_graph",
     "metrics_graph",
+    "model_inputs",
     "next_name",
     "portable",
     "prediction_graph",
@@ -88,6 +91,7 @@ __all__ = [
     "resolve",
     "running_sums_graph",
     "scalar_table",
+    "scored_logits",
     "scoring_names",
     "slot_name",
     "some_of",

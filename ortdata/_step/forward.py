@@ -49,7 +49,7 @@ def forward_all(
     if items := items_per_row(model, inputs) if compares_rows else None:
         rows = next(iter(inputs.values())).shape[0]
         batch = {name: x.reshape([rows * items, *x.shape[2:]]) for name, x in inputs.items()}
-    results = trace_rows(model, names, dict(weights) | _model_inputs(model, batch), mode)
+    results = trace_rows(model, names, dict(weights) | model_inputs(model, batch), mode)
     if items:
         results = [y.reshape([rows, items, *y.shape[1:]]) for y in results]
     return dict(zip(names, results, strict=True))
@@ -67,7 +67,7 @@ def items_per_row(model: Model, inputs: Mapping[str, Any]) -> Dim | None:
     return next((length for length in lengths if length != 1), None)
 
 
-def _model_inputs(model: Model, batch: Tensors) -> dict[str, Tensor]:
+def model_inputs(model: Model, batch: Tensors) -> dict[str, Tensor]:
     """The batch's arrays as the model takes them, and an empty cache where none is given."""
     first = next(iter(batch.values()))
     given = {

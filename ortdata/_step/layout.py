@@ -77,7 +77,7 @@ class Layout:
         packed: bool = True,
         inputs: Collection[str] = (),
     ) -> "Layout":
-        """Packed, each group is one row, which a Gemm can update. Else each weight is as it is."""
+        """Packed, each group is one row. Else each weight is as it is."""
         trained = []
         for cohort in dict.fromkeys(plan.cohorts[name] for name in trainable):
             members = {name: weights[name] for name in trainable if plan.cohorts[name] == cohort}

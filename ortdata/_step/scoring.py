@@ -30,13 +30,13 @@ def _scored(recipe: Recipe, signature: Signature, measured: dict[str, Term]) -> 
     outputs = {f"{LOSS}:{index}": each.mean for index, each in enumerate(found)}
     for name, term in measured.items():
         outputs[f"{PREDICTION}:{name}"] = values[name]
-        kind, logits = _logits(values[name], term, batch)
+        kind, logits = scored_logits(values[name], term, batch)
         if kind != LOGITS or logits is not values[name]:
             outputs[f"{kind}:{name}"] = logits
     return Built(outputs, {name: x for each in found for name, x in each.domains.items()})
 
 
-def _logits(prediction: Tensor, term: Term, batch: Tensors) -> tuple[str, Tensor]:
+def scored_logits(prediction: Tensor, term: Term, batch: Tensors) -> tuple[str, Tensor]:
     """Whether the scores are of classes, and those with the classes on the last axis."""
     loss, target, axis = term.loss, batch.get(term.target), prediction.rank - 1
     if isinstance(loss, losses.CrossEntropy):

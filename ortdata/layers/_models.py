@@ -8,6 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 from ortdata._backends import serialize
+from ortdata._checksums import unseeded_note
 from ortdata._ir import Graph, Tensor
 from ortdata._onnx.model import ModelSource, constant_node, replace_all
 from ortdata._options import check_number
@@ -49,7 +50,7 @@ def sequential(
     taken = np.int64 if layers and isinstance(layers[0], Embedding) else dtype
     x = graph.input("X", taken, [None, *(None if n is None else int(n) for n in row)])
     parameters = Parameters(graph, np.dtype(dtype), np.random.RandomState(seed), {"X": x})
-    return _written(layers, x, parameters)
+    return _written(layers, x, parameters, seed)
 
 
 def with_head(
@@ -86,10 +87,12 @@ def with_head(
     dtype = np.result_type(x.dtype, np.float32)
     prefix = stump.unused_prefix("head")
     parameters = Parameters(graph, dtype, np.random.RandomState(seed), inputs, prefix)
-    return stump.joined(_written(layers, x.cast(dtype), parameters), prefix)
+    return stump.joined(_written(layers, x.cast(dtype), parameters, seed), prefix)
 
 
-def _written(layers: Sequence[Layer], x: Tensor, parameters: Parameters) -> onnx.ModelProto:
+def _written(
+    layers: Sequence[Layer], x: Tensor, parameters: Parameters, seed: int | None
+) -> onnx.ModelProto:
     prefix = parameters.prefix
     for index, layer in enumerate(layers):
         if not isinstance(layer, Layer):
@@ -103,4 +106,8 @@ def _written(layers: Sequence[Layer], x: Tensor, parameters: Parameters) -> onnx
     replace_all(graph.node, [*constants, *graph.node])
     replace_all(graph.input, [port for port in graph.input if port.name not in weights])
     replace_all(graph.initializer, map(numpy_helper.from_array, weights.values(), weights))
+    if seed is None:
+        # Each run of the program samples others, which a Checkpoint must not take for another fit.
+        for tensor in graph.initializer:
+            tensor.doc_string = unseeded_note(weights[tensor.name])
     return model

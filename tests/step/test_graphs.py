@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortdata import Trainer, losses
+from ortdata._backends import PORTABLE
 from ortdata._backends.serializing import serialize
-from ortdata._backends.targets import PORTABLE, STANDARD_CPU
 from ortdata._runtime import session as _session
 from ortdata._step.graphs import step_graph
 from ortdata._step.signature import Field, Specialiser
@@ -37,11 +37,11 @@ def test_what_is_frozen_gets_no_gradient():
     assert operators(Trainer(mlp(), "cross_entropy", trainable=["2.*"]))["Gemm"] == 3
 
 
-def test_an_l2_penalty_costs_one_node_for_its_gradient_and_three_for_its_value():
+def test_an_l2_penalty_costs_two_nodes_for_its_gradient_and_three_for_its_value():
     model, penalty = mlp(hidden=4096), losses.L2(0.1, ["0.weight"])
-    extra = operators(Trainer(model, "cross_entropy", penalty=penalty), STANDARD_CPU)
-    extra.subtract(operators(Trainer(model, "cross_entropy"), STANDARD_CPU))
-    assert +extra == {"Gemm": 1, "ReduceSumSquare": 1, "Mul": 1, "Add": 1}
+    extra = operators(Trainer(model, "cross_entropy", penalty=penalty))
+    extra.subtract(operators(Trainer(model, "cross_entropy")))
+    assert +extra == {"ReduceSumSquare": 1, "Mul": 2, "Add": 2}
 
 
 @given(st.lists(st.tuples(*[st.integers(1, 4)] * 3), min_size=1, max_size=60))

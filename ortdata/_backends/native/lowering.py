@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from ortdata._backends.draft import Draft
+from ortdata._backends.draft import Draft, Target
 from ortdata._backends.native.commit import commit, store_node
 from ortdata._backends.native.fusion import fuse_products, use_bfloat16
 from ortdata._backends.native.regions import Regions
@@ -33,9 +33,9 @@ def lower_to_regions(draft: Draft) -> Draft:
             regions.add(node)
     if plan:
         commit(regions, plan, stores, outputs[plan.loss])
-        # A copy, so that the region with the update has an output.
-        loss = regions.assembler.copy(regions.view_of(outputs[plan.loss]))
-        outputs = {plan.loss: regions.publish(loss)}
+        # Copies, so that the region with the update has an output.
+        copies = {name: regions.assembler.copy(regions.view_of(x)) for name, x in outputs.items()}
+        outputs = {name: regions.publish(copy) for name, copy in copies.items()}
     else:
         outputs = {name: regions.export(x) for name, x in outputs.items()}
     views = [x for region in regions.assembler.regions for each in region for x in each.views]
@@ -44,13 +44,14 @@ def lower_to_regions(draft: Draft) -> Draft:
         draft, outputs=outputs, largest=max(sizes) if sizes and regions.is_one_node else inf
     )
     if plan and options.paging and regions.is_one_node and sum(sizes) <= _REPEAT_UP_TO:
-        return _repeating(draft, regions, plan.loss)
+        return _repeating(draft, regions)
     return replace(draft, nodes=regions.nodes(options, {}, None))
 
 
-def _repeating(draft: Draft, regions: Regions, loss: str) -> Draft:
-    """The step's one node, with whole blocks of rows for inputs, and a loss for each step."""
-    graph, paging = draft.graph, {**draft.options.paging, draft.outputs[loss].name: "step"}
+def _repeating(draft: Draft, regions: Regions) -> Draft:
+    """The step's one node, with whole blocks of rows for inputs, and each output for each step."""
+    graph = draft.graph
+    paging = {**draft.options.paging, **{x.name: "step" for x in draft.outputs.values()}}
     starts = graph.input(STARTS, np.int64, ["steps"])
     (node,) = regions.nodes(draft.options, paging, starts)
 
@@ -59,11 +60,16 @@ def _repeating(draft: Draft, regions: Regions, loss: str) -> Draft:
             return x
         return Tensor(graph, x.name, x.dtype, (length_of(x.name, 0), *x.shape[1:]), None)
 
-    inputs, losses = {x: paged(x) for x in graph.inputs}, paged(draft.outputs[loss])
-    node = replace(node, inputs=[inputs.get(x, x) for x in node.inputs], outputs=[losses])
+    inputs, outputs = ({x: paged(x) for x in each} for each in (graph.inputs, node.outputs))
+    node = replace(
+        node, inputs=[inputs.get(x, x) for x in node.inputs], outputs=[*outputs.values()]
+    )
     return replace(
         draft,
-        outputs={loss: losses},
+        outputs={name: outputs[x] for name, x in draft.outputs.items()},
         nodes=[node],
         parts=[x for x in inputs.values() if x.name in paging],
     )
+
+
+NATIVE: Target = (lower_to_regions,)

@@ -7,8 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ortdata._backends import Serialized
-from ortdata._execution.device.placement import can_share_arena, warn_of_cpu
+from ortdata._backends import Serialized, can_share_arena, warn_of_cpu
 from ortdata._execution.device.staging import Pooled, PoolFeed
 from ortdata._execution.feed import Batches, Feed, LoaderFeed
 from ortdata._execution.programs import Program, Programs
