@@ -4,7 +4,19 @@ from ortdata._ir.autocast import Precision
 from ortdata._ir.encoded import Encoding
 from ortdata._ir.graph import Graph
 from ortdata._ir.inference import TensorType, listed, read_type, type_proto
+from ortdata._ir.links import (
+    OutputKind,
+    before_link,
+    complement_of,
+    is_squashed,
+    output_kind,
+    rearranges,
+    sigmoid_input,
+    softplus_input,
+    varies_in_kind,
+)
 from ortdata._ir.operators import Kind, Operator, operator, operator_of, operators
+from ortdata._ir.recursion import recursive
 from ortdata._ir.schemas import (
     IR_VERSION,
     ML_DOMAIN,
@@ -56,6 +68,7 @@ __all__ = [
     "Kind",
     "Node",
     "Operator",
+    "OutputKind",
     "Precision",
     "ReadOnce",
     "Shape",
@@ -68,11 +81,14 @@ __all__ = [
     "Tensors",
     "Unknown",
     "ancestors",
+    "before_link",
     "branch",
     "choose",
+    "complement_of",
     "computing",
     "default_attributes",
     "is_float",
+    "is_squashed",
     "is_static",
     "larger",
     "length_of",
@@ -83,16 +99,22 @@ __all__ = [
     "operator",
     "operator_of",
     "operators",
+    "output_kind",
     "placeholders",
     "product",
     "read_attribute",
     "read_type",
     "reads",
+    "rearranges",
+    "recursive",
     "rewritten",
     "scan",
     "scan_body",
     "schema_of",
+    "sigmoid_input",
+    "softplus_input",
     "type_proto",
     "unaliased",
+    "varies_in_kind",
     "write_attribute",
 ]
