@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._execution import warn_of_cpu
+from ortdata._backends import warn_of_cpu
 from ortdata._onnx.model import all_nodes, copy_of
 from ortdata._runtime import Device, Session, require_device
 from ortdata.data import Column, loosely
