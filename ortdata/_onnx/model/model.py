@@ -1,12 +1,13 @@
 """A user's model, in the form that is traced and from which it is written back."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 import onnx
 
-from ortdata._ir import read_type
+from ortdata._ir import is_float, read_type
 from ortdata._onnx.model.precision import traced_type
 
 
@@ -59,6 +60,15 @@ class Model:
     guesses: dict[str, str] = field(default_factory=dict)
     # Where there is one, its outputs are among `inputs`, and the text that it reads is not.
     text: TextEncoder | None = None
+    # The files that it was read from: the model's own, then those of its external data.
+    files: tuple[Path, ...] = ()
+    # The file before the importer changed it, to check against. A stored model has none.
+    original: "Model | None" = None
+
+    def is_parameter(self, name: str) -> bool:
+        """Whether a weight may change, so that nothing may be concluded from its values."""
+        weight = self.weights[name]
+        return is_float(weight.dtype) and weight.ndim > 0 and name not in self.constants
 
     @property
     def fixed_rows(self) -> int | None:

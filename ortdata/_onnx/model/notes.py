@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 import onnx
 
 from ortdata._formats import MODEL_NOTES
+from ortdata._onnx.model.model import Model
 
 _KEY = "ortdata.notes"
 
@@ -20,6 +22,17 @@ class Notes:
     file_types: dict[str, int]
     frozen: list[str] = field(default_factory=list)
     guesses: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: Model, mirrored: list[str], file_types: dict[str, int]) -> Self:
+        constants, frozen = sorted(model.constants), sorted(model.frozen)
+        return cls(constants, mirrored, file_types, frozen, model.guesses)
+
+    @property
+    def roles(self) -> dict[str, Any]:
+        """The fields of `Model` that say what trains."""
+        constants, frozen = frozenset(self.constants), frozenset(self.frozen)
+        return {"constants": constants, "frozen": frozen, "guesses": self.guesses}
 
     def attach(self, model: onnx.ModelProto) -> None:
         stored = {"version": MODEL_NOTES.version} | asdict(self)

@@ -1,6 +1,7 @@
 """Which of a file's arrays are parameters, what they are called, and which train by default."""
 
 from ortdata._onnx.parameters.defaults import find_roles, lift_weights
+from ortdata._onnx.parameters.finding import find_parameters
 from ortdata._onnx.parameters.hoisting import hoist_weights
 from ortdata._onnx.parameters.names import (
     is_made_up,
@@ -17,6 +18,7 @@ from ortdata._onnx.parameters.untying import untie
 __all__ = [
     "Matcher",
     "as_patterns",
+    "find_parameters",
     "find_roles",
     "hoist_weights",
     "is_filled",
