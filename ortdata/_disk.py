@@ -1,4 +1,4 @@
-"""Replacing a file in one step, locking one, and noticing that one has changed."""
+"""Replacing a file safely, locking one, and noticing that one has changed."""
 
 import os
 import secrets
@@ -8,22 +8,70 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+FilePath = str | os.PathLike[str]
 Stamp = list[int] | None
+
+# Why each file must stay, by its `_identity`.
+_protected: dict[tuple[int, ...], str] = {}
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` if the block ends well."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+def replacing(path: FilePath, keep: Iterable[FilePath] = ()) -> Iterator[Path]:
+    """A path to write to, which takes the place of the `destination` if the block ends well."""
+    target = destination(path, keep)
+    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         yield draft
         sync(draft)
-        if target.exists():
+        if target.exists() and not target.is_symlink():
             shutil.copymode(target, draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def destination(path: FilePath, keep: Iterable[FilePath] = ()) -> Path:
+    """The file that a write to `path` replaces. Raises ValueError if that would do harm.
+
+    A link is followed to a file with the same suffix. Any other link is itself replaced, as it may
+    lead into a store that names files by their content. `keep` lists the writer's inputs.
+    """
+    given = Path(path).absolute()
+    target = Path(os.path.realpath(given))
+    if not given.suffix or target.suffix != given.suffix:
+        target = given.parent.resolve() / given.name
+    if given.exists() and (reason := _objection(target, keep)):
+        raise ValueError(f"Cannot write to {os.fspath(path)!r}: it is {reason}. Give another path.")
+    return target
+
+
+def protect(paths: Iterable[Path], reason: str) -> None:
+    """From now on, this process refuses to replace these files, under any of their names."""
+    _protected.update({_identity(path.stat()): reason for path in paths})
+
+
+def _objection(target: Path, keep: Iterable[FilePath]) -> str | None:
+    if not target.is_file():
+        return "not a regular file"
+    if any(
+        folder.name in ("blobs", "snapshots") and "--" in folder.parent.name
+        for folder in target.parents
+    ):
+        return "in Hugging Face's cache, which other programs rely on"
+    status = target.stat()
+    # /dev/stdout leads to the log that the stream is sent to.
+    for stream in range(3):
+        with suppress(OSError):
+            if os.path.samestat(status, os.fstat(stream)):
+                return "this program's standard input or output"
+    if any(os.path.exists(each) and target.samefile(each) for each in keep):
+        return "also an input"
+    return _protected.get(_identity(status))
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """It outlasts a move, and a new file that reuses the inode has another."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def sync(path: Path) -> None:

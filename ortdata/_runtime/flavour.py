@@ -1,5 +1,6 @@
 """Imports onnxruntime, after making sure that its installation is sound."""
 
+import os
 from collections import defaultdict
 from importlib import metadata
 
@@ -36,5 +37,9 @@ except ImportError as error:
         f"ONNX Runtime does not import ({error}). Removing one of two flavours breaks the other: "
         "run `pip install --force-reinstall onnxruntime`, or the same for the flavour you use."
     ) from error
+
+# `import ortdata` has set the variable, which not every build of the runtime reads.
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    ort.disable_telemetry_events()
 
 __all__ = ["capi", "ort"]

@@ -10,8 +10,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ortdata._disk import Stamp, stamps
+from ortdata._disk import Stamp, protect, stamps
 from ortdata._onnx.model import ModelSource, all_graphs
+
+_NEEDED = "the base model of an adapter, whose checkpoints cannot open without it"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class BaseFile:
         return stamps(self.files) == self.stamps
 
     def reference(self) -> dict[str, str]:
+        """What a checkpoint stores. It depends on the files from now on, so they are protected."""
+        protect(self.files, _NEEDED)
         return {"path": str(self.files[0]), "sha256": self.sha256}
 
 
@@ -57,6 +61,8 @@ def find_base(reference: dict[str, str], moved_to: ModelSource | None) -> ModelS
         name, found = "the model that is given", hashlib.sha256(content).hexdigest()
     elif (file := BaseFile.of(source)) is not None:
         name, found = repr(os.fspath(source)), file.sha256
+        if found == reference["sha256"]:
+            protect(file.files, _NEEDED)
     else:
         raise ValueError(
             f"it holds an adapter, and its base model is not at {os.fspath(source)!r}. Give the "
