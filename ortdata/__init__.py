@@ -1,5 +1,7 @@
 """Bind training data into ONNX Runtime with no copy, and train ONNX models from it."""
 
+import os as _os
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -56,6 +58,11 @@ _PACKAGE_OF = {
     "UnsupportedOperatorError": "_autodiff",
     "fit_artifacts": "_ort_training",
 }
+
+# The runtime reads this as it is imported. If that is past, its own switch stops further events.
+_os.environ["ORT_DISABLE_TELEMETRY"] = _os.environ.get("ORT_DISABLE_TELEMETRY") or "1"
+if _os.environ["ORT_DISABLE_TELEMETRY"] == "1" and "onnxruntime" in _sys.modules:
+    getattr(_sys.modules["onnxruntime"], "disable_telemetry_events", lambda: None)()
 
 _moved.install()
 

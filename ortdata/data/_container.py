@@ -10,6 +10,7 @@ import optree
 from ortdata._excerpts import quote, shorten
 from ortdata._formats import CONTAINER_PICKLE
 from ortdata.data._sources import hdf5_files
+from ortdata.loader import unmasked
 
 NAMESPACE = "ortdata"
 
@@ -148,7 +149,7 @@ class Container(MutableMapping[str, Any]):
 
     def expand_dims(self, axis: int) -> "Container":
         """Give every entry a new axis of length one."""
-        return self.map(lambda value, _: np.expand_dims(value, axis))
+        return self.map(lambda value, chain: np.expand_dims(_keeping_mask(value, chain), axis))
 
     def prune(self, *chains: str, empty: bool = False) -> "Container":
         """Leave out entries or branches.
@@ -172,17 +173,19 @@ class Container(MutableMapping[str, Any]):
         and anything else is drawn from those values.
         """
         rng = np.random.default_rng(seed)
-        return self.map(lambda value, _: _random_like(value, rng))
+        return self.map(lambda value, chain: _random_like(unmasked(value, quote(chain)), rng))
 
     def unstack(self, axis: int = 0) -> list["Container"]:
         """One container for each index along `axis`."""
-        moved = self.map(lambda value, _: np.moveaxis(value, axis, 0)) if axis else self
+        moved = self
+        if axis:
+            moved = self.map(lambda value, chain: np.moveaxis(_keeping_mask(value, chain), axis, 0))
         return [moved[row] for row in range(moved.n_rows)]
 
     @staticmethod
     def stack(containers: Sequence[Mapping[str, Any]], axis: int = 0) -> "Container":
         """Join containers with the same keys along a new axis."""
-        return _combine(containers, lambda values: np.stack(values, axis))
+        return _combine(containers, lambda values: np.stack(unmasked(values, "it"), axis))
 
     @staticmethod
     def concat(containers: Sequence[Mapping[str, Any]], axis: int = 0) -> "Container":
@@ -191,7 +194,7 @@ class Container(MutableMapping[str, Any]):
         def join(values: list[Any]) -> Any:
             if axis == 0 and any(isinstance(value, list) for value in values):
                 return [row for value in values for row in value]
-            return np.concatenate(values, axis)
+            return np.concatenate(unmasked(values, "it"), axis)
 
         return _combine(containers, join)
 
@@ -326,6 +329,11 @@ def _checked_key(key: object) -> str:
 def _as_entry(value: Any) -> Any:
     is_plain_mapping = isinstance(value, Mapping) and not isinstance(value, Container)
     return Container(value) if is_plain_mapping else value
+
+
+def _keeping_mask(value: Any, chain: str) -> Any:
+    """Refuse a list with masked values. numpy keeps only an array's own mask."""
+    return value if isinstance(value, np.ndarray) else unmasked(value, quote(chain))
 
 
 def _select_rows(value: Any, index: Any, chain: str) -> Any:

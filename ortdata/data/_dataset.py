@@ -25,6 +25,8 @@ from ortdata.data._transforms.reorder import BufferShuffle, FileShuffle, Shuffle
 from ortdata.data._transforms.slicing import select
 from ortdata.loader import OrtDataLoader, check_integer, check_seed
 
+_BATCHES_SEEN, _EPOCHS_SEEN = 8, 3
+
 
 class Dataset:
     """A lazy sequence of elements: arrays, Containers, or tuples of those.
@@ -382,6 +384,25 @@ class Dataset:
     @property
     def _is_endless(self) -> bool:
         return self._stage.endless
+
+    def _splits_pairs(self) -> bool:
+        """Whether a batch's rows 0 and 1, 2 and 3 and so on may not belong together.
+
+        They do if they are neighbours in a source, come from one row of it, or have the same place
+        in two sources. The first batches of a few epochs tell.
+        """
+        stage = self._stage
+        stage.prepare()
+        batches = np.arange(_BATCHES_SEEN if stage.endless else min(_BATCHES_SEEN, stage.length))
+        steps: set[int] = set()
+        for epoch in range(_EPOCHS_SEEN if stage.reorders else 1) if batches.size else ():
+            for ids in stage.ids(batches, epoch):
+                rows = [int(np.ravel(row)[0]) for row in ids]
+                steps.update(abs(b - a) for a, b in zip(rows[::2], rows[1::2], strict=False))
+        if steps <= {0, 1} or (len(steps) == 1 and len(stage.sources) > 1):
+            return False
+        # A function that changes the number of rows in a batch has laid the pairs out itself.
+        return _trees.n_rows(stage.get(0, 0)) == len(stage.ids(batches[:1], 0)[0])
 
     def _peek(self) -> Iterator[Any]:
         """The current epoch from its top. It advances nothing and calls no callback."""

@@ -13,6 +13,7 @@ import optree
 
 from ortdata._excerpts import shorten
 from ortdata.data._container import NAMESPACE, Container, count_rows
+from ortdata.loader import unmasked
 
 Tree = Any
 Column = np.ndarray | list[Any]
@@ -61,13 +62,19 @@ def as_tree(value: Any) -> Tree:
 
 
 def _as_branch(value: Any) -> Tree:
-    if isinstance(value, np.ndarray | np.generic):
+    if type(value) is np.ndarray or isinstance(value, np.generic):
         return value
+    if isinstance(value, np.ndarray):
+        return unmasked(value, "An array")
     if isinstance(value, Mapping):
         return Container({key: _as_branch(entry) for key, entry in value.items()})
     if isinstance(value, list | tuple):
         return stack_column(value)
-    return np.asarray(value) if hasattr(value, "__array__") else value
+    return as_array(value) if hasattr(value, "__array__") else value
+
+
+def as_array(value: Any) -> np.ndarray:
+    return np.asarray(unmasked(np.asanyarray(value), "An array"))
 
 
 def n_rows(block: Tree) -> int:
@@ -81,6 +88,7 @@ def n_bytes(block: Tree) -> int:
 
 def stack_column(values: Sequence[Any]) -> Column:
     """One array if the values have one shape, and otherwise a list of arrays."""
+    unmasked(values, "A list")
     try:
         column = np.array(values)
     except ValueError:

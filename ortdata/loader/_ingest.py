@@ -3,12 +3,16 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ortdata._excerpts import shorten
 
+T = TypeVar("T")
+
+_MAX_AXES = 64
 # Booleans, integers and floats of up to 64 bits, in this machine's byte order.
 _TENSOR_TYPES = frozenset(np.dtype(code) for code in "?bBhHiIlLqQefd")
 
@@ -141,18 +145,37 @@ def _convert(value: Any, name: str) -> np.ndarray:
         return value.toarray()
     if hasattr(value, "iloc"):
         return _from_pandas(value, name)
-    # np.asarray drops a mask, which would expose the values under it.
-    if hasattr(value, "mask") and np.ma.is_masked(value):
-        raise ValueError(
-            f"{name} has {np.ma.count_masked(value)} masked values, and a tensor has no mask. "
-            "Drop those rows, or fill them with `.filled(value)`."
-        )
+    unmasked(value, name)
     try:
-        return np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError as error:
         raise ValueError(
             f"{name} is not one array: its rows must all have the same shape ({error})"
         ) from error
+    # A netCDF variable shows its mask only once it is read.
+    return np.asarray(array if array is value else unmasked(array, name))
+
+
+def unmasked(value: T, name: str) -> T:
+    """Refuse masked values, also in nested lists: numpy would drop the mask and expose the fill."""
+    level: list[Any] = [value]
+    for _ in range(_MAX_AXES):
+        kinds = set(map(type, level))
+        if any(hasattr(kind, "harden_mask") for kind in kinds) and (
+            count := sum(np.count_nonzero(np.ma.getmask(item)) for item in level)
+        ):
+            raise ValueError(
+                f"{name} has {count} masked values, and a plain array has no mask. Drop those "
+                "rows, or fill them with `.filled(value)`: NaN stands for a missing value."
+            )
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        lists = [item for item in level if isinstance(item, list | tuple)]
+        # Among plain numbers, numpy itself reads a masked value as NaN.
+        if lists[0] and type(lists[0][0]) in (int, float):
+            break
+        level = list(chain.from_iterable(lists))
+    return value
 
 
 def _from_pandas(table: Any, name: str) -> np.ndarray:

@@ -57,7 +57,8 @@ class OrtDataLoader:
         True shuffles the rows, and False keeps them as stored. "batches" shuffles only the order
         of contiguous batches. Neither of the last two copies anything.
     seed : int, optional
-        With the epoch, it fixes the order. By default one is drawn.
+        With the epoch, it fixes the order. By default a random one, or 0 with a `shard`, since all
+        shards need the same order.
     last_batch : {"short", "drop", "overlap"}
         What becomes of rows that do not fill a batch: a smaller batch, none, or a full one that
         repeats rows of another.
@@ -99,7 +100,8 @@ class OrtDataLoader:
             )
         self._random_iter = random_iter if random_iter == "batches" else bool(random_iter)
         self._batching = Batching.checked(batch_size, last_batch, shard)
-        self._seed = check_seed(seed)
+        is_shared = shard is not None and shard[1] > 1
+        self._seed = check_seed(0 if seed is None and is_shared else seed)
         self._order = order
         self._rows = ingest(X, y, sample_weight)
         if len(self._rows) == 0:
@@ -300,6 +302,16 @@ class OrtDataLoader:
     @property
     def _shard(self) -> tuple[int, int] | None:
         return self._batching.shard
+
+    def _splits_pairs(self) -> bool:
+        """Whether a batch's rows 0 and 1, 2 and 3 and so on may not be neighbours as stored."""
+        if self._order is None:
+            return self._random_iter is True and len(self) > 2
+        epoch = self._position.epoch
+        self._batch_count(epoch)
+        order = self._order_ahead[epoch] if epoch in self._order_ahead else self._ask(epoch)
+        pairs = order[: len(order) // 2 * 2].reshape(-1, 2) // 2
+        return bool((pairs[:, 0] != pairs[:, 1]).any())
 
     def _ortvalues(self) -> list[Any]:
         if any(map(is_sparse, self._rows.arrays)):

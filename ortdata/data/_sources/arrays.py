@@ -106,9 +106,7 @@ def _as_column(value: Any) -> Column | Path:
         return Path(value).absolute()
     if isinstance(value, list | tuple):
         return _trees.stack_column(value)
-    if np.ma.is_masked(value):
-        raise ValueError("An array has masked values, which would be read. Use array.filled().")
-    array = np.asarray(value)
+    array = _trees.as_array(value)
     if array.dtype == object and array.ndim == 1 and array.size and np.ndim(array[0]):
         return _trees.stack_column(list(array))
     return array

@@ -15,6 +15,7 @@ from ortdata._disk import replacing
 from ortdata._excerpts import shorten
 from ortdata._extras import require
 from ortdata.data._sources.hdf5_transaction import Transaction, transaction
+from ortdata.loader import unmasked
 
 PathLike = str | os.PathLike[str]
 
@@ -131,6 +132,7 @@ def _require_inside(found: Mapping[str, Any], file: Any) -> None:
 
 
 def _storable(value: Any, chain: str) -> np.ndarray:
+    unmasked(value, repr(chain))
     try:
         array = np.asarray(value)
     except ValueError:
