@@ -36,8 +36,8 @@ class Draft:
     graph: Graph
     outputs: Mapping[str, Tensor]
     options: Options
-    # In order. Empty until a pass has chosen them.
-    nodes: Sequence[Node] = ()
+    # In order. None stands for the standard operators that compute the outputs.
+    nodes: Sequence[Node] | None = None
     # Inputs besides the graph's own.
     parts: Sequence[Tensor] = ()
     # The elements of the largest tensor of a step, where the nodes do not show it.

@@ -11,7 +11,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ortdata._backends.draft import Draft, Options, Target
-from ortdata._backends.portable.fuse import fuse_gemms
 from ortdata._backends.portable.passes import PORTABLE
 from ortdata._ir import (
     COMPOSITE_DOMAIN,
@@ -23,6 +22,7 @@ from ortdata._ir import (
     Size,
     Source,
     Tensor,
+    computing,
     reads,
     unaliased,
     write_attribute,
@@ -51,9 +51,15 @@ def serialize(
     """Unused inputs are left out, unless kept. Constants over `embed_up_to` bytes become inputs."""
     graph = next(iter(outputs.values())).graph
     draft = Draft(graph, outputs, options or Options())
-    for run_pass in target:
-        draft = run_pass(draft)
-    outputs, nodes = draft.outputs, list(draft.nodes)
+    with graph.reverting():
+        for run_pass in target:
+            draft = run_pass(draft)
+        return _written(draft, keep_inputs, embed_up_to)
+
+
+def _written(draft: Draft, keep_inputs: Sequence[Tensor], embed_up_to: float) -> Serialized:
+    graph, outputs = draft.graph, draft.outputs
+    nodes = computing(outputs.values()) if draft.nodes is None else list(draft.nodes)
     used = dict.fromkeys(
         [*map(unaliased, outputs.values()), *(x for node in nodes for x in reads(node))]
     )
@@ -146,7 +152,7 @@ class _Writer:
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, Body):
             outputs = {self._label("ortdata:result"): x for x in value.outputs}
-            return self.graph(value.inputs, fuse_gemms(value.nodes, value.outputs), outputs)
+            return self.graph(value.inputs, value.nodes, outputs)
         if isinstance(value, ForeignBody):
             proto = onnx.GraphProto()
             proto.node.extend(

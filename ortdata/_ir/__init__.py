@@ -17,6 +17,7 @@ from ortdata._ir.links import (
 )
 from ortdata._ir.operators import Kind, Operator, operator, operator_of, operators
 from ortdata._ir.recursion import recursive
+from ortdata._ir.rewriting import Readers, rewrite
 from ortdata._ir.schemas import (
     IR_VERSION,
     ML_DOMAIN,
@@ -37,6 +38,7 @@ from ortdata._ir.sizes import (
     length_of,
     may_equal,
     product,
+    typical,
 )
 from ortdata._ir.subgraphs import (
     Body,
@@ -51,7 +53,17 @@ from ortdata._ir.subgraphs import (
     scan_body,
 )
 from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, ShapeError, Source, Tensor, is_float
-from ortdata._ir.walk import ReadOnce, ancestors, computing, operands, reads, rewritten, unaliased
+from ortdata._ir.walk import (
+    Edges,
+    all_reads,
+    ancestors,
+    computing,
+    in_order,
+    kernel_reads,
+    operands,
+    reads,
+    unaliased,
+)
 
 __all__ = [
     "ALIAS",
@@ -62,6 +74,7 @@ __all__ = [
     "RUNTIME_DOMAIN",
     "Body",
     "Dim",
+    "Edges",
     "Encoding",
     "ForeignBody",
     "Graph",
@@ -70,7 +83,7 @@ __all__ = [
     "Operator",
     "OutputKind",
     "Precision",
-    "ReadOnce",
+    "Readers",
     "Shape",
     "ShapeError",
     "Size",
@@ -80,6 +93,7 @@ __all__ = [
     "TensorType",
     "Tensors",
     "Unknown",
+    "all_reads",
     "ancestors",
     "before_link",
     "branch",
@@ -87,9 +101,11 @@ __all__ = [
     "complement_of",
     "computing",
     "default_attributes",
+    "in_order",
     "is_float",
     "is_squashed",
     "is_static",
+    "kernel_reads",
     "larger",
     "length_of",
     "listed",
@@ -107,13 +123,14 @@ __all__ = [
     "reads",
     "rearranges",
     "recursive",
-    "rewritten",
+    "rewrite",
     "scan",
     "scan_body",
     "schema_of",
     "sigmoid_input",
     "softplus_input",
     "type_proto",
+    "typical",
     "unaliased",
     "varies_in_kind",
     "write_attribute",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -31,20 +32,56 @@ class Graph:
         self.intercept: Callable[[Node, int], Sequence[Tensor] | None] | None = None
         # For each tensor that is a frozen weight decoded, how that is done.
         self.encodings: dict[Tensor, Encoding] = {}
-        self._source: Source | None = None
+        self.source: Source | None = None
+        self._place: int | None = None
+        self._replaced: list[tuple[Tensor, Node | None]] = []
+        self._rewired: set[Node] = set()
         self._order = count()
         self._named_lengths: dict[str, Size] = {}
         self._tensors: dict[str, Tensor] = {}
         self._made: dict[Hashable, Any] = {}
 
     @contextmanager
-    def within(self, source: Source | None) -> Iterator[None]:
-        """Mark the nodes that are added meanwhile as coming from this source."""
-        outer, self._source = self._source, source
+    def within(self, source: Source | None, order: int | None = None) -> Iterator[None]:
+        """Give the nodes that are added meanwhile this source, and any given place in the order."""
+        outer = self.source, self._place
+        self.source, self._place = source, self._place if order is None else order
         try:
             yield
         finally:
-            self._source = outer
+            self.source, self._place = outer
+
+    @contextmanager
+    def reverting(self) -> Iterator[None]:
+        """Undo the block's replacements at its end, as they are for one back end alone."""
+        count = len(self._replaced)
+        try:
+            yield
+        finally:
+            while len(self._replaced) > count:
+                old, node = self._replaced.pop()
+                old.node = node
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Make `old` an alias of `new`, for all that reads it. Passes call this by `rewrite`."""
+        alias = self.alias(new, [new], lambda _, grad: (grad,)).node
+        assert alias is not None
+        self._replaced.append((old, old.node))
+        alias.outputs, old.node = [old], alias
+
+    def copy(self, node: Node, value: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The outputs of a twin of the node, with no gradient, that reads each x as `value(x)`."""
+        twin = replace(node, rule=None)
+        self.rewire(twin, value)
+        twin.order = self.next_order()
+        twin.outputs = [self.new_tensor((x.dtype, x.known_shape), twin) for x in node.outputs]
+        return twin.outputs
+
+    def rewire(self, node: Node, value: Callable[[Tensor], Tensor]) -> None:
+        """Have one node read each x as `value(x)`. It no longer stands in for a repeat."""
+        node.inputs = [None if x is None else value(x) for x in node.inputs]
+        node.expansion = [None if x is None else value(x) for x in node.expansion]
+        self._rewired.add(node)
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str | None]) -> Tensor:
         """Axes that are given the same text have the same length."""
@@ -161,8 +198,8 @@ class Graph:
         `expansion` has each output in standard operators, or else the type of one that only the
         kernel gives, for its gradient's kernel to read.
         """
-        node = Node(op, list(inputs), attributes, next(self._order), COMPOSITE_DOMAIN, rule=rule)
-        node.source = self._source
+        node = Node(op, list(inputs), attributes, self.next_order(), COMPOSITE_DOMAIN, rule=rule)
+        node.source = self.source
         node.expansion = [x if isinstance(x, Tensor) else None for x in expansion]
         node.outputs = [
             Tensor(self, x.name, x.dtype, x.known_shape, node)
@@ -176,8 +213,8 @@ class Graph:
         return self._tensors[name]
 
     def next_order(self) -> int:
-        """A place after every node so far."""
-        return next(self._order)
+        """The place of a node that is added now: after all others, except in a rewrite."""
+        return next(self._order) if self._place is None else self._place
 
     def new_tensor(self, kind: TensorType, node: Node | None = None, name: str = "") -> Tensor:
         dtype, dims = kind
@@ -197,7 +234,7 @@ class Graph:
         while inputs and inputs[-1] is None:
             inputs.pop()
         given = {name: value for name, value in attributes.items() if value is not None}
-        return Node(op, inputs, given, next(self._order), source=self._source)
+        return Node(op, inputs, given, self.next_order(), source=self.source)
 
     def _add(
         self, node: Node, outputs: int, types: Sequence[TensorType] | None = None
@@ -210,8 +247,8 @@ class Graph:
         is_plain = all(isinstance(value, int | float | str | list) for _, value in settings)
         if node.operator.is_random or not is_plain:
             key = node
-        if key not in self._made:
-            node.order = next(self._order)
+        if key not in self._made or self._made[key][0].node in self._rewired:
+            node.order = self.next_order()
             node.outputs = [self.new_tensor(kind, node) for kind in types or infer(node, outputs)]
             self._made[key] = node.outputs
         return list(self._made[key])

@@ -90,6 +90,11 @@ def product(dims: Shape | list[Dim]) -> Dim:
     return result
 
 
+def typical(dim: Dim) -> int:
+    """A number for a dimension that may be dynamic, for choices that affect speed alone."""
+    return dim.factor * 64 ** len(dim.unknowns) if isinstance(dim, Size) else dim
+
+
 def is_static(dims: Shape | list[Dim]) -> bool:
     return all(isinstance(dim, int) for dim in dims)
 

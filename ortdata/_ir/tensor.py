@@ -11,7 +11,7 @@ from onnx import helper
 
 from ortdata._ir.operators import Operator, operator
 from ortdata._ir.schemas import default_attributes
-from ortdata._ir.sizes import Dim, Shape, product
+from ortdata._ir.sizes import Dim, Shape, length_of, product
 
 if TYPE_CHECKING:
     from ortdata._ir.graph import Graph
@@ -32,6 +32,8 @@ class Source(NamedTuple):
     node: str
     # The user's layer, where the file shows one.
     layer: str = ""
+    # The operator that was traced: that node's, or one that it is defined by.
+    op: str = ""
     # Whether the node computes a gradient for that.
     is_backward: bool = False
 
@@ -129,6 +131,18 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.value is not None and self.value.dtype != object
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only a kernel gives it, for its gradient's kernel to read."""
+        node = self.node
+        return bool(node and node.expansion and node.expansion[node.outputs.index(self)] is None)
+
+    @property
+    def own_shape(self) -> list[Dim | None]:
+        """The shape, with None for each dimension that only this tensor can be asked for."""
+        dims = enumerate(self.shape)
+        return [None if dim == length_of(self.name, axis) else dim for axis, dim in dims]
 
     @property
     def scalar(self) -> Any:

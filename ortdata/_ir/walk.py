@@ -1,21 +1,48 @@
-"""Finds the nodes that some tensors are computed from."""
+"""Finds the nodes that some tensors are computed from, and puts them in order."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
+from graphlib import CycleError
+from operator import attrgetter
+from typing import TypeVar
 
 from ortdata._ir.tensor import Node, Tensor
 
+T = TypeVar("T", bound=Hashable)
+# For a node, the tensors that a walk goes on to.
+Edges = Callable[[Node], Iterable[Tensor]]
 
-def ancestors(tensors: Iterable[Tensor], sources: Callable[[Node], Iterable[Tensor]]) -> list[Node]:
-    """Every node reached by following `sources` back, each after those that it reads."""
-    found: set[Node] = set()
-    pending = list(tensors)
+
+def in_order(items: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:
+    """The items and all that they need, each after its needs, and otherwise as they are given.
+
+    A cycle raises `graphlib.CycleError`, whose second argument is an item on it.
+    """
+    ordered: dict[T, None] = {}
+    for first in items:
+        # Not by recursion: a graph may be many thousands of nodes deep.
+        path = {} if first in ordered else {first: iter(needs(first))}
+        while path:
+            item = next(reversed(path))
+            for needed in path[item]:
+                if needed not in ordered:
+                    if needed in path:
+                        raise CycleError("An item needs itself.", needed)
+                    path[needed] = iter(needs(needed))
+                    break
+            else:
+                ordered[path.popitem()[0]] = None
+    return list(ordered)
+
+
+def ancestors(tensors: Iterable[Tensor], edges: Edges) -> list[Node]:
+    """Every node reached by following `edges` back, each after those that it reads."""
+    needs: dict[Node, list[Node]] = {}
+    pending = [x.node for x in tensors if x.node]
     while pending:
-        node = pending.pop().node
-        if node is not None and node not in found:
-            found.add(node)
-            pending.extend(sources(node))
-    return sorted(found, key=lambda node: node.order)
+        if (node := pending.pop()) not in needs:
+            needs[node] = [x.node for x in edges(node) if x.node]
+            pending += needs[node]
+    return in_order(sorted(needs, key=attrgetter("order")), needs.__getitem__)
 
 
 def operands(node: Node) -> list[Tensor]:
@@ -32,38 +59,20 @@ def unaliased(tensor: Tensor) -> Tensor:
 
 
 def reads(node: Node) -> list[Tensor]:
-    """What the node reads when the graph runs."""
+    """What the node reads where it runs as standard operators."""
     return [unaliased(x) for x in operands(node)]
 
 
+def kernel_reads(node: Node) -> list[Tensor]:
+    """What the node reads where each composite runs as one kernel."""
+    return operands(node) if node.forward is None else [node.forward]
+
+
+def all_reads(node: Node) -> list[Tensor]:
+    """What the node may read on any back end."""
+    return [*operands(node), *(x for x in node.expansion if x is not None)]
+
+
 def computing(tensors: Iterable[Tensor]) -> list[Node]:
-    """The nodes that must run to give these tensors."""
+    """The standard operators that must run to give these tensors."""
     return ancestors(map(unaliased, tensors), reads)
-
-
-# The node that makes a tensor, if it has this operator and the tensor has only one reader.
-ReadOnce = Callable[[Tensor, str], Node | None]
-
-
-def rewritten(
-    nodes: Sequence[Node], outputs: Sequence[Tensor], swap: Callable[[Node, ReadOnce], Node | None]
-) -> list[Node]:
-    """The nodes of a finished graph, each replaced by what `swap` gives, less the unneeded ones."""
-    readers = Counter([*map(unaliased, outputs), *(x for node in nodes for x in reads(node))])
-    maker: dict[Tensor, Node] = {}
-
-    def read_once(tensor: Tensor, op: str) -> Node | None:
-        node = maker.get(tensor)
-        return node if node and node.op == op and readers[tensor] == 1 else None
-
-    for node in nodes:
-        if (swapped := swap(node, read_once)) is not None:
-            # A swap may read one new node's output.
-            maker |= {x: x.node for x in reads(swapped) if x.node and x not in readers}
-        maker[node.output] = swapped or node
-    needed, kept = set(map(unaliased, outputs)), []
-    for node in reversed(maker.values()):
-        if needed.intersection(node.outputs):
-            needed.update(reads(node))
-            kept.append(node)
-    return kept[::-1]

@@ -1,1 +1,19 @@
-"""Rewrites of the forward graph, before it is differentiated."""
+"""Rewrites of the forward graph and its loss, before they are differentiated."""
+
+from collections.abc import Callable, Sequence
+
+from ortdata._ir import Tensor
+from ortdata._passes.forward import Forward, Precision
+from ortdata._passes.precision import autocast
+from ortdata._passes.recompute import recompute
+
+__all__ = ["PASSES", "Forward", "Precision", "run_passes"]
+
+PASSES: Sequence[Callable[[Forward], Forward]] = (autocast, recompute)
+
+
+def run_passes(forward: Forward) -> Sequence[Tensor]:
+    """What stands for the outputs after every pass."""
+    for run in PASSES:
+        forward = run(forward)
+    return forward.outputs

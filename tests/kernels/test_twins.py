@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper, parser
 
 from ortdata import losses
 from ortdata._autodiff import Mode, gradients
+from ortdata._backends import PORTABLE
 from ortdata._backends.native.build import SOURCES
-from ortdata._backends.targets import PORTABLE
 from ortdata._ir import Graph
 from ortdata._onnx.importer import import_model
 from ortdata._onnx.tracing.replay import trace

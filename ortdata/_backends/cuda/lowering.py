@@ -9,7 +9,7 @@ from ortdata._backends.cuda.launches import Launch, launches
 from ortdata._backends.cuda.selection import CudaSelection
 from ortdata._backends.draft import Draft
 from ortdata._backends.native.buffers import Strided
-from ortdata._backends.native.fusion import fuse_products
+from ortdata._backends.native.fusion import fuse
 from ortdata._backends.native.regions import Regions
 from ortdata._backends.native.selection import Selection
 from ortdata._ir import COMPOSITE_DOMAIN, RUNTIME_DOMAIN, Graph, Node, Tensor
@@ -17,7 +17,7 @@ from ortdata._ir import COMPOSITE_DOMAIN, RUNTIME_DOMAIN, Graph, Node, Tensor
 
 def lower_to_launches(draft: Draft) -> Draft:
     selection = CudaSelection(list(draft.outputs.values()))
-    fuse_products(selection)
+    fuse(selection)
     regions = _LaunchedRegions(draft.graph, selection)
     for node in selection.nodes:
         regions.add(node)
@@ -93,7 +93,7 @@ class _LaunchedRegions(Regions):
         super()._leave_to_runtime(node)
 
     def _lies_transposed(self, x: Tensor) -> bool:
-        if x.rank < 2 or not self._selection.is_native(self._selection.source(x)):
+        if x.rank < 2 or not self._selection.is_native(self._selection.resolve(x)):
             return False
         view = self.view_of(x)
         return view.strides[-2] == 1 and not view.has_plain_rows

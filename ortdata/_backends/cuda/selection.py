@@ -7,12 +7,8 @@ import numpy as np
 
 from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.table import ALL_TYPES, BFLOAT16, FLOATS, FORMULAS, Entry
-from ortdata._ir import Node, Tensor, computing, is_static, operands
+from ortdata._ir import Kind, Node, Tensor, computing, is_static, operands
 
-_MOVING = frozenset(
-    {"Concat", "Expand", "Fused", "Gather", "Identity", "Lookup", "Reshape", "Slice", "Split"}
-    | {"Squeeze", "Transpose", "Unsqueeze"}
-)
 _COMPUTING = frozenset(
     {"ChannelSums", "CrossEntropy", "LogSoftmax", "Range", "ReduceSum", "ReduceSumSquare"}
     | {"Softmax", "Standardise", "StandardiseGradient"}
@@ -35,7 +31,8 @@ class CudaSelection(Selection):
 
     def _decomposition(self, node: Node) -> Sequence[Tensor] | None:
         if node.op == "Gemm" and node not in self._decomposed:
-            self._decomposed[node] = _with_bias_apart(node)
+            with node.graph.within(node.source, node.order):
+                self._decomposed[node] = _with_bias_apart(node)
         return super()._decomposition(node)
 
 
@@ -53,18 +50,21 @@ def _is_fixed(x: Tensor) -> bool:
 
 def _has_kernel(node: Node) -> bool:
     data = operands(node)[node.op == "Lookup" :]
-    data = data[:1] if node.op in _MOVING - {"Concat", "Gather"} else data
+    kind = node.operator.kind
+    moves = kind in Kind.MOVEMENT or node.op in ("Fused", "Lookup")
+    if moves and kind is not Kind.CONCATENATION and node.operator.indices is None:
+        data = data[:1]
     tensors: list[Any] = [*data, *node.outputs]
     if len(data) > _MAX_INPUTS or not all(
         _is_fixed(x) and 0 < x.size <= _MAX_ELEMENTS for x in tensors
     ):
         return False
-    if any(x.dtype == BFLOAT16 for x in tensors) and node.op not in _MOVING:
+    if any(x.dtype == BFLOAT16 for x in tensors) and not moves:
         return node.op == "Cast" and {x.dtype for x in tensors} == {BFLOAT16, np.dtype(np.float32)}
     if node.op in ("Gemm", "MatMul"):
         depth = tensors[0].shape[0 if node["transA"] else -1]
         return tensors[-1].size * depth <= _SMALL_PRODUCT
-    return node.op in FORMULAS or node.op in _MOVING or node.op in _COMPUTING
+    return moves or node.op in FORMULAS or node.op in _COMPUTING
 
 
 def _with_bias_apart(node: Node) -> list[Tensor] | None:

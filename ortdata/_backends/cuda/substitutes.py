@@ -1,12 +1,11 @@
 """Other nodes for those that the CUDA provider would round, leave to the CPU, or not capture."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from ortdata._backends.draft import Draft
-from ortdata._ir import Body, Node, Tensor, computing, reads, unaliased
+from ortdata._ir import Body, Node, Tensor, computing, rewrite, unaliased
 
 # The provider refuses to capture a wider Concat.
 _MAX_CONCAT_INPUTS = 32
@@ -15,26 +14,14 @@ _MAX_UNROLLED_NODES = 10_000
 
 
 def substitute(draft: Draft) -> Draft:
-    """Give each such node an expansion, which later passes take in its place."""
-    seen: set[Node] = set()
-    while fresh := [node for node in computing(draft.outputs.values()) if node not in seen]:
-        seen.update(fresh)
-        for node in fresh:
-            if not node.domain and (rewrite := _SUBSTITUTES.get(node.op)):
-                node.expansion = rewrite(node) or ()
+    def substituted(node: Node) -> list[Tensor] | None:
+        rule = None if node.domain else _SUBSTITUTES.get(node.op)
+        return rule(node) if rule else None
+
+    # A substitute may hold such nodes itself.
+    while rewrite(computing(draft.outputs.values()), substituted):
+        pass
     return draft
-
-
-def expand_in_order(draft: Draft) -> Draft:
-    """Choose the nodes. An expansion is newer than its readers, and must come before them."""
-    ordered: dict[Node, None] = {}
-    pending = computing(draft.outputs.values())[::-1]
-    while pending:
-        if missing := [x.node for x in reads(pending[-1]) if x.node and x.node not in ordered]:
-            pending += missing[::-1]
-        else:
-            ordered[pending.pop()] = None
-    return replace(draft, nodes=list(ordered))
 
 
 def _softmax(node: Node) -> list[Tensor] | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ortdata._backends.native.buffers import Buffer, Strided, dense_strides
 from ortdata._backends.native.lengths import Lengths, derived
-from ortdata._ir import Dim, ShapeError, Size, product
+from ortdata._ir import Dim, ShapeError, Size, Source, product
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Instruction:
     arguments: Sequence[Any]
     # Lengths whose computing fails if the shapes do not fit.
     checks: Sequence[Size]
+    source: Source | None
 
     @property
     def views(self) -> list[Strided]:
@@ -37,6 +38,8 @@ class Assembler:
         self.regions: list[list[Instruction]] = [[]]
         # For each output of the runtime's nodes, the first region that comes after it.
         self.ready: dict[Any, int] = {}
+        # That of the node that is being lowered.
+        self.source: Source | None = None
         self._lengths, self._first_region = lengths, 0
         self._checks: list[Size] = []
         self._copies: dict[Strided, Strided] = {}
@@ -53,7 +56,7 @@ class Assembler:
         return max([self._first_region, *waits, *(x.buffer.ready for x in views)])
 
     def call(self, kernel: str, *arguments: Any) -> None:
-        instruction = Instruction(kernel, arguments, self._checks)
+        instruction = Instruction(kernel, arguments, self._checks, self.source)
         self._checks, ready = [], self._ready_for(instruction.views, instruction.dims)
         while len(self.regions) <= ready:
             self.regions.append([])

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ortdata._ir import Dim, Shape, Size, Tensor, product
+from ortdata._ir import Dim, Shape, Tensor, product, typical
 
 
 @dataclass(eq=False)
@@ -112,8 +112,3 @@ class Strided:
 
 def dense_strides(shape: Sequence[Dim]) -> Shape:
     return tuple(product([*shape[axis + 1 :]]) for axis in range(len(shape)))
-
-
-def typical(dim: Dim) -> int:
-    """A number for a length that may be open, for choices that affect speed alone."""
-    return dim.factor * 64 ** len(dim.unknowns) if isinstance(dim, Size) else dim

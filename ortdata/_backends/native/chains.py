@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ortdata._backends.native.assembler import Assembler
-from ortdata._backends.native.buffers import Strided, typical
+from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.table import FORMULAS, working_type
 from ortdata._backends.native.terms import Term
-from ortdata._ir import Node, Tensor
+from ortdata._ir import Node, Tensor, typical
 
 # They leave each element in its place, so a chain passes through them.
 _TRANSPARENT = ("Reshape", "Fused")
@@ -39,7 +39,10 @@ class Chains:
         inside: dict[Tensor, Node] = {}
         for node in selection.nodes:
             last = self._last.get(node)
-            if node.op in _TRANSPARENT and inside.get(selection.source(node.inputs[0])) is not last:
+            if (
+                node.op in _TRANSPARENT
+                and inside.get(selection.resolve(node.inputs[0])) is not last
+            ):
                 self._last.pop(node, None)
             elif last is not None:
                 self._members[last].append(node)
@@ -57,7 +60,7 @@ class Chains:
         def term(x: Tensor | None, node: Node) -> Term | None:
             if x is None:
                 return None
-            source = self._selection.source(x)
+            source = self._selection.resolve(x)
             if source in computed:
                 return computed[source]
             if source.scalar is not None and (
@@ -96,7 +99,7 @@ class Chains:
 
     def _reads_as_it_is(self, reader: Node, x: Tensor) -> bool:
         given = (y for y in self._selection.data(reader) if y is not None)
-        spelt = [y for y in given if self._selection.source(y) is x]
+        spelt = [y for y in given if self._selection.resolve(y) is x]
         return (
             reader.output.size == x.size and bool(spelt) and all(y.shape == x.shape for y in spelt)
         )

@@ -27,6 +27,7 @@ def store_node(values: Sequence[Tensor]) -> Node:
 
 def commit(regions: Regions, plan: InPlace, stores: Sequence[Node], loss: Tensor) -> None:
     graph, assembler = loss.graph, regions.assembler
+    assembler.source = None
     state = {name: regions.view_of(graph.tensor_named(name)) for name in plan.arrays}
     rows = {view.buffer: row for row, view in enumerate(state.values())}
     updates: list[Any] = []

@@ -2,13 +2,7 @@
 
 from collections.abc import Container, Iterable
 
-from ortdata._ir import Dim, Graph, Size, Tensor, Unknown
-
-# Their output's shape is that of their inputs, broadcast.
-_BROADCASTING = frozenset(
-    {"Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"}
-    | {"Mean", "Min", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor"}
-)
+from ortdata._ir import Dim, Graph, Kind, Size, Tensor, Unknown, in_order
 
 
 def derived(op: str, a: Dim, b: Dim) -> Size:
@@ -33,6 +27,8 @@ class Lengths:
             return unknown.op, *unknown.operands
         name, axis = unknown.operands
         tensor = self._graph.tensor_named(name)
+        if tensor.node and (replacement := tensor.node.forward) is not None:
+            return "Mul", replacement.shape[axis], 1
         if not (dims := _broadcast_along(tensor, axis - tensor.rank)):
             return "Shape", tensor, axis
         joined = dims[0]
@@ -42,17 +38,12 @@ class Lengths:
 
     def leading_to(self, unknown: Unknown, known: Container[Unknown]) -> list[Unknown]:
         """It and those that define it, less the known ones, each after its own operands."""
-        # Not by recursion: each layer of a deep network may broadcast the length of the last.
-        ordered: dict[Unknown, None] = {}
-        pending = [] if unknown in known else [unknown]
-        while pending:
-            sizes = (dim for dim in self.definition(pending[-1])[1:] if isinstance(dim, Size))
-            operands = (each for size in sizes for each in size.unknowns)
-            if missing := [x for x in operands if x not in known and x not in ordered]:
-                pending += missing[::-1]
-            else:
-                ordered[pending.pop()] = None
-        return list(ordered)
+
+        def operands(each: Unknown) -> list[Unknown]:
+            sizes = (dim for dim in self.definition(each)[1:] if isinstance(dim, Size))
+            return [x for size in sizes for x in size.unknowns if x not in known]
+
+        return [] if unknown in known else in_order([unknown], operands)
 
     def _roots_of(self, unknown: Unknown) -> frozenset[Tensor]:
         for each in self.leading_to(unknown, self._roots):
@@ -71,6 +62,6 @@ def _broadcast_along(tensor: Tensor, axis: int) -> list[Dim]:
         shapes[1] = tuple(n if isinstance(n, Size) else int(n) for n in node.inputs[1].value)
     elif node.op == "MatMul":
         shapes = shapes if axis < -2 and min(map(len, shapes)) >= 2 else []
-    elif node.op not in _BROADCASTING:
+    elif node.operator.kind is not Kind.ELEMENTWISE or node.operator.settings:
         return []
     return [shape[axis] for shape in shapes if len(shape) >= -axis]

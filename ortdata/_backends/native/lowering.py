@@ -7,7 +7,7 @@ import numpy as np
 
 from ortdata._backends.draft import Draft, Target
 from ortdata._backends.native.commit import commit, store_node
-from ortdata._backends.native.fusion import fuse_products, use_bfloat16
+from ortdata._backends.native.fusion import fuse, use_bfloat16
 from ortdata._backends.native.regions import Regions
 from ortdata._backends.native.selection import Selection
 from ortdata._ir import Tensor, length_of
@@ -24,7 +24,7 @@ def lower_to_regions(draft: Draft) -> Draft:
     for group in plan.groups if plan else ():
         stores.append(store_node([outputs.pop(name) for name in group.values()]))
     selection = Selection([*outputs.values(), *(x for store in stores for x in store.outputs)])
-    fuse_products(selection)
+    fuse(selection)
     if options.has_bfloat16:
         use_bfloat16(selection)
     regions = Regions(graph, selection)

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,22 +25,27 @@ class ProgramText:
         self._region, self._lengths, self._paging = region, lengths, paging
         self._buffers: dict[Buffer, int] = {}
         self._table: dict[str, str] = {}
+        self._lines: list[str] = []
         self._unknowns: dict[Unknown, str] = {}
 
     def write(
         self, instructions: Sequence[Instruction], options: Options, starts: Tensor | None
     ) -> str:
         calls = []
-        for instruction in instructions:
-            for check in instruction.checks:
-                self._length(check)
-            calls.append(
-                " ".join([instruction.kernel, *map(self._argument, instruction.arguments)])
-            )
+        for source, same in groupby(instructions, lambda each: each.source):
+            # An error in a length or in a call is put down to the comment that comes before it.
+            self._lines.append(comment := f"#{source or ''}")
+            calls.append(comment)
+            for instruction in same:
+                for check in instruction.checks:
+                    self._length(check)
+                arguments = map(self._argument, instruction.arguments)
+                calls.append(" ".join([instruction.kernel, *arguments]))
+        self._lines.append("#")
         buffers = [self._declaration(buffer) for buffer in self._buffers]
         first_rows = -1 if starts is None else self._port(starts)
         header = f"{len(self.inputs)} {options.threads} {options.grain} {first_rows}"
-        sections = [header, len(self._table), *self._table, len(buffers), *buffers, *calls]
+        sections = [header, len(self._table), *self._lines, len(buffers), *buffers, *calls]
         return "\n".join(map(str, sections))
 
     def _argument(self, value: Any) -> str:
@@ -87,4 +93,7 @@ class ProgramText:
         return self._unknowns[unknown]
 
     def _entry(self, line: str) -> str:
-        return self._table.setdefault(line, f"${len(self._table)}")
+        if line not in self._table:
+            self._table[line] = f"${len(self._table)}"
+            self._lines.append(line)
+        return self._table[line]

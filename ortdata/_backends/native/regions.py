@@ -35,6 +35,7 @@ class Regions:
         return not self._between
 
     def add(self, node: Node) -> None:
+        self.assembler.source = node.source
         if self._selection.entry(node) is None:
             self._leave_to_runtime(node)
         elif self.chains.is_inside(node):
@@ -45,7 +46,7 @@ class Regions:
             self._run_kernel(node)
 
     def view_of(self, x: Tensor) -> Strided:
-        source = self._selection.source(x)
+        source = self._selection.resolve(x)
         if source not in self._views:
             shape = x.shape if source.known_shape is None else source.shape
             self._views[source] = self._given(source, shape)
@@ -53,7 +54,7 @@ class Regions:
 
     def export(self, x: Tensor, under: Tensor | None = None) -> Tensor:
         """A tensor by which the runtime knows x's value: `under`, if that is given."""
-        source = self._selection.source(x)
+        source = self._selection.resolve(x)
         if not self._selection.is_native(source) and under in (None, source):
             return source
         if (source, under) not in self._exported:

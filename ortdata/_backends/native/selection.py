@@ -14,7 +14,7 @@ from ortdata._backends.native.table import (
     Entry,
     working_type,
 )
-from ortdata._ir import COMPOSITE_DOMAIN, Node, Tensor, computing, reads, unaliased
+from ortdata._ir import COMPOSITE_DOMAIN, Node, Tensor, ancestors, computing, reads, unaliased
 
 _MAX_RANK = 7
 
@@ -32,8 +32,13 @@ class Selection:
         self._entries: dict[Node, Entry | None] = {}
         self._decomposed: dict[Node, Sequence[Tensor] | None] = {}
         self._computable: dict[Tensor, bool] = {}
-        self._outputs = [self.source(x) for x in outputs]
-        self.nodes = self._needed(first_new=graph.next_order())
+        self.outputs = outputs
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Find the nodes again, after a rewrite."""
+        self._reads: dict[Node, list[Tensor]] = {}
+        self.nodes = ancestors(map(self.resolve, self.outputs), self.reads)
 
     def entry(self, node: Node) -> Entry | None:
         """The kernel or formula that runs the node, or None for the runtime."""
@@ -41,15 +46,10 @@ class Selection:
             self._entries[node] = self._find_entry(node)
         return self._entries[node]
 
-    def adopt(self, node: Node) -> Node:
-        """Note a node that is made of native ones, and so is native itself."""
-        self._entries[node] = KERNELS.get(node.op) or FORMULAS[node.op]
-        return node
-
     def is_native(self, x: Tensor) -> bool:
         return x.node is not None and self.entry(x.node) is not None
 
-    def source(self, x: Tensor) -> Tensor:
+    def resolve(self, x: Tensor) -> Tensor:
         """The tensor that is computed, or given, for x."""
         while (node := x.node) is not None and self.entry(node) is None:
             stand_ins = node.expansion or self._decomposition(node)
@@ -64,38 +64,26 @@ class Selection:
         return node.inputs[: entry.reads] if entry else []
 
     def readers(self) -> dict[Tensor, list[Node | None]]:
-        """Each read of each source. None stands for an output of the graph."""
+        """Each read of each computed tensor. None stands for an output of the graph."""
         found: dict[Tensor, list[Node | None]] = defaultdict(list)
-        for x in self._outputs:
-            found[x].append(None)
+        for x in self.outputs:
+            found[self.resolve(x)].append(None)
         for node in self.nodes:
-            for x in self._sources(node):
+            for x in self.reads(node):
                 found[x].append(node)
         return found
 
-    def _needed(self, first_new: int) -> list[Node]:
-        needs: dict[Node, list[Node]] = {}
-        pending = [x.node for x in self._outputs if x.node]
-        while pending:
-            if (node := pending.pop()) not in needs:
-                needs[node] = [x.node for x in self._sources(node) if x.node]
-                pending += needs[node]
-        # The graph's own order, with what decompositions have added just before its first reader.
-        ordered: dict[Node, None] = {}
-        own = sorted((node for node in needs if node.order < first_new), key=lambda n: n.order)
-        pending = [*own, *(x.node for x in self._outputs if x.node)][::-1]
-        while pending:
-            if missing := [node for node in needs[pending[-1]] if node not in ordered]:
-                pending += missing[::-1]
-            else:
-                ordered[pending.pop()] = None
-        return list(ordered)
+    def reads(self, node: Node) -> list[Tensor]:
+        """The computed tensors whose values or shapes the node reads."""
+        if node not in self._reads:
+            self._reads[node] = self._find_reads(node)
+        return self._reads[node]
 
-    def _sources(self, node: Node) -> list[Tensor]:
+    def _find_reads(self, node: Node) -> list[Tensor]:
         if self.entry(node) is None:
             given = [x for x in node.inputs if x is not None]
-            return [self.source(x) for x in (*given, *map(unaliased, node.captures))]
-        data = [self.source(x) for x in self.data(node) if x is not None]
+            return [self.resolve(x) for x in (*given, *map(unaliased, node.captures))]
+        data = [self.resolve(x) for x in self.data(node) if x is not None]
         roots = self._roots(node, [*self.data(node), *data])
         return [*(x for x in data if not holds_lengths(x)), *sorted(roots, key=lambda x: x.name)]
 
@@ -122,9 +110,10 @@ class Selection:
     def _decomposition(self, node: Node) -> Sequence[Tensor] | None:
         if node not in self._decomposed:
             decompose = DECOMPOSITIONS.get(node.op)
-            self._decomposed[node] = (
-                decompose(node) if decompose and self._is_plain(node, []) else None
-            )
+            self._decomposed[node] = None
+            if decompose and self._is_plain(node, []):
+                with node.graph.within(node.source, node.order):
+                    self._decomposed[node] = decompose(node)
         return self._decomposed[node]
 
     def _is_plain(self, node: Node, data: Sequence[Tensor | None]) -> bool:
@@ -136,14 +125,8 @@ class Selection:
             and all(x.dtype in self.types and x.rank <= _MAX_RANK for x in tensors)
             and not any(x.value is not None for x in node.outputs)
             and all(x.node is not node and self._can_compute(x) for x in self._roots(node, data))
-            and all(self._is_at_hand(x) for x in data if x is not None)
+            and all(not x.is_private or self.is_native(x) for x in data if x is not None)
         )
-
-    def _is_at_hand(self, x: Tensor) -> bool:
-        """False for what only a kernel gives, where that kernel does not run."""
-        node = x.node
-        is_private = node and node.expansion and node.expansion[node.outputs.index(x)] is None
-        return not is_private or self.is_native(x)
 
     def _can_compute(self, root: Tensor) -> bool:
         """False for a tensor inside a loop's body."""

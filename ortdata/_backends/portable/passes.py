@@ -1,23 +1,26 @@
 """The passes that leave a graph to ONNX Runtime's own kernels."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import numpy as np
 
-from ortdata._backends.draft import Draft, Pass, Target
-from ortdata._backends.portable.fuse import fuse_gemms
-from ortdata._backends.portable.matmul_fusion import fuse_matmuls
-from ortdata._ir import Node, Tensor, computing
+from ortdata._backends.draft import Draft, Target
+from ortdata._backends.fusion import fuse_matmuls
+from ortdata._ir import Node, Readers, computing, reads, unaliased
 
 
-def _expand_composites(draft: Draft) -> Draft:
-    return replace(draft, nodes=computing(draft.outputs.values()))
+def fuse_for_runtime(draft: Draft) -> Draft:
+    outputs = draft.outputs.values()
+    nodes = computing(outputs)
+    fuse_matmuls(nodes, Readers(nodes, outputs, reads, unaliased), _can_fuse)
+    return draft
 
 
-def on_nodes(rewrite: Callable[[Sequence[Node], Sequence[Tensor]], list[Node]]) -> Pass:
-    return lambda draft: replace(draft, nodes=rewrite(draft.nodes, list(draft.outputs.values())))
+def _can_fuse(matmul: Node, node: Node) -> bool:
+    if node.op == "Add":
+        return matmul.op == "Gemm"
+    # Attributes are float32, and would round a float64 factor.
+    return node.op != "Relu" and matmul.op != "MatMul" and matmul.output.dtype == np.float32
 
 
 # Standard operators alone, for any runtime.
-PORTABLE: Target = (_expand_composites, on_nodes(fuse_gemms))
-# With the fused operators of ONNX Runtime's CPU provider.
-STANDARD_CPU: Target = (*PORTABLE, on_nodes(fuse_matmuls))
+PORTABLE: Target = (fuse_for_runtime,)
+STANDARD_CPU = PORTABLE

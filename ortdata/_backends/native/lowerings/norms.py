@@ -1,9 +1,9 @@
 """Normalisation of rows and of channels."""
 
 from ortdata._backends.native.assembler import Assembler
-from ortdata._backends.native.buffers import Strided, typical
+from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.table import FLOATS, decomposition, kernel
-from ortdata._ir import Node, Tensor, product
+from ortdata._ir import Node, Tensor, product, typical
 
 # With fewer pixels a channel does not fill a vector, and sums across the channels do better.
 _FEW_PIXELS = 8

@@ -26,12 +26,11 @@ def multiply(
     return out
 
 
-# Each Gemm and MatMul becomes a Product as its neighbours are fused into it.
-@kernel("Gemm", "MatMul", "Product")
-def _product(
-    assembler: Assembler, node: Node, a: Strided, b: Strided, addend: Strided | None
+@kernel("Gemm", "MatMul")
+def _matmul(
+    assembler: Assembler, node: Node, a: Strided, b: Strided, addend: Strided | None = None
 ) -> list[Strided]:
-    shape = list(node["shape"])
+    shape = list(node.output.shape)
     if b.rank == 1:
         b, shape = assembler.reshape(b, [b.size, 1]), [*shape, 1]
     if a.rank == 1:

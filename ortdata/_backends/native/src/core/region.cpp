@@ -35,8 +35,9 @@ std::string spelt(const Host::Tensor& tensor) {
 // The program, read for one set of lengths.
 class Region::Plan final : Arguments {
  public:
-  Plan(const std::vector<Token>& tokens, const std::vector<Host::Tensor>& inputs)
-      : tokens_(tokens), inputs_(inputs), is_paged_(inputs.size()) {
+  Plan(const std::vector<Token>& tokens, const std::vector<Host::Tensor>& inputs,
+       std::string_view& source)
+      : tokens_(tokens), inputs_(inputs), is_paged_(inputs.size()), source_(source) {
     integer();  // The number of inputs.
     threads_ = std::max<Int>(integer(), 1);
     grain_ = std::max<Int>(integer(), 1);
@@ -45,7 +46,10 @@ class Region::Plan final : Arguments {
     if (starts_ >= 0) is_paged_[starts_] = true;
     for (Int count = integer(); count > 0; --count) lengths_.push_back(read_length());
     for (Int count = integer(); count > 0; --count) buffers_.push_back(read_buffer());
-    while (at_ < tokens_.size()) kernels_.push_back(Registration::find(word())(*this));
+    while (at_ < tokens_.size()) {
+      kernels_.push_back(Registration::find(word())(*this));
+      sources_.push_back(source_);
+    }
     std::vector<Lifetime*> planned;
     for (Buffer& buffer : buffers_) {
       if (buffer.role == kScratch && buffer.life.first >= 0) planned.push_back(&buffer.life);
@@ -81,7 +85,10 @@ class Region::Plan final : Arguments {
     Context context{host, addresses_.data()};
     for (Int step = 0; step < steps && !context.is_halted; ++step) {
       if (starts) turn_page(step > 0, starts[step] - (step ? starts[step - 1] : 0));
-      for (const Kernel& kernel : kernels_) kernel(context);
+      for (std::size_t index = 0; index < kernels_.size(); ++index) {
+        source_ = sources_[index];
+        kernels_[index](context);
+      }
     }
   }
 
@@ -195,6 +202,7 @@ class Region::Plan final : Arguments {
 
   const Token& next() {
     require(at_ < tokens_.size(), "more arguments");
+    source_ = tokens_[at_].source;
     return tokens_[at_++];
   }
 
@@ -255,19 +263,28 @@ class Region::Plan final : Arguments {
   const std::vector<Token>& tokens_;
   const std::vector<Host::Tensor> inputs_;
   std::vector<char> is_paged_;
+  // Where the user's model has what is being read or run.
+  std::string_view& source_;
   std::size_t at_ = 0;
   Int threads_ = 1, grain_ = 1, starts_ = -1, scratch_bytes_ = 0;
   std::vector<Int> lengths_;
   std::vector<Buffer> buffers_;
   std::vector<Kernel> kernels_;
+  std::vector<std::string_view> sources_;
   std::vector<char*> addresses_;
 };
 
 Region::Region(std::string program) : text_(std::move(program)) {
   const std::string_view text = text_;
+  std::string_view source;
   for (std::size_t first = 0, last; first < text.size(); first = last + 1) {
-    last = std::min(text.find_first_of(" \n", first), text.size());
-    Token token{Token::kWord, 0, text.substr(first, last - first)};
+    const bool is_comment = text[first] == '#';
+    last = std::min(text.find_first_of(is_comment ? "\n" : " \n", first), text.size());
+    if (is_comment) {
+      source = text.substr(first + 1, last - first - 1);
+      continue;
+    }
+    Token token{Token::kWord, 0, text.substr(first, last - first), source};
     const bool is_length = text[first] == '$';
     const char* end = text.data() + last;
     if (std::from_chars(text.data() + first + is_length, end, token.value).ptr == end) {
@@ -284,8 +301,14 @@ Region::~Region() { Scratch::release_idle(); }
 void Region::run(Host& host) {
   const std::lock_guard<std::mutex> lock(mutex_);
   for (std::size_t port = 0; port < inputs_.size(); ++port) inputs_[port] = host.input(port);
-  if (!plan_ || !plan_->fits(inputs_)) plan_ = std::make_unique<Plan>(tokens_, inputs_);
-  plan_->run(host, inputs_);
+  try {
+    if (!plan_ || !plan_->fits(inputs_)) plan_ = std::make_unique<Plan>(tokens_, inputs_, source_);
+    source_ = {};
+    plan_->run(host, inputs_);
+  } catch (Error& error) {
+    if (!source_.empty()) error.message.append(", at ").append(source_);
+    throw;
+  }
 }
 
 }  // namespace ortdata

@@ -17,6 +17,8 @@ class Region {
     enum Kind { kWord, kNumber, kLength } kind;
     Int value;
     std::string_view text;
+    // The comment before it, which names a layer of the user's model.
+    std::string_view source;
   };
 
  private:
@@ -24,6 +26,7 @@ class Region {
 
   std::string text_;
   std::vector<Token> tokens_;
+  std::string_view source_;
   std::mutex mutex_;
   std::vector<Host::Tensor> inputs_;
   // For the shapes of the last run.

@@ -1,1 +1,0 @@
-from ortdata._backends.portable.passes import PORTABLE  # noqa: F401

@@ -1,0 +1,25 @@
+"""What a pass takes and gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ortdata._ir import Tensor
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    # Without 16-bit kernels, float32 ones run on rounded inputs and their results are rounded.
+    # That is what a GPU computes, since it accumulates in float32.
+    has_kernels: bool
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A traced model and its loss, before they are differentiated."""
+
+    outputs: Sequence[Tensor]
+    # The weights that train. Frozen ones are constants.
+    weights: Sequence[Tensor] = ()
+    precision: Precision | None = None
+    recomputes: bool = False
