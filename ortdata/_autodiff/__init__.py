@@ -1,15 +1,15 @@
 """Reverse-mode differentiation: the backward walk, and the rules."""
 
 from ortdata._autodiff.backward import gradients, own_rule, pull_back, with_gradient
-from ortdata._autodiff.control_flow import Subgraph, conditional, looped, scanned
-from ortdata._autodiff.links import (
-    OutputKind,
-    before_link,
-    binary_logits,
-    class_logits,
-    is_squashed,
-    output_kind,
+from ortdata._autodiff.control_flow import (
+    LimitError,
+    Subgraph,
+    conditional,
+    looped,
+    scanned,
+    scanned_by_row,
 )
+from ortdata._autodiff.links import binary_logits, class_logits
 from ortdata._autodiff.rules import (
     DIFFERENTIABLE,
     LOWERINGS,
@@ -21,8 +21,10 @@ from ortdata._autodiff.rules import (
     UnsupportedOperatorError,
 )
 from ortdata._autodiff.rules.activations import softplus
+from ortdata._autodiff.rules.losses import cross_entropy, one_hot
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._autodiff.user_code import UserTensor, call_user
+from ortdata._ir import OutputKind, before_link, is_squashed, output_kind
 
 __all__ = [
     "DIFFERENTIABLE",
@@ -31,6 +33,7 @@ __all__ = [
     "SEQUENCE_OPERATORS",
     "Call",
     "Gradients",
+    "LimitError",
     "Mode",
     "OutputKind",
     "Rule",
@@ -42,13 +45,16 @@ __all__ = [
     "call_user",
     "class_logits",
     "conditional",
+    "cross_entropy",
     "gradients",
     "is_squashed",
     "looped",
+    "one_hot",
     "output_kind",
     "own_rule",
     "pull_back",
     "scanned",
+    "scanned_by_row",
     "softplus",
     "with_gradient",
 ]

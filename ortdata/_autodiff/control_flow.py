@@ -5,19 +5,24 @@ differentiates that, so the forward pass keeps only what each iteration starts f
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ortdata._autodiff.backward import pull_back, with_gradient
-from ortdata._autodiff.links import before_link
-from ortdata._autodiff.rules import Call
-from ortdata._ir import Dim, ShapeError, Tensor, Tensors, branch, choose, loop
+from ortdata._autodiff.rules import Call, UnsupportedOperatorError
+from ortdata._ir import Dim, ShapeError, Tensor, Tensors, before_link, branch, choose, loop
 
 # A loop whose states change shape is written out, for up to so many iterations.
 _MAX_UNROLLED = 1024
+# Of a loop whose length is known. The runtime cannot be interrupted while it runs one.
+_MAX_ITERATIONS = 2**24
+
+
+class LimitError(ValueError):
+    """The model asks for more memory or time than any real one needs."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,14 @@ class Subgraph:
 def conditional(call: Call, then: Subgraph, otherwise: Subgraph, is_exact: bool) -> list[Tensor]:
     """If, on a condition that the data decides."""
     condition, captured = call.inputs[0].reshape([]), _tensors(then.captured)
+
+    def traced(subgraph: Subgraph, inputs: Tensors) -> list[Tensor]:
+        return _trace_branch(subgraph, [*map(_standing_for, inputs, captured)])
+
     bodies = []
     for each in (then, otherwise):
         try:
-            bodies.append(branch(partial(_trace_branch, each), captured))
+            bodies.append(branch(partial(traced, each), captured))
         except ShapeError:
             if not is_exact:
                 raise
@@ -46,7 +55,7 @@ def conditional(call: Call, then: Subgraph, otherwise: Subgraph, is_exact: bool)
     links = [_shared_link(*ends) for ends in zip(*(body.outputs for body in bodies), strict=True)]
 
     def unlinked(subgraph: Subgraph, inputs: Tensors) -> list[Tensor]:
-        pairs = zip(_trace_branch(subgraph, inputs), links, strict=True)
+        pairs = zip(traced(subgraph, inputs), links, strict=True)
         return [y if link is None else _before(y, link) for y, link in pairs]
 
     def both(run: Callable[..., Tensors], inputs: Tensors) -> list[Tensor]:
@@ -67,6 +76,14 @@ def conditional(call: Call, then: Subgraph, otherwise: Subgraph, is_exact: bool)
 
 def _trace_branch(subgraph: Subgraph, captured: Tensors) -> list[Tensor]:
     return _tensors(subgraph.trace([], captured, None))
+
+
+def _standing_for(entry: Tensor, outside: Tensor) -> Tensor:
+    """A branch's input, from which `output_kind` can go on to the tensor outside."""
+    alias = entry.graph.alias(entry, [entry], lambda _, grad: (grad,))
+    assert alias.node is not None
+    alias.node.attributes["outside"] = outside
+    return alias
 
 
 def _shared_link(a: Tensor, b: Tensor) -> str | None:
@@ -95,7 +112,7 @@ def _asserting(holds: Tensor, tensors: Tensors) -> list[Tensor]:
 class _Iteration:
     """What Loop and Scan share: states that are carried, and sequences that are read in step."""
 
-    # (iteration, states, slices, captured) -> (whether to go on, next states, results)
+    # (iteration, states, slices, captured) -> (whether to continue, next states, results)
     step: Callable[[Tensor, Tensors, Tensors, Tensors], tuple[Tensor, Tensors, Tensors]]
     states: Tensors
     sequences: Tensors
@@ -113,6 +130,10 @@ class _Iteration:
             return goes_on, new, [*results, *old]
 
         last, stacks, length = loop(forward, count, condition, self.states)
+        if isinstance(length, int) and length > _MAX_ITERATIONS:
+            raise LimitError(
+                f"A loop has {length:,} iterations, but the limit is {_MAX_ITERATIONS:,}."
+            )
         cut = len(stacks) - len(self.states)
         backward = partial(self._backward, stacks[cut:], length)
         inputs = [*self.states, *self.sequences, *self.captured]
@@ -155,7 +176,7 @@ class _Iteration:
 
         starts = [graph.full(inputs[p].shape, 0, inputs[p].dtype) for p in (*carried, *summed)]
         starts[: len(carried)] = map(grads.get, carried, starts)
-        sums, stacks, _ = loop(step, count, None, starts)
+        sums, stacks, _ = loop(step, count, graph.constant(True), starts)
         found = [*sums, *(_reversed(x) for x in stacks)]
         by_place = dict(zip([*carried, *summed, *stacked], found, strict=True))
         return [by_place[place] for place in wanted]
@@ -213,7 +234,7 @@ def _unrolled(
 
 def scanned(call: Call, body: Subgraph) -> list[Tensor]:
     """Scan."""
-    cut = len(call.inputs) - call["num_scan_inputs"]
+    cut, true = len(call.inputs) - call["num_scan_inputs"], call.graph.constant(True)
 
     def layouts(side: str, count: int) -> Any:
         settings = (call[f"scan_{side}_{name}"] or [0] * count for name in ("axes", "directions"))
@@ -230,16 +251,33 @@ def scanned(call: Call, body: Subgraph) -> list[Tensor]:
         i: Tensor, old: Tensors, slices: Tensors, captured: Tensors
     ) -> tuple[Tensor, Tensors, Tensors]:
         outputs = body.trace([*old, *slices], captured, i)
-        return call.graph.constant(True), outputs[:cut], outputs[cut:]
+        return true, outputs[:cut], outputs[cut:]
 
     iteration = _Iteration(step, call.inputs[:cut], sequences, _tensors(body.captured))
-    outputs = iteration.run(call.graph.constant(sequences[0].shape[0], np.int64), None)
+    outputs = iteration.run(call.graph.constant(sequences[0].shape[0], np.int64), true)
     for place, (axis, backwards) in enumerate(layouts("output", len(outputs) - cut), cut):
         y = _reversed(outputs[place]) if backwards else outputs[place]
         order = list(range(1, y.rank))
         order.insert(axis % y.rank, 0)
         outputs[place] = y.transpose(*order)
     return outputs
+
+
+def scanned_by_row(call: Call, body: Subgraph) -> list[Tensor]:
+    """The Scan of opset 8, which scans each row of a batch apart."""
+    lengths, *rows = call.inputs
+    if lengths is not None:
+        raise UnsupportedOperatorError.using(call.op, "sequence_lens")
+    settings = {**call.attributes, "scan_input_directions": call["directions"]}
+
+    def step(
+        _: Tensor, __: Tensors, row: Tensors, captured: Tensors
+    ) -> tuple[Tensor, Tensors, Tensors]:
+        one = replace(call, inputs=list(row), attributes=settings)
+        return true, [], scanned(one, replace(body, captured=captured))
+
+    count, true = call.graph.constant(rows[0].shape[0], np.int64), call.graph.constant(True)
+    return _Iteration(step, [], rows, _tensors(body.captured)).run(count, true)
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:

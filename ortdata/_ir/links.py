@@ -73,7 +73,7 @@ def _origins(x: Tensor) -> list[Tensor]:
 def _is_probability(x: Tensor) -> bool:
     if (node := x.node) is None:
         return False
-    if _is_softmax(x) or is_squashed(x) or sigmoid_input(x) is not None:
+    if _is_link(x) or _is_softmax(x) or is_squashed(x) or sigmoid_input(x) is not None:
         return True
     match node.op:
         case "Gemm" | "MatMul" if len(node.inputs) == 2:
@@ -172,7 +172,11 @@ def _range(x: Tensor) -> tuple[float, float]:
         return -elu["alpha"], np.inf
     if softplus_input(x) is not None:
         return 0.0, np.inf
-    return x.node.operator.bounds if x.node else (-np.inf, np.inf)
+    return x.node.operator.bounds if x.node and not _is_link(x) else (-np.inf, np.inf)
+
+
+def _is_link(x: Tensor) -> bool:
+    return x.node is not None and x.node.operator.bounds == (0, 1)
 
 
 def _both_orders(node: Node | None) -> list[list[Tensor]]:

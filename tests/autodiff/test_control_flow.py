@@ -68,7 +68,7 @@ def model_of(body):
     return parse(f"{START} {body}", SERIES, opset=16, **weights, **INTEGERS)
 
 
-def slope(model, name, direction, X, y):
+def derivative(model, name, direction, X, y):
     def loss(step):
         moved = onnx.load_from_string(model.SerializeToString())
         tensor = next(each for each in moved.graph.initializer if each.name == name)
@@ -91,7 +91,7 @@ def test_gradients_equal_finite_differences_as_lengths_and_paths_change(kind):
         y = normal(*expected.shape, seed=5)
         for name, grad in trainer.gradients(X, y)[1].items():
             direction = normal(*grad.shape, seed=6)
-            wanted = slope(model, name, direction, X, y)
+            wanted = derivative(model, name, direction, X, y)
             assert (grad * direction).sum() == pytest.approx(wanted, rel=0.01, abs=2e-3), name
     assert_pickles(trainer, X, y)
 
@@ -161,7 +161,10 @@ def test_each_iteration_has_its_own_dropout_mask_and_the_gradient_uses_it():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (("g = Tanh(p)", "r = RandomNormalLike(p) g = Add(p, r)"), "Loop 'last'.*RandomNormalLike"),
+        (
+            ("g = Tanh(p)", "g, m, v = BatchNormalization<training_mode = 1>(p, V, V, V, V)"),
+            "Loop 'last'.*BatchNormalization",
+        ),
         (("g = Tanh(p)", "g = local.Mystery(p)"), r"local\.Mystery 'g'"),
     ],
 )
@@ -191,3 +194,47 @@ def test_a_scripted_torch_module_has_autograds_gradients():
     model = export(torch.jit.script(module), torch.randn(2, 4, 3), "torchscript", free=(0, 1))
     assert "Loop" in [node.op_type for node in model.graph.node]
     assert_gradients_match(module, model, [torch.randn(3, 9, 3), torch.randn(1, 12, 3)])
+
+
+def branching(then, otherwise, loss="binary_cross_entropy"):
+    body = f"""Z = Mul(X, W) P = Sigmoid(Z) n = ReduceSum<keepdims = 0>(X) c = Less(nought, n)
+        Y = If(c) <then_branch = yes () => (float[N, 1] a) {{ {then} }},
+            else_branch = no () => (float[N, 1] b) {{ {otherwise} }}>"""
+    values = {"W": np.float32([-1]), "nought": np.float32(0), "two": 2}
+    model = parse(body, "(float[N, 1] X) => (float[N, 1] Y)", **values)
+    return Trainer(model, loss, trainable=["W"], threads=1)
+
+
+LOOPED = """b = Loop(two, "", Z) <body = cell (int64 i, bool go, float[N, 1] h)
+    => (bool on, float[N, 1] g) { on = Identity(go) g = Sigmoid(h) }>"""
+
+
+@pytest.mark.parametrize("then", ["a = Sigmoid(Z)", "a = Identity(P)"])
+@pytest.mark.parametrize(
+    "otherwise", ["b = Sigmoid(X)", "b = Mul(P, P)", "s = Shape(X) b = ConstantOfShape(s)", LOOPED]
+)
+def test_probabilities_from_branches_get_no_second_sigmoid(then, otherwise):
+    loss, grads = branching(then, otherwise).gradients([[3.0]], [[1.0]])
+    assert (loss, grads["W"][0]) == pytest.approx(
+        [np.log1p(np.exp(3)), -3 / (1 + np.exp(-3))], 1e-5
+    )
+
+
+def test_branches_of_probabilities_and_of_logits_are_refused_by_a_log_loss_alone():
+    ends = "a = Sigmoid(Z)", "b = Identity(Z)"
+    assert branching(*ends, "squared_error").step([[0.0]], [[1.0]]) == 1
+    with pytest.raises(ValueError, match="End the branches alike"):
+        branching(*ends).step([[3.0]], [[1.0]])
+
+
+def test_the_scan_of_opset_8_scans_each_row():
+    body = """Z = Mul(X, W) last, Y = Scan("", start, Z) <num_scan_inputs = 1, directions = [1],
+        body = cell (float[3] h, float[3] x) => (float[3] g, float[3] o) {
+            p = Add(h, x) g = Tanh(p) o = Mul(g, W) }>"""
+    model = parse(body, "(float[2, 4, 3] X) => (float[2, 4, 3] Y)", 8, W=(3,), start=(2, 3))
+    trainer, X = Trainer(model, trainable=["W", "start"]), normal(2, 4, 3)
+    np.testing.assert_allclose(trainer.predict(X), run(model, X)[0], atol=1e-5)
+    for name, grad in trainer.gradients(X, X)[1].items():
+        direction = normal(*grad.shape, seed=6)
+        wanted = derivative(model, name, direction, X, X)
+        assert (grad * direction).sum() == pytest.approx(wanted, rel=0.01), name

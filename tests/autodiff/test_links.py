@@ -1,5 +1,4 @@
-from ortdata._autodiff.links import OutputKind, output_kind
-from ortdata._ir import Graph
+from ortdata._ir import Graph, OutputKind, output_kind
 
 
 def test_an_output_is_told_through_many_residual_blocks():

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from ortdata._autodiff.rules.table import Gradients, rule
+from ortdata._autodiff.rules.reductions import one_for_zero
+from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
 from ortdata._ir import Node, Tensor
 
 # The derivative, from the input and the output.
-_SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Abs": lambda x, y: x.op("Sign"),
     "Acos": lambda x, y: -1 / (1 - x * x).sqrt(),
     "Acosh": lambda x, y: 1 / (x * x - 1).sqrt(),
@@ -23,14 +24,15 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Reciprocal": lambda x, y: -(y * y),
     "Sin": lambda x, y: x.op("Cos"),
     "Sinh": lambda x, y: x.op("Cosh"),
-    "Sqrt": lambda x, y: 0.5 / y,
+    # At 0 it is taken to be 0, like that of PyTorch's norms, which exporters write with Sqrt.
+    "Sqrt": lambda x, y: (0.5 / one_for_zero(y)).masked(y > 0),
     "Tan": lambda x, y: 1 + y * y,
 }
 
 
-@rule(*_SLOPES)
-def _by_slope(node: Node, grad: Tensor) -> Gradients:
-    return (grad * _SLOPES[node.op](node.inputs[0], node.output),)
+@rule(*_DERIVATIVES)
+def _by_derivative(node: Node, grad: Tensor) -> Gradients:
+    return (grad * _DERIVATIVES[node.op](node.inputs[0], node.output),)
 
 
 @rule("Ceil", "Floor", "Round", "Sign")
@@ -93,10 +95,25 @@ def _pow(node: Node, grad: Tensor) -> Gradients:
     if not base.is_float:
         return None, (grad * node.output * base.cast(grad.dtype).log()).cast(power.dtype)
     exponent = power.cast(base.dtype)
-    # At a base of 0 the plain formulas give 0 * inf, where the gradient is 0.
-    lowered = exponent - (~exponent.equals(0)).cast(base.dtype)
-    log_base = (base + base.equals(0).cast(base.dtype)).log()
-    return grad * exponent * base**lowered, (grad * node.output * log_base).cast(power.dtype)
+    by_base = grad * exponent * base ** (exponent - 1)
+    if exponent.scalar is None or exponent.scalar < 1:
+        # A root's derivative at 0 is taken to be 0, as Sqrt's is.
+        by_base = (base.equals(0) & (exponent < 1)).where(0, by_base)
+    return by_base, (grad * node.output * one_for_zero(base).log()).cast(power.dtype)
+
+
+@lowering("Atan")
+def _angle(call: Call) -> list[Tensor] | None:
+    """Exporters write atan2 as `atan(y / x)`, whose quotient has no derivative where x is 0."""
+    if not (quotient := call.inputs[0].made_by("Div")) or quotient.output.known_shape is None:
+        return None
+    y, x = (each.expand(quotient.output.shape) for each in quotient.inputs)
+
+    def backward(_: Node, grad: Tensor) -> Gradients:
+        scaled = grad / one_for_zero(x * x + y * y)
+        return scaled * x, -scaled * y
+
+    return [call.graph.alias(quotient.output.op("Atan"), [y, x], backward)]
 
 
 @rule("Max", "Min", broadcasts=True)
@@ -119,5 +136,5 @@ def _clip(node: Node, grad: Tensor) -> Gradients:
 @rule("Where", broadcasts=True)
 def _where(node: Node, grad: Tensor) -> Gradients:
     condition = node.inputs[0]
-    # Not a product with a mask: Where is how models keep an infinity out of a result.
+    # Not a multiplication by a mask: Where is how models keep an infinity out of a result.
     return None, condition.where(grad, 0), condition.where(0, grad)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
+from ortdata._autodiff.rules.table import Call, lowering
 from ortdata._ir import RUNTIME_DOMAIN, Tensor, schema_of
 
 _EPSILON = 1e-12
@@ -91,9 +91,6 @@ def _fused_conv(call: Call) -> list[Tensor]:
 @lowering("CausalConvWithState", domain=RUNTIME_DOMAIN)
 def _causal_conv_with_state(call: Call) -> list[Tensor]:
     """A convolution of each channel over the steps so far. The state holds the latest of them."""
-    known = {"activation": call["activation"], "dilation": call["dilation"], "ndim": 1}
-    if any(value not in (0, known.get(name)) for name, value in call.attributes.items()):
-        raise UnsupportedOperatorError.listing([f"{call.op} with {call.attributes}"])
     (x, weight), state, dilation = call.inputs[:2], call.input(3), call["dilation"] or 1
     reach = (weight.shape[2] - 1) * dilation
     if state is None:

@@ -1,4 +1,4 @@
-"""ONNX Runtime's attention operators, as a product, a scale, a mask, a softmax and a product.
+"""ONNX Runtime's attention operators, as a matmul, a scale, a mask, a softmax and a matmul.
 
 Inside this module, queries, keys and values are (rows, heads, positions, width).
 """
@@ -7,7 +7,7 @@ import numpy as np
 
 from ortdata._autodiff.rules.fused import plus
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
-from ortdata._ir import RUNTIME_DOMAIN, Dim, ShapeError, Tensor
+from ortdata._ir import RUNTIME_DOMAIN, Dim, Kind, ShapeError, Tensor, listed, may_equal
 
 
 @lowering("Attention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 4, 5))
@@ -20,13 +20,13 @@ def self_attention(
     call: Call, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
 ) -> list[Tensor]:
     """The outputs of Attention, from its query, key and value side by side."""
-    _refuse(call, "do_rotary", "past_present_share_buffer")
     widths = call["qkv_hidden_sizes"] or [projected.shape[-1] // 3] * 3
     query, key, value = (_by_head(x, call["num_heads"]) for x in projected.split(-1, widths))
+    new_keys = key.shape[2]
     if past is not None:
         past_key, past_value = (x.squeeze(0) for x in past.split(0, [1, 1]))
         key, value = _after(past_key, key), _after(past_value, value)
-    output, _ = _attend(call, query, key, value, _masks(call, query, key, mask, bias))
+    output, _ = _attend(call, query, key, value, _masks(call, query, key, new_keys, mask, bias))
     if call.n_outputs == 1:
         return [output]
     return [output, call.graph.concat([key.unsqueeze(0), value.unsqueeze(0)], 0)]
@@ -34,7 +34,6 @@ def self_attention(
 
 @lowering("MultiHeadAttention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 3, 5, 6, 7))
 def _multi_head_attention(call: Call) -> list[Tensor]:
-    _refuse(call, inputs={8: "past_sequence_length", 9: "cache_indirection"})
     heads, parts = call["num_heads"], [x for x in call.inputs[:3] if x is not None]
     # The last of them may hold the rest too, along its fourth axis.
     if (packed := parts[-1]).rank == 5:
@@ -47,8 +46,9 @@ def _multi_head_attention(call: Call) -> list[Tensor]:
             x + b.reshape([heads, 1, -1]) if is_new else x
             for x, b, is_new in zip(parts, biases, is_projected, strict=True)
         )
+    new_keys = key.shape[2]
     key, value = _after(call.input(6), key), _after(call.input(7), value)
-    masks = _masks(call, query, key, call.input(4), call.input(5))
+    masks = _masks(call, query, key, new_keys, call.input(4), call.input(5))
     output, scores = _attend(call, query, key, value, masks)
     return [output, key, value, scores]
 
@@ -57,9 +57,10 @@ def _multi_head_attention(call: Call) -> list[Tensor]:
     "GroupQueryAttention", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 2, 3, 4, 10, 11, 14, 15)
 )
 def _group_query_attention(call: Call) -> list[Tensor]:
-    _refuse(call, "qk_output", inputs={12: "k_scale", 16: "query_seqlens"})
-    if (past := call.input(3)) is not None and past.shape[2] != 0:
-        _refuse(call, "sliding_window_cache")
+    if call.input(12) is not None or call.input(13) is not None:
+        raise UnsupportedOperatorError.using(call.op, "a quantized cache")
+    if call["sliding_window_cache"] and _is_cached(call):
+        raise UnsupportedOperatorError.using(call.op, "sliding_window_cache")
     query, key, value = _grouped_inputs(call)
     positions, key_positions = _positions(call, query.shape[2])
     if call["do_rotary"]:
@@ -69,9 +70,8 @@ def _group_query_attention(call: Call) -> list[Tensor]:
     key, value = _after(call.input(3), key), _after(call.input(4), value)
     ahead = key_positions.unsqueeze(1, 2) - positions.unsqueeze(1, 3)
     if call["causal"] == 0:
-        allowed = key_positions.unsqueeze(1, 2) <= call.inputs[5].cast(np.int64).reshape(
-            [-1, 1, 1, 1]
-        )
+        last = call.inputs[5].cast(np.int64).reshape([-1, 1, 1, 1])
+        allowed = key_positions.unsqueeze(1, 2) <= last
     elif (window := call.attributes.get("local_window_size", -1)) > 0:
         allowed = (ahead <= 0) & (ahead > -window)
     else:
@@ -97,21 +97,50 @@ def _grouped_inputs(call: Call) -> list[Tensor]:
     return parts
 
 
+def _is_cached(call: Call) -> bool:
+    return (past := call.input(3)) is not None and past.shape[2] != 0
+
+
 def _positions(call: Call, length: Dim) -> tuple[Tensor, Tensor]:
     """Of each row's queries, and of its keys. A place of the cache not in use is far ahead."""
-    graph, past = call.graph, call.input(3)
+    graph, far = call.graph, np.iinfo(np.int32).max
     new = graph.arange(length).unsqueeze(0)
-    if past is None or past.shape[2] == 0:
+    if _is_cached(call):
+        totals = call.inputs[5].cast(np.int64).reshape([-1, 1]) + 1
+        used, places = (totals - length).maximum(0), graph.arange(call.inputs[3].shape[2])
+        old = (places < used).where(places, far)
+        return new + used, graph.concat([old, new + used], 1)
+    if (is_real := _summed_mask(call.inputs[5])) is None:
         return new, new
-    totals = call.inputs[5].cast(np.int64).reshape([-1, 1]) + 1
-    used, places = (totals - length).maximum(0), graph.arange(past.shape[2]).unsqueeze(0)
-    old = (places < used).where(places, np.iinfo(np.int32).max)
-    return new + used, graph.concat([old, new + used], 1)
+    if not may_equal(is_real.shape[1:], (length,)):
+        raise ShapeError(f"The attention mask has shape {is_real.shape}, for {length} tokens.")
+    # Each row is computed as if its padding were on the right, where the runtime needs it.
+    real = is_real.cast(np.int64).assuming([is_real.shape[0], length])
+    counts = real.op("CumSum", graph.constant(1, np.int64))
+    padding = real.sum(1, keepdims=True) + (new - counts)
+    positions = (real * (counts - 1) + (1 - real) * padding).assuming(real.shape)
+    return positions, positions
+
+
+def _summed_mask(lengths: Tensor) -> Tensor | None:
+    """Where tokens are no padding, if the rows' lengths are the sums of such a mask.
+
+    The runtime takes only lengths, and so attends to any padding that is not on the right.
+    """
+    while (node := lengths.node) and (
+        node.operator.converts
+        or node.operator.kind is Kind.RESHAPE
+        or (node.op == "Sub" and node.inputs[1].scalar == 1)
+    ):
+        lengths = node.inputs[0]
+    total = lengths.made_by("ReduceSum")
+    if total and total.inputs[0].rank == 2 and listed(total.input(1)) in ([1], [-1]):
+        return total.inputs[0] > 0
+    return None
 
 
 @lowering("RotaryEmbedding", domain=RUNTIME_DOMAIN, differentiable=(0,))
 def _rotary_embedding(call: Call) -> list[Tensor]:
-    _refuse(call, "is_packed_batching")
     x, positions, *tables = call.inputs
     split = x
     if x.rank == 3:
@@ -169,7 +198,12 @@ def _attend(
 
 
 def _masks(
-    call: Call, query: Tensor, key: Tensor, padding: Tensor | None, bias: Tensor | None
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    new_keys: Dim,
+    padding: Tensor | None,
+    bias: Tensor | None,
 ) -> Tensor | None:
     """All that Attention and MultiHeadAttention add to the scores."""
     graph, length, total = call.graph, query.shape[2], key.shape[2]
@@ -178,13 +212,20 @@ def _masks(
         fill = call.attributes.get("mask_filter_value", -10000.0)
         bias = plus(hidden.cast(query.dtype) * fill, bias)
     if call["unidirectional"]:
-        allowed = graph.arange(total) <= graph.arange(length).unsqueeze(1) + (total - length)
+        # As on the runtime's CPU, also where there are more keys than queries: the first query
+        # is at the first new key, and the last one sees every key.
+        places = graph.arange(length).unsqueeze(1)
+        if new_keys != length:
+            places = (places < length - 1).where(places, total)
+        allowed = graph.arange(total) <= places + (total - new_keys)
         bias = plus(_hiding(allowed, query.dtype), bias)
     return bias
 
 
 def _unpadded(mask: Tensor, rows: Dim, length: Dim, total: Dim) -> Tensor:
     """Where a key is no padding, from a mask or from the places where each row ends and starts."""
+    if mask.rank == 1 and (summed := _summed_mask(mask)) is not None:
+        return summed.unsqueeze(1, 2)
     if mask.rank == 4:
         return mask.slice(2, total - length, total).slice(3, 0, total) > 0
     if mask.rank > 1:
@@ -223,13 +264,3 @@ def _after(past: Tensor | None, x: Tensor) -> Tensor:
         return x
     joined = x.graph.concat([past, x], 2)
     return joined.assuming([*x.shape[:2], past.shape[2] + x.shape[2], x.shape[3]])
-
-
-def _refuse(call: Call, *attributes: str, inputs: dict[int, str] | None = None) -> None:
-    used = [name for name in attributes if call[name]]
-    used += [name for place, name in (inputs or {}).items() if call.input(place) is not None]
-    if used:
-        raise UnsupportedOperatorError(
-            f"The model's {call.op} uses {used[0]}, which cannot be trained through. Export the "
-            "model without it."
-        )

@@ -16,14 +16,7 @@ from ortdata._autodiff.rules.table import (
     UnsupportedOperatorError,
     lowering,
 )
-from ortdata._ir import RUNTIME_DOMAIN, Dim, Encoding, Node, Tensor
-
-# These do the same to levels whatever their type.
-_MOVES = frozenset(
-    {"Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Identity"}
-    | {"Max", "MaxPool", "Min", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "Resize"}
-    | {"Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"}
-)
+from ortdata._ir import RUNTIME_DOMAIN, Dim, Encoding, Kind, Node, Tensor, recursive
 
 
 def straight_through(value: Tensor, x: Tensor) -> Tensor:
@@ -40,6 +33,7 @@ def _holds(node: Node, grad: Tensor) -> Gradients:
     return (grad,)
 
 
+@recursive
 def levels(q: Tensor) -> Tensor:
     """A quantized tensor's elements as floats, with the gradient of what was quantized."""
     node = q.node
@@ -50,7 +44,8 @@ def levels(q: Tensor) -> Tensor:
     if node.forward is not None:
         return levels(node.inputs[0]).assuming(q.shape)
     inputs = [levels(x) if x is not None and x.dtype == q.dtype else x for x in node.inputs]
-    if node.op in _MOVES:
+    # These do the same to levels whatever their type.
+    if node.operator.kind in Kind.MOVEMENT or node.operator.picks or node.op == "Resize":
         outputs = q.graph.ops(node.op, len(node.outputs), *inputs, **node.attributes)
         return outputs[node.outputs.index(q)].assuming(q.shape)
 
@@ -60,18 +55,13 @@ def levels(q: Tensor) -> Tensor:
     return q.graph.alias(q.cast(np.float32), [x for x in inputs if x is not None], refuse)
 
 
+@recursive
 def _is_traced(q: Tensor) -> bool:
     """Whether q, or a tensor of its type that it is made from, remembers its levels."""
-    pending, seen = [q], {q}
-    while pending:
-        if (node := pending.pop().node) is not None:
-            if node.rule is _holds:
-                return True
-            pending += (
-                new := {x for x in node.inputs if x is not None and x.dtype == q.dtype} - seen
-            )
-            seen |= new
-    return False
+    if (node := q.node) is None or q.dtype in (np.float32, np.float64):
+        return False
+    alike = (x for x in node.inputs if x is not None and x.dtype == q.dtype)
+    return node.rule is _holds or any(map(_is_traced, alike))
 
 
 def quantized(

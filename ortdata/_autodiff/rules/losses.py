@@ -1,32 +1,64 @@
-"""The standard's two loss operators, for models that compute their own loss."""
+"""Cross-entropy, for `losses.CrossEntropy` and for models that compute their own loss."""
+
+import numpy as np
 
 from ortdata._autodiff.rules.table import Call, lowering
 from ortdata._ir import Tensor
 
 
-@lowering("SoftmaxCrossEntropyLoss")
-def _softmax_cross_entropy(call: Call) -> list[Tensor]:
-    log_probabilities = call.inputs[0].op("LogSoftmax", axis=1)
-    return [_negative_log_likelihood(call, log_probabilities), log_probabilities]
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    axis: int,
+    class_weights: Tensor | None = None,
+    smoothing: float = 0.0,
+) -> Tensor:
+    """The loss at each position, with length 1 on the axis of classes.
+
+    The target holds int64 indices in that shape, or probabilities in the shape of the logits.
+    """
+    graph, log_probabilities = logits.graph, logits.op("LogSoftmax", axis=axis)
+    wanted = target.cast(logits.dtype) if target.is_float else one_hot(target, logits, axis)
+    is_dense = target.is_float or smoothing > 0
+    if is_dense:
+        even = smoothing / graph.constant(logits.shape[axis], logits.dtype)
+        wanted = wanted.assuming(logits.shape) * (1 - smoothing) + even
+        if class_weights is not None:
+            wanted = wanted * _along(class_weights, logits, axis)
+        loss = (wanted * log_probabilities).sum(axis, keepdims=True) * -1
+        derivative = log_probabilities.exp() * wanted.sum(axis, keepdims=True) - wanted
+    else:
+        chosen = log_probabilities.op("GatherElements", target, axis=axis)
+        expansion = [chosen * -1, log_probabilities.exp() - wanted]
+        settings = {"axis": axis}
+        loss, derivative = graph.composite("CrossEntropy", [logits, target], settings, expansion)
+    loss = graph.alias(loss, [logits], lambda _, grad: (derivative * grad,))
+    return loss if is_dense or class_weights is None else loss * class_weights.op("Gather", target)
 
 
-@lowering("NegativeLogLikelihoodLoss")
-def _given_log_probabilities(call: Call) -> list[Tensor]:
-    return [_negative_log_likelihood(call, call.inputs[0])]
+def one_hot(indices: Tensor, like: Tensor, axis: int) -> Tensor:
+    return indices.equals(_along(like.graph.arange(like.shape[axis]), like, axis)).cast(like.dtype)
 
 
-def _negative_log_likelihood(call: Call, log_probabilities: Tensor) -> Tensor:
-    labels, class_weights, ignored = call.inputs[1], call.input(2), call["ignore_index"]
+def _along(vector: Tensor, like: Tensor, axis: int) -> Tensor:
+    return vector.reshape([-1] + [1] * (like.rank - axis - 1))
+
+
+@lowering("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+def _loss_operator(call: Call) -> list[Tensor]:
+    (scores, labels), ignored = call.inputs[:2], call["ignore_index"]
     counted = (
         call.graph.full(labels.shape, True, bool) if ignored is None else ~labels.equals(ignored)
     )
-    labels = labels.masked(counted)
-    weights = counted.cast(log_probabilities.dtype)
-    if class_weights is not None:
+    labels, weights = labels.masked(counted).cast(np.int64), counted.cast(scores.dtype)
+    if (class_weights := call.input(2)) is not None:
         weights = weights * class_weights.op("Gather", labels)
-    picked = log_probabilities.op("GatherElements", labels.unsqueeze(1), axis=1)
+    if call.op == "SoftmaxCrossEntropyLoss":
+        losses = cross_entropy(scores, labels.unsqueeze(1), 1)
+    else:
+        losses = -scores.op("GatherElements", labels.unsqueeze(1), axis=1)
     # An ignored row reads class 0, which may be masked with -inf.
-    losses = counted.where(picked.reshape(labels.shape), 0) * -weights
-    if call["reduction"] == "none":
-        return losses
-    return losses.sum() if call["reduction"] == "sum" else losses.sum() / weights.sum()
+    losses = counted.where(losses.reshape(labels.shape), 0) * weights
+    if call["reduction"] != "none":
+        losses = losses.sum() if call["reduction"] == "sum" else losses.sum() / weights.sum()
+    return [losses, scores.op("LogSoftmax", axis=1)]

@@ -30,13 +30,17 @@ class Mode:
 
     training: bool = False
     seed: int = 0
-    # A float64 scalar that differs from one batch to the next. Random masks derive from it.
+    # A float64 scalar that differs from one batch to the next. Random samples derive from it.
     draw: Tensor | None = None
     precision: Precision | None = None
     # Whether the backward pass computes activations again, in place of keeping them.
     recomputes: bool = False
     # The next value of each running statistic, by its initializer's name.
     statistics: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.training and self.draw is not None
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,13 @@ class UnsupportedOperatorError(NotImplementedError, ValueError):
     """The model cannot be differentiated as it is."""
 
     __module__ = "ortdata"
+
+    @classmethod
+    def using(cls, node: str, option: str) -> Self:
+        return cls(
+            f"The model's {node} uses {option}, which cannot be trained through. Export the model "
+            "without it."
+        )
 
     @classmethod
     def listing(cls, nodes: Iterable[str]) -> Self:

@@ -1,4 +1,4 @@
-"""What later opsets allow of an operator that OPSET has too, and only shapes or types show."""
+"""Uses of an operator that OPSET or the runtime lacks, and that only shapes or types show."""
 
 import numpy as np
 
@@ -7,13 +7,14 @@ from ortdata._ir import Tensor
 
 
 def in_older_operators(call: Call) -> Tensor | None:
-    """The node's output, or None if OPSET takes the node as it is."""
+    """The node's output, or None if the node can run as it is."""
     if call.op == "Gemm" and call.inputs[0].known_shape and call.inputs[0].rank != 2:
         return _batched_gemm(call)
     if call.op == "Mod" and call.inputs[0].is_float and not call["fmod"]:
         a, b = call.inputs
         return a - (a / b).op("Floor") * b
-    if call.op in ("GatherND", "ScatterND") and call.inputs[1].dtype != np.int64:
+    is_unsigned_power = call.op == "Pow" and call.inputs[1].dtype.kind == "u"
+    if is_unsigned_power or call.op in ("GatherND", "ScatterND"):
         call.inputs[1] = call.inputs[1].cast(np.int64)
     return None
 

@@ -45,9 +45,13 @@ def add_foreign(
             outer = {inner: read[inner.removeprefix(prefix)] for inner in outer_names(body)}
             attributes[name] = ForeignBody(_with_named_nodes(body), outer)
             captures += outer.values()
+    inputs = [values[name] for name in node.input]
+    if node.op_type == "Loop" and not any(node.input[1:]):
+        # A last input that is left out is not written, and Loop needs two.
+        inputs[1:] = [graph.constant(True)]
     return graph.add_node(
         node.op_type,
-        [values[name] for name in node.input],
+        inputs,
         attributes,
         types=_output_types(graph, model, node, read),
         domain=node.domain,

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from math import prod
 from typing import Any, NoReturn
 
 import onnx
@@ -14,22 +15,26 @@ from ortdata._autodiff import (
     LOWERINGS,
     SEQUENCE_OPERATORS,
     Call,
+    LimitError,
     Mode,
     Subgraph,
     UnsupportedOperatorError,
     conditional,
     looped,
     scanned,
+    scanned_by_row,
     with_gradient,
 )
 from ortdata._ir import (
     OPSET,
     Graph,
+    Kind,
     ShapeError,
     Source,
     Tensor,
     default_attributes,
     is_static,
+    operator_of,
     read_attribute,
     schema_of,
     type_proto,
@@ -56,12 +61,18 @@ from ortdata._onnx.parameters import layer_of
 from ortdata._onnx.tracing.newer import in_older_operators
 from ortdata._onnx.tracing.passthrough import add_foreign
 from ortdata._onnx.tracing.reach import is_expanded, needed_nodes, shape_conditions
+from ortdata._onnx.tracing.recorded import (
+    detached_inputs,
+    with_embedding_options,
+    with_unclear_gradient,
+)
 
 # By name: a tensor, a list of them for a sequence, or None for an input that is left out.
 Values = dict[str, Any]
-# Odd and large, so that no iteration shares its masks with another step or rank.
-_DRAWS_APART = 2654435761
-_MAX_CONSTANT = 2**28
+# Odd and large, so that no iteration shares its random samples with another step or rank.
+_ITERATIONS_APART = 2654435761
+# In elements: of a constant that is computed, of copies of a smaller tensor, and of any tensor.
+_MAX_CONSTANT, _MAX_COPIES, _MAX_TENSOR = 2**28, 2**32, 2**36
 
 
 def trace(
@@ -86,6 +97,7 @@ class Replay:
         self._model, self._mode = model, mode
         self._is_exact = all(is_static(x.shape) for x in given.values())
         self._serial = count()
+        self._detached = detached_inputs(model)
 
     def run(self, index: int, node: onnx.NodeProto) -> None:
         source = Source(node.name or node.output[0], layer_of(node))
@@ -98,10 +110,17 @@ class Replay:
     def _run_all(self, nodes: Iterable[tuple[int, onnx.NodeProto]], values: Values) -> None:
         for index, node in nodes:
             results = self._outputs(index, node, values)
+            for x in results:
+                _check_size(node, values, x)
+            if self._detached.get(node.output[0], ()) is None:
+                results = [with_unclear_gradient(node, x) for x in results]
             values |= {name: x for name, x in zip(node.output, results, strict=False) if name}
 
     def _outputs(self, index: int, node: onnx.NodeProto, values: Values) -> Sequence[Any]:
         op, inputs = standard_op(node), [values[name] for name in node.input]
+        for place in self._detached.get(node.output[0]) or ():
+            if isinstance(x := inputs[place], Tensor) and x.is_float and not self._is_known(x):
+                inputs[place] = x.detach()
         if op == "Constant":
             return [self.graph.constant(constant_value(node))]
         if op == "Identity":
@@ -114,7 +133,9 @@ class Replay:
             raise ValueError(f"Node {label(node)} reads a sequence, which is not supported there.")
         add = partial(self._operator, index, node, values)
         precision = self._mode.precision
-        return add(inputs) if precision is None else precision.apply(op, add, inputs)
+        source = self.graph.source
+        with self.graph.within(source and source._replace(op=op)):
+            return add(inputs) if precision is None else precision.apply(op, add, inputs)
 
     def _operator(
         self, index: int, node: onnx.NodeProto, values: Values, inputs: list[Any]
@@ -131,9 +152,9 @@ class Replay:
         if is_expanded(op) or schema.since_version > OPSET:
             return self._expand(index, node, inputs, "that operator")
         made = self.graph.ops(op, len(node.output), *inputs, **given)
-        if op in ("ConstantOfShape", "Expand", "Range", "Tile"):
-            _check_constant_size(node, inputs, made[0])
-        return [softmax_last(made[0])] if op == "Reshape" else made
+        if op == "Gather":
+            return [with_embedding_options(node, inputs[1], made[0])]
+        return [_softmax_last(made[0])] if op == "Reshape" else made
 
     def _call(
         self, index: int, node: onnx.NodeProto, inputs: list[Any], given: dict[str, Any]
@@ -144,11 +165,14 @@ class Replay:
 
     def _control_flow(self, index: int, node: onnx.NodeProto, values: Values) -> Sequence[Any]:
         """A node that cannot be traced runs as it is, and fails only if a gradient reaches it."""
+        if node.op_type == "Scan" and opset_of(self._model.skeleton) < 9:
+            # Its form is gone from the opset that is written.
+            return self._trace_bodies(index, node, values)
         try:
             return self._trace_bodies(index, node, values)
         except ValueError as error:
             read, cause = [values[name] for name in names_read(node)], error
-            if any(isinstance(x, list) for x in read):
+            if isinstance(error, LimitError) or any(isinstance(x, list) for x in read):
                 raise
 
         def refuse(*_: object) -> NoReturn:
@@ -171,7 +195,7 @@ class Replay:
         def subgraph(name: str) -> Subgraph:
             return Subgraph([values[each] for each in names], partial(run, given[name]))
 
-        if op := next(filter(None, map(_unrepeatable, all_nodes([node]))), None):
+        if op := next(filter(None, map(self._unrepeatable, all_nodes([node]))), None):
             raise UnsupportedOperatorError(f"Its body has {op}.")
         if node.op_type == "If":
             branches = subgraph("then_branch"), subgraph("else_branch")
@@ -179,18 +203,25 @@ class Replay:
         if node.op_type == "Loop":
             return looped(call, subgraph("body"), invariant_states(node))
         if opset_of(self._model.skeleton) < 9:
-            raise UnsupportedOperatorError("It is the Scan of opset 8.")
+            return scanned_by_row(call, subgraph("body"))
         return scanned(call, subgraph("body"))
+
+    def _unrepeatable(self, node: onnx.NodeProto) -> str | None:
+        """What the node is, if it would not do the same when its body is traced again."""
+        if standard_op(node) == "BatchNormalization" and attribute(node, "training_mode"):
+            return "BatchNormalization in training mode"
+        is_random = operator_of(node).is_random and node.op_type != "Dropout"
+        return node.op_type if is_random and not self._mode.is_seeded else None
 
     def _is_known(self, x: Any) -> bool:
         return isinstance(x, Tensor) and (x.value is not None or x in self.graph.encodings)
 
     def _within_body(self, iteration: Tensor | None) -> "Replay":
-        """A replay whose dropout masks differ from one iteration to the next."""
+        """A replay whose random samples differ from one iteration to the next."""
         inner, draw = copy(self), self._mode.draw
         if draw is not None and iteration is not None:
             inner._mode = replace(
-                self._mode, draw=draw + (iteration + 1).cast(draw.dtype) * _DRAWS_APART
+                self._mode, draw=draw + (iteration + 1).cast(draw.dtype) * _ITERATIONS_APART
             )
         return inner
 
@@ -248,28 +279,32 @@ class Replay:
     def _numbered(
         self, index: int, nodes: Iterable[onnx.NodeProto]
     ) -> Iterable[tuple[int, onnx.NodeProto]]:
-        """Places for a node's inner nodes that no other node has. Random masks depend on them."""
+        """Places for a node's inner nodes that no other node has. They seed random samples."""
         return (((index + 1) << 32 | place, node) for place, node in enumerate(nodes))
 
 
-def _check_constant_size(node: onnx.NodeProto, inputs: list[Any], made: Tensor) -> None:
-    """A few bytes of a file could otherwise ask for any amount of memory."""
-    size = made.size if made.known_shape is not None else 0
-    if isinstance(size, int) and size > _MAX_CONSTANT and all(x.is_constant for x in inputs):
-        raise ValueError(
-            f"Node {label(node)} makes a constant of {size:,} elements, but the limit is "
-            f"{_MAX_CONSTANT:,}."
+def _check_size(node: onnx.NodeProto, values: Values, made: object) -> None:
+    """A few bytes of a file could otherwise ask for any amount of memory, or of time."""
+    if (size := _least_size(made)) <= _MAX_CONSTANT:
+        return
+    inputs, limit = [values[name] for name in node.input if name], _MAX_TENSOR
+    is_copy = operator_of(node).kind in Kind.SELECTION | Kind.GENERATOR
+    if is_copy and all(size > _least_size(x) for x in inputs):
+        limit = _MAX_CONSTANT if all(x.is_constant for x in inputs) else _MAX_COPIES
+    if size > limit:
+        what = "constant" if limit == _MAX_CONSTANT else "tensor"
+        raise LimitError(
+            f"Node {label(node)} makes a {what} of {size:,} elements, but the limit is {limit:,}."
         )
 
 
-def _unrepeatable(node: onnx.NodeProto) -> str | None:
-    """What the node is, if it would not do the same when the backward pass runs it again."""
-    if standard_op(node) == "BatchNormalization" and attribute(node, "training_mode"):
-        return "BatchNormalization in training mode"
-    return node.op_type if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) else None
+def _least_size(x: object) -> int:
+    """With each dynamic dimension as 1."""
+    shape = x.known_shape if isinstance(x, Tensor) else None
+    return prod(dim for dim in shape or () if isinstance(dim, int))
 
 
-def softmax_last(x: Tensor) -> Tensor:
+def _softmax_last(x: Tensor) -> Tensor:
     """Move a Reshape before the softmax that it follows, as opsets before 13 need one."""
     moved = x.made_by("Reshape")
     link = moved.inputs[0].made_by("Softmax", "LogSoftmax") if moved else None

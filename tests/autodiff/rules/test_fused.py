@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from ortdata import Trainer
+from ortdata._autodiff import LOWERINGS
+from ortdata._onnx.importer.attributes import _CONTRIB
 from tests.autodiff.rules.cases_fused_attention import (
     KEYS,
     LATER,
@@ -27,6 +29,10 @@ causal = partial(contrib, "CausalConvWithState", X, outputs=2, free=[(0, 2)])
 CASES = [
     multi_head(X, KEYS, small(2, 5, 6), small(22), np.int32([4, 2])),
     multi_head(X, X, X, None, MASK, small(1, 2, 3, 3), free=[]),
+    *(multi_head(small(2, n, 8), X, X, unidirectional=1) for n in (1, 2, 4)),
+    multi_head(
+        X, KEYS, KEYS, None, None, None, *[small(2, 2, 4, 4)] * 2, unidirectional=1, outputs=3
+    ),
     grouped(small(1, 3, 128), None, None, *LATER, *TURNS, do_rotary=1),
     contrib("SkipSimplifiedLayerNormalization", X, X, small(8), small(8)),
     grouped(*QKV, *PROMPT, local_window_size=2),
@@ -71,3 +77,21 @@ def test_a_sliding_cache_may_be_empty_and_is_otherwise_named():
     np.testing.assert_array_equal(trainer.predict(X), Trainer(grouped_model(window)).predict(X))
     with pytest.raises(NotImplementedError, match="uses sliding_window_cache"):
         trainer.predict(X | dict.fromkeys(["past_key", "past_value"], normal(2, 2, 2, 16)))
+
+
+@pytest.mark.parametrize(
+    ("node", "named"),
+    [
+        ("Gelu<mystery = 0>(Z)", "mystery=0"),
+        ("Gelu(Z, W)", "its input 'W'"),
+        ("Attention<num_heads = 1, do_rotary = 1>(Z, W)", "do_rotary=1"),
+        ('CausalConvWithState<activation = "relu">(Z, W)', "activation='relu'"),
+    ],
+)
+def test_an_option_that_a_lowering_does_not_know_is_refused(node, named):
+    with pytest.raises(NotImplementedError, match=f"uses {named}"):
+        Trainer(parse(f"Z = Mul(X, W) Y = com.microsoft.{node}", W=(3,)))
+
+
+def test_each_contrib_lowering_states_what_it_knows():
+    assert {op for domain, op in LOWERINGS if domain.startswith("com.")} <= set(_CONTRIB)

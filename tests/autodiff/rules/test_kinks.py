@@ -52,6 +52,12 @@ CASES = {
             "HardSwish",
         ]
     },
+    "a = Mul(x, x) s = ReduceSum(a, axes) y = Sqrt(s)": (
+        lambda x: x.norm(2, 1, True),
+        {"x": TIES},
+        ROWS,
+    ),
+    "q = Div(a, b) y = Atan(q)": (torch.atan2, {"a": [1, -2, 0], "b": [0, 0, 3]}, {}),
     "y = Abs(x)": (torch.abs, {"x": AROUND}, {}),
     **{
         f'y = ScatterElements<reduction="{ours}">(x, places, new)': (

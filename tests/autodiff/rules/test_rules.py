@@ -7,6 +7,7 @@ from ortdata._autodiff.rules import LOWERINGS, RULES
 from tests.autodiff.rules.harness import check
 from tests.autodiff.rules.rounding import CASES as ROUNDING
 from tests.autodiff.rules.test_fused import CASES as LATER_FUSED
+from tests.autodiff.rules.test_random import OPERATORS as RANDOM
 
 CASES = [
     case
@@ -27,6 +28,10 @@ def test_gradient_equals_finite_differences(case):
 
 def test_every_rule_has_a_case():
     tabled = {("", op) for op in RULES} | set(LOWERINGS)
-    # Rounding has no finite differences.
+    # Rounding and sampling have no finite differences.
     rounding = {(node.domain, node.op_type) for each in ROUNDING for node in each.model.graph.node}
-    assert tabled - rounding - {(case.domain, case.op) for case in CASES + LATER_FUSED} == set()
+    random = {("", op) for op in RANDOM}
+    assert (
+        tabled - rounding - random - {(case.domain, case.op) for case in CASES + LATER_FUSED}
+        == set()
+    )
