@@ -53,7 +53,7 @@ class NodeTests(NamedTuple):
 
 
 # A slow test holds these to what that release of onnx gives, on the native kernels.
-NODE_TESTS = NodeTests("1.24", 1366, 37)
+NODE_TESTS = NodeTests("1.24", 1369, 34)
 
 
 def api() -> Iterator[str]:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 from ortdata._ir import Tensor
 from ortdata._passes.forward import Forward, Precision
+from ortdata._passes.links import binary_logits, class_logits
 from ortdata._passes.precision import autocast
 from ortdata._passes.recompute import recompute
 
-__all__ = ["PASSES", "Forward", "Precision", "run_passes"]
+__all__ = ["PASSES", "Forward", "Precision", "binary_logits", "class_logits", "run_passes"]
 
 PASSES: Sequence[Callable[[Forward], Forward]] = (autocast, recompute)
 

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from ortdata._autodiff import class_logits
 from ortdata._ir import Shape, ShapeError, Tensor, Tensors, length_of, scan
 from ortdata._options import check_number
+from ortdata._passes import class_logits
 from ortdata.losses._base import Loss
 from ortdata.losses._targets import Domain, one_hot
 

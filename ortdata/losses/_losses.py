@@ -6,11 +6,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from ortdata._autodiff import before_link, binary_logits, class_logits, softplus
-from ortdata._ir import Shape, ShapeError, Tensor, may_equal
+from ortdata._autodiff import cross_entropy, one_hot, softplus
+from ortdata._ir import Shape, ShapeError, Tensor, before_link, may_equal
 from ortdata._options import check_number
+from ortdata._passes import binary_logits, class_logits
 from ortdata.losses._base import Loss, Target
-from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, class_axis, class_indices, one_hot
+from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, class_axis, class_indices
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class Huber(_Elementwise):
     def _elements(self, prediction: Tensor, target: Tensor) -> Tensor:
         error = prediction - target
         # Held constant, the clipped error is exactly the gradient.
-        slope = error.minimum(self.delta).maximum(-self.delta).detach()
-        return slope * (error - slope * 0.5)
+        clipped = error.minimum(self.delta).maximum(-self.delta).detach()
+        return clipped * (error - clipped * 0.5)
 
 
 @dataclass(frozen=True)
@@ -180,19 +181,16 @@ class CrossEntropy(Loss):
     def _log_loss(
         self, logits: Tensor, target: Tensor, indices: Tensor | None, axis: int
     ) -> Tensor:
-        log_probabilities = logits.op("LogSoftmax", axis=axis)
-        wanted = target.cast(logits.dtype) if indices is None else one_hot(indices, logits, axis)
-        if indices is None or self.label_smoothing or self.class_weight is not None:
-            wanted = self._adjusted(wanted.assuming(logits.shape), axis)
-            loss = (wanted * log_probabilities).sum(axis, keepdims=True) * -1
-            slope = log_probabilities.exp() * wanted.sum(axis, keepdims=True) - wanted
-        else:
-            chosen = log_probabilities.op("GatherElements", indices, axis=axis)
-            expansion = [chosen * -1, log_probabilities.exp() - wanted]
-            loss, slope = logits.graph.composite(
-                "CrossEntropy", [logits, indices], {"axis": axis}, expansion
-            )
-        return logits.graph.alias(loss, [logits], lambda _, grad: (slope * grad,))
+        weights, classes = None, logits.shape[axis]
+        if self.class_weight is not None:
+            if len(self.class_weight) != classes:
+                raise ValueError(
+                    f"class_weight has {len(self.class_weight)} numbers, but the model gives "
+                    f"{classes} classes."
+                )
+            weights = logits.graph.constant(self.class_weight, logits.dtype)
+        wanted = target.cast(logits.dtype) if indices is None else indices
+        return cross_entropy(logits, wanted, axis, weights, self.label_smoothing)
 
     def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:
         axis = self._axis(prediction, None)
@@ -201,19 +199,6 @@ class CrossEntropy(Loss):
     def _axis(self, prediction: Tensor, target: Tensor | None) -> int:
         link = prediction.made_by("Softmax", "LogSoftmax")
         return class_axis(prediction, target, link["axis"] if link else self.axis, self._name)
-
-    def _adjusted(self, wanted: Tensor, axis: int) -> Tensor:
-        classes = wanted.shape[axis]
-        even = self.label_smoothing / wanted.graph.constant(classes, wanted.dtype)
-        wanted = wanted * (1 - self.label_smoothing) + even
-        if self.class_weight is None:
-            return wanted
-        if len(self.class_weight) != classes:
-            raise ValueError(
-                f"class_weight has {len(self.class_weight)} numbers, but the model gives "
-                f"{classes} classes."
-            )
-        return wanted * np.reshape(self.class_weight, [-1] + [1] * (wanted.rank - axis - 1))
 
 
 @dataclass(frozen=True)

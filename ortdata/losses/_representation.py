@@ -4,11 +4,12 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from ortdata._autodiff import class_logits
+from ortdata._autodiff import one_hot
 from ortdata._ir import ShapeError, Tensor
 from ortdata._options import check_number
+from ortdata._passes import class_logits
 from ortdata.losses._base import Loss, TargetUse
-from ortdata.losses._targets import ANY_NUMBER, Domain, aligned, one_hot
+from ortdata.losses._targets import ANY_NUMBER, Domain, aligned
 
 # Stands for the logarithm of 0, and stays finite over any temperature.
 _NEVER = -1e30

@@ -85,11 +85,6 @@ def class_indices(
     )
 
 
-def one_hot(indices: Tensor, like: Tensor, axis: int) -> Tensor:
-    classes = like.graph.arange(like.shape[axis]).reshape([-1] + [1] * (like.rank - axis - 1))
-    return indices.equals(classes).cast(like.dtype)
-
-
 def _holds_indices(target: Tensor, prediction: Tensor, axis: int) -> bool:
     before, after = prediction.shape[:axis], prediction.shape[axis + 1 :]
     return _fits(target.shape, (*before, *after)) or target.shape == (*before, 1, *after)

@@ -7,7 +7,7 @@ import onnx
 from onnx import defs, helper
 
 from ortdata._autodiff import DIFFERENTIABLE, LOWERINGS, RULES, SEQUENCE_OPERATORS
-from ortdata._ir import is_float, schema_of
+from ortdata._ir import Kind, is_float, operator_of, schema_of
 from ortdata._onnx.model import (
     CONTROL_FLOW,
     Model,
@@ -22,19 +22,10 @@ from ortdata._onnx.model import (
     walk_back,
 )
 from ortdata._onnx.parameters import varying_names
+from ortdata._onnx.tracing.recorded import detached_inputs
 
-# Inputs that are floats, but settings or statistics and not something to learn.
-_FIXED_INPUTS = {
-    "BatchNormalization": (3, 4),
-    "Dropout": (1,),
-    "NegativeLogLikelihoodLoss": (2,),
-    "Resize": (1, 2),
-    "SoftmaxCrossEntropyLoss": (2,),
-    "CastLike": (1,),
-}
-_NO_GRADIENT = frozenset({"EyeLike", "OneHot", "RandomNormalLike", "RandomUniformLike", "Range"})
-# Their bodies loop or draw random numbers, or the builder has a shorter form.
-_NEVER_EXPANDED = frozenset({"Bernoulli", "CastLike", "Range", "SequenceMap"})
+# Their bodies loop, or the IR has a shorter form.
+_NEVER_EXPANDED = frozenset({"CastLike", "Range", "SequenceMap"})
 
 
 def needed_nodes(model: Model, outputs: Iterable[str]) -> list[tuple[int, onnx.NodeProto]]:
@@ -105,15 +96,23 @@ def _gradient_paths(model: Model, output: str) -> tuple[list[tuple[int, onnx.Nod
     # A quantized weight's scale is multiplied with that of the activations, which is a constant.
     scales = {node.output[1] for node in nodes if node.op_type == "DynamicQuantizeLinear"}
     nodes = [node for node in nodes if node.op_type != "Mul" or scales.isdisjoint(node.input)]
-    return walk_back(nodes, [output], _differentiable_inputs)
+    detached = detached_inputs(model)
+
+    def sources(node: onnx.NodeProto) -> list[str]:
+        cut = detached.get(node.output[0]) or ()
+        live = {name for place, name in enumerate(node.input) if place not in cut}
+        return [n for n in _differentiable_inputs(node) if n in live or n not in node.input]
+
+    return walk_back(nodes, [output], sources)
 
 
 def _differentiable_inputs(node: onnx.NodeProto) -> list[str]:
     if (places := DIFFERENTIABLE.get((node.domain, node.op_type))) is not None:
         return [name for place, name in enumerate(node.input) if name and place in places]
-    if node.op_type in _NO_GRADIENT or not _may_give_floats(node):
+    row = operator_of(node)
+    if row.kind is Kind.GENERATOR or not _may_give_floats(node):
         return []
-    fixed = {node.input[i] for i in _FIXED_INPUTS.get(node.op_type, ()) if i < len(node.input)}
+    fixed = {node.input[at] for at in (*row.statistics, *row.settings) if at < len(node.input)}
     return [name for name in names_read(node) if name not in fixed]
 
 
