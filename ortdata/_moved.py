@@ -7,16 +7,6 @@ from types import ModuleType
 from typing import Any
 
 _MOVED = {
-    "ortdata.data._arrays": "ortdata.data._sources.arrays",
-    "ortdata.data._batch": "ortdata.data._transforms.batch",
-    "ortdata.data._cache": "ortdata.data._caching.stages",
-    "ortdata.data._cache_format": "ortdata.data._caching.disk_format",
-    "ortdata.data._delivery": "ortdata.data._prefetch.delivery",
-    "ortdata.data._hdf5": "ortdata.data._sources.hdf5",
-    "ortdata.data._join": "ortdata.data._transforms.join",
-    "ortdata.data._map": "ortdata.data._transforms.map",
-    "ortdata.data._reorder": "ortdata.data._transforms.reorder",
-    "ortdata.data._sequences": "ortdata.data._sources.sequences",
     "ortdata.data._tables._convert": "ortdata.data._tables.convert",
     "ortdata.data._tables._csv": "ortdata.data._tables.csv",
     "ortdata.data._tables._header": "ortdata.data._tables.header",
@@ -28,8 +18,6 @@ _MOVED = {
     "ortdata.data._tables._spelling": "ortdata.data._tables.spelling",
     "ortdata.data._tables._survey": "ortdata.data._tables.survey",
     "ortdata.data._tables._table": "ortdata.data._tables.table",
-    "ortdata.runtime": "ortdata._runtime",
-    "ortdata.runtime._devices": "ortdata._runtime.devices",
 }
 
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ortdata._migrations.dataset import PIPELINE_NAMES, supply_old_names
 from ortdata.data._caching.stages import DiskCache
 from ortdata.data._container import Container
 from ortdata.data._dataset import Dataset, stage_of
@@ -26,6 +27,8 @@ __all__ = [  # noqa: F405
     "read_sequences",
     "read_table",
 ]
+
+supply_old_names(PIPELINE_NAMES)
 
 
 def __getattr__(name: str) -> Any:

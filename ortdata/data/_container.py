@@ -170,7 +170,7 @@ class Container(MutableMapping[str, Any]):
         """Random entries of the same shapes and dtypes, to try a model on.
 
         Floats are uniform in [0, 1), integers lie in the range of the values they replace,
-        and anything else is drawn from those values.
+        and anything else is sampled from those values.
         """
         rng = np.random.default_rng(seed)
         return self.map(lambda value, chain: _random_like(unmasked(value, quote(chain)), rng))
@@ -206,7 +206,7 @@ class Container(MutableMapping[str, Any]):
         path : path
         at : int or "end", optional
             The row of the file at which to write, growing the file as needed. By default the
-            whole file is replaced, in one atomic step.
+            whole file is replaced. Either way the change is atomic.
         """
         hdf5_files.write(path, dict(self.flat()), self.n_rows, at)
 

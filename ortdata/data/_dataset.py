@@ -1,8 +1,9 @@
 """The public face of a pipeline. A source subclasses `Source`: see `_stage.py`."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, astuple, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -10,20 +11,29 @@ from typing import Any, Self
 import numpy as np
 
 from ortdata._excerpts import quote
-from ortdata._runtime import require_device
-from ortdata.data import _trees
-from ortdata.data._caching.stages import MemoryCache, cache_on_disk, open_cache
+from ortdata._formats import DATASET_PICKLE
+from ortdata._migrations.dataset import upgrade
+from ortdata._runtime import Device, require_device
+from ortdata.data import _pickling, _trees
+from ortdata.data._caching.fingerprint import sampled_checksum
+from ortdata.data._caching.stages import DiskCache, cache_in_memory, cache_on_disk
 from ortdata.data._container import Container
-from ortdata.data._epochs import EpochCallback, Epochs
+from ortdata.data._epochs import EpochCallback, EpochTracker
 from ortdata.data._prefetch.delivery import Delivery
-from ortdata.data._sources.arrays import GivenArrays
-from ortdata.data._stage import Stage, require_finite
+from ortdata.data._sources.arrays import ArraySource
+from ortdata.data._stage import Source, Stage, require_finite
 from ortdata.data._transforms.batch import Batch, Unbatch, Window, require_regular
 from ortdata.data._transforms.join import Repeat, concatenate
 from ortdata.data._transforms.map import Keys, Map, Supervised, WithIds
-from ortdata.data._transforms.reorder import BufferShuffle, FileShuffle, Shuffle, Slice
+from ortdata.data._transforms.reorder import (
+    BufferShuffle,
+    FileShuffle,
+    Shuffle,
+    Slice,
+    require_fixed_order,
+)
 from ortdata.data._transforms.slicing import select
-from ortdata.loader import OrtDataLoader, check_integer, check_seed
+from ortdata.loader import DataPosition, OrtDataLoader, check_integer, check_seed
 
 _BATCHES_SEEN, _EPOCHS_SEEN = 8, 3
 
@@ -52,7 +62,7 @@ class Dataset:
             raise TypeError("Make a Dataset with Dataset.from_arrays(...) or a read_* function.")
         self._stage = stage
         self._delivery = Delivery()
-        self._epochs = Epochs()
+        self._epochs = EpochTracker()
 
     @staticmethod
     def from_arrays(data: Any) -> "Dataset":
@@ -65,7 +75,7 @@ class Dataset:
             a ``.npy`` file, which is memory-mapped. A pandas, polars or Arrow table gives a key
             for each column.
         """
-        return Dataset(GivenArrays(data))
+        return Dataset(ArraySource(data))
 
     @staticmethod
     def from_cache(folder: str | os.PathLike[str]) -> "Dataset":
@@ -73,7 +83,7 @@ class Dataset:
 
         Where several pipelines share a folder, each has a subfolder, which opens too.
         """
-        return Dataset(open_cache(Path(folder).absolute()))
+        return Dataset(DiskCache.restore(Path(folder).absolute()))
 
     def __len__(self) -> int:
         if self._stage.endless:
@@ -108,6 +118,31 @@ class Dataset:
     def __repr__(self) -> str:
         return f"<Dataset {self._stage.describe()}, epoch {self.epoch}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        delivery = asdict(self._delivery)
+        return delivery | {
+            "version": DATASET_PICKLE.version,
+            "stages": _pickling.store(self._stage),
+            "position": astuple(self._epochs.position),
+            "on_begin": self._epochs.on_begin,
+            "on_end": self._epochs.on_end,
+            "attributes": {name: value for name, value in vars(self).items() if name[0] != "_"},
+        }
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        version = 1 if "_stage" in stored else stored.get("version")
+        if DATASET_PICKLE.check(version, "This pickled Dataset") == 1:
+            stored = upgrade(stored)
+        Dataset.__init__(self, _pickling.restore(stored["stages"]))
+        if isinstance(devices := stored["devices"], dict):
+            devices = Device(**devices)
+        elif devices:
+            devices = tuple(Device(**device) for device in devices)
+        self._delivery = Delivery(stored["prefetch"], stored["workers"], devices)
+        self._epochs.position = DataPosition(*stored["position"])
+        self._epochs.on_begin, self._epochs.on_end = [*stored["on_begin"]], [*stored["on_end"]]
+        vars(self).update(stored["attributes"])
+
     def close(self) -> None:
         """End the passes under way, stop the workers and close files. A later pass starts anew."""
         self._epochs.close()
@@ -123,7 +158,7 @@ class Dataset:
         """Replace each element with ``function(element, rng)``.
 
         The generator depends only on the seed, the epoch and the element's index. With no seed,
-        one is drawn now.
+        a random one is picked now.
         """
         return self._mapped(function, check_seed(seed))
 
@@ -140,7 +175,7 @@ class Dataset:
         Parameters
         ----------
         seed : int, optional
-            By default one is drawn now.
+            By default a random one is picked now.
         buffer : int, optional
             Move each element by fewer than this many places, which keeps reads close together.
         reshuffle : bool, default True
@@ -149,15 +184,15 @@ class Dataset:
             Take the source's files (or sequences) in a random order, one at a time. Each file's
             rows are shuffled: wholly, or through `buffer`, so ``buffer=1`` keeps their order.
         """
-        stage, seed = self._stage, check_seed(seed)
+        stage, given, seed = self._stage, seed is not None, check_seed(seed)
         if by_file:
             require_finite(stage, "shuffle(by_file=True)")
-            stage = FileShuffle(stage, seed, reshuffle, within=buffer is None)
+            stage = FileShuffle(stage, seed, reshuffle, buffer is None, given)
         if buffer is not None:
-            stage = BufferShuffle(stage, seed, reshuffle, check_integer(buffer, "buffer", 1))
+            stage = BufferShuffle(stage, seed, reshuffle, check_integer(buffer, "buffer", 1), given)
         elif not by_file:
             require_finite(stage, "shuffle with no buffer")
-            stage = Shuffle(stage, seed, reshuffle)
+            stage = Shuffle(stage, seed, reshuffle, given)
         return self._derive(stage)
 
     def batch(
@@ -182,7 +217,7 @@ class Dataset:
         stage, options = self._stage, (check_integer(size, "size", 1), drop_remainder, pad)
         if pad is not None and isinstance(stage, Supervised):
             # Masks are keys, so they are added before the keys are picked.
-            return self._derive(Supervised(Batch(stage.parent, *options), *stage.arguments))
+            return self._derive(Supervised(Batch(stage.parent, *options), **stage.arguments()))
         return self._derive(Batch(stage, *options))
 
     def unbatch(self) -> "Dataset":
@@ -192,7 +227,7 @@ class Dataset:
     def window(self, size: int, stride: int = 1, *, by: str | None = None) -> "Dataset":
         """Stack `size` consecutive elements, starting at every `stride`-th.
 
-        No window is short, or crosses the end of a sequence or a gap in it.
+        No window is short, or crosses the end of a sequence or a missing frame.
 
         Parameters
         ----------
@@ -215,20 +250,24 @@ class Dataset:
         return self._derive(Repeat(self._stage, count))
 
     def take(self, n: int) -> "Dataset":
-        """The first `n` elements, or all if there are fewer."""
-        return self._derive(Slice(self._stage, f"take({n})", stop=check_integer(n, "n", 0)))
+        """The first `n` elements, or all if there are fewer. It refuses what `split` does."""
+        return self._cut(Slice(self._stage, f"take({n})", stop=check_integer(n, "n", 0)))
 
     def skip(self, n: int) -> "Dataset":
-        """All but the first `n` elements."""
-        return self._derive(Slice(self._stage, f"skip({n})", start=check_integer(n, "n", 0)))
+        """All but the first `n` elements. It refuses what `split` does."""
+        return self._cut(Slice(self._stage, f"skip({n})", start=check_integer(n, "n", 0)))
 
     def shard(self, index: int, count: int) -> "Dataset":
-        """Every `count`-th element, from `index` on. An earlier shuffle needs one seed for all."""
+        """Every `count`-th element, from `index` on: one process's share of each epoch.
+
+        All shards need the same order, so an earlier shuffle with no seed gets a fixed one.
+        """
         index, count = check_integer(index, "index", 0), check_integer(count, "count", 1)
         if index >= count:
             raise ValueError(f"index is {index}, but must be less than count, which is {count}.")
+        stage = self._stage if count == 1 else _same_in_every_process(self._stage)
         # The name leaves the index out, so that one rank's checkpoint resumes them all.
-        return self._derive(Slice(self._stage, f"shard(count={count})", index, None, count))
+        return self._derive(Slice(stage, f"shard(count={count})", index, None, count))
 
     def split(self, text: str) -> "Dataset":
         """A part given in rows or percents, such as ``"[:90%]"`` or ``"[:10]+[-10:]"``.
@@ -259,7 +298,11 @@ class Dataset:
         return self._derive(WithIds(self._stage, key))
 
     def cache(
-        self, folder: str | os.PathLike[str] | None = None, *, overwrite: bool = False
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        name: str | None = None,
+        overwrite: bool = False,
     ) -> "Dataset":
         """Compute the first epoch's elements now, and serve every epoch from them.
 
@@ -267,16 +310,20 @@ class Dataset:
         ----------
         folder : path, optional
             Keep them in memory-mapped files there, rather than in memory. The files are used again
-            until the source's content, a transform or a mapped function changes. Of several
-            processes, one builds them while the others wait.
+            until the source's content or a transform changes. Of several processes, one builds
+            them while the others wait.
+        name : str, optional
+            Stands for the mapped functions and all that they read, such as ``"resized-v2"``: change
+            it when those change. With no name, mapped functions are run again by every call.
         overwrite : bool, default False
-            Build the files even if they seem current, as when a mapped function reads a file
-            that has changed.
+            Build the files even if they seem current.
         """
         require_finite(self._stage, "cache")
+        if not isinstance(name, str | None):
+            raise TypeError(f"name is {name!r:.80}, but must be text.")
         if folder is None:
-            return self._derive(MemoryCache(self._stage))
-        return self._derive(cache_on_disk(self._stage, Path(folder).absolute(), overwrite))
+            return self._derive(cache_in_memory(self._stage))
+        return self._derive(cache_on_disk(self._stage, Path(folder).absolute(), name, overwrite))
 
     def prefetch(self, size: int = 2, *, workers: int = 0) -> "Dataset":
         """Compute elements ahead of the caller. It covers the whole pipeline, wherever it stands.
@@ -404,6 +451,11 @@ class Dataset:
         # A function that changes the number of rows in a batch has laid the pairs out itself.
         return _trees.n_rows(stage.get(0, 0)) == len(stage.ids(batches[:1], 0)[0])
 
+    def _source_checksum(self) -> int:
+        """Of the sources' content, wherever it lies. Large files are sampled."""
+        sources = self._stage.sources
+        return sampled_checksum([each.contents() for each in sources if isinstance(each, Source)])
+
     def _peek(self) -> Iterator[Any]:
         """The current epoch from its top. It advances nothing and calls no callback."""
         return self._epochs.peek(self._stage, self._delivery)
@@ -412,6 +464,13 @@ class Dataset:
         if self._delivery.devices is not None:
             raise ValueError("A mapped function gets arrays, so put it before to_device().")
         return self._derive(Map(self._stage, function, seed))
+
+    def _cut(self, part: Slice) -> "Dataset":
+        # An endless Dataset has no parts: there a slice counts steps.
+        whole = self._stage
+        if whole.reorders and not whole.endless and 0 < part.length < whole.length:
+            require_fixed_order(whole, part.name)
+        return self._derive(part)
 
     def _derive(self, stage: Stage, **delivery: Any) -> "Dataset":
         dataset = Dataset(stage)
@@ -424,6 +483,21 @@ def stage_of(dataset: object) -> Stage:
     if not isinstance(dataset, Dataset):
         raise TypeError(f"A Dataset is needed here, not {type(dataset).__name__}.")
     return dataset._stage
+
+
+def _same_in_every_process(stage: Stage) -> Stage:
+    seeds = itertools.count()
+
+    def seeded(arguments: dict[str, Any]) -> dict[str, Any]:
+        is_kept = arguments.get("seed_given", True)
+        return arguments if is_kept else arguments | {"seed": next(seeds), "seed_given": True}
+
+    if stage.unseeded and (stage := stage.reseeded(seeded)).unseeded:
+        raise ValueError(
+            "This Dataset's order was fixed by a shuffle with no seed, so each process has "
+            "another, and their shards would overlap. Give shuffle a seed."
+        )
+    return stage
 
 
 def _resolve(index: Any, length: int | None) -> np.ndarray:

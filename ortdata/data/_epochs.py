@@ -4,7 +4,6 @@ import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import astuple
 from typing import Any
 
 from ortdata._excerpts import shorten
@@ -17,7 +16,7 @@ from ortdata.loader import DataPosition, check_integer
 EpochCallback = Callable[[int], object]
 
 
-class Epochs:
+class EpochTracker:
     """A Dataset's position, its epoch callbacks, and the workers that its passes share."""
 
     def __init__(self) -> None:
@@ -28,9 +27,9 @@ class Epochs:
         self._spare_workers: list[Workers] = []
         self._passes: weakref.WeakSet[Generator] = weakref.WeakSet()
 
-    def derive(self) -> "Epochs":
+    def derive(self) -> "EpochTracker":
         """For a Dataset made from this one: the same epoch and callbacks, from the top."""
-        twin = Epochs()
+        twin = EpochTracker()
         twin.position.move_to(self.position.epoch)
         twin.on_begin, twin.on_end = [*self.on_begin], [*self.on_end]
         return twin
@@ -75,16 +74,9 @@ class Epochs:
         seeds = [check_integer(seed, "seed", 0) for seed in state["seeds"]]
         epoch, done = (check_integer(state[key], key, 0) for key in ("epoch", "position"))
         self.position.move_to(epoch, done, resumes=done > 0)
-        return stage if seeds == own["seeds"] else stage.reseeded(iter(seeds))
-
-    def __reduce__(self) -> tuple[type, tuple[()], dict[str, Any]]:
-        epoch, done, resumes = astuple(self.position)
-        place = {"epoch": epoch, "position": done, "resumes": resumes}
-        return Epochs, (), place | {"on_begin": self.on_begin, "on_end": self.on_end}
-
-    def __setstate__(self, stored: dict[str, Any]) -> None:
-        self.position = DataPosition(stored["epoch"], stored["position"], stored["resumes"])
-        self.on_begin, self.on_end = stored["on_begin"], stored["on_end"]
+        if seeds == own["seeds"]:
+            return stage
+        return stage.reseeded(lambda arguments: arguments | {"seed": seeds.pop(0)})
 
     def _track(self, elements: Generator[Any, None, None]) -> Iterator[Any]:
         self._passes.add(elements)

@@ -35,7 +35,9 @@ class Splits(Mapping[str, Dataset]):
         earlier: list[Stage] = []
         for name, dataset in datasets.items():
             stage = stage_of(dataset)
-            self._stages[name] = Concatenate([stage], earlier) if earlier else stage
+            self._stages[name] = (
+                Concatenate(*earlier, stage, n_earlier=len(earlier)) if earlier else stage
+            )
             earlier += stage.sources
 
     def __getitem__(self, text: str) -> Dataset:
@@ -49,6 +51,12 @@ class Splits(Mapping[str, Dataset]):
 
         stage = select(text, lookup)
         return named[0]._derive(stage)
+
+    def __getstate__(self) -> dict[str, dict[str, Dataset]]:
+        return {"_datasets": self._datasets}
+
+    def __setstate__(self, stored: dict[str, dict[str, Dataset]]) -> None:
+        Splits.__init__(self, **stored["_datasets"])
 
     def __contains__(self, name: object) -> bool:
         return name in self._stages
@@ -83,4 +91,4 @@ def interleave(
     stages = [stage_of(dataset) for dataset in datasets]
     cycle = len(stages) if cycle_length is None else check_integer(cycle_length, "cycle_length", 1)
     block = check_integer(block_length, "block_length", 1)
-    return datasets[0]._derive(Interleave(stages, cycle, block))
+    return datasets[0]._derive(Interleave(*stages, cycle=cycle, block=block))

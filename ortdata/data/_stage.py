@@ -1,10 +1,9 @@
 """The stages that a Dataset is made of, and the base class of its sources."""
 
-import copy
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -37,18 +36,26 @@ class computed_once(Generic[T]):
         def __set__(self, instance: Any, value: T) -> None: ...
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How row ids fall into files, and into sequences with no gap."""
+class IdLayout(NamedTuple):
+    """How row ids fall into files, and into runs of consecutive frames."""
 
     n_ids: int
     file_starts: np.ndarray
     run_starts: np.ndarray | None = None
 
 
-class Stage:
-    """A length, and a pure map from an array of indices and an epoch to a block of elements."""
+# Each class of stage, by the name that a pickle has for it.
+KINDS: dict[str, type["Stage"]] = {}
 
+
+class Stage:
+    """A length, and a pure map from an array of indices and an epoch to a block of elements.
+
+    A subclass states its `kind`, and keeps each parameter of its constructor in an attribute of
+    that name. Both are stored in pickles, so they never change.
+    """
+
+    kind: ClassVar[str | None] = None
     parents: tuple["Stage", ...] = ()
     # The most stages that lie between this one and a source or a Relay.
     depth = 0
@@ -57,8 +64,29 @@ class Stage:
     # Whether the order of the rows changes from one epoch to the next, and whether anything does.
     reorders = False
     varies = False
-    # A seed that a checkpoint holds and restores.
-    seed: int | None = None
+    # Whether the order rests on a seed that nobody gave, and so differs between processes.
+    unseeded = False
+    # Whether it has a `seed` among its arguments that a checkpoint holds and restores.
+    is_random = False
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        cls.kind = kind
+        if kind:
+            KINDS[kind] = cls
+
+    @classmethod
+    def restore(cls, *inputs: Any, **arguments: Any) -> "Stage":
+        """The stage that has these `inputs` and `arguments()`."""
+        return cls(*inputs, **arguments)
+
+    @property
+    def inputs(self) -> tuple["Stage", ...]:
+        return self.parents
+
+    def arguments(self) -> dict[str, Any]:
+        """What it was made from, apart from its inputs, as plain values."""
+        names = inspect.signature(type(self)).parameters
+        return {name: getattr(self, name) for name in names if name not in ("parent", "stages")}
 
     @computed_once
     def length(self) -> int:
@@ -68,6 +96,12 @@ class Stage:
         """Take these as the parents, through a Relay where a chain has grown long."""
         self.parents = tuple(Relay(p) if p.depth >= _MAX_DEPTH else p for p in parents)
         self.depth = 1 + max(parent.depth for parent in self.parents)
+        self.inherit(parents)
+
+    def inherit(self, parents: Sequence["Stage"]) -> None:
+        self.batch_depth = parents[0].batch_depth
+        for flag in ("endless", "reorders", "varies", "unseeded"):
+            setattr(self, flag, any(getattr(parent, flag) for parent in parents))
 
     def count(self) -> int:
         """The length. It is asked for once, as late as possible, and never when endless."""
@@ -106,12 +140,12 @@ class Stage:
         return tuple(dict.fromkeys(s for parent in self.parents for s in parent.sources))
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> IdLayout:
         return self.parents[0].layout
 
     def fingerprint(self) -> object:
-        """All that decides this stage's elements, apart from its parents and `seed`."""
-        raise NotImplementedError
+        """All that decides this stage's elements, apart from its inputs."""
+        return self.arguments()
 
     def describe(self) -> str:
         """All that decides what a position means. A checkpoint must match it."""
@@ -129,20 +163,14 @@ class Stage:
 
     def seeds(self) -> list[int]:
         upstream = [seed for parent in self.parents for seed in parent.seeds()]
-        return upstream if self.seed is None else [*upstream, self.seed]
+        return [*upstream, self.arguments()["seed"]] if self.is_random else upstream
 
-    def reseeded(self, seeds: Iterator[int]) -> "Stage":
-        """A copy with other seeds, given in the order of `seeds()`."""
+    def reseeded(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> "Stage":
+        """A copy in which each random stage has `change(arguments)`, in the order of `seeds()`."""
         if not self.seeds():
             return self
-        twin = copy.copy(self)
-        twin.parents = tuple(parent.reseeded(seeds) for parent in self.parents)
-        twin.seed = None if self.seed is None else next(seeds)
-        twin.forget()
-        return twin
-
-    def forget(self) -> None:
-        """Drop what was computed from the seeds."""
+        inputs, arguments = [each.reseeded(change) for each in self.inputs], self.arguments()
+        return self.restore(*inputs, **(change(arguments) if self.is_random else arguments))
 
 
 class Source(Stage):
@@ -150,14 +178,13 @@ class Source(Stage):
 
     It must define:
 
-    - ``count()``: the number of rows. It is not called if a cache on disk is current.
+    - ``count()``: the number of rows. It is not called if a cache on disk is reused.
     - ``rows(indices)``: a Container (or an array) of new arrays with a row per index, in that
       order. Indices are int64, in range, at least one, in any order and maybe repeated. Text is
       an object or str array; rows that differ in shape are a list of arrays. A prefetch thread
       may call it while the caller's thread does.
     - ``fingerprint()``: the options that decide the rows, in lists, tuples and dicts. Each
-      `pathlib.Path` in it stands for that file's content, which `cache` hashes (and remembers
-      by the file's status, so that a later process reads only the cache).
+      `pathlib.Path` in it stands for that file's content, which `cache` hashes.
 
     It may define:
 
@@ -166,6 +193,15 @@ class Source(Stage):
     - ``run_sizes()``: the rows in each stretch that no window may leave.
     - ``close()``, and ``__getstate__``: worker processes get a pickle of the source.
     """
+
+    @computed_once
+    def stored_entry(self) -> dict[str, Any]:
+        """The one dict that stands for it in every pickle."""
+        return {}
+
+    def contents(self) -> object:
+        """The arrays or the paths that it reads, without the options."""
+        return getattr(self, "paths", None)
 
     def rows(self, indices: np.ndarray) -> Tree:
         raise NotImplementedError
@@ -187,10 +223,10 @@ class Source(Stage):
         return (self,)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> IdLayout:
         runs = self.run_sizes()
         run_starts = None if runs is None else offsets(runs)[:-1]
-        return Layout(self.length, offsets(self.file_sizes())[:-1], run_starts)
+        return IdLayout(self.length, offsets(self.file_sizes())[:-1], run_starts)
 
     def describe(self) -> str:
         return f"rows({self.length})"
@@ -210,10 +246,6 @@ class Transform(Stage):
     def __init__(self, parent: Stage) -> None:
         self._tables: dict[Hashable, np.ndarray] = {}
         self.follow([parent])
-        self.endless = parent.endless
-        self.batch_depth = parent.batch_depth
-        self.reorders = parent.reorders
-        self.varies = parent.varies
 
     @property
     def parent(self) -> Stage:
@@ -238,9 +270,6 @@ class Transform(Stage):
             self._tables = self._tables | {key: table}
         return table
 
-    def forget(self) -> None:
-        self._tables = {}
-
 
 def on_new_stack(function: Callable[..., T], *arguments: Any) -> T:
     """Call it on another thread and wait, since Python limits the depth of each thread's stack."""
@@ -256,10 +285,12 @@ class Relay(Transform):
     """Passes each call to its parent on a new stack, so that a pipeline may be of any length."""
 
     get, read, whole, sizes, ids = map(_relayed, ["get", "read", "whole", "sizes", "ids"])
+    reseeded = _relayed("reseeded")
     describe, prepare, close, seeds = map(_relayed, ["describe", "prepare", "close", "seeds"])
 
     def follow(self, parents: Sequence[Stage]) -> None:
         self.parents = tuple(parents)
+        self.inherit(parents)
 
     def count(self) -> int:
         return on_new_stack(lambda: self.parent.length)
@@ -274,28 +305,24 @@ class Relay(Transform):
         return on_new_stack(lambda: self.parent.sources)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> IdLayout:
         return on_new_stack(lambda: self.parent.layout)
 
-    def fingerprint(self) -> object:
-        return None
 
-    def reseeded(self, seeds: Iterator[int]) -> Stage:
-        return Relay(on_new_stack(self.parent.reseeded, seeds))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # pickle recurses too, so it meets the relays beneath this one first, from the deepest up.
-        found: dict[Stage, None] = {}
-        waiting = [self.parent]
-        for stage in waiting:
-            if stage not in found:
-                found[stage] = None
-                waiting += stage.parents
-        return _relay_over, ([s for s in reversed(found) if isinstance(s, Relay)], self.parent)
-
-
-def _relay_over(beneath: list[Relay], parent: Stage) -> Relay:
-    return Relay(parent)
+def in_order(last: Stage) -> list[tuple[Stage, list[int]]]:
+    """Each stage but the relays, once and after its inputs, with their places in this list."""
+    found: list[tuple[Stage, list[int]]] = []
+    places: dict[Stage, int] = {}
+    waiting = [last]
+    while waiting:
+        stage = waiting[-1]
+        inputs = [each.parent if isinstance(each, Relay) else each for each in stage.inputs]
+        if unplaced := [each for each in inputs if each not in places]:
+            waiting += unplaced
+        elif waiting.pop() not in places:
+            places[stage] = len(found)
+            found.append((stage, [places[each] for each in inputs]))
+    return found
 
 
 def _latest_few(tables: dict[Hashable, np.ndarray]) -> dict[Hashable, np.ndarray]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._disk import is_locked_by_another
+from ortdata._disk import is_locked_by_another, replacing
 from ortdata.loader._files import MappedFiles, reference_to
 
 _PREFIX = "ortdata-shared-"
@@ -85,7 +85,8 @@ class KeptFolder:
         digest = _digest(array)
         path = self._path / f"{digest}.npy"
         if not _holds(path, digest):
-            _write_whole(path, array)
+            with replacing(path) as draft, open(draft, "wb") as file:
+                np.save(file, array)
         return reference_to(path)
 
 
@@ -100,13 +101,3 @@ def _holds(path: Path, digest: str) -> bool:
         return _digest(np.load(path, mmap_mode="r")) == digest
     except (FileNotFoundError, EOFError, ValueError):
         return False
-
-
-def _write_whole(path: Path, array: np.ndarray) -> None:
-    """Write beside the path and then rename, so that nobody maps half a file."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.npy")
-    try:
-        np.save(partial, array)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

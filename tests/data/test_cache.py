@@ -1,5 +1,3 @@
-import functools
-import importlib
 import json
 import os
 import pickle
@@ -8,15 +6,14 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 import tracemalloc
-from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
-from ortdata.data import Container, Dataset
+from ortdata.data import Container, Dataset, read_hdf5
 
 STORED = Path(__file__).parents[1] / "stored" / "cache_v1"
 
@@ -165,36 +162,14 @@ def test_a_type_that_widens_in_a_later_chunk(cells, folder):
     np.testing.assert_equal([np.asarray(cell).tolist() for cell in ds], cells)
 
 
-@dataclass
-class Scale:
-    factor: int
-
-    def __call__(self, x):
-        return x * self.factor
-
-
 def times(factor):
     return lambda x: x * factor
-
-
-def with_global(factor):
-    return eval("lambda x: [x * FACTOR for _ in 'a'][0]", {"FACTOR": factor})
 
 
 @pytest.mark.parametrize(
     "make",
     [
         lambda k: numbers().map(times(k)),
-        lambda k: numbers().map(times(np.full(2000, k))),
-        lambda k: numbers().map(eval(f"lambda x: x * {k}", {})),
-        lambda k: numbers().map(lambda x, k=k: x * k),
-        lambda k: numbers().map(with_global(k)),
-        lambda k: numbers().map(Scale(k)),
-        lambda k: numbers().map(Scale(k).__call__),
-        lambda k: numbers().map(functools.partial(np.multiply, k)),
-        lambda k: numbers().map(np.vectorize(times(k))),
-        lambda k: numbers().map(functools.cache(times(k))),
-        lambda k: numbers().map([np.sin, np.cos][k - 2]),
         lambda k: numbers().random_map(lambda x, rng: rng.random(1), k),
         lambda k: numbers().shuffle(k),
         lambda k: numbers().shuffle(k, reshuffle=False),
@@ -214,35 +189,43 @@ def test_the_key_changes_with_the_pipeline_and_only_then(make, tmp_path):
     assert values(Dataset.from_cache(tmp_path)) == values(make(3))
 
 
-def test_the_key_follows_a_function_into_the_users_modules(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+def test_a_function_that_reads_the_environment_or_a_file_gives_fresh_values(tmp_path, monkeypatch):
+    offsets, state = tmp_path / "offsets.npy", threading.local()
 
-    def importing(x):
-        import users_helpers
+    def cached():
+        ds = numbers(300).map(lambda x: x * int(os.environ["K"]) + np.load(offsets)[x] + state.more)
+        return ds.cache(tmp_path / "cache")
 
-        return users_helpers.outer(x)
-
-    for k in (2, 3):
-        source = f"def inner(x): return x * {k}\ndef outer(x): return inner(x)\n"
-        (tmp_path / "users_helpers.py").write_text(source)
-        importlib.invalidate_caches()
-        for function in (
-            importing,
-            eval("lambda x: h.outer(x)", {"h": __import__("users_helpers")}),
-        ):
-            assert numbers().map(function).cache(tmp_path / "cache")[1] == k
-        del sys.modules["users_helpers"]
+    found = []
+    for k, offset, state.more in [(2, 0, 0), (3, 0, 0), (3, 1, 0), (3, 1, 5), (3, 1, 5)]:
+        monkeypatch.setenv("K", str(k))
+        np.save(offsets, np.where(np.arange(300) == 137, offset, 0))
+        found.append(cached())
+    assert [ds[137] for ds in found] == [274, 411, 412, 417, 417]
+    assert len(entries(tmp_path / "cache")) == 4
 
 
-def test_overwrite_serves_functions_that_cannot_be_hashed(tmp_path):
-    state = threading.local()
-    ds = numbers().map(lambda x: x * state.factor)
-    with pytest.raises(TypeError, match=r"_local.*overwrite=True"):
-        ds.cache(tmp_path)
-    for state.factor in (2, 3):
-        first = ds.cache(tmp_path, overwrite=True)
-        assert first.map(times(10)).cache(tmp_path)[1] == 10 * state.factor
+def test_a_name_stands_for_the_functions_but_not_for_the_source(tmp_path):
+    def cached(n, factor, name, **options):
+        return numbers(n).map(times(factor)).cache(tmp_path, name=name, **options)
+
+    assert [cached(3, factor, name)[-1] for factor, name in [(2, "a"), (9, "a"), (3, "b")]] == [
+        4,
+        4,
+        6,
+    ]
+    assert cached(4, 5, "a")[-1] == 15
+    for factor in (6, 7):
+        later = cached(3, factor, "a", overwrite=True).skip(1).cache(tmp_path)
+        assert later[-1] == 2 * factor
+
+
+def test_an_hdf5_file_whose_rows_lie_in_another(tmp_path):
+    with h5py.File(tmp_path / "front.h5", "w") as file:
+        file["x"] = h5py.ExternalLink(tmp_path / "back.h5", "x")
+    for last in (1, 2):
+        Container(x=[0, last]).to_hdf5(tmp_path / "back.h5")
+        assert read_hdf5(tmp_path / "front.h5").cache(tmp_path / "cache")[1].x == last
 
 
 @pytest.fixture
@@ -273,21 +256,14 @@ def test_a_file_cut_short_during_a_pass(cached, npy, tmp_path):
         next(batches)
 
 
-def test_an_untouched_source_is_not_read_but_a_changed_value_is_seen(npy, tmp_path, monkeypatch):
-    folder = tmp_path / "cache"
-    time.sleep(0.02)
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time_ns", lambda: int(time.time() + 60) * 10**9)
-        Dataset.from_arrays(npy).cache(folder)
-        patch.delattr("hashlib.file_digest")
-        assert Dataset.from_arrays(npy).cache(folder)[7] == 7
-    before = npy.stat()
-    np.save(npy, np.where(np.arange(5000) == 7, -1, np.arange(5000)))
-    os.utime(npy, ns=(before.st_atime_ns, before.st_mtime_ns))
+def test_a_source_that_is_written_through_a_memory_map(npy, tmp_path, monkeypatch):
+    folder, mapped = tmp_path / "cache", np.load(npy, mmap_mode="r+")
+    for mapped[7] in (-1, -2):
+        assert Dataset.from_arrays(npy).cache(folder)[7] == mapped[7]
+    monkeypatch.delattr("ortdata.data._caching.disk_format.write")
     ds = Dataset.from_arrays(npy).cache(folder)
     npy.unlink()
-    assert ds[7] == -1
-    assert len(entries(folder)) == 1
+    assert (ds[7], len(entries(folder))) == (-2, 1)
 
 
 def test_a_failed_build_leaves_no_cache(tmp_path):
@@ -318,7 +294,7 @@ def slow(x):
     with open("calls", "a") as calls:
         calls.write("." * (str(x) in {"0", "1", "2", "3", "4"}))
     return x * 2
-print(Dataset.from_arrays(range(5)).map(slow).cache("cache")[:])
+print(Dataset.from_arrays(range(5)).map(slow).cache("cache", name="doubled")[:])
 """
 
     def start(**env):

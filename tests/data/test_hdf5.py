@@ -1,3 +1,4 @@
+import shutil
 import sys
 import tracemalloc
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from ortdata.data import Container, read_hdf5
+from ortdata.data._sources import hdf5_drafts
 from tests.loader.probes import python
 
 
@@ -242,3 +244,73 @@ def test_groups_nest_to_a_limit(tmp_path):
         file["g/" * 2000 + "x"] = [7]
     with pytest.raises(ValueError, match="past the limit of 200"):
         read_hdf5(tmp_path / "deep.h5")
+
+
+KILLED = """
+import itertools, os, signal
+from pathlib import Path
+from tests.data.test_hdf5 import Container, rows
+from ortdata.data._sources import hdf5_drafts
+
+hdf5_drafts._SMALLEST_SPARE, path, outcomes = 0, Path(sys.argv[1]), set()
+old, new = rows(0, 12), rows(0, 3000)
+for point in itertools.count():
+    rows(0, 10).to_hdf5(path)
+    if not os.fork():
+        for n in (10, 11):
+            rows(n, n + 1).to_hdf5(path, at="end")
+        more, calls = new[12:], itertools.count()
+        def watch(frame, event, function):
+            if event == "c_return" and function.__name__ in CHANGES and next(calls) == 3 * point:
+                os.kill(os.getpid(), signal.SIGKILL)
+        CHANGES = {"write", "truncate", "rename", "replace", "link", "unlink", "fsync"}
+        sys.setprofile(watch)
+        more.to_hdf5(path, at="end")
+        os._exit(0)
+    status = os.wait()[1]
+    outcomes.add([old, new].index(Container.from_hdf5(path)))
+    if not status:
+        print(point > 5, *sorted(outcomes))
+        break
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+def test_a_kill_at_any_write_leaves_the_old_rows_or_the_new(path):
+    done = python(KILLED, path)
+    assert done.stdout.split() == ["True", "0", "1"], done.stderr
+
+
+def test_many_edits_copy_the_file_only_when_another_program_has_touched_it(path, monkeypatch):
+    copies, copy = [], shutil.copyfile
+    monkeypatch.setattr(hdf5_drafts, "_SMALLEST_SPARE", 0)
+    monkeypatch.setattr(shutil, "copyfile", lambda *paths: copies.append(copy(*paths)))
+    rng, wanted = np.random.default_rng(0), rows(0, 10)
+    for turn in range(20):
+        at, more = int(rng.integers(wanted.n_rows + 1)), rows(turn, turn + rng.integers(1, 900))
+        more.to_hdf5(path, at=at)
+        wanted = Container.concat([wanted[:at], more, wanted[at + more.n_rows :]])
+        if turn == 9:
+            with h5py.File(path, "r+") as file:
+                file.attrs["note"] = "kept"
+        if turn == 14:
+            backup = path.with_name("backup.h5")
+            backup.hardlink_to(path)
+            backed_up = wanted
+        assert Container.from_hdf5(path) == wanted
+    with h5py.File(path) as file:
+        assert file.attrs["note"] == "kept"
+    assert Container.from_hdf5(backup) == backed_up
+    assert len(copies) <= 5
+
+
+def test_no_spare_copy_outlives_the_process(tmp_path):
+    program = """
+import numpy as np
+from ortdata.data import Container
+for _ in range(4):
+    Container(x=np.ones((2, 2**17))).to_hdf5(sys.argv[1], at="end")
+"""
+    assert python(program, tmp_path / "a.h5").returncode == 0
+    assert [file.name for file in tmp_path.iterdir()] == ["a.h5"]
+    assert Container.hdf5_size(tmp_path / "a.h5")[0] == 8

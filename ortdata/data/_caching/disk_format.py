@@ -25,6 +25,7 @@ from ortdata._disk import Stamp, stamps, sync
 from ortdata._excerpts import shorten
 from ortdata._formats import CACHE
 from ortdata.data import _trees
+from ortdata.data._caching.fingerprint import Fingerprint
 from ortdata.data._container import Container
 from ortdata.data._stage import CHUNK_BYTES, CHUNK_ROWS, offsets
 from ortdata.data._trees import Column, Tree
@@ -40,8 +41,11 @@ class DamagedCache(ValueError):
     pass
 
 
-def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str, Any]]) -> None:
-    """`describe()` gives further entries of the manifest, once all blocks are written."""
+def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str, Any]]) -> str:
+    """Write a cache, and return its `build`: a hash of its content.
+
+    `describe()` gives further entries of the manifest, once all blocks are written.
+    """
     writers: list[_ColumnWriter] = []
     for block in blocks:
         if not writers:
@@ -50,7 +54,7 @@ def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str,
             writers = [_ColumnWriter(folder / str(k), name.partition("/")[2]) for k, name in names]
         for writer, column in zip(writers, _trees.leaves_like(block, structure), strict=True):
             writer.append(column)
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": "ortdata cache",
         "version": CACHE.version,
         "rows": writers[0].n_rows,
@@ -60,10 +64,12 @@ def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str,
         "checksums": {file.name: _file_checksum(file) for file in sorted(folder.iterdir())},
         **describe(),
     }
+    manifest["build"] = build = Fingerprint(manifest).digest
     manifest["checksum"] = _checksum(manifest)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     for file in folder.iterdir():
         sync(file)
+    return build
 
 
 def _file_checksum(path: Path) -> int:

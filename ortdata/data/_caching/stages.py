@@ -1,18 +1,14 @@
 """Stages that hold another stage's elements, in memory or on disk.
 
-A cache folder holds a subfolder for each key, `latest`, which names one of them, and
-`digests.json`, which saves hashing source files that have not been touched.
+A cache folder holds a subfolder for each key, and `latest`, which names one of them.
 """
 
-import hashlib
-import json
 import secrets
 import shutil
-import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -28,17 +24,12 @@ from ortdata.data._caching.disk_format import (
     DamagedCache,
     read_manifest,
 )
-from ortdata.data._caching.fingerprint import Unhashable, fingerprint
+from ortdata.data._caching.fingerprint import Fingerprint, file_digest
 from ortdata.data._sources.arrays import Arrays
-from ortdata.data._stage import Layout, Source, Stage
+from ortdata.data._stage import IdLayout, Source, Stage, in_order
 from ortdata.data._trees import Column, Tree
 
-# Of how a key is made, so that a cache in an earlier format is still found.
-_KEY_VERSION = 1
 _LATEST = "latest"
-_DIGESTS = "digests.json"
-# A file written again within one tick of its file system's clock keeps its stamp.
-_COARSEST_CLOCK_NS = 2 * 10**9
 
 
 def _blocks_with_ids(stage: Stage) -> Iterator[tuple[Tree, Column]]:
@@ -57,39 +48,71 @@ def _frozen_description(stage: Stage) -> str:
     return stage.describe() + (f".cache(seeds={stage.seeds()})" if stage.seeds() else "")
 
 
-class MemoryCache(Arrays):
-    """The parent's first epoch, as arrays in memory."""
+class MemoryCache(Arrays, kind="memory_cache"):
+    """Another stage's first epoch, as arrays in memory."""
 
-    def __init__(self, parent: Stage) -> None:
-        parent.prepare()
-        block, self._ids = _trees.concat(list(_blocks_with_ids(parent)))
+    def __init__(
+        self, block: Tree, ids: Column, layout: Sequence[Any], batch_depth: int, description: str
+    ) -> None:
         super().__init__(block)
-        self.batch_depth = parent.batch_depth
-        self._layout, self._description = parent.layout, _frozen_description(parent)
-        parent.close()
+        self._ids, self._layout, self._description = ids, IdLayout(*layout), description
+        self.batch_depth = batch_depth
 
     def ids(self, indices: np.ndarray, epoch: int) -> Column:
         return _trees.take_column(self._ids, indices)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> IdLayout:
         return self._layout
 
-    def fingerprint(self) -> object:
-        return self.whole(0), self._ids, vars(self._layout), self.batch_depth
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "block": self.whole(0),
+            "ids": self._ids,
+            "layout": [*self._layout],
+            "batch_depth": self.batch_depth,
+            "description": self._description,
+        }
 
     def describe(self) -> str:
         return self._description
 
 
-class DiskCache(Source):
-    """With an `origin`, it builds its files again when they turn out to be damaged."""
+def cache_in_memory(stage: Stage) -> MemoryCache:
+    stage.prepare()
+    block, ids = _trees.concat(list(_blocks_with_ids(stage)))
+    cache = MemoryCache(block, ids, stage.layout, stage.batch_depth, _frozen_description(stage))
+    cache.unseeded = stage.unseeded
+    stage.close()
+    return cache
 
-    def __init__(self, entry: Path, files: CacheFiles, origin: Stage | None = None) -> None:
-        self.origin = origin
+
+class DiskCache(Source, kind="disk_cache"):
+    """A cache's mapped files. If they turn out to be damaged, `rebuild` makes them again."""
+
+    def __init__(
+        self,
+        entry: Path,
+        files: CacheFiles,
+        rebuild: Callable[[], tuple[Path, CacheFiles]] | None = None,
+    ) -> None:
+        self._rebuild = rebuild
         self._adopt(entry, files)
         self.length = files.manifest["rows"]
         self.batch_depth = files.manifest["batch_depth"]
+
+    @classmethod
+    def restore(cls, folder: Path, trusted: list[Stamp] | None = None) -> Self:  # type: ignore[override]
+        """Open a cache, or the latest one in a folder of them."""
+        if (folder / _LATEST).is_file():
+            folder = folder / (folder / _LATEST).read_text(errors="replace").strip()
+        elif not (folder / MANIFEST).is_file():
+            raise FileNotFoundError(f"{folder} holds no cache. Dataset.cache(folder) builds one.")
+        return cls(folder, CacheFiles(folder, trusted))
+
+    def arguments(self) -> dict[str, Any]:
+        # Without the stamps, each worker would read the whole cache through, to check it.
+        return {"folder": self.entry, "trusted": self.files.stamps}
 
     def prepare(self) -> None:
         # Reading past the end of a mapped file that has been cut short kills the process.
@@ -98,9 +121,9 @@ class DiskCache(Source):
         try:
             entry, files = self.entry, CacheFiles(self.entry)
         except DamagedCache:
-            if self.origin is None:
+            if self._rebuild is None:
                 raise
-            entry, files = _open_or_build(self.origin, self.entry.parent, overwrite=False)
+            entry, files = self._rebuild()
         self.require_same_length(files.manifest["rows"], f"The cache in {entry}")
         self._adopt(entry, files)
 
@@ -125,9 +148,9 @@ class DiskCache(Source):
         return self.files.tree[1].take(indices)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> IdLayout:
         n_ids, files, runs = self.files.manifest["layout"]
-        return Layout(n_ids, np.array(files), None if runs is None else np.array(runs))
+        return IdLayout(n_ids, np.array(files), None if runs is None else np.array(runs))
 
     def fingerprint(self) -> object:
         return self.files.manifest["build"]
@@ -135,83 +158,63 @@ class DiskCache(Source):
     def describe(self) -> str:
         return self.files.manifest["description"]
 
-    def __reduce__(self) -> tuple[Any, tuple[Path, list[Stamp]]]:
-        # Each worker would otherwise read the whole cache through, to check it.
-        return open_cache, (self.entry, self.files.stamps)
+    def contents(self) -> object:
+        return self.files.manifest.get("checksums")
 
     def _adopt(self, entry: Path, files: CacheFiles) -> None:
         self.entry, self.files = entry, files
         self.columns, self.structure = _trees.flatten(files.tree[0])
 
 
-def open_cache(folder: Path, trusted: list[Stamp] | None = None) -> DiskCache:
-    if (folder / _LATEST).is_file():
-        folder = folder / (folder / _LATEST).read_text(errors="replace").strip()
-    elif not (folder / MANIFEST).is_file():
-        raise FileNotFoundError(f"{folder} holds no cache. Dataset.cache(folder) builds one.")
-    return DiskCache(folder, CacheFiles(folder, trusted))
+def cache_on_disk(stage: Stage, folder: Path, name: str | None, overwrite: bool) -> DiskCache:
+    entry, files = _open_or_build(stage, folder, name, overwrite)
+    cache = DiskCache(entry, files, lambda: _open_or_build(stage, folder, name, overwrite=False))
+    cache.unseeded = stage.unseeded
+    return cache
 
 
-def cache_on_disk(stage: Stage, folder: Path, overwrite: bool) -> DiskCache:
-    return DiskCache(*_open_or_build(stage, folder, overwrite), origin=stage)
-
-
-def _open_or_build(stage: Stage, folder: Path, overwrite: bool) -> tuple[Path, CacheFiles]:
+def _open_or_build(
+    stage: Stage, folder: Path, name: str | None, overwrite: bool
+) -> tuple[Path, CacheFiles]:
     folder.mkdir(parents=True, exist_ok=True)
-    recipe, paths = _recipe(stage, overwrite)
-    before = stamps(paths)
-    entry = folder / _hash(_KEY_VERSION, __version__, recipe, _digests(paths, folder))
+    steps = [(type(s).kind or type(s).__name__, at, s.fingerprint()) for s, at in in_order(stage)]
+    recipe = Fingerprint(name, steps)
+    before = stamps(recipe.files)
+    digests = {path: file_digest(path) for path in dict.fromkeys(recipe.files)}
+    key = Fingerprint(__version__, recipe.digest, [digests[path] for path in recipe.files]).digest
+    notes = {"key": key, "lineage": Fingerprint(recipe.digest, [*map(str, recipe.files)]).digest}
+    # What a function gives is known only once it has run, unless a name vouches for it. So it runs
+    # under a key that nobody finds, and the result is filed by its content.
+    is_known = recipe.complete or name is not None
+    entry = folder / (key if is_known else secrets.token_hex(16))
     files = None if overwrite else _open_if_sound(entry)
     if files is None:
         stage.prepare()
-        with FileLock(entry.with_suffix(".lock")):
-            files = None if overwrite else _open_if_sound(entry)
-            if files is None:
-                lineage = _hash(recipe, [str(path) for path in paths])
-                _build(stage, entry, lineage, lambda: stamps(paths) == before)
-                files = CacheFiles(entry)
-                _remove_leftovers(entry, lineage)
-    _note(folder / _LATEST, entry.name)
+        with FileLock(lock := entry.with_suffix(".lock")), _draft(entry, stage) as draft:
+            if overwrite or (files := _open_if_sound(entry)) is None:
+                build = disk_format.write(
+                    draft, _blocks_with_ids(stage), lambda: _notes(stage) | notes
+                )
+                if stamps(recipe.files) != before:
+                    raise RuntimeError(
+                        "A source file changed while its cache was built. Try again."
+                    )
+                if is_known:
+                    files = _install(draft, entry)
+                else:
+                    entry = folder / build
+                    with FileLock(entry.with_suffix(".lock")):
+                        files = _open_if_sound(entry) or _install(draft, entry)
+        if not is_known:
+            lock.unlink(missing_ok=True)
+        _remove_leftovers(entry, notes)
+    assert files is not None
+    _set_latest(folder / _LATEST, entry.name)
     return entry, files
 
 
-def _recipe(stage: Stage, overwrite: bool) -> tuple[str, list[Path]]:
-    try:
-        return fingerprint(stage)
-    except Unhashable as error:
-        if overwrite:
-            return "unknown", []
-        raise TypeError(
-            f"A mapped function refers to {error}, so a cache cannot tell whether it has changed. "
-            "Build the cache with overwrite=True, and open it later with Dataset.from_cache."
-        ) from error
-
-
-def _hash(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
-
-
-def _digests(paths: list[Path], folder: Path) -> list[str]:
-    known: dict[str, Any] = {}
-    with suppress(OSError, ValueError):
-        known = json.loads((folder / _DIGESTS).read_bytes())
-    digests = {}
-    unique = list(dict.fromkeys(paths))
-    settled = time.time_ns() - _COARSEST_CLOCK_NS
-    for path, stamp in zip(unique, stamps(unique), strict=True):
-        known_stamp, digests[path] = known.get(str(path), ([], ""))
-        if stamp != known_stamp:
-            with open(path, "rb") as file:
-                digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
-            if stamp and stamp[-1] < settled:
-                known[str(path)] = stamp, digests[path]
-    if known:
-        _note(folder / _DIGESTS, json.dumps(known))
-    return [digests[path] for path in paths]
-
-
-def _note(path: Path, text: str) -> None:
-    """A cache in a read-only folder works without its notes."""
+def _set_latest(path: Path, text: str) -> None:
+    """A cache in a read-only folder works without it."""
     with suppress(OSError):
         if not path.exists() or path.read_bytes() != text.encode():
             with replacing(path) as draft:
@@ -224,44 +227,42 @@ def _open_if_sound(entry: Path) -> CacheFiles | None:
     return None
 
 
-def _build(stage: Stage, entry: Path, lineage: str, sources_unchanged: Callable[[], bool]) -> None:
-    def describe() -> dict[str, Any]:
-        layout = stage.layout
-        runs = None if layout.run_starts is None else layout.run_starts.tolist()
-        return {
-            "layout": [int(layout.n_ids), layout.file_starts.tolist(), runs],
-            "batch_depth": stage.batch_depth,
-            "description": _frozen_description(stage),
-            "lineage": lineage,
-            # A later cache depends on this build, which overwrite=True may fill differently.
-            "build": secrets.token_hex(16),
-        }
+def _notes(stage: Stage) -> dict[str, Any]:
+    n_ids, files, runs = stage.layout
+    return {
+        "layout": [int(n_ids), files.tolist(), None if runs is None else runs.tolist()],
+        "batch_depth": stage.batch_depth,
+        "description": _frozen_description(stage),
+    }
 
+
+@contextmanager
+def _draft(entry: Path, stage: Stage) -> Iterator[Path]:
     draft = entry.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:
-        disk_format.write(draft, _blocks_with_ids(stage), describe)
-        if not sources_unchanged():
-            raise RuntimeError("A source file changed while its cache was built. Try again.")
-        shutil.rmtree(entry, ignore_errors=True)
-        draft.rename(entry)
+        yield draft
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         stage.close()
 
 
-def _lineage_of(entry: Path) -> str | None:
+def _install(draft: Path, entry: Path) -> CacheFiles:
+    shutil.rmtree(entry, ignore_errors=True)
+    return CacheFiles(draft.rename(entry))
+
+
+def _is_outdated(entry: Path, notes: dict[str, str]) -> bool:
     with suppress(*UNREADABLE):
-        return read_manifest(entry)["lineage"]
-    return None
+        manifest = read_manifest(entry)
+        return manifest["lineage"] == notes["lineage"] and manifest["key"] != notes["key"]
+    return False
 
 
-def _remove_leftovers(entry: Path, lineage: str) -> None:
+def _remove_leftovers(entry: Path, notes: dict[str, str]) -> None:
     """Remove builds that were killed, and this pipeline's caches of its files' earlier content."""
     for other in entry.parent.glob("[0-9a-f]" * len(entry.name) + "*"):
-        if other.stem == entry.name or not other.is_dir():
-            continue
-        if other.suffix == ".partial" or _lineage_of(other) == lineage:
+        if other.is_dir() and (other.suffix == ".partial" or _is_outdated(other, notes)):
             with suppress(Timeout), FileLock(other.with_suffix(".lock"), timeout=0):
                 shutil.rmtree(other, ignore_errors=True)

@@ -2,6 +2,8 @@
 
 They are plain subprocesses that talk over their standard streams. Forking would copy the
 runtime's threads in a broken state, and multiprocessing's spawn would run the user's script again.
+An executor, loky's too, shares one pipe between its workers, and so hangs if one is killed while
+it sends a batch.
 """
 
 import os
@@ -17,6 +19,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from ortdata.data import _pickling
 from ortdata.data._prefetch import shared_pickle
 from ortdata.data._stage import Stage
 from ortdata.data._trees import Tree
@@ -72,9 +75,9 @@ class _Worker:
         try:
             while self._unsent:
                 _send(self.process.stdin, self._unsent.pop())
-            _send(self.process.stdin, pickle.dumps(request))
-            reply = _receive(self.process.stdout)
-        except (EOFError, OSError):
+            _send(self.process.stdin, request)
+            reply = pickle.load(self.process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
             raise RuntimeError(
                 f"A prefetch worker died ({_cause(self.process.wait())}) while element "
                 f"{request[1]} was due. With workers=0 the pipeline runs in this process."
@@ -91,7 +94,7 @@ def _cause(code: int) -> str:
 
 def _pickled(stage: Stage, folder: TemporaryFolder) -> bytes:
     try:
-        return shared_pickle.dumps(stage, folder.path / "arrays")
+        return shared_pickle.dumps(_pickling.store(stage), folder.path / "arrays")
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"The pipeline cannot be sent to worker processes: {error}. Make that object inside "
@@ -110,17 +113,9 @@ def _stop(workers: list[_Worker], owner: int, folder: TemporaryFolder) -> None:
     folder.close()
 
 
-def _send(stream: IO[bytes], message: bytes) -> None:
-    stream.write(len(message).to_bytes(8))
-    stream.write(message)
+def _send(stream: IO[bytes], message: object) -> None:
+    pickle.dump(message, stream)
     stream.flush()
-
-
-def _receive(stream: IO[bytes]) -> bytes:
-    size = int.from_bytes(header := stream.read(8))
-    if len(header) < 8 or len(message := stream.read(size)) < size:
-        raise EOFError
-    return message
 
 
 def serve() -> None:
@@ -130,13 +125,13 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    with suppress(EOFError, BrokenPipeError):
-        payload, stage, prepared_for = _receive(requests), None, None
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        payload, stage, prepared_for = pickle.load(requests), None, None
         while True:
-            pass_number, index, epoch = pickle.loads(_receive(requests))
+            pass_number, index, epoch = pickle.load(requests)
             try:
                 if stage is None:
-                    stage, payload = pickle.loads(payload), b""
+                    stage, payload = _pickling.restore(pickle.loads(payload)), b""
                 if prepared_for != pass_number:
                     stage.prepare()
                     prepared_for = pass_number

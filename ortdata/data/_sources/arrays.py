@@ -35,18 +35,18 @@ class Arrays(Source):
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         return _trees.row_sizes(self.whole(epoch))[indices]
 
-    def fingerprint(self) -> object:
+    def contents(self) -> object:
         return self.whole(0)
 
 
-class GivenArrays(Arrays):
+class ArraySource(Arrays, kind="arrays"):
     """What a user gave: any leaf may be the path of a `.npy` file, which is memory-mapped."""
 
     def __init__(self, data: Any) -> None:
-        self.given = _as_given(data)
-        self.paths = [leaf for leaf in _trees.flatten(self.given)[0] if isinstance(leaf, Path)]
+        self.data = _as_given(data)
+        self.paths = [leaf for leaf in _trees.flatten(self.data)[0] if isinstance(leaf, Path)]
         self.stamps = stamps(self.paths)
-        super().__init__(_trees.map_leaves(_open, self.given))
+        super().__init__(_trees.map_leaves(_open, self.data))
         if not self.columns:
             raise ValueError("from_arrays was given no arrays.")
         self.length = _trees.n_rows(self.whole(0))
@@ -59,17 +59,13 @@ class GivenArrays(Arrays):
     def prepare(self) -> None:
         # Reading past the end of a mapped file that has been cut short kills the process.
         if (current := stamps(self.paths)) != self.stamps and None not in current:
-            block = _trees.map_leaves(_open, self.given)
+            block = _trees.map_leaves(_open, self.data)
             self.require_same_length(_trees.n_rows(block), ", ".join(map(str, self.paths)))
             self.columns, self.stamps = _trees.flatten(block)[0], current
             self._note_maps()
 
-    def fingerprint(self) -> object:
-        return self.given
-
-    def __reduce__(self) -> tuple[type, tuple[Tree]]:
-        # A memory map would pickle whole; its path does not.
-        return GivenArrays, (self.given,)
+    def contents(self) -> object:
+        return self.data
 
     def _note_maps(self) -> None:
         self._mapped = MappedFiles(c for c in self.columns if isinstance(c, np.ndarray))

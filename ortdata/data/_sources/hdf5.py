@@ -25,14 +25,14 @@ def read_hdf5(path: str | os.PathLike[str]) -> Dataset:
     Groups become branches. All datasets need the same number of rows; scalar ones are left out.
     The file is open from the first read until `Dataset.close`.
     """
-    return Dataset(Hdf5(Path(path).absolute()))
+    return Dataset(Hdf5Source(Path(path).absolute()))
 
 
-class Hdf5(Source):
+class Hdf5Source(Source, kind="hdf5"):
     """Rows of a file that is opened at the first read, and again if it has changed."""
 
     def __init__(self, path: Path, length: int | None = None) -> None:
-        self.path = path
+        self.path, self.paths = path, [path]
         self.length = hdf5_files.size(path)[0] if length is None else length
         self._lock = threading.RLock()
         self._file: Any = None
@@ -45,7 +45,9 @@ class Hdf5(Source):
             return from_chains((chain, _take(data, indices)) for chain, data in self._data.items())
 
     def fingerprint(self) -> object:
-        return self.path
+        with hdf5_files.open_file(self.path) as file:
+            has_all_rows = not hdf5_files.stored_outside(file)
+        return self.path if has_all_rows else self.chunks(0)
 
     def prepare(self) -> None:
         if stamps([self.path]) not in (self._stamp, [None]):
@@ -56,9 +58,6 @@ class Hdf5(Source):
             if self._file is not None:
                 self._file.close()
                 self._file = None
-
-    def __reduce__(self) -> tuple[type, tuple[Path, int]]:
-        return Hdf5, (self.path, self.length)
 
     def _open(self) -> None:
         self._stamp = stamps([self.path])

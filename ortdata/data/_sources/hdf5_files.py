@@ -4,17 +4,17 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ortdata._disk import replacing
+from ortdata._disk import destination, replacing
 from ortdata._excerpts import shorten
 from ortdata._extras import require
-from ortdata.data._sources.hdf5_transaction import Transaction, transaction
+from ortdata.data._sources.hdf5_drafts import DraftFile, edited_copy
 from ortdata.loader import unmasked
 
 PathLike = str | os.PathLike[str]
@@ -94,9 +94,10 @@ def write(path: PathLike, entries: Mapping[str, Any], n_rows: int, at: int | str
     if at is None or (at in (0, "end") and not Path(path).exists()):
         _create(path, arrays)
         return
+    target = destination(path)
     with open_file(path) as file:
-        _require_inside(datasets(file)[0], file)
-    with _changing(path, Path(path), is_draft=False) as (file, _):
+        _require_inside(file)
+    with _changing(path, edited_copy(target)) as (file, _):
         found, n_stored = datasets(file)
         start = n_stored if at == "end" else int(at)
         _check_fit(found, arrays, start, n_stored, os.fspath(path))
@@ -107,38 +108,43 @@ def write(path: PathLike, entries: Mapping[str, Any], n_rows: int, at: int | str
 
 
 @contextmanager
-def _changing(path: PathLike, target: Path, *, is_draft: bool) -> Iterator[tuple[Any, Transaction]]:
-    """`target`, which is `path` or its draft, open for changes that take effect together."""
+def _changing(
+    path: PathLike, opening: AbstractContextManager[DraftFile], **options: Any
+) -> Iterator[tuple[Any, DraftFile]]:
+    """The draft of `path`, open in h5py."""
     h5py = require("h5py", "hdf5")
-    mode = "w" if is_draft and not target.exists() else "r+"
     try:
-        with (
-            transaction(target, is_draft=is_draft) as changes,
-            h5py.File(changes, mode, **({"track_order": True} if mode == "w" else {})) as file,
-        ):
-            yield file, changes
+        with opening as draft:
+            with h5py.File(draft, **{"mode": "r+"} | options) as file:
+                yield file, draft
+            draft.check()
     except OSError as error:
         reason = error.strerror or error
         message = f"{os.fspath(path)} cannot be written, and is as it was: {reason}"
         raise type(error)(*filter(None, [error.errno, message])) from error
 
 
-def _require_inside(found: Mapping[str, Any], file: Any) -> None:
-    for chain, dataset in found.items():
-        if dataset.is_virtual or dataset.external or dataset.file != file:
-            raise ValueError(
-                f"{chain!r} is stored outside {file.filename}, and cannot be changed through it."
-            )
+def stored_outside(file: Any) -> list[str]:
+    found = datasets(file)[0].items()
+    return [chain for chain, d in found if d.is_virtual or d.external or d.file != file]
+
+
+def _require_inside(file: Any) -> None:
+    for chain in stored_outside(file):
+        raise ValueError(
+            f"{chain!r} is stored outside {file.filename}, and cannot be changed through it."
+        )
 
 
 def _storable(value: Any, chain: str) -> np.ndarray:
     unmasked(value, repr(chain))
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError:
         raise ValueError(
             f"The rows of {chain!r} differ in shape. Pad them to write HDF5."
         ) from None
+    array = np.asarray(unmasked(array, repr(chain)))
     if array.dtype.kind in "UTO" and all(isinstance(cell, str) for cell in array.flat):
         if any("\0" in cell for cell in array.flat):
             raise ValueError(f"{chain!r} has a null character, which HDF5's text cannot hold.")
@@ -151,7 +157,10 @@ def _storable(value: Any, chain: str) -> np.ndarray:
 
 
 def _create(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
-    with replacing(path) as draft, _changing(path, draft, is_draft=True) as (file, _):
+    with (
+        replacing(path) as draft,
+        _changing(path, DraftFile(draft), mode="w", track_order=True) as (file, _),
+    ):
         for chain, array in arrays.items():
             *branches, name = chain.split("/")
             group = file
@@ -168,7 +177,6 @@ def _create(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
 def _check_fit(
     found: Mapping[str, Any], arrays: Mapping[str, np.ndarray], start: int, n: int, name: str
 ) -> None:
-    """All is checked before anything is written, so that a refusal leaves the file whole."""
     if found.keys() != arrays.keys():
         stored, given = shorten([*found]), shorten([*arrays])
         raise ValueError(f"{name} has the keys {stored}, but the rows have {given}.")
@@ -203,18 +211,18 @@ def _holds(dtype: np.dtype, array: np.ndarray) -> bool:
 def shuffle(path: PathLike, seed: int | None, max_bytes: int) -> None:
     with replacing(path) as draft, open_file(path) as file:
         found, n_rows = datasets(file)
-        _require_inside(found, file)
+        _require_inside(file)
         order = np.random.RandomState(seed).permutation(n_rows)
         # A copy keeps the attributes, the compression and all else that is not rows.
         shutil.copyfile(path, draft)
-        with _changing(path, draft, is_draft=True) as (shuffled, changes):
+        with _changing(path, DraftFile(draft)) as (shuffled, changes):
             for chain, dataset in found.items():
                 # A block is held twice, beside a few index arrays.
                 block = max(1, max_bytes // (2 * row_bytes(dataset) + 40))
                 _permute(dataset, shuffled[chain], order, block, changes)
 
 
-def _permute(source: Any, target: Any, order: np.ndarray, block: int, changes: Transaction) -> None:
+def _permute(source: Any, target: Any, order: np.ndarray, block: int, changes: DraftFile) -> None:
     """Set `target = source[order]` in two passes of long reads, with no read of a single row."""
     starts = range(0, len(order), block)
     homes = np.empty_like(order)

@@ -41,7 +41,7 @@ def read_sequences(
     decode: bool = True,
     normalize: bool = False,
 ) -> Dataset:
-    """A Dataset of frames, whose `window` never crosses a sequence or a gap.
+    """A Dataset of frames, whose `window` never crosses a sequence or a missing frame.
 
     A frame is a JSON object in a file whose name ends in the frame's number: either
     ``<sequence>/<frame>.json`` or ``<sequence>_<frame>.json``. Other files are not frames. A
@@ -58,7 +58,7 @@ def read_sequences(
     skip_sequences : list of str
         Names of sequences to leave out.
     skip_frames : list of (str, int)
-        Frames to leave out, by sequence and number. Each leaves a gap, as a missing file does.
+        Frames to leave out, by sequence and number. Each counts as a missing frame.
     postprocess : callable, optional
         Takes each frame's Container, and returns the element.
     decode : bool, default True
@@ -68,7 +68,12 @@ def read_sequences(
     """
     root = Path(folder).absolute()
     sequences = _without(_find_frames(root), _listed(skip_sequences), list(skip_frames))
-    dataset = Dataset(Frames(root, sequences, _listed(prune), decode, normalize))
+    paths = [path for frames in sequences.values() for path in frames.values()]
+    numbers = [list(frames) for frames in sequences.values()]
+    source = FrameSource(root, paths, numbers, _listed(prune), decode, normalize)
+    if not source.chains:
+        raise ValueError(f"{paths[0]} has no keys{' left' if source.prune else ''}.")
+    dataset = Dataset(source)
     if postprocess is not None:
         dataset = dataset.map(postprocess)
     return dataset.cache() if preload else dataset
@@ -127,18 +132,24 @@ def _without(sequences: Sequences, names: list[str], frames: list[tuple[str, int
     return kept
 
 
-class Frames(Source):
-    """A row for each JSON file, with the arrays of the files that it names."""
+class FrameSource(Source, kind="frames"):
+    """A row for each JSON file, with the arrays that it names. `numbers` are by sequence."""
 
     def __init__(
-        self, root: Path, sequences: Sequences, prune: list[str], decode: bool, normalize: bool
+        self,
+        root: Path,
+        paths: list[Path],
+        numbers: list[list[int]],
+        prune: list[str],
+        decode: bool,
+        normalize: bool,
     ) -> None:
-        self.root, self.prune, self.decode, self.normalize = root, prune, decode, normalize
-        self.numbers = [list(frames) for frames in sequences.values()]
-        self.paths = [path for frames in sequences.values() for path in frames.values()]
-        self.chains = [chain for chain, _ in _parse(self.paths[0]).prune(*prune, empty=True).flat()]
-        if not self.chains:
-            raise ValueError(f"{self.paths[0]} has no keys{' left' if prune else ''}.")
+        self.root, self.paths, self.numbers = root, paths, numbers
+        self.prune, self.decode, self.normalize = prune, decode, normalize
+
+    @cached_property
+    def chains(self) -> list[str]:
+        return [chain for chain, _ in _parse(self.paths[0]).prune(*self.prune, empty=True).flat()]
 
     def count(self) -> int:
         return len(self.paths)
@@ -152,8 +163,8 @@ class Frames(Source):
     def run_sizes(self) -> list[int]:
         sizes = []
         for numbers in self.numbers:
-            gaps = np.flatnonzero(np.diff(numbers) != 1) + 1
-            sizes += [stop - start for start, stop in pairwise([0, *gaps, len(numbers)])]
+            breaks = np.flatnonzero(np.diff(numbers) != 1) + 1
+            sizes += [stop - start for start, stop in pairwise([0, *breaks, len(numbers)])]
         return sizes
 
     def fingerprint(self) -> object:
@@ -167,8 +178,8 @@ class Frames(Source):
         return self.paths, files, self.numbers, self.prune, self.normalize
 
     @cached_property
-    def _usual(self) -> dict[str, "_Usual"]:
-        usual = {chain: _Usual() for chain in self.chains}
+    def _usual(self) -> dict[str, "_KeyType"]:
+        usual = {chain: _KeyType() for chain in self.chains}
         for path in self.paths[:: -(-len(self.paths) // _FRAMES_SAMPLED_FOR_TYPES)]:
             # A bad frame is reported when it is read.
             with suppress(ValueError, OSError):
@@ -242,7 +253,7 @@ def _file_names(value: Any) -> list[str]:
 
 
 @dataclass
-class _Usual:
+class _KeyType:
     """What a key holds. JSON may write 2.0 as 2, and a key should have one type in every batch."""
 
     kinds: set[str] = field(default_factory=set)

@@ -12,7 +12,7 @@ from ortdata.data._transforms.map import as_container
 from ortdata.data._trees import Column, Tree
 
 
-class Batch(Transform):
+class Batch(Transform, kind="batch"):
     """Stacks consecutive elements, and pads them on request."""
 
     def __init__(self, parent: Stage, size: int, drop_remainder: bool, pad: Any) -> None:
@@ -42,9 +42,6 @@ class Batch(Transform):
     def ids(self, indices: np.ndarray, epoch: int) -> Column:
         members = map(self._members, indices.tolist())
         return _trees.stack_column([self.parent.ids(rows, epoch) for rows in members])
-
-    def fingerprint(self) -> object:
-        return self.size, self.drop_remainder, self.pad
 
     def describe(self) -> str:
         dropping = ", drop_remainder=True" if self.drop_remainder else ""
@@ -104,7 +101,7 @@ def _is_whole_value_of(value: Any, dtype: np.dtype) -> bool:
     return not isinstance(value, str) and low <= value <= high and value == int(value)
 
 
-class Unbatch(Transform):
+class Unbatch(Transform, kind="unbatch"):
     """Makes an element of each row of each of the parent's elements."""
 
     def __init__(self, parent: Stage) -> None:
@@ -122,15 +119,8 @@ class Unbatch(Transform):
     def ids(self, indices: np.ndarray, epoch: int) -> Column:
         return self._gather(indices, epoch, self._ids_of)
 
-    def fingerprint(self) -> object:
-        return None
-
     def describe(self) -> str:
         return f"{self.parent.describe()}.unbatch()"
-
-    def forget(self) -> None:
-        super().forget()
-        self._latest = None, None
 
     def _gather(self, indices: np.ndarray, epoch: int, fetch: Any) -> Tree:
         starts = self._starts(epoch)
@@ -177,7 +167,7 @@ class Unbatch(Transform):
         return self.table(epoch if self.varies else 0, compute)
 
 
-class Window(Transform):
+class Window(Transform, kind="window"):
     """Stacks sliding runs of elements, none of which leaves its sequence."""
 
     def __init__(self, parent: Stage, size: int, stride: int, by: str | None) -> None:
@@ -206,9 +196,6 @@ class Window(Transform):
         members = self._members(indices)
         places = np.arange(members.size).reshape(members.shape)
         return _fold(self.parent.ids(members.ravel(), epoch), places)
-
-    def fingerprint(self) -> object:
-        return self.size, self.stride, self.by
 
     def describe(self) -> str:
         return f"{self.parent.describe()}.window({self.size}, {self.stride}, by={self.by!r})"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ortdata.data import _trees
-from ortdata.data._stage import Layout, Stage, computed_once, offsets
+from ortdata.data._stage import IdLayout, Stage, computed_once, offsets
 from ortdata.data._trees import Column, Tree
 
 _PASSES_PER_ENDLESS_EPOCH = 2**48
@@ -27,10 +27,6 @@ class Join(Stage):
                 "Some of these Datasets are batched and some are not. Batch all or none."
             )
         self.follow(parents)
-        self.batch_depth = parents[0].batch_depth
-        self.endless = any(parent.endless for parent in parents)
-        self.reorders = any(parent.reorders for parent in parents)
-        self.varies = any(parent.varies for parent in parents)
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each index's part, and its place there."""
@@ -64,17 +60,17 @@ class Join(Stage):
         )
 
     @computed_once
-    def layout(self) -> Layout:
+    def layout(self) -> IdLayout:
         layouts = [source.layout for source in self.sources]
         starts = offsets([layout.n_ids for layout in layouts])
         placed = list(zip(layouts, starts, strict=False))
         files = np.concatenate([start + layout.file_starts for layout, start in placed])
         if all(layout.run_starts is None for layout in layouts):
-            return Layout(int(starts[-1]), files)
+            return IdLayout(int(starts[-1]), files)
         runs = [
             start + layout.run_starts for layout, start in placed if layout.run_starts is not None
         ]
-        return Layout(int(starts[-1]), files, np.unique(np.concatenate([starts[:-1], *runs])))
+        return IdLayout(int(starts[-1]), files, np.unique(np.concatenate([starts[:-1], *runs])))
 
     @computed_once
     def _id_starts(self) -> dict[Stage, int]:
@@ -103,7 +99,7 @@ class Join(Stage):
         return _trees.gather(parts, from_part)
 
 
-class Repeat(Join):
+class Repeat(Join, kind="repeat"):
     """Each pass is another epoch of the parent, so a shuffle before it is new each time."""
 
     def __init__(self, parent: Stage, times: int | None) -> None:
@@ -123,24 +119,26 @@ class Repeat(Join):
         passes = self.times or _PASSES_PER_ENDLESS_EPOCH
         return self.parents[0], epoch * passes + number % passes
 
-    def fingerprint(self) -> object:
-        return self.times
-
     def describe(self) -> str:
         return f"{self.parents[0].describe()}.repeat({'' if self.endless else self.times})"
 
 
-class Concatenate(Join):
-    """One parent after another. Ids start after those of the `earlier` sources."""
+class Concatenate(Join, kind="concatenate"):
+    """One parent after another.
 
-    # How `describe` groups the parents, if they come from concatenating concatenations.
-    grouping: str | None = None
+    The first `n_earlier` stages are not read: they are sources whose ids come first. `grouping` is
+    how `describe` brackets the parents, if they come from concatenating concatenations.
+    """
 
-    def __init__(self, parents: Sequence[Stage], earlier: Sequence[Stage] = ()) -> None:
-        if any(parent.endless for parent in parents[:-1]):
+    def __init__(self, *stages: Stage, n_earlier: int = 0, grouping: str | None = None) -> None:
+        if any(parent.endless for parent in stages[:-1]):
             raise ValueError("Nothing can follow a Dataset that repeats for ever. Repeat last.")
-        super().__init__(parents)
-        self.earlier = tuple(earlier)
+        super().__init__(stages[n_earlier:])
+        self.earlier, self.n_earlier, self.grouping = stages[:n_earlier], n_earlier, grouping
+
+    @property
+    def inputs(self) -> tuple[Stage, ...]:
+        return self.earlier + self.parents
 
     @computed_once
     def _starts(self) -> np.ndarray:
@@ -154,9 +152,6 @@ class Concatenate(Join):
     def chunks(self, epoch: int) -> Iterator[Tree]:
         for parent in self.parents:
             yield from parent.chunks(epoch)
-
-    def fingerprint(self) -> object:
-        return self.earlier
 
     def describe(self) -> str:
         return self.template().format(*(parent.describe() for parent in self.parents))
@@ -177,18 +172,16 @@ def concatenate(first: Stage, second: Stage) -> Concatenate:
         else:
             parents.append(stage)
             templates.append("{}")
-    joined = Concatenate(parents)
-    joined.grouping = f"({' + '.join(templates)})"
-    return joined
+    return Concatenate(*parents, grouping=f"({' + '.join(templates)})")
 
 
-class Interleave(Join):
+class Interleave(Join, kind="interleave"):
     """`block` elements in turn from each of `cycle` open parents, in tf.data's order."""
 
-    def __init__(self, parents: Sequence[Stage], cycle: int, block: int) -> None:
-        super().__init__(parents)
-        self.cycle, self.block = min(cycle, len(parents)), block
-        if self.endless and not (self.cycle == len(parents) and all(p.endless for p in parents)):
+    def __init__(self, *stages: Stage, cycle: int, block: int) -> None:
+        super().__init__(stages)
+        self.cycle, self.block = min(cycle, len(stages)), block
+        if self.endless and not (self.cycle == len(stages) and all(s.endless for s in stages)):
             raise ValueError(
                 "To interleave a Dataset that repeats for ever, all must do so, and cycle_length "
                 "must cover them all."
@@ -213,9 +206,6 @@ class Interleave(Join):
             # A parent that ends with a full block uses up one more turn to show that it is empty.
             heapq.heappush(free_turns, first + (parent.length // self.block + 1) * self.cycle)
         return np.argsort(np.concatenate(turns), kind="stable")
-
-    def fingerprint(self) -> object:
-        return self.cycle, self.block
 
     def describe(self) -> str:
         parts = ", ".join(parent.describe() for parent in self.parents)

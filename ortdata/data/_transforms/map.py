@@ -14,7 +14,7 @@ from ortdata.data._trees import Tree
 Keys = str | Sequence[str] | Mapping[str, str]
 
 
-class Map(Transform):
+class Map(Transform, kind="map"):
     """With a seed, the function also gets a generator that depends only on the element's place."""
 
     def __init__(self, parent: Stage, function: Callable[..., Any], seed: int | None) -> None:
@@ -22,7 +22,8 @@ class Map(Transform):
             raise TypeError(f"The function to map is {function!r}, which cannot be called.")
         super().__init__(parent)
         self.function, self.seed = function, seed
-        self.varies |= seed is not None
+        self.is_random = seed is not None
+        self.varies |= self.is_random
 
     def get(self, index: int, epoch: int) -> Tree:
         return self._apply(self.parent.get(index, epoch), index, epoch)
@@ -40,9 +41,6 @@ class Map(Transform):
             block = _trees.stack(group)
             size = next_chunk_size(block, size)
             yield block
-
-    def fingerprint(self) -> object:
-        return self.function
 
     def describe(self) -> str:
         return self.parent.describe() + ("" if self.seed is None else ".random_map()")
@@ -65,18 +63,17 @@ def _generator(seed: int, epoch: int, index: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index % 2**64, epoch)))
 
 
-class Supervised(Transform):
+class Supervised(Transform, kind="supervised"):
     """Picks `(X, y)` or `(X, y, weight)` out of Containers."""
 
     def __init__(self, parent: Stage, x: Keys, y: Keys | None, weight: str | None) -> None:
         if y is None and weight is not None:
             raise ValueError(f"weight is {weight!r}, but there is no y for it to weigh.")
         super().__init__(parent)
-        given = {"x": x, "y": y, "weight": weight}
-        self.arguments = x, y, weight
-        self.picks = [
-            _check_keys(k, name) for name, k in given.items() if k is not None or name == "x"
-        ]
+        self.x = _check_keys(x, "x")
+        self.y = None if y is None else _check_keys(y, "y")
+        self.weight = None if weight is None else _check_keys(weight, "weight")
+        self.picks = [keys for keys in (self.x, self.y, self.weight) if keys is not None]
 
     def get(self, index: int, epoch: int) -> Tree:
         return self._select(self.parent.get(index, epoch))
@@ -92,9 +89,6 @@ class Supervised(Transform):
 
     def sizes(self, indices: np.ndarray, epoch: int) -> np.ndarray | None:
         return self.parent.sizes(indices, epoch)
-
-    def fingerprint(self) -> object:
-        return self.picks
 
     def _select(self, tree: Tree) -> Tree:
         if type(tree) is not Container:
@@ -124,7 +118,9 @@ def _check_keys(keys: Any, argument: str) -> str | dict[str, str]:
     return dict(keys) if isinstance(keys, Mapping) else {key: key for key in listed}
 
 
-class WithIds(Transform):
+class WithIds(Transform, kind="with_ids"):
+    """Adds a key that holds each row's number in its source."""
+
     def __init__(self, parent: Stage, key: str) -> None:
         super().__init__(parent)
         self.key = key
@@ -134,9 +130,6 @@ class WithIds(Transform):
 
     def read(self, indices: np.ndarray, epoch: int) -> Tree:
         return self._add(self.parent.read(indices, epoch), self.ids(indices, epoch))
-
-    def fingerprint(self) -> object:
-        return self.key
 
     def _add(self, tree: Tree, ids: Any) -> Tree:
         if any(np.any(row < 0) for row in (ids if isinstance(ids, list) else [ids])):

@@ -1,10 +1,8 @@
 """Stages that only pick or permute indices."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from ortdata.data._stage import Stage, Transform, computed_once, id_ranges, require_finite
+from ortdata.data._stage import Stage, Transform, id_ranges
 from ortdata.data._trees import Column, Tree
 from ortdata.loader import permutation
 
@@ -32,7 +30,7 @@ class Reindex(Transform):
         return self.parent.ids(self.locate(indices, epoch), epoch)
 
 
-class Slice(Reindex):
+class Slice(Reindex, kind="slice"):
     """Every `step`-th element from `start` to `stop`."""
 
     def __init__(
@@ -49,66 +47,39 @@ class Slice(Reindex):
     def locate(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         return self.start + self.step * indices
 
-    def fingerprint(self) -> object:
-        return self.start, self.stop, self.step
-
     def describe(self) -> str:
         return f"{self.parent.describe()}.{self.name}"
 
 
-class Part(Reindex):
-    """A slice whose bounds follow from the parent's length, which is not asked for until needed."""
-
-    def __init__(self, parent: Stage, text: str, rows: Callable[[int], range]) -> None:
-        require_finite(parent, "split")
-        if parent.reorders:
-            raise ValueError(
-                "This Dataset is shuffled anew each epoch, so rows would leak between the parts of "
-                "a split. Split first, or use shuffle(seed, reshuffle=False) before the split."
-            )
-        super().__init__(parent)
-        self.text, self._rows_of = text, rows
-
-    @computed_once
-    def rows(self) -> range:
-        return self._rows_of(self.parent.length)
-
-    def count(self) -> int:
-        return len(self.rows)
-
-    def locate(self, indices: np.ndarray, epoch: int) -> np.ndarray:
-        return self.rows.start + indices
-
-    def fingerprint(self) -> object:
-        return self.text
-
-    def describe(self) -> str:
-        return f"{self.parent.describe()}{self.text}"
+def require_fixed_order(stage: Stage, method: str) -> None:
+    if stage.reorders:
+        raise ValueError(
+            f"This Dataset is shuffled anew each epoch, so rows would leak between the parts that "
+            f"{method} cuts. Put {method} before the shuffle, or use shuffle(seed, "
+            "reshuffle=False). For n new elements in each epoch, use repeat().take(n)."
+        )
 
 
-class Shuffle(Reindex):
+class Shuffle(Reindex, kind="shuffle"):
     """Puts all elements in an order that the seed and the epoch decide."""
 
-    seed: int
-
-    def __init__(self, parent: Stage, seed: int, reshuffle: bool) -> None:
+    def __init__(self, parent: Stage, seed: int, reshuffle: bool, seed_given: bool = True) -> None:
         super().__init__(parent)
-        self.reshuffle = reshuffle
+        self.seed, self.reshuffle = seed, reshuffle
+        self.seed_given = seed_given
+        self.unseeded |= not seed_given
         self.reorders |= reshuffle
         self.varies |= reshuffle
         # A checkpoint restores only a seed that reshuffles. A fixed order may be what separates
         # the parts of a split, so there the seed has to match.
-        self.fixed_seed = None if reshuffle else seed
-        if reshuffle:
-            self.seed = seed
+        self.is_random = reshuffle
 
-    def draw(self, n: int, epoch: int, part: int = 0) -> np.ndarray:
+    def permutation(self, n: int, epoch: int, part: int = 0) -> np.ndarray:
         """Part 0 is the loader's order for this seed and epoch; other parts are independent."""
-        seed, epoch = (self.seed, epoch) if self.fixed_seed is None else (self.fixed_seed, 0)
-        return permutation(n, seed, epoch + (part % 2**48) * 2**256)
+        return permutation(n, self.seed, (epoch if self.reshuffle else 0) + (part % 2**48) * 2**256)
 
     def order(self, epoch: int) -> np.ndarray:
-        return self.draw(self.length, epoch)
+        return self.permutation(self.length, epoch)
 
     def locate(self, indices: np.ndarray, epoch: int) -> np.ndarray:
         def compute() -> np.ndarray:
@@ -116,39 +87,40 @@ class Shuffle(Reindex):
 
         return self.table(epoch if self.reorders else 0, compute)[indices].astype(np.int64)
 
-    def fingerprint(self) -> object:
-        return self.options()
-
     def options(self) -> list[str]:
-        return [] if self.reshuffle else [f"seed={self.fixed_seed}", "reshuffle=False"]
+        return [] if self.reshuffle else [f"seed={self.seed}", "reshuffle=False"]
 
     def describe(self) -> str:
         return f"{self.parent.describe()}.shuffle({', '.join(self.options())})"
 
 
-class FileShuffle(Shuffle):
+class FileShuffle(Shuffle, kind="file_shuffle"):
     """The files in a random order, each with its rows together, and shuffled if `within`."""
 
-    def __init__(self, parent: Stage, seed: int, reshuffle: bool, within: bool) -> None:
-        super().__init__(parent, seed, reshuffle)
+    def __init__(
+        self, parent: Stage, seed: int, reshuffle: bool, within: bool, seed_given: bool = True
+    ) -> None:
+        super().__init__(parent, seed, reshuffle, seed_given)
         self.within = within
 
     def order(self, epoch: int) -> np.ndarray:
         starts = self.layout.file_starts
         files = np.searchsorted(starts, id_ranges(self.parent, epoch)[0], side="right") - 1
-        ranks = self.draw(len(starts), epoch, part=-1)[files]
-        rows = self.draw(self.length, epoch) if self.within else np.arange(self.length)
+        ranks = self.permutation(len(starts), epoch, part=-1)[files]
+        rows = self.permutation(self.length, epoch) if self.within else np.arange(self.length)
         return rows[np.argsort(ranks[rows], kind="stable")]
 
     def options(self) -> list[str]:
         return [*super().options(), "by_file=True", *["buffer=1"] * (not self.within)]
 
 
-class BufferShuffle(Shuffle):
+class BufferShuffle(Shuffle, kind="buffer_shuffle"):
     """Moves each element by fewer than `buffer` places, so that reads stay close together."""
 
-    def __init__(self, parent: Stage, seed: int, reshuffle: bool, buffer: int) -> None:
-        super().__init__(parent, seed, reshuffle)
+    def __init__(
+        self, parent: Stage, seed: int, reshuffle: bool, buffer: int, seed_given: bool = True
+    ) -> None:
+        super().__init__(parent, seed, reshuffle, seed_given)
         self.buffer = buffer
         self.span = max(_MIN_SPAN, buffer * _BUFFERS_PER_SPAN)
 
@@ -162,10 +134,10 @@ class BufferShuffle(Shuffle):
     def _order_of(self, span: int, epoch: int) -> np.ndarray:
         def compute() -> np.ndarray:
             n = self.span if self.endless else min(self.span, self.length - span * self.span)
-            draws = self.draw(n, epoch, span)
+            shifts = self.permutation(n, epoch, span)
             if self.buffer >= n:
-                return draws
-            return np.argsort(np.arange(n) + draws * (self.buffer / n), kind="stable")
+                return shifts
+            return np.argsort(np.arange(n) + shifts * (self.buffer / n), kind="stable")
 
         return self.table((epoch, span), compute)
 
