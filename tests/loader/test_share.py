@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import tempfile
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -93,8 +94,8 @@ def test_a_damaged_file_in_a_named_folder_is_written_again(tmp_path, kept):
 
 @pytest.mark.parametrize("named", [False, True])
 def test_a_full_disk_leaves_nothing_behind(named, temporary, monkeypatch):
-    def save_half(path, array):
-        path.write_bytes(b"half")
+    def save_half(file, array):
+        Path(file.name if named else file).write_bytes(b"half")
         raise OSError("No space left on device")
 
     monkeypatch.setattr(np, "save", save_half)

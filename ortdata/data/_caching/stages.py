@@ -102,7 +102,7 @@ class DiskCache(Source, kind="disk_cache"):
         self.batch_depth = files.manifest["batch_depth"]
 
     @classmethod
-    def restore(cls, folder: Path, trusted: list[Stamp] | None = None) -> Self:  # type: ignore[override]
+    def restore(cls, folder: Path, trusted: list[Stamp] | None = None) -> Self:
         """Open a cache, or the latest one in a folder of them."""
         if (folder / _LATEST).is_file():
             folder = folder / (folder / _LATEST).read_text(errors="replace").strip()
