@@ -23,7 +23,7 @@ class Format(NamedTuple):
 
 CACHE = Format(2)
 # Also that of a pickled trainer.
-CHECKPOINT = Format(2)
+CHECKPOINT = Format(3)
 CONTAINER_PICKLE = Format(1)
 # Version 1 was the objects of a pipeline as they were, with no number.
 DATASET_PICKLE = Format(2)

@@ -1,14 +1,19 @@
-"""Turns a finished graph into the model that one back end runs."""
+"""The back ends. Each has its passes, a place for the state, and a way to run a block of steps."""
 
+from ortdata._backends.base import Backend
+from ortdata._backends.cuda.backend import CudaBackend
 from ortdata._backends.cuda.passes import CUDA, NATIVE_CUDA
-from ortdata._backends.cuda.placement import can_share_arena, warn_of_cpu
-from ortdata._backends.cuda.selection import has_fixed_shapes
-from ortdata._backends.draft import InPlace, Options
+from ortdata._backends.cuda.placement import warn_of_cpu
+from ortdata._backends.draft import Options
+from ortdata._backends.native.backend import NativeBackend
 from ortdata._backends.native.commit import BOUNDS, COUNTERS
 from ortdata._backends.native.library import Library, check_kernels, choose_library, cuda_headers
 from ortdata._backends.native.lowering import NATIVE, STARTS
+from ortdata._backends.portable.backend import PortableBackend
 from ortdata._backends.portable.passes import PORTABLE, STANDARD_CPU
-from ortdata._backends.serializing import Serialized, serialize
+from ortdata._backends.program import GraphFunction
+from ortdata._backends.serializing import serialize
+from ortdata._backends.state import State
 
 __all__ = [
     "BOUNDS",
@@ -19,15 +24,17 @@ __all__ = [
     "PORTABLE",
     "STANDARD_CPU",
     "STARTS",
-    "InPlace",
+    "Backend",
+    "CudaBackend",
+    "GraphFunction",
     "Library",
+    "NativeBackend",
     "Options",
-    "Serialized",
-    "can_share_arena",
+    "PortableBackend",
+    "State",
     "check_kernels",
     "choose_library",
     "cuda_headers",
-    "has_fixed_shapes",
     "serialize",
     "warn_of_cpu",
 ]

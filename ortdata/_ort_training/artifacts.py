@@ -8,12 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._execution import Batches, Tally, check_passes, feed_of, scoring_feed, weighed
 from ortdata._options import check_number
 from ortdata._ort_training.labels import check_labels, count_classes
 from ortdata._runtime import RUNTIME_ERRORS, ortvalue_view, require_training
+from ortdata._step import RunningLoss
 from ortdata.loader import Rows
-from ortdata.training import History
+from ortdata.training import (
+    Batches,
+    Feed,
+    History,
+    check_batched,
+    check_passes,
+    scoring_feed,
+    weighed,
+)
 
 
 def fit_artifacts(
@@ -52,7 +60,8 @@ def fit_artifacts(
     _check_kind("module", module, "Module", "lazy_reset_grad")
     _check_kind("optimizer", optimizer, "Optimizer", "get_learning_rate")
     check_number("epochs", epochs, whole=True)
-    feed, held_out = feed_of(data), None if validation is None else scoring_feed(validation)
+    check_batched(data)
+    feed, held_out = Feed(data), None if validation is None else scoring_feed(validation)
     check_passes(feed, held_out, epochs, None)
     history, driver, was_training = (
         History(loss=[], learning_rate=[]),
@@ -96,7 +105,7 @@ class _Driver:
             raise ValueError("validation needs an eval model. Give Module its `eval_model_uri`.")
 
     def train(self, epoch: Iterable[Batches], optimizer: Any, scheduler: Any) -> float:
-        tally = Tally()
+        running = RunningLoss()
         self._module.train()
         for inputs, weight in self._batches(epoch):
             self._module.lazy_reset_grad()
@@ -105,24 +114,24 @@ class _Driver:
             optimizer.step()
             if scheduler is not None:
                 scheduler.step()
-            tally.add([loss], [weight], 0)
+            running.add([[loss]], [[weight]])
         # Or the caller's next batch would add its gradient to the last one's.
         self._module.lazy_reset_grad()
-        return tally.mean
+        return running.mean()
 
     def evaluate(self, blocks: Iterable[Batches]) -> float:
-        tally = Tally()
+        running = RunningLoss()
         self._module.eval()
         for inputs, weight in self._batches(blocks):
-            tally.add([self._loss(inputs)], [weight], 0)
-        return tally.mean
+            running.add([[self._loss(inputs)]], [[weight]])
+        return running.mean()
 
     def _batches(self, blocks: Iterable[Batches]) -> Iterator[tuple[dict[str, np.ndarray], float]]:
         names, unchecked = self._module.input_names(), list[Rows]()
         for block in blocks:
             places = _places(names, block.source)
             unchecked += block.unchecked
-            kept, weights = weighed(block)
+            kept, (weights, _) = weighed(block)
             arrays, starts, rows = kept.block
             for start, weight in zip(starts, weights, strict=True):
                 inputs = {name: arrays[at][start : start + rows] for name, at in places.items()}

@@ -18,16 +18,19 @@ from ortdata._step.graphs import (
     Built,
     Recipe,
     gradient_graph,
-    prediction_graph,
+    loss_names,
     step_graph,
 )
-from ortdata._step.indices import lookups
-from ortdata._step.layout import LOSS_GROUP, Group, Layout, next_name, slot_name
+from ortdata._step.indices import lookup_graph
+from ortdata._step.kinds import BUILDERS, Builder, GraphKind
+from ortdata._step.layout import LOSS_GROUP, Group, StateLayout, next_name, slot_name
+from ortdata._step.misuse import MisuseCheck, check_reduction
 from ortdata._step.objective import Objective, PenaltySource, resolve, some_of
-from ortdata._step.portable_step import counter_name, portable
-from ortdata._step.scalars import DRAW, STRETCH, scalar_table
+from ortdata._step.portable_step import counter_name, exported_graphs
+from ortdata._step.running_loss import RunningLoss, Shares
+from ortdata._step.scalars import RNG_COUNTER, ScalarTable, scalar_table
 from ortdata._step.scaling import SCALING_SLOTS
-from ortdata._step.scoring import BINARY_LOGITS, LOGITS, loss_graph, metrics_graph, scored_logits
+from ortdata._step.scoring import BINARY_LOGITS, LOGITS, scored_logits
 from ortdata._step.signature import (
     Field,
     Placement,
@@ -38,15 +41,15 @@ from ortdata._step.signature import (
     require_inputs,
     scoring_names,
 )
-from ortdata._step.split import WEIGHT_SUM, sum_shapes, sums_graph, update_graph
+from ortdata._step.split import sum_shapes
 from ortdata._step.summary import Summary
 from ortdata._step.terms import TARGET, LossSource, Term
 from ortdata._step.update import update_plan
 
 __all__ = [
     "BINARY_LOGITS",
+    "BUILDERS",
     "CURSOR",
-    "DRAW",
     "ENGINES",
     "LAST_LOSS",
     "LOGITS",
@@ -54,39 +57,43 @@ __all__ = [
     "LOSS_GROUP",
     "PART",
     "PREDICTION",
+    "RNG_COUNTER",
     "ROWS",
     "SCALING_SLOTS",
     "SHARES",
-    "STRETCH",
     "SUMS",
     "TARGET",
-    "WEIGHT_SUM",
+    "Builder",
     "Built",
     "CursorGraph",
     "Field",
+    "GraphKind",
     "Group",
-    "Layout",
     "LossSource",
+    "MisuseCheck",
     "Objective",
     "PenaltySource",
     "Placement",
     "Recipe",
+    "RunningLoss",
+    "ScalarTable",
+    "Shares",
     "Signature",
     "Specialiser",
+    "StateLayout",
     "Summary",
     "Term",
     "batch_inputs",
+    "check_reduction",
     "counter_name",
+    "exported_graphs",
     "fitted_shape",
     "gradient_graph",
     "input_names",
-    "lookups",
-    "loss_graph",
-    "metrics_graph",
+    "lookup_graph",
+    "loss_names",
     "model_inputs",
     "next_name",
-    "portable",
-    "prediction_graph",
     "require_inputs",
     "resolve",
     "running_sums_graph",
@@ -97,7 +104,5 @@ __all__ = [
     "some_of",
     "step_graph",
     "sum_shapes",
-    "sums_graph",
-    "update_graph",
     "update_plan",
 ]

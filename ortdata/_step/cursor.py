@@ -9,21 +9,28 @@ from dataclasses import dataclass
 import numpy as np
 
 from ortdata._ir import Graph, Tensor
-from ortdata._step.graphs import Built, Recipe, backward, descend, state_inputs, step_graph
+from ortdata._step.graphs import (
+    Built,
+    Recipe,
+    backward,
+    descend,
+    loss_names,
+    loss_outputs,
+    state_inputs,
+)
 from ortdata._step.layout import next_name
-from ortdata._step.scalars import DRAW, scalar_name
+from ortdata._step.scalars import RNG_COUNTER, scalar_name
 from ortdata._step.signature import Signature
 from ortdata._step.split import batch_sums, sum_shapes
-from ortdata._step.update import factors
 
 CURSOR = "ortdata:cursor"
 # A line has the numbers of its batch's rows in the pools.
 ROWS = "ortdata:rows"
-# A line has the batch's weight and its number of rows. SUMS adds up the loss times each.
+# A line has the batch's share of each column of a `RunningLoss`, whose totals are SUMS.
 SHARES = "ortdata:shares"
 SUMS = "ortdata:sums"
 LAST_LOSS = "ortdata:last_loss"
-# Of one batch among a step's: its draw, and whether others have been summed before it.
+# Of one batch among a step's: its RNG counter, and whether others have been summed before it.
 PART = "ortdata:part"
 
 
@@ -33,32 +40,30 @@ class CursorGraph:
 
     steps: int
 
-    @property
-    def __name__(self) -> str:
-        # The batch shapes that a trainer has seen are stored under this, on any device.
-        return step_graph.__name__
-
     def __call__(self, recipe: Recipe, signature: Signature) -> Built:
         graph = Graph()
         pools = _pools(graph, signature)
         rows = graph.input(ROWS, np.int64, ["lines", signature[0].shape[0]])
-        draws = graph.input(DRAW, np.float64, ["lines"])
+        counters = graph.input(RNG_COUNTER, np.float64, ["lines"])
         tables = {
             name: graph.input(scalar_name(name), recipe.layout.dtype, ["lines"])
-            for name in factors(recipe.optimizer, draws, 1.0)
+            for name in recipe.optimizer.factors(counters, 1.0)
         }
-        shares = graph.input(SHARES, np.float64, ["lines", 2])
+        columns = 2 * len(loss_names(recipe.objective))
+        shares = graph.input(SHARES, np.float64, ["lines", columns])
         state = state_inputs(graph, recipe.layout)
-        cursor, sums = graph.input(CURSOR, np.int64, []), graph.input(SUMS, np.float64, [2])
+        cursor, sums = graph.input(CURSOR, np.int64, []), graph.input(SUMS, np.float64, [columns])
         for _ in range(self.steps):
             batch = {name: _at(pool, _at(rows, cursor)) for name, pool in pools.items()}
-            found = backward(recipe, batch, state, _at(draws, cursor))
+            found = backward(recipe, batch, state, _at(counters, cursor))
             scalars = {name: _at(table, cursor) for name, table in tables.items()}
             loss, following = descend(recipe, state, found, scalars)
             # Leaves, as inputs are, so that the next step is built just like this one.
             state = {name: x.detach() for name, x in following.items()}
-            loss = loss.cast(np.float64)
-            sums, cursor = sums + loss * _at(shares, cursor), (cursor + 1).detach()
+            loss, *parts = (x.cast(np.float64) for x in loss_outputs(loss, found.loss).values())
+            twice = [x.reshape([1]) for x in (loss, *parts) for _ in range(2)]
+            losses = graph.concat(twice, 0) if parts else loss
+            sums, cursor = sums + losses * _at(shares, cursor), (cursor + 1).detach()
         carried = state | {CURSOR: cursor, SUMS: sums}
         outputs = {next_name(name): x for name, x in carried.items()} | {LAST_LOSS: loss}
         return Built(outputs, found.loss.domains)
@@ -69,8 +74,8 @@ def running_sums_graph(recipe: Recipe, signature: Signature) -> Built:
     graph = Graph()
     rows, part = graph.input(ROWS, np.int64, signature[0].shape[:1]), graph.input(PART, float, [2])
     batch = {name: _at(pool, rows) for name, pool in _pools(graph, signature).items()}
-    draw, follows = (x.reshape([]) for x in part.split(0, [1, 1]))
-    built = batch_sums(recipe, batch, draw)
+    counter, follows = (x.reshape([]) for x in part.split(0, [1, 1]))
+    built = batch_sums(recipe, batch, counter)
     outputs = {}
     for name, shape in sum_shapes(recipe).items():
         earlier = (follows > 0).where(graph.input(name, recipe.layout.dtype, shape), 0)

@@ -1,7 +1,7 @@
 """From a batch and the weights to the prediction and the loss."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -11,6 +11,7 @@ from ortdata._autodiff import Mode
 from ortdata._ir import Dim, Graph, ShapeError, Tensor, may_equal
 from ortdata._onnx.model import Model, empty_caches
 from ortdata._onnx.tracing import trace_rows
+from ortdata._passes import Forward, run_passes
 from ortdata._step.objective import Objective
 from ortdata._step.signature import WEIGHT, Placement, Signature, fitted_shape
 from ortdata._step.terms import Term
@@ -82,10 +83,20 @@ def model_inputs(model: Model, batch: Tensors) -> dict[str, Tensor]:
     return given
 
 
-def batch_loss(objective: Objective, batch: Tensors, weights: Tensors, mode: Mode) -> BatchLoss:
-    """The weighted sum of the terms. Several count their batch by its rows."""
+def batch_loss(
+    objective: Objective, batch: Tensors, weights: Tensors, mode: Mode, settings: Forward
+) -> BatchLoss:
     outputs = forward_all(objective, objective.scored_outputs, batch, weights, mode)
-    found = term_losses(objective, batch, outputs)
+    return loss_of(objective, batch, outputs, settings)
+
+
+def loss_of(
+    objective: Objective, batch: Tensors, outputs: Tensors, settings: Forward | None = None
+) -> BatchLoss:
+    """The weighted sum of the terms, after the passes. Several count their batch by its rows."""
+    found = [_term_loss(term, batch, outputs[term.output]) for term in objective.terms]
+    means = run_passes(replace(settings or Forward(()), outputs=[each.mean for each in found]))
+    found = [replace(each, mean=mean) for each, mean in zip(found, means, strict=True)]
     by_output = dict(zip(objective.scored_outputs, found, strict=True))
     dtype = np.result_type(*(each.mean.dtype for each in found))
 
@@ -100,10 +111,6 @@ def batch_loss(objective: Objective, batch: Tensors, weights: Tensors, mode: Mod
     weight = found[0].weight if len(found) == 1 else _rows_weight(batch, dtype)
     domains = {name: domain for each in found for name, domain in each.domains.items()}
     return BatchLoss(total(objective.terms), weight, domains, parts)
-
-
-def term_losses(objective: Objective, batch: Tensors, outputs: Tensors) -> list[BatchLoss]:
-    return [_term_loss(term, batch, outputs[term.output]) for term in objective.terms]
 
 
 def _term_loss(term: Term, batch: Tensors, prediction: Tensor) -> BatchLoss:

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ortdata._autodiff import Mode, gradients
-from ortdata._ir import Graph, Precision, Tensor
+from ortdata._ir import Graph, Tensor
+from ortdata._passes import Forward, Precision
 from ortdata._step.forward import BatchLoss, batch_inputs, batch_loss, forward
-from ortdata._step.layout import Layout, next_name
+from ortdata._step.layout import StateLayout, next_name
 from ortdata._step.objective import Objective
 from ortdata._step.ort_gradients import foreign_gradients
-from ortdata._step.scalars import DRAW, scalar_name
+from ortdata._step.scalars import RNG_COUNTER, scalar_name
 from ortdata._step.scaling import SCALE, unless_overflowed
 from ortdata._step.signature import Signature
-from ortdata._step.update import factors, penalised, updated
+from ortdata._step.update import penalised, updated
 from ortdata.losses import Domain
 from ortdata.optim import UpdatePlan
 
@@ -32,7 +33,7 @@ class Recipe:
 
     objective: Objective
     optimizer: UpdatePlan
-    layout: Layout
+    layout: StateLayout
     seed: int
     autodiff: str = "ortdata"
     precision: Precision | None = None
@@ -59,11 +60,10 @@ def step_graph(recipe: Recipe, signature: Signature) -> Built:
     """One whole update: the loss before it, and the next value of every array of state."""
     graph = Graph()
     batch, state = batch_inputs(graph, signature), state_inputs(graph, recipe.layout)
-    draw = graph.input(DRAW, np.float64, [])
-    found = backward(recipe, batch, state, draw)
-    loss, following = descend(recipe, state, found, scalar_inputs(graph, recipe, draw))
-    outputs = {LOSS: loss} | {next_name(name): x for name, x in following.items()}
-    return Built(outputs, found.loss.domains)
+    counter = graph.input(RNG_COUNTER, np.float64, [])
+    found = backward(recipe, batch, state, counter)
+    loss, following = descend(recipe, state, found, scalar_inputs(graph, recipe, counter))
+    return Built(step_outputs(loss, found.loss, following), found.loss.domains)
 
 
 def gradient_graph(recipe: Recipe, signature: Signature) -> Built:
@@ -72,7 +72,7 @@ def gradient_graph(recipe: Recipe, signature: Signature) -> Built:
     recipe = replace(recipe, layout=replace(recipe.layout, scaling={}), precision=None)
     graph = Graph()
     batch, state = batch_inputs(graph, signature), state_inputs(graph, recipe.layout)
-    found = backward(recipe, batch, state, graph.input(DRAW, np.float64, []))
+    found = backward(recipe, batch, state, graph.input(RNG_COUNTER, np.float64, []))
     grads, loss = _with_penalties(recipe, state, found)
     named = {f"ortdata:gradient:{index}": grad for index, grad in enumerate(grads)}
     return Built({LOSS: loss} | named, found.loss.domains)
@@ -85,7 +85,23 @@ def prediction_graph(recipe: Recipe, signature: Signature) -> Built:
     return Built({PREDICTION: forward(objective, objective.output, batch, weights, Mode())})
 
 
-def state_inputs(graph: Graph, layout: Layout) -> dict[str, Tensor]:
+def loss_names(objective: Objective) -> list[str]:
+    """A step's losses: the whole, then each part if they are means over different counts."""
+    parts = len(objective.parts)
+    return [LOSS, *(f"{LOSS}:{index}" for index in range(parts if parts > 1 else 0))]
+
+
+def loss_outputs(whole: Tensor, loss: BatchLoss) -> dict[str, Tensor]:
+    """The outputs of `loss_names`. The whole may hold penalties."""
+    parts = loss.parts if len(loss.parts) > 1 else ()
+    return {LOSS: whole} | {f"{LOSS}:{at}": x.mean.cast(whole.dtype) for at, x in enumerate(parts)}
+
+
+def step_outputs(whole: Tensor, loss: BatchLoss, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return loss_outputs(whole, loss) | {next_name(name): x for name, x in state.items()}
+
+
+def state_inputs(graph: Graph, layout: StateLayout) -> dict[str, Tensor]:
     return {
         name: graph.input(name, group.dtype, group.shape) for name, group, _ in layout.entries()
     }
@@ -93,26 +109,27 @@ def state_inputs(graph: Graph, layout: Layout) -> dict[str, Tensor]:
 
 def scalar_inputs(graph: Graph, recipe: Recipe, step: Tensor) -> dict[str, Tensor]:
     """An input for each of the optimizer's factors, as `scalar_table` lays them out."""
-    names = factors(recipe.optimizer, step, 1.0)
+    names = recipe.optimizer.factors(step, 1.0)
     return {name: graph.input(scalar_name(name), recipe.layout.dtype, []) for name in names}
 
 
 def backward(
-    recipe: Recipe, batch: Mapping[str, Tensor], state: Mapping[str, Tensor], draw: Tensor
+    recipe: Recipe, batch: Mapping[str, Tensor], state: Mapping[str, Tensor], counter: Tensor
 ) -> Backward:
     """A forward pass in training mode, and the gradients of its mean loss."""
     weights = unpacked_weights(recipe.layout, state)
-    loss, statistics = training_pass(recipe, batch, weights, draw)
+    loss, statistics = training_pass(recipe, batch, weights, counter)
     return Backward(loss, packed_gradients(recipe, state, weights, loss.mean), statistics)
 
 
 def training_pass(
-    recipe: Recipe, batch: Mapping[str, Tensor], weights: dict[str, Tensor], draw: Tensor
+    recipe: Recipe, batch: Mapping[str, Tensor], weights: dict[str, Tensor], counter: Tensor
 ) -> tuple[BatchLoss, dict[str, Tensor]]:
     """The loss, and the next value of each group of running statistics."""
-    mode = Mode(training=True, seed=recipe.seed, draw=draw, precision=recipe.precision)
-    mode.recomputes = recipe.recompute
-    loss = batch_loss(recipe.objective, batch, weights, mode)
+    mode = Mode(True, recipe.seed, counter)
+    trained = [weights[name] for name in recipe.objective.trainable]
+    settings = Forward((), trained, recipe.precision, recipe.recompute)
+    loss = batch_loss(recipe.objective, batch, weights, mode, settings)
     groups = recipe.layout.statistics
     return loss, {group.name: group.pack(weights | mode.statistics) for group in groups}
 
@@ -156,6 +173,6 @@ def _with_penalties(
     return penalised(recipe.objective, recipe.layout, state, found.grads, loss.mean, loss.weight)
 
 
-def unpacked_weights(layout: Layout, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def unpacked_weights(layout: StateLayout, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     groups = (*layout.trained, *layout.statistics)
     return {name: x for group in groups for name, x in group.unpack(state[group.name]).items()}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ortdata._autodiff import Mode
 from ortdata._ir import Dim, Graph, Node, Tensor, computing, reads, unaliased
 from ortdata._step.forward import batch_inputs, forward_all
-from ortdata._step.graphs import Recipe, state_inputs, unpacked_weights
+from ortdata._step.graphs import Built, Recipe, state_inputs, unpacked_weights
 from ortdata._step.signature import Signature
 
 # What follows these is an activation, even where the weights are frozen.
@@ -14,16 +14,17 @@ _LAYERS = ("Conv", "Einsum", "GRU", "Gemm", "LSTM", "Loop", "MatMul", "RNN", "Ra
 _LENGTHS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
 
 
-def lookups(
-    recipe: Recipe, signature: Signature, outputs: Sequence[str]
-) -> list[tuple[str, Tensor, Tensor, Tensor]]:
-    """Each operator that takes such indices, those, and the least and the most that it allows."""
+def lookup_graph(recipe: Recipe, signature: Signature, outputs: Sequence[str]) -> Built:
+    """For each node that takes such indices: those, and the least and the most that it allows.
+
+    An output's name is a number, a space, and what the user knows the node as.
+    """
     graph = Graph()
     batch = batch_inputs(graph, signature)
     weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
     values = forward_all(recipe.objective, outputs, batch, weights, Mode())
     sites = [
-        (node.op, found[0], graph.ints(found[1]), graph.ints(found[2]))
+        (f"the {node.op} of {node.source}", found[0], graph.ints(found[1]), graph.ints(found[2]))
         for node in computing(values.values())
         if (found := _limits(node)) is not None and not _is_within(*found)
     ]
@@ -35,7 +36,9 @@ def lookups(
     for node in computing(x for site in sites for x in site[1:]):
         if not node.op.startswith(_LAYERS) and all(map(is_known, reads(node))):
             known.update(node.outputs)
-    return [site for site in sites if all(is_known(unaliased(x)) for x in site[1:])]
+    sites = [site for site in sites if all(is_known(unaliased(x)) for x in site[1:])]
+    named = ((label, x) for label, *tensors in sites for x in tensors)
+    return Built({f"{number} {label}": x for number, (label, x) in enumerate(named)})
 
 
 def _limits(node: Node) -> tuple[Tensor, list[Dim], list[Dim]] | None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Layout:
+class StateLayout:
     """The arrays of the state: trained weights with their slots, statistics, and the loss scale."""
 
     trained: list[Group]
@@ -76,7 +77,7 @@ class Layout:
         *,
         packed: bool = True,
         inputs: Collection[str] = (),
-    ) -> "Layout":
+    ) -> "StateLayout":
         """Packed, each group is one row. Else each weight is as it is."""
         trained = []
         for cohort in dict.fromkeys(plan.cohorts[name] for name in trainable):
@@ -93,6 +94,24 @@ class Layout:
     def slots(self) -> dict[str, float]:
         """Every slot that some group has."""
         return {slot: start for group in self.trained for slot, start in group.slots.items()}
+
+    def initial_slots(self) -> dict[str, Any]:
+        """The value that each slot starts at, by its key."""
+        return {
+            group.key(member, slot): group.slots[slot]
+            for _, group, slot in self.entries()
+            if slot is not None
+            for member in group.members
+        }
+
+    def views(self, arrays: Mapping[str, np.ndarray], *, slots: bool) -> dict[str, np.ndarray]:
+        """Each weight in the state's arrays by its name, and if asked, each slot by its key."""
+        return {
+            group.key(member, slot): view
+            for name, group, slot in self.entries()
+            if slots or slot is None
+            for member, view in group.views(arrays[name]).items()
+        }
 
     @property
     def dtype(self) -> np.dtype:

@@ -119,7 +119,7 @@ def _is_causal(inputs: Arrays, name: str, row: int, counted: np.ndarray, predict
     changes = _changes(inputs, name, row, at, predict)
     if changes is None or changes.ndim != 2 or length not in changes.shape:
         return False
-    by_position = changes.any(axis=1 if changes.shape[0] == length else 0)
+    by_position = np.asarray(changes.any(axis=1 if changes.shape[0] == length else 0))
     return bool(by_position[at + 1 :].any() and not by_position[:at].any())
 
 

@@ -1,29 +1,28 @@
-"""The step as a plain ONNX file, which any runtime can drive with no help from ortdata."""
+"""The step as a plain graph, which any runtime can drive with no help from ortdata."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from ortdata._autodiff import Mode
-from ortdata._backends import serialize
 from ortdata._formats import EXPORTED_STEP
 from ortdata._ir import Graph, Tensor
-from ortdata._onnx.model import rename_values
 from ortdata._step.forward import forward
 from ortdata._step.graphs import Recipe, backward, descend, state_inputs, unpacked_weights
-from ortdata._step.layout import Layout, next_name
-from ortdata._step.objective import Objective, some_of
+from ortdata._step.layout import StateLayout, next_name
+from ortdata._step.objective import Objective
 from ortdata._step.terms import Term
-from ortdata._step.update import factors
 
 
 @dataclass(frozen=True)
-class Portable:
-    step: onnx.ModelProto
-    predict: onnx.ModelProto
+class PortableStep:
+    """The outputs of two graphs, the names that a client knows their state by, and how to call."""
+
+    step: dict[str, Tensor]
+    predict: dict[str, Tensor]
+    names: dict[str, str]
     protocol: dict[str, Any]
 
 
@@ -32,31 +31,22 @@ def counter_name(objective: Objective) -> str:
     return _unused("step", objective)
 
 
-def portable(recipe: Recipe, rate_scale: float) -> Portable:
+def exported_graphs(recipe: Recipe, rate_scale: float) -> PortableStep:
     objective = recipe.objective
     weights, plan = objective.model.weights, recipe.optimizer
     # Unpacked, so that a client finds each weight under its own name.
     changing, inputs = (objective.trainable, objective.statistics), objective.model.inputs
-    layout = Layout.of(weights, *changing, plan, packed=False, inputs=inputs)
+    layout = StateLayout.of(weights, *changing, plan, packed=False, inputs=inputs)
     recipe = Recipe(objective, recipe.optimizer, layout, recipe.seed)
     step, protocol = _step(recipe, rate_scale)
     keys = {
         name: group.key(next(iter(group.members)), slot) for name, group, slot in layout.entries()
     }
     protocol["state"] = {keys.get(name, name): after for name, after in protocol["state"].items()}
-    step, predict = (_standard(_renamed(model, keys)) for model in (step, _predict(recipe)))
-    return Portable(step, predict, protocol)
+    return PortableStep(step, _predict(recipe), keys, protocol)
 
 
-def _renamed(model: onnx.ModelProto, names: dict[str, str]) -> onnx.ModelProto:
-    for node in model.graph.node:
-        rename_values(node, lambda name: names.get(name, name))
-    for port in model.graph.input:
-        port.name = names.get(port.name, port.name)
-    return model
-
-
-def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str, Any]]:
+def _step(recipe: Recipe, rate_scale: float) -> tuple[dict[str, Tensor], dict[str, Any]]:
     graph, objective = Graph(), recipe.objective
     batch = _model_inputs(graph, objective, objective.scored_inputs)
     state = state_inputs(graph, recipe.layout)
@@ -72,7 +62,7 @@ def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str,
         target = next(iter(target.values()), None)
     steps = counter.reshape([])
     # In the weights' type, because the runtimes for browsers and phones leave out float64.
-    scalars = factors(recipe.optimizer, steps.cast(recipe.layout.dtype), rate_scale)
+    scalars = recipe.optimizer.factors(steps.cast(recipe.layout.dtype), rate_scale)
     loss, following = descend(recipe, state, backward(recipe, batch, state, steps), scalars)
     following[counter.name] = counter + 1
     protocol: dict[str, Any] = {
@@ -83,16 +73,16 @@ def _step(recipe: Recipe, rate_scale: float) -> tuple[onnx.ModelProto, dict[str,
         "state": {name: next_name(name) for name in following},
     }
     outputs = {protocol["loss"]: loss} | {next_name(name): x for name, x in following.items()}
-    return serialize(outputs, keep_inputs=graph.inputs).model, protocol
+    return outputs, protocol
 
 
-def _predict(recipe: Recipe) -> onnx.ModelProto:
+def _predict(recipe: Recipe) -> dict[str, Tensor]:
     graph, objective = Graph(), recipe.objective
     batch = _model_inputs(graph, objective, objective.output_inputs)
     layout = replace(recipe.layout, trained=[replace(g, slots={}) for g in recipe.layout.trained])
     weights = unpacked_weights(layout, state_inputs(graph, layout))
     output = forward(objective, objective.output, batch, weights, Mode())
-    return serialize({objective.output: output}, keep_inputs=graph.inputs).model
+    return {objective.output: output}
 
 
 def _model_inputs(graph: Graph, objective: Objective, names: Collection[str]) -> dict[str, Tensor]:
@@ -130,11 +120,3 @@ def _unused(name: str, objective: Objective) -> str:
     while name in taken or next_name(name) in taken:
         name += "_"
     return name
-
-
-def _standard(model: onnx.ModelProto) -> onnx.ModelProto:
-    if foreign := sorted({f"{n.domain}.{n.op_type}" for n in model.graph.node if n.domain}):
-        raise ValueError(
-            f"An exported step has standard operators only, but the model needs {some_of(foreign)}."
-        )
-    return model

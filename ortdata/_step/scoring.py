@@ -1,10 +1,18 @@
 """The graphs that score a batch in inference mode, without the penalties."""
 
 from ortdata import losses
-from ortdata._autodiff import Mode, binary_logits, class_logits
+from ortdata._autodiff import Mode
 from ortdata._ir import Graph, Tensor
-from ortdata._step.forward import Tensors, batch_inputs, forward_all, term_losses
-from ortdata._step.graphs import LOSS, PREDICTION, Built, Recipe, state_inputs, unpacked_weights
+from ortdata._passes import binary_logits, class_logits
+from ortdata._step.forward import Tensors, batch_inputs, forward_all, loss_of
+from ortdata._step.graphs import (
+    PREDICTION,
+    Built,
+    Recipe,
+    loss_outputs,
+    state_inputs,
+    unpacked_weights,
+)
 from ortdata._step.signature import Signature
 from ortdata._step.terms import Term
 
@@ -12,12 +20,12 @@ LOGITS, BINARY_LOGITS = "ortdata:logits", "ortdata:binary_logits"
 
 
 def loss_graph(recipe: Recipe, signature: Signature) -> Built:
-    """The mean of each term of the loss."""
+    """The loss and its parts."""
     return _scored(recipe, signature, {})
 
 
 def metrics_graph(recipe: Recipe, signature: Signature) -> Built:
-    """Those means, then each output that metrics may read, and the logits behind it."""
+    """Those losses, then each output that metrics may read, and the logits behind it."""
     return _scored(recipe, signature, recipe.objective.measured)
 
 
@@ -26,14 +34,14 @@ def _scored(recipe: Recipe, signature: Signature, measured: dict[str, Term]) -> 
     batch = batch_inputs(graph, signature)
     weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
     values = forward_all(objective, [*objective.scored_outputs, *measured], batch, weights, Mode())
-    found = term_losses(objective, batch, values)
-    outputs = {f"{LOSS}:{index}": each.mean for index, each in enumerate(found)}
+    loss = loss_of(objective, batch, values)
+    outputs = loss_outputs(loss.mean, loss)
     for name, term in measured.items():
         outputs[f"{PREDICTION}:{name}"] = values[name]
         kind, logits = scored_logits(values[name], term, batch)
         if kind != LOGITS or logits is not values[name]:
             outputs[f"{kind}:{name}"] = logits
-    return Built(outputs, {name: x for each in found for name, x in each.domains.items()})
+    return Built(outputs, loss.domains)
 
 
 def scored_logits(prediction: Tensor, term: Term, batch: Tensors) -> tuple[str, Tensor]:

@@ -16,14 +16,14 @@ from ortdata._step.graphs import (
     packed_gradients,
     scalar_inputs,
     state_inputs,
+    step_outputs,
     training_pass,
     unpacked_weights,
 )
-from ortdata._step.layout import next_name
-from ortdata._step.scalars import DRAW
+from ortdata._step.scalars import RNG_COUNTER
 from ortdata._step.signature import Signature
 
-WEIGHT_SUM = "ortdata:sum:weight"
+_WEIGHT_SUM = "ortdata:sum:weight"
 _COUNT = "ortdata:count"
 
 
@@ -36,20 +36,22 @@ def sum_shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
     parts = range(len(recipe.objective.parts))
     shapes = {_sum_name(name, part): shape for part in parts for name, shape in each.items()}
     shapes |= {_sum_name(group.name): group.shape for group in recipe.layout.statistics}
-    return shapes | {WEIGHT_SUM: ()}
+    return shapes | {_WEIGHT_SUM: ()}
 
 
 def sums_graph(recipe: Recipe, signature: Signature) -> Built:
     """A batch's gradients, next statistics and loss, each times its weight, and that weight."""
     graph = Graph()
-    return batch_sums(recipe, batch_inputs(graph, signature), graph.input(DRAW, np.float64, []))
+    return batch_sums(
+        recipe, batch_inputs(graph, signature), graph.input(RNG_COUNTER, np.float64, [])
+    )
 
 
-def batch_sums(recipe: Recipe, batch: Mapping[str, Tensor], draw: Tensor) -> Built:
+def batch_sums(recipe: Recipe, batch: Mapping[str, Tensor], counter: Tensor) -> Built:
     layout, sums = recipe.layout, []
-    state = state_inputs(draw.graph, layout)
+    state = state_inputs(counter.graph, layout)
     weights = unpacked_weights(layout, state)
-    loss, statistics = training_pass(recipe, batch, weights, draw)
+    loss, statistics = training_pass(recipe, batch, weights, counter)
     for part in loss.parts:
         sums += packed_gradients(recipe, state, weights, part.mean, part.weight)
         sums += [part.mean * part.weight, part.weight]
@@ -68,19 +70,22 @@ def update_graph(recipe: Recipe, signature: Signature) -> Built:
     counts = [sums[_sum_name(_COUNT, part)] for part in range(len(recipe.objective.parts))]
     shares = [(count > 0).where(1 / count, 0) for count in counts]
 
-    def mean(name: str) -> Tensor:
-        parts = (sums[_sum_name(name, part)] * share for part, share in enumerate(shares))
-        return reduce(Tensor.__add__, parts)
+    def means(name: str) -> list[Tensor]:
+        return [sums[_sum_name(name, part)] * share for part, share in enumerate(shares)]
 
-    weight = sums[WEIGHT_SUM]
+    def mean(name: str) -> Tensor:
+        return reduce(Tensor.__add__, means(name))
+
+    weight = sums[_WEIGHT_SUM]
+    parts = [BatchLoss(*each, {}) for each in zip(means(LOSS), counts, strict=True)]
     found = Backward(
-        BatchLoss(mean(LOSS), weight, {}),
+        BatchLoss(mean(LOSS), weight, {}, parts),
         [mean(group.name).cast(group.dtype) for group in layout.trained],
         {g.name: (sums[_sum_name(g.name)] / weight).cast(g.dtype) for g in layout.statistics},
     )
-    scalars = scalar_inputs(graph, recipe, graph.input(DRAW, np.float64, []))
+    scalars = scalar_inputs(graph, recipe, graph.input(RNG_COUNTER, np.float64, []))
     loss, following = descend(recipe, state, found, scalars)
-    return Built({LOSS: loss} | {next_name(name): x for name, x in following.items()})
+    return Built(step_outputs(loss, found.loss, following))
 
 
 def _sum_name(name: str, part: int = 0) -> str:

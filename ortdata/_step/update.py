@@ -7,7 +7,7 @@ import numpy as np
 
 from ortdata._ir import Graph, Tensor
 from ortdata._onnx.parameters import Matcher
-from ortdata._step.layout import Group, Layout, slot_name
+from ortdata._step.layout import Group, StateLayout, slot_name
 from ortdata._step.objective import Objective
 from ortdata.optim import Optimizer, UpdatePlan
 
@@ -16,7 +16,7 @@ Tensors = Mapping[str, Tensor]
 
 def penalised(
     objective: Objective,
-    layout: Layout,
+    layout: StateLayout,
     state: Tensors,
     grads: Sequence[Tensor],
     loss: Tensor,
@@ -62,13 +62,8 @@ def update_plan(
     return UpdatePlan.of(optimizer, objective.trainable, select, first_steps)
 
 
-def factors(plan: UpdatePlan, step: Tensor, rate_scale: Tensor | float) -> dict[str, Tensor]:
-    """The optimizer's scalars for the update that follows `step` others, in float64."""
-    return plan.factors(step, rate_scale)
-
-
 def updated(
-    plan: UpdatePlan, layout: Layout, state: Tensors, grads: Sequence[Tensor], scalars: Tensors
+    plan: UpdatePlan, layout: StateLayout, state: Tensors, grads: Sequence[Tensor], scalars: Tensors
 ) -> dict[str, Tensor]:
     """The next trained weights and slots, by the name of their input."""
     groups = layout.trained

@@ -1,19 +1,15 @@
 """The events of a fit, and what a callback is told with each."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from ortdata.training import History, Trainer
 
-
-class Run:
+@runtime_checkable
+class Run(Protocol):
     """A fit under way, as callbacks are given it.
 
     Attributes
@@ -37,48 +33,41 @@ class Run:
         The trainer's step count when this fit began. It tells the fit from the trainer's others.
     """
 
-    def __init__(self, trainer: Trainer, history: History, epochs: int) -> None:
-        self.trainer = trainer
-        self.history = history
-        self.epoch, self.epochs = 0, epochs
-        self.batch = 0
-        self.batches: int | None = None
-        self.stopped = False
-        self.rank = 0
-        self.first_step = trainer.steps
-        self.maximized: set[str] = set()
+    trainer: Any
+    history: Any
+    epoch: int
+    epochs: int
+    batch: int
+    batches: int | None
+    stopped: bool
+    rank: int
+    maximized: set[str]
+    first_step: int
 
     @property
     def loss(self) -> float:
         """The last batch's loss, before its update."""
-        raise NotImplementedError
 
     def mean_loss(self, *, by_rows: bool = False) -> float:
         """The mean loss of the epoch's batches so far, by their sample weights or their rows."""
-        raise NotImplementedError
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """A copy of what training changes: trainable parameters and normalisation statistics."""
-        raise NotImplementedError
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Put back what `get_weights` gave. The optimizer's state stays."""
-        raise NotImplementedError
 
     def weights_are_finite(self) -> bool:
         """Inside an epoch they may not be: the fit itself checks when the epoch ends."""
-        raise NotImplementedError
 
     def resume_from(self, checkpoints: Sequence[Path]) -> bool:
-        """In `on_fit_begin`, go on from the newest of these files if it is of this very fit.
+        """In `on_fit_begin`, resume from the newest of these files if it is of this very fit.
 
         Files of the trainer's earlier fits give False. Any others raise ValueError.
         """
-        raise NotImplementedError
 
     def stop(self) -> None:
         """End the fit after the current batch. Under MPI only rank 0 is heard."""
-        self.stopped = self.stopped or self.rank == 0
 
 
 class Callback:

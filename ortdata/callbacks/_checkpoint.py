@@ -16,9 +16,9 @@ _BEST = "best.ckpt"
 class Checkpoint(Watcher):
     """Saves the fit into a folder as it goes, and resumes it from there.
 
-    Run the same program again after a kill, and the fit goes on from the newest file to the
-    epoch that it was first asked for. So give each fit a folder of its own: one that holds
-    another model's files, or another fit's, is refused.
+    Run the same program again after a kill, and the fit resumes from the newest file to the
+    epoch that it was first asked for. So give each fit a folder of its own: the files of another
+    model, or of a fit with other data, starting weights or settings, are refused.
 
     Parameters
     ----------

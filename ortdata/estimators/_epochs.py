@@ -13,7 +13,7 @@ from ortdata.callbacks import Callback, Run
 from ortdata.estimators._inputs import Order, Samples, Weights
 from ortdata.estimators._model import Model
 from ortdata.estimators._tasks import Task
-from ortdata.training import DivergenceError, Trainer
+from ortdata.training import DivergenceError, Trainer, model_of
 
 _SMALLEST_RATE = 1e-6
 
@@ -59,9 +59,9 @@ class EpochFit(Callback):
             trainer.fit(data, epochs, callbacks=[self], verbose=shows_bar)
         except KeyboardInterrupt:
             warnings.warn("Training interrupted by user.", stacklevel=2)
-        except DivergenceError:
+        except DivergenceError as error:
             self._save_state(trainer)
-            self._report_divergence(trainer)
+            self._report_divergence(error)
         else:
             if not (self._partial or self._has_converged):
                 warnings.warn(
@@ -125,21 +125,16 @@ class EpochFit(Callback):
 
     def _load_state(self, trainer: Trainer) -> None:
         """Only `partial_fit` goes on with the optimizer's state, and only with one of its kind."""
-        state, saved = trainer._state, self.progress.optimizer
-        slots: dict[str, Any] = {
-            group.key(name, slot): start
-            for group in state.layout.trained
-            for slot, start in group.slots.items()
-            for name in group.members
-        }
-        state.steps, state.rate_scale = 0, 1.0
-        if self._partial and saved and saved["slots"] == list(state.layout.slots):
-            state.steps, state.rate_scale = saved["steps"], saved["rate"]
-            slots |= saved["arrays"]
-        state.write(slots | self._model.weights)
+        state, saved = model_of(trainer).state, self.progress.optimizer
+        if not (self._partial and saved and saved["slots"] == list(state.layout.slots)):
+            saved = {"arrays": {}, "steps": 0, "rate": 1.0}
+        state.load(
+            saved["steps"], state.layout.initial_slots() | saved["arrays"] | self._model.weights
+        )
+        state.rate_scale = saved["rate"]
 
     def _save_state(self, trainer: Trainer) -> None:
-        state = trainer._state
+        state = model_of(trainer).state
         arrays = state.read(slots=True)
         self._model.update({n: arrays.pop(n) for n in self._model.weights if n in arrays})
         optimizer = {
@@ -150,13 +145,12 @@ class EpochFit(Callback):
         }
         self.progress = replace(self.progress, optimizer=optimizer)
 
-    def _report_divergence(self, trainer: Trainer) -> None:
+    def _report_divergence(self, error: DivergenceError) -> None:
         estimator = self._estimator
         kept = "best weights" if estimator.early_stopping else "weights from before that epoch"
         message = (
-            f"Training diverged in epoch {estimator.n_iter_ + 1}, at a learning rate of "
-            f"{trainer.learning_rate:g}: the loss or the parameter weights became non-finite. The "
-            f"{kept} are kept. {self._model.advice}"
+            f"Training diverged in epoch {estimator.n_iter_ + 1}, and values became non-finite: "
+            f"{error.finding}. The {kept} are kept. {error.other_advice or self._model.advice}"
         )
         if not estimator.early_stopping:
             raise DivergenceError(message) from None

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
 from ortdata.estimators._inputs import Samples, Weights
-from ortdata.training import DivergenceError, Trainer
+from ortdata.training import DivergenceError, Trainer, model_of
 
 
 class Search:
@@ -64,7 +64,7 @@ class Search:
             )
 
     def _loss_and_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        self._trainer._state.write(self._unpacked(point))
+        model_of(self._trainer).state.write(self._unpacked(point))
         coefs, total = point[: self._penalised], 0.0
         loss, gradient = 0.5 * self._alpha * np.square(coefs).sum(), np.zeros_like(point)
         gradient[: self._penalised] = self._alpha * coefs

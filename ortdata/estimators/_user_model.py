@@ -15,7 +15,7 @@ from ortdata._step import Objective, fitted_shape
 from ortdata.estimators._inputs import Order, Samples, Weights, batch_rows
 from ortdata.estimators._model import RunEpochs, lent_trainer
 from ortdata.estimators._tasks import Classification, Regression, Task
-from ortdata.training import Trainer
+from ortdata.training import Trainer, model_of
 
 
 @dataclass(frozen=True)
@@ -63,22 +63,27 @@ class UserModel:
         given, seed = self._estimator, int(rng.randint(2**31))
         loss = given.loss or "squared_error"
         probe = Trainer(given.model, loss, trainable=given.trainable, output=given.output)
-        objective = probe._recipe.objective
+        objective = model_of(probe).objective
         model, head = with_weights(objective.model, {}), _head(task, objective, samples.X.shape)
         self._attributes["_file"] = FittedFile(
-            model.SerializeToString(), probe._state.read(), head.output, seed, head.link, head.width
+            model.SerializeToString(),
+            model_of(probe).state.read(),
+            head.output,
+            seed,
+            head.link,
+            head.width,
         )
 
     def train(self, task: Task, samples: Samples, partial: bool, run: RunEpochs) -> None:
         with self._lent(task) as trainer:
             # A change of `trainable` brings in more weights.
             if not self.weights.keys() >= set(trainer.trainable):
-                self.update(trainer._state.read() | self.weights)
+                self.update(model_of(trainer).state.read() | self.weights)
             run(trainer, samples)
 
     def batches(self, trainer: Trainer, samples: Samples, order: Order) -> Iterable[Any]:
         """A last batch that the model cannot train on is filled up with earlier rows."""
-        objective, asked, rows = trainer._recipe.objective, self._estimator.batch_size, len(order)
+        objective, asked, rows = model_of(trainer).objective, self._estimator.batch_size, len(order)
         if fixed := objective.model.fixed_rows:
             if asked not in ("auto", fixed) or rows < fixed:
                 raise ValueError(
@@ -105,7 +110,7 @@ class UserModel:
     def head(self, task: Task, dtype: np.dtype | None = None) -> Head:
         file = self._file
         with self._lent(task) as trainer:
-            port = trainer._recipe.objective.model.outputs[file.output]
+            port = model_of(trainer).objective.model.outputs[file.output]
         row = port.shape[1:] if port.shape and isinstance(task, Regression) else (file.width,)
         if file.width == 1:
             row = (1,) * len(row)
@@ -115,12 +120,12 @@ class UserModel:
         if in_training is not None:
             return in_training.predict(X)
         with self._lent(task) as trainer:
-            trainer._state.write(self.weights)
+            model_of(trainer).state.write(self.weights)
             return trainer.predict(X)
 
     def to_onnx(self, task: Task, dtype: np.dtype | None = None) -> onnx.ModelProto:
         with self._lent(task) as trainer:
-            trainer._state.write(self.weights)
+            model_of(trainer).state.write(self.weights)
             return trainer.to_onnx()
 
     def _lent(self, task: Task) -> AbstractContextManager[Trainer]:
@@ -136,7 +141,7 @@ class UserModel:
 
         def make() -> Trainer:
             trainer = Trainer(file.model, device=given.device, threads=given.threads, **settings)
-            if frozen := file.weights.keys() - trainer._state.read().keys():
+            if frozen := file.weights.keys() - model_of(trainer).state.read().keys():
                 trainer.set_parameters({name: file.weights[name] for name in frozen})
             return trainer
 

@@ -1,15 +1,10 @@
-"""The trainer and its one loop."""
+"""The trainer: one loop drives one stepper over one feed."""
 
-import ortdata as _ortdata
+from ortdata.training._divergence import DivergenceError
+from ortdata.training._feed import Batches, Feed, check_batched, check_passes, scoring_feed
 from ortdata.training._history import History
-from ortdata.training._loop import DivergenceError
-from ortdata.training._trainer import Trainer
+from ortdata.training._model import TrainableModel
+from ortdata.training._shares import weighed
+from ortdata.training._trainer import Trainer, model_of
 
-__all__ = ["History", "Trainer", "fit_artifacts"]
-
-
-def __getattr__(name: str) -> object:
-    # A released import path, for a function whose package imports this one.
-    if name == "fit_artifacts":
-        return getattr(_ortdata, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__all__ = ["History", "Trainer"]

@@ -1,114 +1,195 @@
 """The one training loop. Stopping early, saving and showing progress are callbacks, outside it."""
 
 import math
-from collections.abc import Sequence
-from contextlib import closing
+import sys
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
-from ortdata._execution import (
-    NO_BATCHES,
-    NO_WEIGHT,
-    Feed,
-    Ranks,
-    Scorer,
-    SharedError,
-    SplitStepper,
-    Tally,
-)
-from ortdata.callbacks import Callback, Checkpoint
-from ortdata.training._checkpoints import plain_values
+import numpy as np
+
+from ortdata._step import RunningLoss
+from ortdata.callbacks import Callback, Checkpoint, Run
+from ortdata.training._checkpoints import identity, plain_values, rerun
+from ortdata.training._divergence import divergence
+from ortdata.training._feed import NO_BATCHES
 from ortdata.training._history import History
+from ortdata.training._model import TrainableModel
+from ortdata.training._plan import FitPlan
 from ortdata.training._rank_positions import RankPositions
-from ortdata.training._run import FitRun
-
-if TYPE_CHECKING:
-    from ortdata.training._trainer import Trainer
+from ortdata.training._ranks import SharedError
+from ortdata.training._record import FitRecord
+from ortdata.training._shares import NO_WEIGHT
+from ortdata.training._stepper import Stepper
 
 # Bounds how far a diverged run goes on, and how stale a progress bar gets.
 _MAX_BLOCK = 256
 
 
-class DivergenceError(SharedError):
-    """The loss or a weight stopped being finite. The trainer keeps its last finite weights."""
+class Loop(Run):
+    """One call of `fit`: its epochs, its validation, and the events that callbacks hear.
 
-    __module__ = "ortdata"
+    It is itself the `Run` that they are given. `trainer` is only for them.
+    """
 
-    @classmethod
-    def _of(cls, trainer: "Trainer", loss: float, kept: str) -> "DivergenceError":
-        found = "a weight is no longer finite" if math.isfinite(loss) else f"the loss is {loss}"
-        terms = trainer._recipe.objective.terms if loss == math.inf else []
-        hints = "".join(f" {hint}" for hint in {term.loss._if_infinite for term in terms} if hint)
-        return cls(
-            f"Training diverged: {found}, at a learning rate of {trainer.learning_rate:g}. The "
-            f"weights {kept} are kept. Lower the learning rate, scale the inputs, or clip the "
-            f"gradients with optim.ClipByGlobalNorm.{hints}"
-        )
-
-
-@dataclass(frozen=True)
-class Plan:
-    feed: Feed
-    validation: Feed | None
-    epochs: int
-    steps_per_epoch: int | None
-    accumulate: int
-    scorer: Scorer
-
-
-class Loop:
-    """One call of `fit`: its epochs, its validation, and the events that callbacks hear."""
-
-    def __init__(self, trainer: "Trainer", plan: Plan, callbacks: Sequence[Callback]) -> None:
-        self._trainer, self._plan, self._ranks = trainer, plan, trainer._ranks
-        _check_agreement(plan, self._ranks)
-        self._stepper = trainer._learner.stepper(plan.accumulate)
-        self._positions = RankPositions(plan.feed, self._ranks, plan.steps_per_epoch is not None)
+    def __init__(
+        self, trainer: object, model: TrainableModel, record: FitRecord, plan: FitPlan
+    ) -> None:
+        self._model, self._record, self._plan, self._ranks = model, record, plan, model.ranks
+        self._positions = RankPositions(plan.feed, model.ranks, plan.steps_per_epoch is not None)
         # A checkpoint holds the other callbacks' state, so it hears of each event last.
-        self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
-        self._run = FitRun(trainer, plan.epochs)
+        self._callbacks = sorted(plan.callbacks, key=lambda each: isinstance(each, Checkpoint))
+        self._identity, self._difference = identity.of_fit(model, plan)
+        self._loss, self._first_rate, self._is_running = RunningLoss(), 0.0, False
+        self._explained: set[str | None] = {None}
+        self.trainer, self.history = trainer, History(loss=[], learning_rate=[])
+        self.epoch, self.epochs, self.batch = 0, plan.epochs, 0
+        self.batches: int | None = None
+        self.stopped, self.rank, self.first_step = False, model.ranks.rank, model.state.steps
         self._validates = any(self._ranks.gather(plan.validation is not None))
-        metrics = {f"val_{name}": metric for name, metric in plan.scorer.metrics.items()}
+        metrics = {f"val_{name}": metric for name, (metric, _) in plan.evaluator.metrics.items()}
         if self._validates:
-            self._run.history.update({name: [] for name in ["val_loss", *metrics]})
+            self.history.update({name: [] for name in ["val_loss", *metrics]})
         elif metrics:
             raise SharedError("Metrics are computed on the validation data: give `validation`.")
-        self._run.maximized = {name for name, each in metrics.items() if each.higher_is_better}
-        self._first_rate = 0.0
+        self.maximized = {name for name, each in metrics.items() if each.higher_is_better}
 
     def fit(self) -> History:
-        trainer, run, begun = self._trainer, self._run, []
-        trainer.history = run.history
+        self._record.history, begun = self.history, []
         try:
             for callback in self._callbacks:
-                callback.on_fit_begin(run)
+                callback.on_fit_begin(self)
                 begun.append(callback)
             self._take_place()
-            trainer._loop = self
-            while run.epoch < run.epochs and not run.stopped:
+            self._is_running = True
+            while self.epoch < self.epochs and not self.stopped:
                 self._epoch()
         finally:
-            trainer._loop = None
+            self._is_running = False
             self._plan.feed.close()
             for callback in begun:
-                callback.on_fit_end(run)
-        trainer._record.position = self._plan.feed.state_dict()
-        plain_values.follow_leader(trainer._learner, trainer._record)
-        return run.history
+                callback.on_fit_end(self)
+        self._record.position = self._plan.feed.state_dict()
+        plain_values.follow_leader(self._model, self._record)
+        return self.history
 
-    def progress(self) -> dict[str, Any]:
-        """All that is needed to go on from here, in JSON values and arrays."""
-        run = self._run
-        has_ended = len(run.history["loss"]) > run.epoch
+    def _epoch(self) -> None:
+        state = self._model.state
+        if self.batch == 0:
+            self._loss = RunningLoss()
+            self._positions.mark()
+            self._announce_epoch()
+            self._first_rate = self._model.learning_rate
+        self._train()
+        self.history["learning_rate"].append(self._first_rate)
+        self.history["loss"].append(self._loss.mean())
+        if self._validates:
+            for name, value in self._plan.evaluator.score(
+                self._plan.validation, self._ranks
+            ).items():
+                self.history[f"val_{name}"].append(value)
+        state.epochs += 1
+        self._positions.mark()
+        for callback in self._callbacks:
+            callback.on_epoch_end(self)
+        self.stopped, state.rate_scale = self._ranks.from_leader((self.stopped, state.rate_scale))
+        self.epoch, self.batch = self.epoch + 1, 0
+
+    def _announce_epoch(self) -> None:
+        steps = self._plan.steps_per_epoch
+        self.batches = steps * self._plan.accumulate if steps else self._plan.feed.length
+        for callback in self._callbacks:
+            callback.on_epoch_begin(self)
+
+    def _train(self) -> None:
+        state, stepper = self._model.state, Stepper(self._model, self._loss, self._plan.accumulate)
+        with state.snapshot() as restore:
+            self._steps(stepper)
+            stepper.finish(self.stopped)
+            if stepper.has_diverged():
+                kept = f"from before epoch {self.epoch + 1}"
+                raise divergence(self._model, [*stepper.recent], self._loss.total, restore, kept)
+        if not any(self._ranks.gather(self.batch)):
+            raise SharedError(NO_BATCHES)
+        # A few steps of a stream may well meet no weight, but not a whole pass or a whole fit.
+        is_whole = self._plan.steps_per_epoch is None or self.epoch + 1 == self.epochs
+        is_idle = not (self._loss.weight or self.stopped) and state.steps == self.first_step
+        if is_whole and all(self._ranks.gather(is_idle)):
+            raise SharedError(NO_WEIGHT)
+
+    def _steps(self, stepper: Stepper) -> None:
+        is_cut = self._plan.steps_per_epoch is not None
+        count = max(0, self.batches - self.batch) if is_cut and self.batches else None
+        for batches in self._plan.feed.epoch(count, self._block_limit):
+            stepper.run(batches)
+            self.batch += len(batches.block.starts)
+            if not self._goes_on(stepper):
+                return
+        if stepper.is_inside_step:
+            stepper.end_step()
+            self._goes_on(stepper)
+
+    def _goes_on(self, stepper: Stepper) -> bool:
+        """Tell the callbacks of a sound update, and say whether the epoch may continue."""
+        if self._plan.verbose and (obstacle := self._model.backend.obstacle) not in self._explained:
+            self._explained.add(obstacle)
+            print(f"The step runs without a CUDA graph: {obstacle}.", file=sys.stderr)
+        if stepper.is_halted or stepper.is_inside_step:
+            return not stepper.is_halted
+        with self._ranks.between_sums():
+            for callback in self._callbacks:
+                callback.on_batch_end(self)
+                callback.on_block_end(self)
+        return not self.stopped
+
+    def _block_limit(self) -> int:
+        needs = (callback.max_block(self) for callback in self._callbacks)
+        return 1 if self.stopped else int(min([_MAX_BLOCK, *needs]))
+
+    # What callbacks may ask.
+
+    @property
+    def loss(self) -> float:
+        return self._loss.last
+
+    def mean_loss(self, *, by_rows: bool = False) -> float:
+        return self._loss.mean(by_rows=by_rows)
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return self._model.state.read()
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._model.state.write(weights)
+
+    def weights_are_finite(self) -> bool:
+        return self._model.state.is_finite()
+
+    def resume_from(self, checkpoints: Sequence[Path]) -> bool:
+        return bool(checkpoints) and rerun.take_over(
+            self._model, self._record, checkpoints, self.first_step, self._difference
+        )
+
+    def stop(self) -> None:
+        self.stopped = self.stopped or self.rank == 0
+
+    # Saving and resuming.
+
+    def progress(self) -> dict[str, Any] | None:
+        """All that is needed to resume from here, in JSON values and arrays."""
+        if not self._is_running:
+            return self._record.progress
+        has_ended = len(self.history["loss"]) > self.epoch
         return {
-            "first_step": run.first_step,
-            "earlier_epochs": run.epochs - self._plan.epochs,
-            "history": dict(run.history),
-            "stopped": run.stopped,
-            "batch": 0 if has_ended else run.batch,
+            "first_step": self.first_step,
+            "identity": self._identity,
+            "earlier_epochs": self.epochs - self._plan.epochs,
+            "history": dict(self.history),
+            "stopped": self.stopped,
+            "batch": 0 if has_ended else self.batch,
             "learning_rate": self._first_rate,
-            "tally": asdict(run.tally),
+            "running_loss": asdict(self._loss),
             "data": self._positions.saved(),
             "callbacks": {name: callback.state_dict() for name, callback in self._named().items()},
         }
@@ -120,141 +201,48 @@ class Loop:
 
     def _take_place(self) -> None:
         """Stand where a saved fit or an earlier one stopped, and where rank 0 stands."""
-        trainer, run = self._trainer, self._run
-        plain_values.follow_leader(trainer._learner, trainer._record)
-        if not (trainer._record.progress and self._resume(trainer._record.progress)):
-            self._positions.start(trainer._record.position)
-        trainer._record.progress = None
-        run.stopped = self._ranks.from_leader(run.stopped)
+        record = self._record
+        plain_values.follow_leader(self._model, record)
+        if not (record.progress and self._resume(record.progress)):
+            self._positions.start(record.position)
+        record.progress = None
+        self.stopped = self._ranks.from_leader(self.stopped)
 
     def _resume(self, saved: dict[str, Any]) -> bool:
-        """Go on from what `progress` gave. False if this is a new fit, on other data."""
-        run = self._run
+        """Continue from what `progress` gave. False if this is a new fit, on other data."""
         # A Checkpoint gives back this very fit. Trainer.load gives one to add further epochs to.
-        is_rerun = saved["first_step"] == run.first_step
+        is_rerun = saved["first_step"] == self.first_step
         if refusal := self._positions.seek(saved["data"]):
             if is_rerun or saved["batch"]:
                 raise SharedError(
-                    f"The saved fit cannot go on with this data. {refusal} To train on other data, "
-                    "load a checkpoint from the end of an epoch, and save into a new folder."
+                    f"The saved fit cannot resume with this data. {refusal} To train on other "
+                    "data, load a checkpoint from the end of an epoch, and save into a new folder."
                 )
             return False
-        run.epoch, run.batch = len(saved["history"]["loss"]), saved["batch"]
-        run.epochs += saved["earlier_epochs"] if is_rerun else run.epoch
-        run.stopped = saved["stopped"] and is_rerun
+        self.epoch, self.batch = len(saved["history"]["loss"]), saved["batch"]
+        self.epochs += saved["earlier_epochs"] if is_rerun else self.epoch
+        self.stopped = saved["stopped"] and is_rerun
         self._remind_callbacks(saved)
-        if run.batch:
+        if self.batch:
             self._reenter_epoch(saved)
         return True
 
     def _remind_callbacks(self, saved: dict[str, Any]) -> None:
-        self._run.history.update(deepcopy(saved["history"]))
+        self.history.update(deepcopy(saved["history"]))
         for name, callback in self._named().items():
             if name in saved["callbacks"]:
                 callback.load_state_dict(deepcopy(saved["callbacks"][name]))
 
     def _reenter_epoch(self, saved: dict[str, Any]) -> None:
-        run, state, group = self._run, self._trainer._state, self._plan.accumulate
+        state, group = self._model.state, self._plan.accumulate
         # Callbacks hear the epoch begin again, but what they do then must not count twice.
         rate_scale = state.rate_scale
-        with closing(state.snapshot()) as before:
+        with state.snapshot() as restore:
             self._announce_epoch()
-            state.restore(before)
+            restore()
         state.rate_scale = rate_scale
         self._remind_callbacks(saved)
-        run.tally, self._first_rate = Tally(**saved["tally"]), saved["learning_rate"]
+        self._loss = RunningLoss(**deepcopy(saved["running_loss"]))
+        self._first_rate = saved["learning_rate"]
         # Rank 0's last update may have been made from fewer batches than the others gave.
-        self._positions.enter_epoch(saved["data"], math.ceil(run.batch / group) * group)
-
-    def _announce_epoch(self) -> None:
-        plan, run = self._plan, self._run
-        steps = plan.steps_per_epoch
-        run.batches = steps * plan.accumulate if steps else plan.feed.length
-        for callback in self._callbacks:
-            callback.on_epoch_begin(run)
-
-    def _epoch(self) -> None:
-        run, state = self._run, self._trainer._state
-        if run.batch == 0:
-            run.tally = Tally()
-            self._positions.mark()
-            self._announce_epoch()
-            self._first_rate = self._trainer.learning_rate
-        self._train()
-        self._record()
-        state.epochs += 1
-        self._positions.mark()
-        for callback in self._callbacks:
-            callback.on_epoch_end(run)
-        run.stopped, state.rate_scale = self._ranks.from_leader((run.stopped, state.rate_scale))
-        run.epoch, run.batch = run.epoch + 1, 0
-
-    def _record(self) -> None:
-        history = self._run.history
-        history["learning_rate"].append(self._first_rate)
-        history["loss"].append(self._run.tally.mean)
-        if self._validates:
-            for name, value in self._plan.scorer.score(self._plan.validation, self._ranks).items():
-                history[f"val_{name}"].append(value)
-
-    def _train(self) -> None:
-        run, state = self._run, self._trainer._state
-        with closing(state.snapshot()) as last_finite:
-            self._stepper.begin(self._plan.accumulate)
-            self._steps()
-            self._stepper.finish(run.tally, halt=run.stopped)
-            if not (math.isfinite(run.tally.total) and state.is_sound()):
-                state.restore(last_finite)
-                kept = f"from before epoch {run.epoch + 1}"
-                raise DivergenceError._of(self._trainer, run.tally.total, kept)
-        if not any(self._ranks.gather(run.batch)):
-            raise SharedError(NO_BATCHES)
-        # A few steps of a stream may well meet no weight, but not a whole pass or a whole fit.
-        is_whole = self._plan.steps_per_epoch is None or run.epoch + 1 == run.epochs
-        is_idle = not (run.tally.weight or run.stopped) and state.steps == run.first_step
-        if is_whole and all(self._ranks.gather(is_idle)):
-            raise SharedError(NO_WEIGHT)
-
-    def _steps(self) -> None:
-        run, plan, stepper = self._run, self._plan, self._stepper
-        count = max(0, run.batches - run.batch) if plan.steps_per_epoch and run.batches else None
-        for batches in plan.feed.epoch(count, self._block_limit):
-            stepper.run(batches, run.tally)
-            run.batch += len(batches.block.starts)
-            if not self._goes_on():
-                return
-        if isinstance(stepper, SplitStepper) and stepper.is_inside_step:
-            stepper.end_step(run.tally)
-            self._goes_on()
-
-    def _goes_on(self) -> bool:
-        """Tell the callbacks of a sound update, and say whether the epoch may continue."""
-        run, stepper = self._run, self._stepper
-        if stepper.is_halted or not math.isfinite(run.tally.total):
-            return False
-        if stepper.is_inside_step:
-            return True
-        with self._ranks.between_sums():
-            for callback in self._callbacks:
-                callback.on_batch_end(run)
-                callback.on_block_end(run)
-        return not run.stopped
-
-    def _block_limit(self) -> int:
-        needs = (callback.max_block(self._run) for callback in self._callbacks)
-        return 1 if self._run.stopped else int(min([_MAX_BLOCK, *needs]))
-
-
-def _check_agreement(plan: Plan, ranks: Ranks) -> None:
-    lengths = ranks.gather((plan.epochs, plan.steps_per_epoch, plan.accumulate))
-    if len(set(lengths)) > 1:
-        raise SharedError(
-            f"The ranks give fit {lengths} as (epochs, steps_per_epoch, accumulate), but all must "
-            "give the same."
-        )
-    shards, count = ranks.gather(plan.feed.shard), ranks.size
-    if count > 1 and any(shards) and set(shards) != {(index, count) for index in range(count)}:
-        raise SharedError(
-            f"The ranks' loaders have the shards {shards}, which do not hold each row once. Give "
-            "each `shard=(comm.rank, comm.size)`."
-        )
+        self._positions.enter_epoch(saved["data"], math.ceil(self.batch / group) * group)

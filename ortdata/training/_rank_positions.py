@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ortdata._execution import Feed, Ranks, SharedError
+from ortdata.training._feed import Feed
+from ortdata.training._ranks import Ranks, SharedError
 
 
 class RankPositions:
@@ -20,7 +21,7 @@ class RankPositions:
         self._starts: list[Any] = []
 
     def start(self, left_at: Any) -> None:
-        """Take rank 0's seeds. Go on inside a pass if the last fit ended there, at `left_at`."""
+        """Take rank 0's seeds. Continue inside a pass if the last fit ended there, at `left_at`."""
         feed = self._feed
         leader, *others = self._ranks.gather(feed.state_dict())
         goes_on = self._spans_passes and leader == left_at

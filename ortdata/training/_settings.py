@@ -1,24 +1,35 @@
 """The choices that a trainer is made with."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ortdata._backends import Library, check_kernels, choose_library
-from ortdata._execution import check_autodiff, check_precision
 from ortdata._onnx.importer import import_model, with_constants, with_text_encoded
 from ortdata._onnx.model import Model, ModelSource
 from ortdata._options import check_flag
+from ortdata._passes import Precision
 from ortdata._passes.adapters import LoRA
-from ortdata._runtime import check_threads, require_device, require_nvrtc
-from ortdata._step import LossSource, PenaltySource
+from ortdata._runtime import (
+    HAS_TRAINING,
+    Device,
+    check_threads,
+    require_device,
+    require_nvrtc,
+    require_training,
+    with_available_device,
+)
+from ortdata._step import ENGINES, SCALING_SLOTS, LossSource, PenaltySource, Recipe
 from ortdata.optim import Optimizer, check_optimizer
+
+_PRECISIONS = (None, "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainerSettings:
     """`Trainer`'s arguments, less the model and the communicator.
 
     Checkpoints store these fields by name. The default of a field must be what a trainer did
@@ -42,8 +53,18 @@ class Settings:
     constants: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        check_precision(self.precision, self.tf32)
-        check_autodiff(self.autodiff)
+        if not (isinstance(self.precision, str | None) and self.precision in _PRECISIONS):
+            raise ValueError(
+                f"precision is {self.precision!r}, but must be 'float16', 'bfloat16' or None."
+            )
+        if not isinstance(self.tf32, bool):
+            raise ValueError(f"tf32 is {self.tf32!r}, but must be True or False.")
+        if not (isinstance(self.autodiff, str) and self.autodiff in ENGINES):
+            raise ValueError(
+                f"autodiff is {self.autodiff!r}, but must be 'ortdata' or 'onnxruntime'."
+            )
+        if self.autodiff == "onnxruntime":
+            require_training("autodiff='onnxruntime'")
         check_optimizer(self.optimizer)
         check_threads(self.threads)
         check_kernels(self.kernels)
@@ -59,7 +80,7 @@ class Settings:
     def library(self) -> Library | None:
         """The native kernels, unless the standard graph is to run."""
         obstacle = None
-        # The CUDA kernels have not yet run on a GPU, so only this argument can choose them.
+        # The CUDA kernels are not tested on a GPU, so only this argument can choose them.
         if (device := require_device(self.device)).has_own_memory and self.kernels != "native":
             return None
         if device.is_cuda:
@@ -68,13 +89,40 @@ class Settings:
             obstacle = f"autodiff is {self.autodiff!r}"
         return choose_library(self.kernels, obstacle)
 
-    def with_available_kernels(self) -> "Settings":
-        """Stored settings open wherever their kernels cannot run."""
-        try:
-            self.library()
-        except (ValueError, RuntimeError):
-            return replace(self, kernels="auto")
-        return self
+    @classmethod
+    def restored(cls, stored: dict[str, Any], kernels: str | None = None) -> Self:
+        """Stored settings, such that they also open where their device or kernels are missing."""
+        stored = with_available_device(stored, "This trainer")
+        if stored.get("autodiff") == "onnxruntime" and not HAS_TRAINING:
+            warnings.warn(
+                "This trainer was saved with autodiff='onnxruntime', but onnxruntime-training is "
+                "not installed. It continues with autodiff='ortdata'.",
+                stacklevel=3,
+            )
+            stored = stored | {"autodiff": "ortdata"}
+        settings = cls(**stored)
+        if kernels is None:
+            try:
+                settings.library()
+            except (ValueError, RuntimeError):
+                kernels = "auto"
+        return replace(settings, kernels=kernels) if kernels else settings
+
+    def with_precision(self, recipe: Recipe, device: Device) -> Recipe:
+        if (precision := self.precision) is None:
+            return recipe
+        if self.autodiff != "ortdata":
+            raise ValueError(f"precision={precision!r} needs autodiff='ortdata'.")
+        for group in recipe.layout.trained:
+            if group.dtype != np.float32:
+                raise ValueError(
+                    f"precision={precision!r} needs float32 weights, but "
+                    f"{next(iter(group.members))!r} is {group.dtype}. Export the model in float32, "
+                    "or leave `precision` out."
+                )
+        # bfloat16 has the range of float32.
+        layout = replace(recipe.layout, scaling=SCALING_SLOTS if precision == "float16" else {})
+        return replace(recipe, layout=layout, precision=Precision(precision, device.is_cuda))
 
     def imported(self, source: ModelSource) -> Model:
         """The model as a trainer with these settings feeds it."""

@@ -1,44 +1,37 @@
 """The trainer: a model, a loss and an optimizer, with the state that they share."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import onnx
 
-from ortdata._backends import check_kernels
-from ortdata._execution import (
-    Programs,
-    Ranks,
-    Scorer,
-    State,
-    Tally,
-    batch_gradients,
-    check_batched,
-    check_passes,
-    feed_of,
-    predict,
-    scoring_feed,
-    whole,
-)
+from ortdata._backends import State, check_kernels
+from ortdata._migrations.checkpoint import migrated
 from ortdata._onnx.model import ModelSource
 from ortdata._options import check_number
 from ortdata._passes.adapters import LoRA
 from ortdata._runtime import check_threads, parse_device, require_device
-from ortdata._step import LossSource, PenaltySource, Recipe, Summary
-from ortdata.callbacks import Callback, Checkpoint, ProgressBar
+from ortdata._step import LossSource, PenaltySource, Recipe, RunningLoss, Summary
+from ortdata.callbacks import Callback
 from ortdata.metrics import MetricsSource
 from ortdata.optim import Adam, Optimizer
 from ortdata.training import _exporting
 from ortdata.training._checkpoints import archive, exported_step, plain_values, rerun
+from ortdata.training._divergence import divergence
+from ortdata.training._evaluation import Evaluator, gradients, predict
+from ortdata.training._feed import Feed, check_batched, scoring_feed, whole
 from ortdata.training._history import History
-from ortdata.training._learner import Learner
-from ortdata.training._loop import DivergenceError, Loop, Plan
+from ortdata.training._loop import Loop
+from ortdata.training._model import TrainableModel
+from ortdata.training._plan import FitPlan, checkpoint_folders, listed_callbacks
+from ortdata.training._ranks import Ranks
 from ortdata.training._record import FitRecord
-from ortdata.training._settings import Settings
+from ortdata.training._settings import TrainerSettings
+from ortdata.training._stepper import Stepper
 
 
 class Trainer:
@@ -65,7 +58,7 @@ class Trainer:
     threads : int, optional
         By default one in a pool's worker, else OMP_NUM_THREADS, else every usable core.
     seed : int, optional
-        Fixes the dropout masks. By default one is drawn.
+        Fixes dropout and the model's other random operators in training. By default it is random.
     comm : mpi4py communicator, optional
         Train one model on all its ranks, each on its share of every batch. The starting weights
         and the seed are rank 0's.
@@ -73,10 +66,10 @@ class Trainer:
         "onnxruntime" needs onnxruntime-training, and takes each operator's gradient from its
         builder wherever that is sound. The first gradient is checked numerically.
     precision : {"float16", "bfloat16"}, optional
-        Train with matrix products and convolutions in 16 bits, on float32 weights. "float16"
+        Train with matmuls and convolutions in 16 bits, on float32 weights. "float16"
         scales the loss, and skips an update whose gradients overflow.
     tf32 : bool
-        Whether float32 products on CUDA may round their inputs to TensorFloat-32.
+        Whether float32 matmuls on CUDA may round their inputs to TensorFloat-32.
     kernels : {"auto", "native", "standard"}
         "native" runs ortdata's own kernels, and "standard" only ONNX Runtime's. "auto" is what
         ORTDATA_KERNELS says, or else "native" on the CPU, with a warning if that was not built.
@@ -99,9 +92,8 @@ class Trainer:
     """
 
     __module__ = "ortdata"
-    # The fit under way, once it can be saved.
+    # The fit under way.
     _loop: Loop | None = None
-    _is_fitting = False
 
     def __init__(
         self,
@@ -124,7 +116,7 @@ class Trainer:
         recompute: bool = False,
         constants: Mapping[str, Any] | None = None,
     ) -> None:
-        settings = Settings(
+        settings = TrainerSettings(
             loss=loss,
             optimizer=Adam() if optimizer is None else optimizer,
             trainable=trainable,
@@ -141,9 +133,9 @@ class Trainer:
             recompute=recompute,
             constants=constants,
         )
-        self._learner, self._record = Learner(model, settings, Ranks(comm)), FitRecord()
+        self._model, self._record = TrainableModel(model, settings, Ranks(comm)), FitRecord()
         with self._ranks.together("Trainer()"):
-            plain_values.follow_leader(self._learner, self._record)
+            plain_values.follow_leader(self._model, self._record)
 
     def fit(
         self,
@@ -165,7 +157,7 @@ class Trainer:
             A batch is ``(X, y)`` or ``(X, y, sample_weight)``.
         epochs : int
         steps_per_epoch : int, optional
-            End an epoch after this many updates. The next goes on from there.
+            End an epoch after this many updates. The next continues from there.
         validation : optional
             Anything that `evaluate` takes. It is scored after each epoch, as ``"val_loss"``.
         callbacks : list of Callback
@@ -189,42 +181,42 @@ class Trainer:
         if steps_per_epoch is not None:
             check_number("steps_per_epoch", steps_per_epoch, 1, whole=True)
         with self._ranks.together("fit"):
-            listeners = _listeners(callbacks, verbose)
-            folders = [each.folder for each in listeners if isinstance(each, Checkpoint)]
-            self._learner = rerun.as_stored(self._learner, self._record, folders)
-            feed = feed_of(data, self._programs.intake)
-            feed = self._learner.stepper(accumulate).feeding(feed, verbose)
-            held_out = (
-                None if validation is None else scoring_feed(validation, self._programs.intake)
+            callbacks = listed_callbacks(callbacks, verbose)
+            model = rerun.as_stored(self._model, self._record, checkpoint_folders(callbacks))
+            plan = FitPlan(
+                Feed(data, model.convert, model.backend.staged),
+                None if validation is None else scoring_feed(validation, model.convert),
+                Evaluator(model, metrics),
+                callbacks,
+                epochs,
+                steps_per_epoch,
+                accumulate,
+                verbose,
             )
-            check_passes(feed, held_out, epochs, steps_per_epoch)
-            scorer = Scorer(self._programs, metrics)
-            if held_out is not None:
-                scorer.check_ahead(held_out)
-            plan = Plan(feed, held_out, epochs, steps_per_epoch, accumulate, scorer)
-            self._is_fitting = True
+            plan.check(self._ranks)
+            self._model, self._loop = model, Loop(self, model, self._record, plan)
             try:
-                return Loop(self, plan, listeners).fit()
+                return self._loop.fit()
             finally:
-                self._is_fitting = False
+                self._loop = None
 
     def step(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Update on one batch, and return its loss from before the update."""
-        steps, tally = self._state.steps, Tally()
+        model, steps, loss = self._model, self._state.steps, RunningLoss()
         with self._ranks.together("step"):
-            stepper = self._learner.stepper(1)
-            stepper.begin(1)
-            stepper.run(whole(self._programs.intake(X, y, sample_weight)), tally)
-        if not (math.isfinite(tally.last) and self._state.is_sound()):
-            self._state.rewind(steps)
-            raise DivergenceError._of(self, tally.last, "from before this step")
-        return tally.last
+            stepper = Stepper(model, loss)
+            stepper.run(whole(model.convert(X, y, sample_weight)))
+        if stepper.has_diverged():
+            # The side that the step has read is still whole.
+            rewind = partial(setattr, model.state, "steps", steps)
+            raise divergence(model, [*stepper.recent], loss.last, rewind, "from before this step")
+        return loss.last
 
     def gradients(
         self, X: Any, y: Any = None, sample_weight: Any = None
     ) -> tuple[float, dict[str, np.ndarray]]:
         """The loss and each trainable parameter's gradient, with penalties and before clipping."""
-        return batch_gradients(self._programs, self._programs.intake(X, y, sample_weight))
+        return gradients(self._model, self._model.convert(X, y, sample_weight))
 
     def evaluate(self, data: Any) -> float:
         """The mean loss in inference mode, without penalties.
@@ -244,22 +236,22 @@ class Trainer:
         return {k: x for k, x in self._scores("score", data, metrics).items() if k != "loss"}
 
     def _scores(self, call: str, data: Any, metrics: MetricsSource) -> dict[str, float]:
-        feed, scorer = scoring_feed(data, self._programs.intake), Scorer(self._programs, metrics)
+        feed, evaluator = scoring_feed(data, self._model.convert), Evaluator(self._model, metrics)
         ranks = Ranks() if feed.shard is None else self._ranks
         with ranks.together(call):
-            return scorer.score(feed, ranks)
+            return evaluator.score(feed, ranks)
 
     def predict(self, X: Any) -> np.ndarray:
         """The output in inference mode, for arrays, a loader's rows as stored, or a Dataset."""
-        return predict(self._programs, X)
+        return predict(self._model, X)
 
     def get_parameters(self) -> dict[str, np.ndarray]:
-        """A copy of every parameter, frozen ones too, by its initializer's name."""
-        return self._learner.get_parameters()
+        """A copy of every parameter by its initializer's name, with frozen ones and statistics."""
+        return self._model.get_parameters()
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         """Replace some or all of the parameters. The optimizer's state stays."""
-        self._learner.set_parameters(parameters)
+        self._model.set_parameters(parameters)
 
     def summary(self) -> Summary:
         """A table of the parameters by layer: their source names, counts, and which ones train."""
@@ -272,12 +264,12 @@ class Trainer:
         An adapter is merged into a float weight, and kept beside a quantized one. With
         `adapter_inputs` it is left out, and the model takes any ``.onnx_adapter`` as it runs.
         """
-        return _exporting.inference_model(self._learner, adapter_inputs)
+        return _exporting.inference_model(self._model, adapter_inputs)
 
     def save_onnx(self, path: str | os.PathLike[str], *, adapter_inputs: bool = False) -> None:
         """Write what `to_onnx` gives, atomically. Past 2 GB, the weights go to ``<path>.data``."""
         if self._ranks.is_leader:
-            _exporting.save_model(self._learner, path, adapter_inputs)
+            _exporting.save_model(self._model, path, adapter_inputs)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Write the adapter, and whatever else has trained, without the base model.
@@ -287,23 +279,23 @@ class Trainer:
         model that ``save_onnx(adapter_inputs=True)`` writes.
         """
         if self._ranks.is_leader:
-            _exporting.save_adapter(self._learner, path)
+            _exporting.save_adapter(self._model, path)
 
     def export_step(self, folder: str | os.PathLike[str]) -> None:
-        """Write the training step as plain ONNX, for any runtime to go on from here.
+        """Write the training step as plain ONNX, for any runtime to continue from here.
 
         The folder gets ``step.onnx``, ``predict.onnx``, ``state.safetensors`` and ``step.json``.
         A client feeds a batch and the state, and feeds the outputs back as the next state.
         """
         if self._ranks.is_leader:
-            exported_step.write(folder, self._recipe, self._state)
+            exported_step.write(folder, self._model)
 
     def load_state(self, state: Mapping[str, Any] | str | os.PathLike[str]) -> None:
-        """Go on from a state that the exported step has trained elsewhere.
+        """Continue from a state that the exported step has trained elsewhere.
 
         `state` is a safetensors file, the folder that holds it, or its arrays by name.
         """
-        exported_step.load_state(state, self._recipe, self._state)
+        exported_step.load_state(state, self._model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically. Under MPI, only rank 0 does.
@@ -312,10 +304,10 @@ class Trainer:
         With an adapter, it holds the base file's path and hash in place of the model.
         """
         if self._ranks.is_leader:
-            learner, record = self._learner, self._record
+            model, record = self._model, self._record
             now = record if self._loop is None else replace(record, progress=self._loop.progress())
-            fingerprint = rerun.fingerprint(learner)
-            archive.write(path, plain_values.capture(learner, now, may_refer=True), fingerprint)
+            fingerprint = rerun.fingerprint(model)
+            archive.write(path, plain_values.capture(model, now, may_refer=True), fingerprint)
             record.note_checkpoint(path, fingerprint)
 
     @classmethod
@@ -333,7 +325,7 @@ class Trainer:
     ) -> Self:
         """Open a checkpoint. This runs no code from the file.
 
-        If it was saved during a fit, the next fit goes on from that very batch, and its history
+        If it was saved during a fit, the next fit resumes from that very batch, and its history
         from the saved one. An epoch that was under way counts as the first of `epochs`.
 
         Parameters
@@ -368,7 +360,7 @@ class Trainer:
                     raise ValueError(
                         f"its {name} is {kind}, so give that as Trainer.load({name}=...)"
                     )
-            trainer._learner, trainer._record = plain_values.rebuild(
+            trainer._model, trainer._record = plain_values.rebuild(
                 stored | {"settings": settings}, ranks, model, kernels
             )
         trainer._record.note_checkpoint(path, stored["fingerprint"])
@@ -392,17 +384,17 @@ class Trainer:
     def trainable(self) -> list[str]:
         """The names of the parameters that are trained. Set it to patterns, between fits.
 
-        What goes on training keeps the optimizer's state, and the rest starts afresh.
+        What keeps training keeps the optimizer's state, and the rest starts afresh.
         """
         return list(self._recipe.objective.trainable)
 
     @trainable.setter
     def trainable(self, patterns: Sequence[str] | None) -> None:
-        if self._is_fitting:
+        if self._loop is not None:
             raise ValueError(
                 "`trainable` cannot change during a fit. Call fit once for each stage."
             )
-        self._learner.choose(patterns)
+        self._model.choose(patterns)
 
     @property
     def steps(self) -> int:
@@ -412,60 +404,48 @@ class Trainer:
     @property
     def device(self) -> str:
         """The device's canonical name."""
-        return str(self._programs.device)
+        return str(self._model.backend.device)
 
     @property
     def kernels(self) -> str:
         """What runs the step: ``"native"`` or ``"standard"``."""
-        return "standard" if self._programs.library is None else "native"
+        return "standard" if self._model.backend.library is None else "native"
 
     @property
     def learning_rate(self) -> float:
         """The rate of the next update. Setting it scales the rest of a schedule alike."""
-        return self._scheduled_rate() * self._state.rate_scale
+        return self._model.learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         check_number("learning_rate", rate)
-        if not (scheduled := self._scheduled_rate()):
+        if not (scheduled := self._recipe.optimizer.learning_rate(self.steps)):
             raise ValueError("The optimizer's own rate is now 0, so it cannot be scaled.")
         self._state.rate_scale = float(rate) / scheduled
 
-    def _scheduled_rate(self) -> float:
-        return self._recipe.optimizer.learning_rate(self._state.steps)
-
     @property
     def _ranks(self) -> Ranks:
-        return self._learner.ranks
-
-    @property
-    def _programs(self) -> Programs:
-        return self._learner.programs
+        return self._model.ranks
 
     @property
     def _recipe(self) -> Recipe:
-        return self._learner.recipe
+        return self._model.recipe
 
     @property
     def _state(self) -> State:
-        return self._learner.state
+        return self._model.state
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
     def __getstate__(self) -> dict[str, Any]:
-        return plain_values.capture(self._learner, self._record)
+        return plain_values.capture(self._model, self._record)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        stored = plain_values.migrated(stored, "This pickled trainer")
-        self._learner, self._record = plain_values.rebuild(stored, Ranks())
+        stored = migrated(stored, "This pickled trainer")
+        self._model, self._record = plain_values.rebuild(stored, Ranks())
 
 
-def _listeners(callbacks: Iterable[Callback], verbose: bool) -> list[Callback]:
-    listeners: list[Callback] = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
-    for callback in listeners:
-        if not isinstance(callback, Callback):
-            raise TypeError(f"callbacks has {callback!r:.200}, which is not a callbacks.Callback.")
-    if verbose and not any(isinstance(callback, ProgressBar) for callback in listeners):
-        listeners.append(ProgressBar())
-    return listeners
+def model_of(trainer: Trainer) -> TrainableModel:
+    """For ortdata's other packages, which need more of a trainer than its users do."""
+    return trainer._model

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ortdata import OrtDataLoader, Trainer, callbacks, optim
-from ortdata._execution.stepper import Stepper
+from ortdata.training._stepper import Stepper
 from tests.models import linear
 
 ONES = np.ones((4, 1))
@@ -46,9 +46,9 @@ def test_events_come_in_order():
 def test_batches_run_in_blocks_unless_a_callback_listens(monkeypatch):
     sizes, run = [], Stepper.run
 
-    def counting(self, batches, tally):
+    def counting(self, batches):
         sizes.append(len(batches.block.starts))
-        run(self, batches, tally)
+        run(self, batches)
 
     monkeypatch.setattr(Stepper, "run", counting)
     climbing().fit(rows(), callbacks=[callbacks.EarlyStopping()], verbose=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from ortdata._execution.device import compiling
+from ortdata._backends.cuda import compiling
 from tests.cuda import host, stand_in
 
 

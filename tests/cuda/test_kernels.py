@@ -8,9 +8,9 @@ import pytest
 from ortdata import OrtDataLoader, Trainer, optim
 from ortdata import layers as nn
 from ortdata._backends import NATIVE_CUDA, choose_library, cuda_headers, serialize
+from ortdata._backends.cuda import backend
+from ortdata._backends.cuda.compiling import compiled_for_device
 from ortdata._backends.native.build import SOURCES
-from ortdata._execution.device import cursor_stepper
-from ortdata._execution.device.compiling import compiled_for_device
 from ortdata._runtime import Session
 from tests.cuda.graphs import Sample
 from tests.models import assert_same_parameters, blobs, mlp
@@ -45,7 +45,7 @@ def test_the_sample_reaches_every_operation_of_a_chain():
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_fit_equals_the_standard_graphs(accumulate, launching, monkeypatch):
-    monkeypatch.setattr(cursor_stepper, "_MAX_STEPS", 3)
+    monkeypatch.setattr(backend, "_MAX_STEPS", 3)
     stack = [nn.Linear(8), nn.BatchNorm(), nn.ReLU(), nn.Dropout(0.3), nn.Linear(3)]
     model, (X, y) = nn.sequential(stack, 4, dtype=np.float64, seed=0), blobs(32)
     optimizer = optim.ClipByGlobalNorm(optim.AdamW(optim.Cosine(0.02, 9)), 1.0)

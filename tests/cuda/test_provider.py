@@ -14,12 +14,14 @@ import pytest
 from ortdata import OrtDataLoader, Trainer, losses, optim
 from ortdata import layers as nn
 from ortdata._backends import NATIVE_CUDA, choose_library, cuda_headers, serialize
-from ortdata._execution import Tally, feed_of
-from ortdata._execution.device import cursor_stepper
-from ortdata._execution.device.compiling import compiled_for_device
+from ortdata._backends.cuda import backend
+from ortdata._backends.cuda.compiling import compiled_for_device
 from ortdata._runtime import Session, replay, require_device
 from ortdata._runtime.cuda import gate, nvrtc, start
+from ortdata._step import RunningLoss
 from ortdata.cli import main
+from ortdata.training import Feed
+from ortdata.training._stepper import Stepper
 from tests.cuda import models
 from tests.cuda.graphs import Sample
 from tests.models import parse
@@ -75,14 +77,14 @@ def test_a_later_epoch_is_nothing_but_replays(case, gpu, capsys):
     assert "without a CUDA graph" not in capsys.readouterr().err
     assert (first["own_launches"] > 0) == case.startswith("native")
     with counting(gpu) as later:
-        trainer._learner.stepper(1).run(*_one_block(trainer, loader))
+        _one_step(trainer, loader)
     assert (later["captures"], later["launches"], later["replays"]) == (0, 0, 1)
 
 
-def _one_block(trainer, loader):
+def _one_step(trainer, loader):
     """Without `fit`, which also launches a check that the weights are finite."""
-    feed = trainer._learner.stepper(1).feeding(feed_of(loader), False)
-    return next(feed.epoch(None, lambda: 1)), Tally()
+    feed = Feed(loader, stage=trainer._model.backend.staged)
+    Stepper(trainer._model, RunningLoss()).run(next(feed.epoch(None, lambda: 1)))
 
 
 def test_accumulating_replays_and_brings_back_no_gradient(gpu):
@@ -198,12 +200,12 @@ def test_a_thread_with_an_old_ident_captures_for_itself(gpu, monkeypatch):
 
 
 def test_native_kernels_take_a_fraction_of_the_launches(gpu, monkeypatch):
-    monkeypatch.setattr(cursor_stepper, "_MAX_STEPS", 1)
+    monkeypatch.setattr(backend, "_MAX_STEPS", 1)
     launches = {}
     for kernels in "standard", "native":
         trainer, loader = on_gpu(*models.mlp(), batch_size=12, kernels=kernels)
         with counting(gpu) as grown:
-            trainer._learner.stepper(1).run(*_one_block(trainer, loader))
+            _one_step(trainer, loader)
         launches[kernels] = grown["launches"]
     assert grown["launches"] == grown["own_launches"]
     assert launches["native"] < launches["standard"] / 2

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from ortdata import Trainer
-from ortdata._execution import programs as _programs
+from ortdata._backends import base as _base
 from tests.exported.torch_minilm import MiniLM
 from tests.exported.torch_oracle import (
     EXPORTERS,
@@ -60,8 +60,8 @@ def made(kind):
 @pytest.fixture
 def sessions(monkeypatch):
     """Every session that a trainer loads."""
-    loaded, load = [], _programs.Session
-    monkeypatch.setattr(_programs, "Session", lambda *a, **k: loaded.append(a) or load(*a, **k))
+    loaded, load = [], _base.Session
+    monkeypatch.setattr(_base, "Session", lambda *a, **k: loaded.append(a) or load(*a, **k))
     return loaded
 
 

@@ -1,11 +1,12 @@
 """The update in place, and several steps in one call, against the standard graph."""
 
+from copy import copy
+
 import numpy as np
 import pytest
 
 from ortdata import Trainer, losses, optim
 from ortdata._backends import BOUNDS, COUNTERS, STARTS, Library
-from ortdata._execution.compiling import compiled
 from ortdata._step import scalar_table, step_graph
 from ortdata._step.signature import Field
 from ortdata._step.terms import TARGET
@@ -39,9 +40,9 @@ def take_steps(engine, trainer, X=X, starts=STARTS_OF_BATCHES):
     """Run the trainer's own step on the engine, which writes to the trainer's state."""
     recipe, state = trainer._recipe, trainer._state
     fields = Field("X", X.dtype, (ROWS, 4)), Field(TARGET, Y.dtype, (ROWS,))
-    library = Library("", engine.has_bfloat16)
-    built = step_graph(recipe, fields)
-    model = compiled(built, fields, state, trainer._programs.device, library, 2).model
+    backend = copy(trainer._model.backend)
+    backend.library, backend.threads = Library("", engine.has_bfloat16), 2
+    model = backend.compile(step_graph(recipe, fields), fields).model
     assert "commit" in kernels_in(model)
     table = scalar_table(recipe.optimizer, recipe.layout, 0, 1.0)
     feeds = {name: table[name].copy() for name in table.dtype.names} | state.sides[0]
@@ -84,7 +85,7 @@ def test_a_step_that_is_not_finite_changes_nothing_and_ends_the_call(engine):
     spoilt[14] = np.nan
     take_steps(engine, ours, spoilt)
     standard_steps(theirs, STARTS_OF_BATCHES[:2])
-    assert (ours.steps, ours._state.has_refused) == (2, True)
+    assert ours._state.bookkeeping[COUNTERS].tolist() == [2, 1]
     assert_same_parameters(ours, theirs, 1e-5)
 
 

@@ -59,7 +59,7 @@ def test_a_layer_equals_torchs_in_training_and_in_inference(layer, module, row):
         return array.T if is_linear else array
 
     weights = trainer.get_parameters()
-    assert list(weights) == [name for name, _ in network.named_parameters()]
+    assert list(weights) == [name for name in network.state_dict() if "tracked" not in name]
     for name, parameter in network.named_parameters():
         parameter.data.copy_(torch.from_numpy(torch_layout(name, weights[name])))
     output = module(network[0](torch.from_numpy(X)))

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from ortdata import OrtDataLoader, Trainer, layers, losses, optim
-from ortdata._execution import gradient_check as checks
 from ortdata._ir.walk import computing
 from ortdata._runtime import training as _training
+from ortdata._step import ENGINES
 from ortdata._step import ort_gradients as _foreign
 from ortdata._step.ort_sound_nodes import SOUND
+from ortdata.training import _settings
 from tests.autodiff.rules import harness
 from tests.autodiff.rules.test_rules import CASES
 from tests.models import assert_same_parameters, blobs, mlp, parse
@@ -40,7 +41,7 @@ def random(*shape):
 @pytest.fixture
 def without_training(monkeypatch):
     monkeypatch.setattr(_training, "HAS_TRAINING", False)
-    monkeypatch.setattr(checks, "HAS_TRAINING", False)
+    monkeypatch.setattr(_settings, "HAS_TRAINING", False)
 
 
 @pytest.mark.usefixtures("without_training")
@@ -52,13 +53,13 @@ def test_without_the_package_says_what_to_install():
 @pytest.mark.usefixtures("without_training")
 def test_a_stored_trainer_opens_without_the_package(tmp_path, monkeypatch):
     trainer = Trainer(mlp())
-    vars(trainer._learner._given)["autodiff"] = "onnxruntime"
+    vars(trainer._model._given)["autodiff"] = "onnxruntime"
     with monkeypatch.context() as where_it_was_saved:
         where_it_was_saved.setattr(_training, "HAS_TRAINING", True)
         trainer.save(tmp_path / "saved")
         pickled = pickle.dumps(trainer)
     for load in (lambda: pickle.loads(pickled), lambda: Trainer.load(tmp_path / "saved")):
-        with pytest.warns(UserWarning, match="goes on with autodiff='ortdata'"):
+        with pytest.warns(UserWarning, match="continues with autodiff='ortdata'"):
             assert load().step(X, TARGETS) == Trainer(mlp()).step(X, TARGETS)
 
 
@@ -93,7 +94,7 @@ def test_the_step_runs_the_packages_kernels(monkeypatch, capfd):
         used.update(node.op for node in computing(grads))
         return grads
 
-    monkeypatch.setitem(checks.ENGINES, "onnxruntime", recording)
+    monkeypatch.setitem(ENGINES, "onnxruntime", recording)
     trainer = Trainer(mlp(hidden=7), autodiff="onnxruntime")
     pickle.loads(pickle.dumps(trainer)).step(X, TARGETS)
     assert "TanhGrad" in used
@@ -178,7 +179,7 @@ def test_one_wrong_parameter_fails_the_first_step(factor, monkeypatch):
         first, second, *rest = _foreign.foreign_gradients(loss, parameters)
         return [first, second * factor, *rest]
 
-    monkeypatch.setitem(checks.ENGINES, "onnxruntime", wrong)
+    monkeypatch.setitem(ENGINES, "onnxruntime", wrong)
     trainer = Trainer(mlp(), autodiff="onnxruntime")
     for _ in range(2):
         with pytest.raises(ValueError, match=f"'{trainer.trainable[1]}' fails a numerical check"):
@@ -191,7 +192,7 @@ def test_either_slope_at_a_kink_passes_the_check():
     text = "kink (float[n, 1] X) => (float[n, 1] out) { h = Mul(X, w)  out = Relu(h) }"
     with pytest.MonkeyPatch.context() as patch:
         # At zero ortdata takes Relu's left slope. This is the right one.
-        patch.setitem(checks.ENGINES, "onnxruntime", lambda _, weights: [weights[0] - 2])
+        patch.setitem(ENGINES, "onnxruntime", lambda _, weights: [weights[0] - 2])
         trainer = Trainer(parse(text, w=np.zeros(1, np.float32)), autodiff="onnxruntime")
         assert trainer.gradients([[1.0]], [[1.0]])[1]["w"] == -2
 

@@ -61,7 +61,7 @@ def test_other_tools_read_each_part(trainer, saved):
     found = members(saved)
     assert list(found) == ["checkpoint.json", "model.onnx", "state.safetensors"]
     described = json.loads(found["checkpoint.json"])
-    assert (described["format"], described["version"]) == ("ortdata checkpoint", 2)
+    assert (described["format"], described["version"]) == ("ortdata checkpoint", 3)
     assert described["state"]["steps"] == 6
     onnx.checker.check_model(model := onnx.load_from_string(found["model.onnx"]))
     weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}

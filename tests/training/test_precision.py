@@ -155,7 +155,7 @@ def test_checkpoints_and_pickles_keep_the_precision_and_the_scale(precision, tmp
     for each in trainer, *twins:
         each.fit([(X, target)], 5)
     for twin in twins:
-        assert twin._learner.settings == trainer._learner.settings
+        assert twin._model.settings == trainer._model.settings
         assert_same_parameters(twin, trainer)
 
 

@@ -73,7 +73,7 @@ def test_a_transformer_with_a_tied_head_has_the_same_gradients(adapter):
         shapes = [
             [["X", "int64", [n, 5]], ["ortdata:target", "int64", [n, 5]]] for n in range(1, 5)
         ]
-        trainer._programs.recall_shapes(
+        trainer._model.backend.programs.recall_shapes(
             [["gradient_graph", each] for each in shapes] * bool(adapter)
         )
     wanted = plain.gradients(ids, ids[::-1])[1]

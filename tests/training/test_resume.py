@@ -194,9 +194,9 @@ def test_a_loaded_fit_goes_on_from_its_batch(step, further_epochs, tmp_path):
 def test_other_data_can_follow_an_epoch_but_not_finish_one(tmp_path):
     fitted(2, Checkpoint(tmp_path, every_steps=1))
     other = OrtDataLoader(X[:10], y[:10], batch_size=8)
-    with pytest.raises(ValueError, match=r"cannot go on with this data.*rows=22"):
+    with pytest.raises(ValueError, match=r"cannot resume with this data.*rows=22"):
         Trainer.load(tmp_path / "step-000000005.ckpt").fit(other)
-    with pytest.raises(ValueError, match="cannot go on with this data"):
+    with pytest.raises(ValueError, match="cannot resume with this data"):
         noisy_trainer().fit(dataset(0), 2, callbacks=[Checkpoint(tmp_path)])
     trainer = Trainer.load(tmp_path / "step-000000006.ckpt")
     assert len(trainer.fit(other)["loss"]) == 1

@@ -4,8 +4,8 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +17,9 @@ from ortdata import losses, optim
 from ortdata._disk import replacing
 from ortdata._excerpts import shorten
 from ortdata._formats import CHECKPOINT
+from ortdata._migrations.checkpoint import migrated
 from ortdata._passes.adapters import LoRA
-from ortdata.training._checkpoints.plain_values import Stored, migrated
+from ortdata.training._checkpoints.plain_values import Stored
 
 FilePath = str | os.PathLike[str]
 Arrays = dict[str, np.ndarray]
@@ -42,8 +43,14 @@ _NAMES = {kind: name for name, kind in _CLASSES.items()}
 
 
 class Outline(NamedTuple):
+    """What is known of a checkpoint without its arrays."""
+
+    path: Path
     steps: int
     fingerprint: str
+    # Of the fit that was under way, if any.
+    first_step: int | None
+    identity: dict[str, Any] | None
 
 
 def write(path: FilePath, stored: Stored, fingerprint: str) -> None:
@@ -79,7 +86,19 @@ def read_outline(path: FilePath) -> Outline:
     """As quick for a large model as for a small one."""
     with refusing(path), _opened(path) as (_, text):
         described = json.loads(text)
-        return Outline(int(described["state"]["steps"]), described["fingerprint"])
+        steps, progress = int(described["state"]["steps"]), described["state"]["progress"] or {}
+        fit = progress.get("first_step"), progress.get("identity")
+        return Outline(Path(path), steps, described["fingerprint"], *fit)
+
+
+def newest(folders: Iterable[Path]) -> Outline | None:
+    """Of the files that Checkpoint callbacks have left. Resuming says what is wrong with one."""
+    with suppress(OSError, ValueError):
+        paths = (
+            p for each in folders for name in ("step-*", "best") for p in each.glob(f"{name}.ckpt")
+        )
+        return max(map(read_outline, paths), key=lambda outline: outline.steps)
+    return None
 
 
 def as_read_back(settings: Stored) -> Stored:

@@ -10,21 +10,25 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from ortdata._backends import serialize
 from ortdata._disk import replacing
-from ortdata._execution import Snapshot, State
-from ortdata._step import LOSS_GROUP, Recipe, counter_name, portable, slot_name, some_of
+from ortdata._ir import Tensor
+from ortdata._onnx.model import rename_values
+from ortdata._onnx.parameters import some_of
+from ortdata._step import LOSS_GROUP, counter_name, exported_graphs, slot_name
+from ortdata.training._model import TrainableModel
 
 _STATE_FILE = "state.safetensors"
 
 
-def write(folder: str | os.PathLike[str], recipe: Recipe, state: State) -> None:
-    if "__metadata__" in recipe.objective.changing:
+def write(folder: str | os.PathLike[str], model: TrainableModel) -> None:
+    if "__metadata__" in model.objective.changing:
         raise ValueError("safetensors cannot hold a weight named '__metadata__'. Rename it.")
-    exported = portable(recipe, state.rate_scale)
+    exported = exported_graphs(model.recipe, model.state.rate_scale)
     files = {
-        "step.onnx": exported.step.SerializeToString(),
-        "predict.onnx": exported.predict.SerializeToString(),
-        _STATE_FILE: safetensors.numpy.save(_arrays(recipe, state)),
+        "step.onnx": _standard(exported.step, exported.names),
+        "predict.onnx": _standard(exported.predict, exported.names),
+        _STATE_FILE: safetensors.numpy.save(_arrays(model)),
         "step.json": json.dumps(exported.protocol, indent=2).encode(),
     }
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -34,11 +38,9 @@ def write(folder: str | os.PathLike[str], recipe: Recipe, state: State) -> None:
             drafts.enter_context(replacing(Path(folder, name))).write_bytes(content)
 
 
-def load_state(
-    source: Mapping[str, Any] | str | os.PathLike[str], recipe: Recipe, state: State
-) -> None:
+def load_state(source: Mapping[str, Any] | str | os.PathLike[str], model: TrainableModel) -> None:
     name, given = ("The state", source) if isinstance(source, Mapping) else _read(Path(source))
-    wanted = _arrays(recipe, state)
+    wanted = _arrays(model)
     if strange := sorted(given.keys() ^ wanted.keys()):
         raise ValueError(
             f"{name} is not of this trainer's step: only one of the two has {some_of(strange)}."
@@ -49,16 +51,30 @@ def load_state(
             raise ValueError(f"{name} has {key!r} of shape {array.shape}, not {wanted[key].shape}.")
         if not np.isfinite(array).all():
             raise ValueError(f"{name} holds NaN or infinity in {key!r}: its training diverged.")
-    if (steps := arrays.pop(counter_name(recipe.objective)).item()) < 0:
+    if (steps := arrays.pop(counter_name(model.objective)).item()) < 0:
         raise ValueError(f"{name} counts {steps} steps.")
-    state.restore(Snapshot(steps, state.read(slots=True) | arrays))
+    model.state.load(steps, arrays)
 
 
-def _arrays(recipe: Recipe, state: State) -> dict[str, np.ndarray]:
+def _standard(outputs: Mapping[str, Tensor], names: Mapping[str, str]) -> bytes:
+    """The graph in standard operators, with all its inputs, and some of them renamed."""
+    proto = serialize(outputs, keep_inputs=next(iter(outputs.values())).graph.inputs).model
+    if foreign := sorted({f"{n.domain}.{n.op_type}" for n in proto.graph.node if n.domain}):
+        raise ValueError(
+            f"An exported step has standard operators only, but the model needs {some_of(foreign)}."
+        )
+    for node in proto.graph.node:
+        rename_values(node, lambda name: names.get(name, name))
+    for port in proto.graph.input:
+        port.name = names.get(port.name, port.name)
+    return proto.SerializeToString()
+
+
+def _arrays(model: TrainableModel) -> dict[str, np.ndarray]:
     # The exported step is in full precision, and scales no loss.
-    scaling = {slot_name(LOSS_GROUP, slot) for slot in recipe.layout.scaling}
-    arrays = {name: x for name, x in state.read(slots=True).items() if name not in scaling}
-    return arrays | {counter_name(recipe.objective): np.array([state.steps], np.int64)}
+    scaling = {slot_name(LOSS_GROUP, slot) for slot in model.recipe.layout.scaling}
+    arrays = {name: x for name, x in model.state.read(slots=True).items() if name not in scaling}
+    return arrays | {counter_name(model.objective): np.array([model.state.steps], np.int64)}
 
 
 def _read(path: Path) -> tuple[str, Mapping[str, np.ndarray]]:

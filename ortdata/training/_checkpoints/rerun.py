@@ -11,7 +11,7 @@ from ortdata._onnx.exporter import as_exported
 from ortdata._onnx.importer import import_model
 from ortdata._onnx.model import Model, ModelSource
 from ortdata.training._checkpoints import archive, plain_values
-from ortdata.training._learner import Learner
+from ortdata.training._model import TrainableModel
 from ortdata.training._record import FitRecord
 
 _ADVICE = "Give each fit a folder of its own"
@@ -19,76 +19,78 @@ _ADVICE = "Give each fit a folder of its own"
 _FIXED_SETTINGS = ("loss", "optimizer", "penalty", "output", "precision", "adapter")
 
 
-def take_over(learner: Learner, record: FitRecord, paths: Sequence[Path], first_step: int) -> bool:
-    """Go on from the newest file, if it is of the fit that began at that step, and say so.
+def take_over(
+    model: TrainableModel,
+    record: FitRecord,
+    paths: Sequence[Path],
+    first_step: int,
+    difference: str | None,
+) -> bool:
+    """Resume from the newest file, if it is of the fit that began at that step, and say so.
 
     Files of the trainer's earlier fits are passed over. Any others are refused, since this fit
-    would delete them, or pass their weights off as its own result.
+    would delete them, or pass their weights off as its own result. `difference` is that between
+    the two fits' identities.
     """
-    outlines = {path: archive.read_outline(path) for path in paths}
-    newest = max(paths, key=lambda path: outlines[path].steps)
-    own, is_own_folder = fingerprint(learner), newest.parent.resolve() in record.folders
+    outlines = [archive.read_outline(path) for path in paths]
+    newest, own = max(outlines, key=lambda outline: outline.steps), fingerprint(model)
+    is_own_folder, steps = newest.path.parent.resolve() in record.folders, model.state.steps
     # Those of an earlier stage, in which other parameters trained, count as the trainer's own.
     earlier = record.fingerprints - {own} if is_own_folder else set()
     # A fingerprint may change between releases, so one that differs is only a reason to look.
-    for path in paths:
-        if path != newest and outlines[path].fingerprint not in {own, *earlier}:
-            _read_same_model(path, learner, own)
-    steps = outlines[newest].steps
-    if outlines[newest].fingerprint in earlier and steps <= learner.state.steps:
+    for outline in outlines:
+        if outline is not newest and outline.fingerprint not in {own, *earlier}:
+            _read_same_model(outline.path, model, own)
+    if newest.fingerprint in earlier and newest.steps <= steps:
         return False
-    stored, weights = _read_same_model(newest, learner, own)
-    progress = stored["state"]["progress"]
-    with archive.refusing(newest):
-        if progress and progress["first_step"] == first_step and steps >= learner.state.steps:
-            _check_settings(stored["settings"], learner)
-            plain_values.restore(learner, record, stored["state"], weights)
-            learner.set_constants(stored["weights"], stored["settings"]["seed"])
-            record.note_checkpoint(newest, own)
+    stored, weights = _read_same_model(newest.path, model, own)
+    with archive.refusing(newest.path):
+        if newest.first_step == first_step and newest.steps >= steps:
+            _check_settings(stored["settings"], model)
+            if difference:
+                raise ValueError(f"{difference}. {_ADVICE}")
+            plain_values.restore(model, record, stored["state"], weights)
+            model.set_constants(stored["weights"], stored["settings"]["seed"])
+            record.note_checkpoint(newest.path, own)
             return True
-        if steps > learner.state.steps or not is_own_folder:
+        if newest.steps > steps or not is_own_folder:
             raise ValueError(
-                f"it is at step {steps} of another fit than this one, which begins at step "
-                f"{first_step}. {_ADVICE}, or go on from the file with Trainer.load"
+                f"it is at step {newest.steps} of another fit than this one, which begins at step "
+                f"{first_step}. {_ADVICE}, or continue from the file with Trainer.load"
             )
     return False
 
 
-def as_stored(learner: Learner, record: FitRecord, folders: Iterable[Path]) -> Learner:
-    """The learner that can resume the fit in one of these folders: this one, as a rule.
+def as_stored(model: TrainableModel, record: FitRecord, folders: Iterable[Path]) -> TrainableModel:
+    """The model that can resume the fit in one of these folders: this one, as a rule.
 
     An earlier release may have found other parameters in the same file, or other shapes for them.
-    Its fit goes on with those.
+    Its fit continues with those.
     """
-    ranks = learner.ranks
-    files = (_imported_otherwise(learner, record, folder) for folder in folders)
-    stored = ranks.from_leader(next(filter(None, files), None) if ranks.is_leader else None)
+    newest = archive.newest(folders) if model.ranks.is_leader else None
+    stored = model.ranks.from_leader(newest and _imported_otherwise(model, record, newest))
     if stored is None:
-        return learner
-    other = learner.for_model(plain_values.model_of(stored))
-    return other if other.settings.trainable == stored["settings"]["trainable"] else learner
+        return model
+    other = model.for_model(plain_values.source_of(stored))
+    return other if other.settings.trainable == stored["settings"]["trainable"] else model
 
 
 def _imported_otherwise(
-    learner: Learner, record: FitRecord, folder: Path
+    model: TrainableModel, record: FitRecord, newest: archive.Outline
 ) -> plain_values.Stored | None:
-    """The newest checkpoint, if it holds the learner's own file under other guesses."""
+    """The checkpoint, if it holds the model's own file under other guesses."""
+    if model.objective.adaptation or newest.first_step != model.state.steps:
+        return None
+    if newest.fingerprint in {own := fingerprint(model), *record.fingerprints}:
+        return None
     # `take_over` says what is wrong with a file.
     with suppress(OSError, ValueError):
-        outlines = {path: archive.read_outline(path) for path in folder.glob("*.ckpt")}
-        if learner.objective.adaptation or not outlines:
-            return None
-        newest, own = max(outlines, key=lambda path: outlines[path].steps), fingerprint(learner)
-        if outlines[newest].fingerprint in {own, *record.fingerprints}:
-            return None
-        stored = archive.read(newest)
-        progress, source = stored["state"]["progress"], plain_values.model_of(stored)
-        if progress and progress["first_step"] == learner.state.steps:
-            _check_settings(stored["settings"], learner)
-            trained = {*stored["settings"]["trainable"], *learner.objective.changing}
-            start = {name: x for name, x in learner.weights().items() if name in trained}
-            if _hash(_imported_afresh(source, start), learner.objective.changing) == own:
-                return stored
+        stored = archive.read(newest.path)
+        _check_settings(stored["settings"], model)
+        trained = {*stored["settings"]["trainable"], *model.objective.changing}
+        start = {name: x for name, x in model.weights().items() if name in trained}
+        afresh = _imported_afresh(plain_values.source_of(stored), start)
+        return stored if _hash(afresh, model.objective.changing) == own else None
     return None
 
 
@@ -99,9 +101,9 @@ def _imported_afresh(stored: ModelSource, start: Mapping[str, np.ndarray]) -> Mo
     return import_model(as_exported(model, before))
 
 
-def fingerprint(learner: Learner) -> str:
+def fingerprint(model: TrainableModel) -> str:
     """A hash of all in a model that training leaves as it is."""
-    return _hash(learner.file_model, learner.objective.changing)
+    return _hash(model.file_model, model.objective.changing)
 
 
 def _hash(model: Model, changing: Collection[str]) -> str:
@@ -121,25 +123,25 @@ def _hash(model: Model, changing: Collection[str]) -> str:
 
 
 def _read_same_model(
-    path: Path, learner: Learner, own: str
+    path: Path, model: TrainableModel, own: str
 ) -> tuple[plain_values.Stored, dict[str, np.ndarray]]:
-    """The file's values and weights, if it is of the learner's model and trains the same."""
-    stored, base = archive.read(path), learner.base_file
+    """The file's values and weights, if it is of the same model and trains the same."""
+    stored, base = archive.read(path), model.base_file
     with archive.refusing(path):
         named = (stored["base"] or {}).get("sha256")
         moved_to = base.files[0] if base and base.sha256 == named else None
-        model = import_model(plain_values.model_of(stored, moved_to))
-        model.weights.update({n: x for n, x in stored["weights"].items() if n in model.weights})
-        if _hash(model, learner.objective.changing) != own:
+        theirs = import_model(plain_values.source_of(stored, moved_to))
+        theirs.weights.update({n: x for n, x in stored["weights"].items() if n in theirs.weights})
+        if _hash(theirs, model.objective.changing) != own:
             raise ValueError(f"it is of another model, by its graph or frozen weights. {_ADVICE}")
-        if stored["settings"]["trainable"] != learner.settings.trainable:
+        if stored["settings"]["trainable"] != model.settings.trainable:
             raise ValueError(f"it trains other parameters of the model. {_ADVICE}")
-    return stored, model.weights | stored["weights"]
+    return stored, theirs.weights | stored["weights"]
 
 
-def _check_settings(saved: plain_values.Stored, learner: Learner) -> None:
-    own = archive.as_read_back(vars(learner.settings))
-    for name in (*_FIXED_SETTINGS, "seed") if learner.is_seeded else _FIXED_SETTINGS:
+def _check_settings(saved: plain_values.Stored, model: TrainableModel) -> None:
+    own = archive.as_read_back(vars(model.settings))
+    for name in (*_FIXED_SETTINGS, "seed") if model.is_seeded else _FIXED_SETTINGS:
         if saved.get(name) != own[name]:
             raise ValueError(
                 f"it was trained with {name}={saved.get(name)!r}, but this trainer has "

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 from ortdata import DivergenceError, Trainer, callbacks, optim
-from ortdata._execution import state
+from ortdata._backends import state
 from tests.models import assert_same_parameters, blobs, mlp
 
 

@@ -9,10 +9,10 @@ from ortdata._onnx.model import Port, TextEncoder, axis_labels, batch_axes
 from ortdata._onnx.parameters import some_of
 from ortdata._runtime import RUNTIME_ERRORS, Session, SessionCache
 from ortdata._step import Objective, Placement, fitted_shape
-from ortdata.loader import Rows, ingest, is_sparse
+from ortdata.loader import Rows, ingest, is_sparse, unmasked
 
 
-class Intake:
+class InputConverter:
     """`ingest`, for one model.
 
     Text goes through the model's own encoder. An array whose first axis is not the rows gets a
@@ -34,6 +34,11 @@ class Intake:
     def __call__(self, X: Any, y: Any = None, sample_weight: Any = None) -> Rows:
         if self._is_plain or is_sparse(X):
             return ingest(X, y, sample_weight)
+        X = (
+            {k: unmasked(x, f"X[{k!r}]") for k, x in X.items()}
+            if isinstance(X, Mapping)
+            else unmasked(X, "X")
+        )
         given = self._encoded(X, self._text) if self._text else X
         named = given if isinstance(given, Mapping) else dict.fromkeys(self._first, given)
         arrays = {name: self._shaped(name, value) for name, value in named.items()}
@@ -111,13 +116,9 @@ class Intake:
 def _count(values: Any) -> int | None:
     """The number of rows of a target, or of the first of several."""
     first: Any = next(iter(values.values()), None) if isinstance(values, Mapping) else values
-    return (
-        first.shape[0]
-        if getattr(first, "ndim", 0)
-        else len(first)
-        if isinstance(first, list | tuple)
-        else None
-    )
+    if isinstance(first, list | tuple):
+        return len(first)
+    return first.shape[0] if getattr(first, "ndim", 0) else None
 
 
 def _fed(name: str, value: Any, port: Port) -> np.ndarray:

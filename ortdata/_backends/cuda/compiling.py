@@ -2,16 +2,11 @@
 
 from collections.abc import Mapping
 
-from ortdata._backends import (
-    CUDA,
-    NATIVE_CUDA,
-    Library,
-    Options,
-    Serialized,
-    cuda_headers,
-    has_fixed_shapes,
-    serialize,
-)
+from ortdata._backends.cuda.passes import CUDA, NATIVE_CUDA
+from ortdata._backends.cuda.selection import has_fixed_shapes
+from ortdata._backends.draft import Options
+from ortdata._backends.native.library import Library, cuda_headers
+from ortdata._backends.serializing import Serialized, serialize
 from ortdata._ir import Tensor
 from ortdata._runtime import Device, load_kernels
 

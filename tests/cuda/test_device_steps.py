@@ -1,4 +1,4 @@
-"""Cursor steps, staged blocks and device state, against the CPU's plain stepper."""
+"""Cursor steps, staged blocks and device state, against the CPU's back end."""
 
 import gc
 import threading
@@ -12,8 +12,8 @@ import scipy.sparse
 
 from ortdata import OrtClassifier, OrtDataLoader, OrtMLPRegressor, Trainer, callbacks, data, optim
 from ortdata import layers as nn
-from ortdata._execution.device import cursor_stepper as _cursor_stepper
-from ortdata._execution.device import staging as _staging
+from ortdata._backends.cuda import backend as _backend
+from ortdata._backends.cuda import staging as _staging
 from ortdata._runtime import replay as _replay
 from ortdata._runtime.arrays import DeviceArray
 from ortdata._runtime.flavour import capi
@@ -33,7 +33,7 @@ def home(request, accelerator, monkeypatch):
 @pytest.fixture
 def few_steps_a_replay(monkeypatch):
     """For graphs that are slow to build."""
-    monkeypatch.setattr(_cursor_stepper, "_MAX_STEPS", 3)
+    monkeypatch.setattr(_backend, "_MAX_STEPS", 3)
 
 
 def noisy(device):
@@ -133,14 +133,16 @@ def test_a_step_that_the_runtime_will_not_capture_runs_uncaptured(
         raise capi.Fail("it has control flow")
 
     found, wanted = plain(accelerator), plain("cpu")
-    load = found._programs.session
+    load = found._model.backend.session
     if when == "loading":
-        found._programs.session = lambda model, capture, **_: refuse() if capture else load(model)
+        found._model.backend.session = lambda model, capture, **_: (
+            refuse() if capture else load(model)
+        )
     else:
         monkeypatch.setattr(_replay.Replayer, "_capture", refuse)
     found.fit(loader(accelerator), 2, verbose=verbose)
     said = capsys.readouterr().err.count("without a CUDA graph: it has control flow")
-    found._programs.session = load
+    found._model.backend.session = load
     wanted.fit(loader("cpu"), 2)
     assert said == verbose
     assert_same_run(found, wanted)
@@ -234,8 +236,9 @@ def test_the_next_block_is_copied_during_the_steps_and_beside_their_rows(acceler
     copied, copy = threading.Semaphore(0), _staging.copy
     monkeypatch.setattr(_staging, "copy", lambda *arrays: (copy(*arrays), copied.release()))
     rows, _ = one_hot_batches()
-    feed = _staging.PoolFeed(OrtDataLoader(rows, batch_size=3, seed=0), accelerator)
-    for index, ((staged,), _, _) in enumerate(feed._blocks(0, 0)):
+    plan = OrtDataLoader(rows, batch_size=3, seed=0)._plan(0, 0)
+    blocks = _staging.Staging(accelerator).blocks((rows,), None, *plan)
+    for index, ((staged,), _, _) in enumerate(blocks):
         # Nobody has asked for the next block yet.
         for _ in range({0: 2, 9: 0}.get(index, 1)):
             assert copied.acquire(timeout=30)
@@ -274,7 +277,7 @@ def test_a_later_epoch_only_replays_and_reads_back_scalars(accelerator, monkeypa
 
 
 def test_more_batches_than_a_table_has_lines(accelerator, monkeypatch):
-    monkeypatch.setattr(_cursor_stepper, "_MAX_NUMBERS", 4 * 5)
+    monkeypatch.setattr(_backend, "_MAX_NUMBERS", 4 * 5)
     found, wanted = plain(accelerator), plain("cpu")
     found.fit(loader(accelerator, sample_weight=WEIGHTS))
     wanted.fit(loader("cpu", sample_weight=WEIGHTS))
@@ -296,13 +299,13 @@ def test_a_deep_model_packs_its_gradients_in_stages(accelerator):
     stack = [nn.Linear(3 + depth % 3) for depth in range(19)]
     model = nn.sequential(stack, 4, dtype=np.float64, seed=0)
     found, wanted = (Trainer(model, "cross_entropy", device=d) for d in (accelerator, "cpu"))
-    load, widths = found._programs.session, []
+    load, widths = found._model.backend.session, []
 
     def measuring(model, **options):
         widths.extend(len(node.input) for node in onnx.load_from_string(model).graph.node)
         return load(model, **options)
 
-    found._programs.session = measuring
+    found._model.backend.session = measuring
     assert found.step(X, y) == pytest.approx(wanted.step(X, y))
     assert max(widths) == 32
     assert_same_parameters(found, wanted, 1e-9)
@@ -313,9 +316,9 @@ def test_a_dropped_trainer_frees_the_device_without_a_collection(accelerator):
     try:
         trainer = plain(accelerator)
         trainer.fit(loader(accelerator, batch_size=50))
-        programs = weakref.ref(trainer._programs)
+        backend = weakref.ref(trainer._model.backend)
         del trainer
-        assert programs() is None
+        assert backend() is None
     finally:
         gc.enable()
 

@@ -1,16 +1,17 @@
-"""Puts a loader's rows where a step on the device can gather them."""
+"""Puts rows and tables where a step on the device can gather them."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 
-from ortdata._execution.feed import LoaderFeed
 from ortdata._runtime import Device, DeviceArray, Scratch, copy
-from ortdata.loader import DEVICE_BLOCK_BYTES, Block, HostStorage, OrtDataLoader
+from ortdata.loader import DEVICE_BLOCK_BYTES, BatchRange, Block, HostStorage
 
 
 @dataclass(frozen=True)
@@ -37,28 +38,45 @@ class Pooled:
         return (positions if self.order is None else self.order[positions]) + self.offset
 
 
-class PoolFeed(LoaderFeed):
-    """A loader's blocks, as `Pooled` arrays."""
+class Staging:
+    """Puts what a replay reads at addresses that stay."""
 
-    def __init__(self, loader: OrtDataLoader, device: Device) -> None:
-        super().__init__(loader)
-        storage = loader._on_device if loader._device == device else None
-        self._resident = None if storage is None else storage.arrays
-        self._scratches = [Scratch(device) for _ in loader._rows.arrays]
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._scratches: dict[object, Scratch] = defaultdict(partial(Scratch, device))
 
-    def _blocks(self, epoch: int, first_batch: int) -> Iterator[Block]:
-        arrays, (ranges, order) = self._loader._rows.arrays, self._loader._plan(epoch, first_batch)
-        if self._resident is not None:
-            pairs = zip(arrays, self._resident, strict=True)
-            pooled = tuple(Pooled(host, pool, order) for host, pool in pairs)
+    def blocks(
+        self,
+        arrays: tuple[Any, ...],
+        resident: Sequence[DeviceArray] | None,
+        ranges: Sequence[BatchRange],
+        order: np.ndarray | None,
+    ) -> Iterator[Block]:
+        """A loader's batches, as `Pooled` arrays. `resident` is its own copy on some device."""
+        if resident and resident[0].device == self._device:
+            pooled = tuple(Pooled(*pair, order) for pair in zip(arrays, resident, strict=True))
             return (Block(pooled, *span) for span in ranges)  # type: ignore[arg-type]
         storage = HostStorage(arrays, DEVICE_BLOCK_BYTES)
         half = max(storage.batches_per_block(span) * span.rows for span in ranges)
         pools = [
-            scratch.shaped((2 * half, *array.shape[1:]), array.dtype)
-            for scratch, array in zip(self._scratches, arrays, strict=True)
+            self._scratches["pool", index].shaped((2 * half, *array.shape[1:]), array.dtype)
+            for index, array in enumerate(arrays)
         ]
         return _staged(storage.gathered(ranges, order), pools, half)
+
+    def pooled(self, block: Block) -> Block:
+        """A batch that does not come from a loader is uploaded now."""
+        if isinstance(block.arrays[0], Pooled):
+            return block
+        arrays = (Pooled(x, self.table((at, x.dtype), x)) for at, x in enumerate(block.arrays))
+        return block._replace(arrays=tuple(arrays))
+
+    def table(self, key: object, values: np.ndarray, lines: int | None = None) -> DeviceArray:
+        """The values on the device. With `lines`, they are the start of a table that long."""
+        shape = values.shape if lines is None else (lines, *values.shape[1:])
+        table = self._scratches[key].shaped(shape, values.dtype)
+        (table if lines is None else table[: len(values)]).write(values)
+        return table
 
 
 def _staged(blocks: Iterator[Block], pools: list[DeviceArray], half: int) -> Iterator[Block]:

@@ -1,4 +1,4 @@
-"""The state of the native target, which a step updates where it lies."""
+"""The state of the native back end, which a step updates where it lies."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._backends import BOUNDS, COUNTERS, InPlace
-from ortdata._execution.state import Snapshot, State
-from ortdata._step import LOSS, Layout, next_name
+from ortdata._backends.draft import InPlace
+from ortdata._backends.native.commit import BOUNDS, COUNTERS
+from ortdata._backends.state import State
+from ortdata._step import LOSS, StateLayout, next_name
 
 _CACHE_LINE = 64
 
@@ -21,7 +22,7 @@ class InPlaceState(State):
     refuses a step whose results would not be finite.
     """
 
-    def __init__(self, layout: Layout, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, layout: StateLayout, weights: Mapping[str, np.ndarray]) -> None:
         groups: dict[Any, dict[str, str]] = defaultdict(dict)
         for name, group, _ in layout.entries():
             groups[group.name][name] = next_name(name)
@@ -40,38 +41,18 @@ class InPlaceState(State):
     def steps(self, steps: int) -> None:
         self._counters[0] = steps
 
-    @property
-    def has_refused(self) -> bool:  # type: ignore[override]
-        return self._counters[1] > 0
-
-    def commit(self) -> bool:
-        return not self._counters[1]
-
-    def forget_refusal(self) -> None:
-        self._counters[1] = 0
-
-    def write(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._bounds.fill(np.nan)
-        super().write(arrays)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self._bounds.fill(np.nan)
-        super().restore(snapshot)
-
     def is_finite(self) -> bool:
         return bool(np.isfinite(self._bounds).all()) or super().is_finite()
 
+    def _before_writing(self) -> None:
+        self._bounds.fill(np.nan)
+
     def _new_sides(self) -> list[dict[str, Any]]:
-        arrays = {}
-        for name, group, slot in self.layout.entries():
-            arrays[name] = _aligned(group.shape, group.dtype)
-            if slot is not None and group.slots[slot]:
-                arrays[name].fill(group.slots[slot])
-        return [arrays, arrays]
+        return [{name: _aligned(g.shape, g.dtype) for name, g, _ in self.layout.entries()}] * 2
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector straddles two."""
+    """An array that starts on a cache line, so that no vector straddles two."""
     size = prod(shape) * dtype.itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)

@@ -1,0 +1,160 @@
+"""What every back end is."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import accumulate
+from math import prod
+from threading import RLock
+from typing import Any
+
+import numpy as np
+
+from ortdata._backends.native.library import Library
+from ortdata._backends.program import BoundProgram, Program, runtime_errors
+from ortdata._backends.program_cache import ProgramCache
+from ortdata._backends.serializing import Serialized
+from ortdata._backends.state import State
+from ortdata._runtime import Device, Session
+from ortdata._step import (
+    BUILDERS,
+    Builder,
+    Built,
+    GraphKind,
+    Recipe,
+    RunningLoss,
+    ScalarTable,
+    Shares,
+    Signature,
+    loss_names,
+    sum_shapes,
+)
+from ortdata.loader import BatchRange, Block, HostStorage, Rows
+
+# On tensors of so few elements, handing work to other threads takes longer than the work.
+_ONE_THREAD_UP_TO = 16_384
+
+
+class GradientSums:
+    """The sums of a step that is made from several batches, in one buffer for one all-reduce."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        shapes = sum_shapes(recipe)
+        sizes = [*map(prod, shapes.values()), 2 * len(loss_names(recipe.objective)), 4]
+        self.buffer = np.zeros(sum(sizes), recipe.layout.dtype)
+        # The last two are the stepper's: the step's shares of the running loss, and ranks' votes.
+        *parts, self.shares, self.votes = np.split(self.buffer, [*accumulate(sizes[:-1])])
+        self.views = {
+            n: x.reshape(shape) for (n, shape), x in zip(shapes.items(), parts, strict=True)
+        }
+
+
+class Backend(ABC):
+    """Holds a recipe's state, compiles its graphs, and runs blocks of steps.
+
+    A step is one program, which `take_steps` runs. Where its gradients are summed over several
+    batches or ranks it is two: `add_gradients` for each batch, `collect_sums`, and then `update`.
+    """
+
+    builders: Mapping[GraphKind, Builder] = BUILDERS
+    # Why the latest step ran more slowly than this back end can.
+    obstacle: str | None = None
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: Device,
+        threads: int | None,
+        tf32: bool,
+        library: Library | None,
+    ) -> None:
+        self.recipe, self.device, self.threads, self.library = recipe, device, threads, library
+        self.state = self._new_state(recipe.objective.model.weights)
+        self.programs = ProgramCache()
+        # Not a method: a program that held this object would keep device memory until a collection.
+        path = library.path if library else None
+        self.session = partial(Session, device=device, threads=threads, tf32=tf32, library=path)
+        self._loss_names = loss_names(recipe.objective)
+        self._locks: dict[int, RLock] = defaultdict(RLock)
+
+    @property
+    def lock(self) -> RLock:
+        """Held to use a binding, which crashes if a thread changes it during another's run.
+
+        Each process has its own, as a fork may copy one that is held.
+        """
+        return self._locks[os.getpid()]
+
+    @cached_property
+    def sums(self) -> GradientSums:
+        return GradientSums(self.recipe)
+
+    def program(self, kind: GraphKind, exact: Signature, builder: Builder | None = None) -> Any:
+        """The program for batches of this signature, which is built if there is none yet."""
+        builder = builder or self.builders[kind]
+        with self.lock:
+            return self.programs.get(kind, builder, self.recipe, exact, partial(self._load, kind))
+
+    def set_recipe(self, recipe: Recipe) -> None:
+        """Build every graph afresh, as each holds the seed and the frozen weights."""
+        self.recipe = recipe
+        self.programs.clear()
+
+    def next_scalars(self, count: int) -> Any:
+        """The scalar inputs of the next so many steps, as a structured array."""
+        return self._scalar_table.records(self.state.steps, count, self.state.rate_scale)
+
+    def staged(
+        self,
+        arrays: tuple[Any, ...],
+        resident: Sequence[Any] | None,
+        ranges: Sequence[BatchRange],
+        order: np.ndarray | None,
+    ) -> Iterator[Block]:
+        """These batches of a loader's arrays, as blocks that lie where the steps read them."""
+        return HostStorage(arrays).blocks(ranges, order)
+
+    def check_indices(self, kind: GraphKind, data: Rows, signature: Signature) -> None:  # noqa: B027
+        """Refuse data that gives an index out of range, if the kernels do not."""
+
+    @abstractmethod
+    def compile(self, built: Built, signature: Signature) -> Serialized:
+        """Run this back end's passes."""
+
+    @abstractmethod
+    def take_steps(self, program: Any, block: Block, shares: Shares, loss: RunningLoss) -> bool:
+        """Take a step for each batch, and add to the loss. False if one is known to diverge."""
+
+    @abstractmethod
+    def add_gradients(self, program: Any, batch: Block, rng_counter: int, is_first: bool) -> None:
+        """Add one batch's sums to those of the step under way."""
+
+    @abstractmethod
+    def collect_sums(self, is_shared: bool) -> None:
+        """Complete the step's sums. Those that are shared with other ranks go to `sums`."""
+
+    @abstractmethod
+    def update(self, is_shared: bool) -> tuple[list[float], bool]:
+        """Update from the sums. Gives the losses, and False if the step is known to diverge."""
+
+    @abstractmethod
+    def _new_state(self, weights: Mapping[str, np.ndarray]) -> State: ...
+
+    @abstractmethod
+    def _load(self, kind: GraphKind, built: Built, signature: Signature) -> Program: ...
+
+    @cached_property
+    def _scalar_table(self) -> ScalarTable:
+        return ScalarTable(self.recipe.optimizer, self.recipe.layout)
+
+    def _session_for(self, compiled: Serialized, **options: Any) -> Session:
+        threads = self.threads or (1 if compiled.largest <= _ONE_THREAD_UP_TO else None)
+        with runtime_errors("load the model"):
+            return self.session(compiled.model.SerializeToString(), threads=threads, **options)
+
+    def _bound(
+        self, built: Built, signature: Signature, compiled: Serialized, session: Session
+    ) -> BoundProgram:
+        return BoundProgram(built, signature, compiled.model, session, self.state, self.lock)

@@ -1,0 +1,65 @@
+"""The back end of ortdata's own CPU kernels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ortdata._backends.draft import Options
+from ortdata._backends.native.lowering import NATIVE, STARTS
+from ortdata._backends.native.state import InPlaceState
+from ortdata._backends.portable.backend import PortableBackend
+from ortdata._backends.program import EMBED_UP_TO, BoundProgram
+from ortdata._backends.serializing import Serialized, serialize
+from ortdata._runtime import default_threads
+from ortdata._step import Built, GraphKind, Signature, next_name
+from ortdata.loader import Block
+
+
+class NativeBackend(PortableBackend):
+    """Updates the state in place, and takes a small model's whole block of steps in one call."""
+
+    state: InPlaceState
+
+    def compile(self, built: Built, signature: Signature) -> Serialized:
+        assert self.library is not None
+        updates = all(next_name(name) in built.outputs for name in self.state.current)
+        options = Options(
+            self.threads or default_threads(),
+            in_place=self.state.update if updates else None,
+            paging=self._paging(built, signature) if updates else {},
+            has_bfloat16=self.library.has_bfloat16,
+        )
+        return serialize(built.outputs, NATIVE, options, embed_up_to=EMBED_UP_TO)
+
+    def _paging(self, built: Built, signature: Signature) -> dict[str, str]:
+        """A step's inputs are the batch, the state, and the scalars of that step."""
+        if not signature or any(0 in field.shape for field in signature):
+            return {}
+        graph = next(iter(built.outputs.values())).graph
+        scalars = {x.name: "step" for x in graph.inputs if x.name not in self.state.current}
+        return scalars | {field.name: "rows" for field in signature}
+
+    def _steps(self, program: BoundProgram, block: Block) -> Any:
+        if STARTS not in program.inputs:
+            return super()._steps(program, block)
+        (arrays, starts, _), first = block, self.state.steps
+        records = self.next_scalars(len(starts))
+        losses = np.zeros((len(program.losses), len(starts)), program.losses.dtype)
+        columns = {name: records[name].copy() for name in records.dtype.names}
+        columns |= {name: arrays[index] for index, name in program.fed.items()}
+        columns |= zip(self._loss_names, losses, strict=True)
+        program.run(columns | {STARTS: np.asarray(starts, np.int64)})
+        return losses[:, : self.state.steps - first + 1].tolist()
+
+    def _commit(self, step: int, loss: float) -> bool:
+        """The library has counted the step, unless it has refused it."""
+        return self.state.steps > step
+
+    def _new_state(self, weights: Mapping[str, np.ndarray]) -> InPlaceState:
+        return InPlaceState(self.recipe.layout, weights)
+
+    def _load(self, kind: GraphKind, built: Built, signature: Signature) -> BoundProgram:
+        program = super()._load(kind, built, signature)
+        program.share(self.state.bookkeeping)
+        return program

@@ -1,1 +1,0 @@
-"""Training on a device with memory of its own."""

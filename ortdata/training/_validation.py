@@ -1,0 +1,169 @@
+"""Input validation: finds values that would spoil the weights, before any step reads them."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+import onnx
+
+from ortdata._backends import Backend
+from ortdata._ir import Kind, operator_of
+from ortdata._onnx.model import Model, walk_back
+from ortdata._step import (
+    Field,
+    GraphKind,
+    MisuseCheck,
+    Placement,
+    Signature,
+    input_names,
+    require_inputs,
+    scoring_names,
+)
+from ortdata.loader import Rows, ingest, is_sparse
+from ortdata.losses import ANY_NUMBER, Domain
+from ortdata.training._feed import Batches, whole
+from ortdata.training._gradient_check import check_gradient
+from ortdata.training._shares import weighed
+
+_ELEMENTS_AT_ONCE = 2**17
+_HANDLE_NAN = frozenset({"Imputer", "IsNaN"})
+_PADDING = " For padding, use CrossEntropy(ignore_index=-100), or 'next_token' for a decoder."
+_MASK = Domain(
+    0,
+    1,
+    "the model's GroupQueryAttention reads it as a mask of 0 and 1, and cannot keep packed texts "
+    "apart. Give each text a row",
+    whole=True,
+)
+_DIFFERENTIATING = (GraphKind.STEP, GraphKind.SUMS, GraphKind.GRADIENT)
+
+
+class InputValidator:
+    """Stands between batches and a back end's programs."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._objective = backend, backend.recipe.objective
+        model, terms = self._objective.model, self._objective.terms
+        self._allows_nan = any(node.op_type in _HANDLE_NAN for node in model.nodes)
+        self._target_types = {term.target: model.outputs[term.output].dtype for term in terms}
+        self._masks = _summed_masks(model)
+        self._misuse = MisuseCheck(self._objective)
+        self._trusts_gradients = backend.recipe.autodiff == "ortdata"
+
+    def prepare(self, kind: GraphKind, batches: Batches) -> Any:
+        """The program for these batches, once their values have passed its checks."""
+        backend, signature = self._backend, self.signature(kind, batches)
+        program = backend.program(kind, signature)
+        for data in batches.unchecked:
+            own = self.signature(kind, Batches(batches.block._replace(arrays=data.arrays), data))
+            if kind is not GraphKind.PREDICTION:
+                arrays = {field.name: x for field, x in zip(own, data.arrays, strict=False)}
+                self._misuse(arrays, self._predict, shuffles_rows=batches.splits_pairs)
+            self._check_values(data, own, program.domains)
+            backend.check_indices(kind, data, own)
+        if not self._trusts_gradients and kind in _DIFFERENTIATING:
+            for start in weighed(batches, self._objective.parts)[0].block.starts[:1]:
+                point = batch_arrays(signature, batches, start) | backend.state.on_host()
+                check_gradient(backend.recipe, signature, point, backend.threads)
+                self._trusts_gradients = True
+        return program
+
+    def signature(self, kind: GraphKind, batches: Batches) -> Signature:
+        """The graph's input for each array of a batch, with its type and exact shape."""
+        (arrays, _, rows), objective = batches.block, self._objective
+        if kind is GraphKind.PREDICTION:
+            names = input_names(objective, batches.source.keys, objective.output_inputs)
+            require_inputs(names, objective.output_inputs)
+        else:
+            names = scoring_names(objective, batches.source)
+        pairs = zip(names, arrays, strict=False)
+        return tuple(Field(name, x.dtype, (rows, *x.shape[1:])) for name, x in pairs)
+
+    def _predict(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+        batches = whole(ingest(dict(inputs)))
+        return next(self.prepare(GraphKind.PREDICTION, batches).each(batches.block))[0]
+
+    def _check_values(
+        self, data: Rows, signature: Signature, targets: Mapping[str, Domain]
+    ) -> None:
+        for label, (name, _, _), array in zip(data.labels, signature, data.arrays, strict=False):
+            if target := targets.get(name):
+                held = _held_by(self._target_types[name])
+                _check(array, label, held if target is ANY_NUMBER else target)
+                if target.fault and (fault := target.fault(array)):
+                    raise ValueError(f"{label} {fault}.")
+            elif port := self._objective.model.inputs.get(name := Placement.of(name).input):
+                shown = label if label in ("X", "y") else f"X[{name!r}]"
+                domain = _MASK if name in self._masks else _held_by(port.dtype)
+                _check(array, shown, domain, self._allows_nan)
+
+
+def batch_arrays(signature: Signature, batches: Batches, start: int) -> dict[str, np.ndarray]:
+    """One batch on the host, by the graph's inputs."""
+    pairs = zip(signature, batches.block.arrays, strict=False)
+    return {field.name: x[start : start + batches.block.rows] for field, x in pairs}
+
+
+def _summed_masks(model: Model) -> set[str]:
+    """The values whose sums GroupQueryAttention takes for the rows' lengths."""
+
+    def source(node: onnx.NodeProto) -> list[str]:
+        row = operator_of(node)
+        passes_on = row.converts or row.kind is Kind.RESHAPE or node.op_type in ("ReduceSum", "Sub")
+        return node.input[:1] if passes_on else []
+
+    lengths = [node.input[5] for node in model.nodes if node.op_type == "GroupQueryAttention"]
+    nodes, reached = walk_back(model.nodes, lengths, source)
+    return reached if any(node.op_type == "ReduceSum" for _, node in nodes) else set()
+
+
+@cache
+def _held_by(dtype: np.dtype) -> Domain:
+    reason = f"the model takes {dtype}"
+    if dtype.kind in "iu":
+        return Domain(np.iinfo(dtype).min, np.iinfo(dtype).max, reason, whole=True)
+    if dtype.kind == "f":
+        return Domain(-float(np.finfo(dtype).max), float(np.finfo(dtype).max), reason)
+    return Domain(0, 1, reason, whole=True) if dtype.kind == "b" else ANY_NUMBER
+
+
+def _check(array: Any, label: str, domain: Domain, allow_nan: bool = False) -> None:
+    values = array.data[: array.nnz] if is_sparse(array) else array.reshape(-1)
+    # In pieces, so that the second pass reads from cache and no large temporary is made.
+    for first in range(0, len(values), _ELEMENTS_AT_ONCE):
+        piece = values[first : first + _ELEMENTS_AT_ONCE]
+        if not _is_within(piece, domain):
+            wrong = ~np.isfinite(piece) | (piece < np.float64(domain.low))
+            wrong |= piece > np.float64(domain.high)
+            if domain.whole and piece.dtype.kind == "f":
+                wrong |= piece != np.floor(piece)
+            if domain.ignored is not None:
+                wrong &= piece != domain.ignored
+            if allow_nan and not domain.whole:
+                wrong &= ~np.isnan(piece)
+            if wrong.any():
+                _refuse(array, label, domain, first + int(wrong.argmax()), values)
+
+
+def _is_within(values: np.ndarray, domain: Domain) -> bool:
+    low, high = float(values.min()), float(values.max())
+    if not (domain.low <= low and high <= domain.high and math.isfinite(high - low)):
+        return False
+    return not (domain.whole and values.dtype.kind == "f") or bool((values % 1 == 0).all())
+
+
+def _refuse(array: Any, label: str, domain: Domain, index: int, values: np.ndarray) -> NoReturn:
+    if is_sparse(array):
+        row = int(np.searchsorted(array.indptr, index, side="right")) - 1
+    else:
+        row = index // (len(values) // len(array))
+    value = values[index]
+    if np.isfinite(value):
+        hint = _PADDING * bool(value == -100)
+        raise ValueError(f"{label} holds {value} in row {row}, but {domain.reason}.{hint}")
+    raise ValueError(
+        f"{label} holds {'NaN' if np.isnan(value) else 'infinity'} in row {row}, but every value "
+        "must be finite. Drop those rows, or fill them in."
+    )
