@@ -1,61 +1,90 @@
-"""Writes a trained model or its adapter to the files that other programs load."""
+"""Writes a trained model or its adapter for other programs, and reads an adapter back."""
 
 import json
-import os
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
 import safetensors.numpy
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
-from ortdata._disk import replacing
+from ortdata._disk import FilePath, replacing
+from ortdata._excerpts import shorten
 from ortdata._onnx.exporter import embed, for_inference, is_plain
-from ortdata._onnx.model import Model
-from ortdata._passes.adapters import merged, peft_files, runtime_arrays, with_adapter_inputs
+from ortdata._onnx.model import Model, widened
+from ortdata._passes import adapters
 from ortdata._runtime import write_adapter
-from ortdata.training._learner import Learner
-
-FilePath = str | os.PathLike[str]
 
 # A protobuf message ends at 2 GiB, and the graph needs some of that.
 _MAX_EMBEDDED = 2**31 - 2**26
 _MIN_EXTERNAL = 1024
 # The runtime maps external data into memory where it starts at a page.
 _ALIGNMENT = 4096
+_PEFT_CONFIG = "adapter_config.json"
+# safetensors' own reader for NumPy lacks bfloat16.
+_ELEMENTS = {"BF16": TensorProto.BFLOAT16, "F16": TensorProto.FLOAT16, "F32": TensorProto.FLOAT}
+_ELEMENTS |= {"F64": TensorProto.DOUBLE, "I64": TensorProto.INT64}
 
 
-def inference_model(learner: Learner, adapter_inputs: bool) -> onnx.ModelProto:
-    model = _deployed(learner, adapter_inputs)
+class Trained(NamedTuple):
+    """A model with its adapters attached, and its weights as they are now."""
+
+    model: Model
+    adaptation: adapters.Adaptation | None
+    weights: dict[str, np.ndarray]
+    # The weights that may differ from the file's.
+    changed: Collection[str]
+
+
+class LoadedAdapter(NamedTuple):
+    """What a trainer starts again from: `weights` are the adapter's and those saved with it."""
+
+    base: Model
+    lora: adapters.LoRA
+    weights: dict[str, np.ndarray]
+    trainable: list[str]
+
+
+def _plain(x: Any) -> Trained:
+    if isinstance(x, Trained):
+        return x
+    return Trained(x.objective.model, x.objective.adaptation, x.weights(), x.changed)
+
+
+def inference_model(trained: Any, adapter_inputs: bool) -> onnx.ModelProto:
+    model = _deployed(trained, adapter_inputs)
     return for_inference(model, model.weights)
 
 
-def save_model(learner: Learner, path: FilePath, adapter_inputs: bool) -> None:
+def save_model(trained: Any, path: FilePath, adapter_inputs: bool) -> None:
     """One file where it fits, else with the weights in ``<path>.data``, which are not copied."""
-    model, location = _deployed(learner, adapter_inputs), f"{Path(path).name}.data"
-    with replacing(path) as draft:
+    model, data_path = _deployed(trained, adapter_inputs), Path(f"{Path(path)}.data")
+    # The source may be replaced as a whole, but must not lose its external data alone.
+    with replacing(path, keep=model.files[1:]) as draft:
         if sum(map(_size, model.skeleton.graph.initializer)) <= _MAX_EMBEDDED:
             draft.write_bytes(for_inference(model, model.weights).SerializeToString())
             return
-        with replacing(Path(path).with_name(location)) as data, open(data, "wb") as file:
-            proto = for_inference(model, model.weights, partial(_append, file, location))
+        keep = () if model.files[:1] == (Path(path).absolute(),) else model.files
+        with replacing(data_path, keep) as data, open(data, "wb") as file:
+            proto = for_inference(model, model.weights, partial(_append, file, data_path.name))
             draft.write_bytes(proto.SerializeToString())
 
 
-def _deployed(learner: Learner, adapter_inputs: bool) -> Model:
+def _deployed(trained: Trained, adapter_inputs: bool) -> Model:
     """The model with its current weights, and with any adapter in the form that is exported."""
-    model, weights = learner.objective.model, learner.weights()
-    if (adaptation := learner.objective.adaptation) is None:
+    model, adaptation, weights, changed = _plain(trained)
+    if adaptation is None:
         if adapter_inputs:
             raise ValueError("adapter_inputs=True needs a trainer that has an `adapter`.")
         return replace(model, weights=weights)
     if adapter_inputs:
-        return with_adapter_inputs(model, adaptation, weights, learner.changed)
-    return merged(model, adaptation, weights)
+        return adapters.with_adapter_inputs(model, adaptation, weights, changed)
+    return adapters.merged(model, adaptation, weights)
 
 
 def _size(stub: onnx.TensorProto) -> int:
@@ -81,22 +110,62 @@ def _append(file: BinaryIO, location: str, stub: onnx.TensorProto, value: np.nda
         stub.external_data.add(key=key, value=str(entry))
 
 
-def save_adapter(learner: Learner, path: FilePath) -> None:
-    objective, path = learner.objective, Path(path)
-    if objective.adaptation is None:
+def save_adapter(trained: Any, path: FilePath) -> None:
+    (model, adaptation, weights, changed), path = _plain(trained), Path(path)
+    if adaptation is None:
         raise ValueError("This trainer has no adapter. Give it one as Trainer(adapter=LoRA()).")
     if path.suffix not in (".safetensors", ".onnx_adapter"):
         raise ValueError(
             f"The path is {str(path)!r}, but must end in .safetensors for peft, or in "
             ".onnx_adapter for ONNX Runtime."
         )
-    trained = (objective.model, objective.adaptation, learner.weights(), learner.changed)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
+    with replacing(path, keep=model.files) as draft:
         if path.suffix == ".onnx_adapter":
-            write_adapter(runtime_arrays(*trained), draft)
+            write_adapter(adapters.runtime_arrays(model, adaptation, weights, changed), draft)
             return
-        config, arrays = peft_files(*trained)
+        config, arrays = adapters.peft_files(adaptation, weights, changed)
         draft.write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
-        with replacing(path.with_name("adapter_config.json")) as beside:
+        with replacing(path.with_name(_PEFT_CONFIG)) as beside:
             beside.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def load_adapter(trained: Trained, path: FilePath, trainable: Sequence[str]) -> LoadedAdapter:
+    """Read an adapter and check it against the model, which stays as it is."""
+    from ortdata._runtime import read_adapter  # type: ignore[attr-defined]
+
+    model, adaptation, weights, _ = trained
+    base = adaptation.base if adaptation else replace(model, weights=weights)
+    lora = replace(adaptation.lora, targets=None) if adaptation else adapters.LoRA()
+    path = Path(path, "adapter_model.safetensors") if Path(path).is_dir() else Path(path)
+    try:
+        if path.suffix not in (".safetensors", ".onnx_adapter"):
+            raise ValueError("it is neither peft's folder, a .safetensors nor an .onnx_adapter")
+        content = path.read_bytes()
+        if path.suffix == ".onnx_adapter":
+            arrays = {name: widened(x) for name, x in read_adapter(path).items()}
+            loaded = adapters.from_runtime(base, arrays, lora)
+        else:
+            config = json.loads(path.with_name(_PEFT_CONFIG).read_bytes())
+            theirs, loaded = adapters.from_peft(base, config, _safetensors(content))
+            lora = replace(theirs, dropout=lora.dropout) if adaptation else theirs
+        if not loaded:
+            raise ValueError("it is empty")
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        reason = shorten(error, 600).rstrip(".")
+        if type(error) is not ValueError:
+            reason = f"it is damaged, or no LoRA adapter ({type(error).__name__}: {reason})"
+        raise ValueError(f"Cannot load the adapter {str(path)!r}: {reason}.") from error
+    # What trained besides an adapter trains on. A trainer that had none trains what was saved.
+    besides = set(trainable).difference(adaptation.parameters) if adaptation else loaded
+    return LoadedAdapter(base, lora, loaded, [name for name in trainable if name in besides])
+
+
+def _safetensors(content: bytes) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, each in safetensors.deserialize(content):
+        dtype = helper.tensor_dtype_to_np_dtype(_ELEMENTS[each["dtype"]])
+        arrays[name] = widened(np.frombuffer(each["data"], dtype).reshape(each["shape"]))
+    return arrays

@@ -47,7 +47,7 @@ def test_training_equals_pefts_from_the_same_start(exported):
         for name, weight in theirs.named_parameters()
         if weight.requires_grad
     }
-    ours = Trainer(model, "cross_entropy", optim.AdamW(0.02), adapter=LoRA(2, 5))
+    ours = Trainer(model, "cross_entropy", optim.AdamW(0.02), adapter=LoRA(2, 5, ["*", "head"]))
     assert set(ours.trainable) == set(factors)
     ours.set_parameters({name: weight.detach().numpy() for name, weight in factors.items()})
     optimizer, labels = torch.optim.AdamW(factors.values(), 0.02), ids.flip(0)

@@ -1,4 +1,4 @@
-"""The nodes that add a low-rank product to a site, in the traced model or in a file."""
+"""The nodes that add a low-rank update to a site, in the traced model or in a file."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
@@ -49,10 +49,10 @@ def with_branches(nodes: Iterable[onnx.NodeProto], branches: Iterable[Branch], o
     return first + _edited(parts, after, replaced)
 
 
-def _exposing(node: onnx.NodeProto, products: Container[str], opset: int) -> Nodes:
-    """The node is taken apart only if it hides one of these products."""
+def _exposing(node: onnx.NodeProto, matmuls: Container[str], opset: int) -> Nodes:
+    """The node is taken apart only if it hides one of these matmuls."""
     parts = exposed(node, opset)
-    return parts if any(name in products for part in parts for name in part.output) else [node]
+    return parts if any(name in matmuls for part in parts for name in part.output) else [node]
 
 
 def _edited(

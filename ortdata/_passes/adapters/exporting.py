@@ -1,6 +1,6 @@
 """Writes trained adapters into the user's model, or as the arrays that ONNX Runtime swaps in."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +8,9 @@ from onnx import ValueInfoProto, helper
 
 from ortdata._onnx.model import Model, add_weight, copy_of, narrowed, opset_of, replace_all, widened
 from ortdata._passes.adapters.branches import Branch, is_beside, with_branches
-from ortdata._passes.adapters.lora import Adaptation, Adapter
-from ortdata._passes.adapters.sites import Values
-
-Weights = Mapping[str, np.ndarray]
+from ortdata._passes.adapters.lora import Adaptation, Weights
+from ortdata._passes.adapters.targets import Adapter
+from ortdata._passes.adapters.values import Values
 
 
 def merged(model: Model, adaptation: Adaptation, weights: Weights) -> Model:
@@ -38,7 +37,7 @@ def with_adapter_inputs(
 ) -> Model:
     """The base model, with an optional input for each array of `runtime_arrays`.
 
-    The factors default to a rank of 0, which adds nothing.
+    The factors default to a rank of 0, which adds nothing, and the rest to the file's own values.
     """
     branches, factors = _branches(Values(model), adaptation, weights)
     ports: list[ValueInfoProto] = []
@@ -52,7 +51,10 @@ def with_adapter_inputs(
         factors[down], factors[up] = factors[down][:, :0], factors[up][:0]
         ports.append(helper.make_tensor_value_info(down, element, [site.inputs, rank]))
         ports.append(helper.make_tensor_value_info(up, element, [rank, site.outputs]))
-    result = _with_factors(replace(model, weights=dict(weights)), branches, factors)
+    skeleton = copy_of(model.skeleton)
+    own = {stub.name: adaptation.base.weights[stub.name] for stub in skeleton.graph.initializer}
+    base = replace(model, skeleton=skeleton, weights={**weights, **own})
+    result = _with_factors(base, branches, factors)
     graph = result.skeleton.graph
     declared = {port.name for port in graph.input}
     graph.input.extend(ports)
@@ -80,7 +82,7 @@ def runtime_arrays(
 def _branches(
     values: Values, adaptation: Adaptation, weights: Weights
 ) -> tuple[list[Branch], dict[str, np.ndarray]]:
-    """Each adapter's branch and factors, in the type that the file computes its product in."""
+    """Each adapter's branch and factors, in the type that the file computes its matmul in."""
     branches, factors = [], {}
     for adapter in adaptation.adapters:
         branches.append(branch := adapter.branch(values.float_type(_joined_to(adapter))))

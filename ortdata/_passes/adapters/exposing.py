@@ -1,4 +1,4 @@
-"""Takes apart the nodes whose product has no floats beside it for an adapter to join."""
+"""Takes apart the nodes whose matmul has no floats beside it for an adapter to join."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ Nodes = Iterator[onnx.NodeProto]
 
 
 def exposed(node: onnx.NodeProto, opset: int) -> list[onnx.NodeProto]:
-    """Nodes that compute the same, among which the product is one of its own."""
+    """Nodes that compute the same, among which the matmul is one of its own."""
     return list(expose(node, opset)) if (expose := _exposer(node)) else [node]
 
 
@@ -24,7 +24,7 @@ def _exposer(node: onnx.NodeProto) -> Callable[[onnx.NodeProto, int], Nodes] | N
     if kind == (RUNTIME_DOMAIN, "Attention") and not any([input_at(node, 4), *node.output[1:]]):
         is_even = len(set(attribute(node, "qkv_hidden_sizes") or ())) < 2
         return _attention if is_even and not attribute(node, "do_rotary") else None
-    return _product if kind in (("", "QLinearMatMul"), (RUNTIME_DOMAIN, "QGemm")) else None
+    return _matmul if kind in (("", "QLinearMatMul"), (RUNTIME_DOMAIN, "QGemm")) else None
 
 
 def _attention(node: onnx.NodeProto, opset: int) -> Nodes:
@@ -48,7 +48,7 @@ def _by_heads(node: onnx.NodeProto, opset: int, *bias_and_masks: str) -> Nodes:
     yield _node("MultiHeadAttention", inputs, node.output[:1], domain=RUNTIME_DOMAIN, **settings)
 
 
-def _product(node: onnx.NodeProto, opset: int) -> Nodes:
+def _matmul(node: onnx.NodeProto, opset: int) -> Nodes:
     """As the QDQ format writes it."""
     a, b, sums, bias, unit, y = (f"{node.output[0]}:{index}" for index in range(6))
     is_gemm, alpha = node.op_type == "QGemm", attribute(node, "alpha") or 1.0

@@ -1,36 +1,30 @@
-"""Low-rank adapters: what users ask for, and a model with them attached."""
+"""Low-rank adapters: what users ask for, and the pass that attaches them to a model."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from ortdata._ir import OPSET, is_float
-from ortdata._onnx.model import (
-    Model,
-    constant_node,
-    names_defined,
-    names_read,
-    unused_name,
-    walk_back,
-)
-from ortdata._onnx.parameters import Matcher, as_patterns, joined_weights, module_of
+from ortdata._onnx.model import Model, constant_node, names_read, walk_back
+from ortdata._onnx.parameters import as_patterns
 from ortdata._options import check_number
 from ortdata._passes.adapters.branches import Branch, is_beside, with_branches
-from ortdata._passes.adapters.deployed_sites import projection_widths
-from ortdata._passes.adapters.sites import Site, Values, find_sites
+from ortdata._passes.adapters.targets import Adapter, Factors, Targets, unwrapped
+
+Weights = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """Freezes a model, and trains a low-rank change to each of its matrix products.
+    """Freezes a model, and trains a low-rank change to each of its matmuls.
 
     A weight ``W`` acts as ``W + B @ A * alpha / rank``. As in peft, ``A`` has shape
     (rank, inputs) and starts at random, and ``B`` has shape (outputs, rank) and starts at zero.
+    Adapters that the file already holds train on, at their own rank.
 
     Parameters
     ----------
@@ -40,10 +34,10 @@ class LoRA:
         The change is scaled by ``alpha / rank``.
     targets : list of str, optional
         Patterns of the weights to adapt, such as ``["query", "value"]``. By default every weight
-        of a matrix product, also in quantized and fused nodes. A query, key and value that a tool
-        has joined into one weight are three, as they were in torch.
+        of a matmul, also in quantized and fused nodes, but a language model's head. A query, key
+        and value that a tool has joined into one weight are three, as they were in torch.
     dropout : float
-        The share of each adapter's inputs that is dropped in training. A product that is hidden
+        The share of each adapter's inputs that is dropped in training. A matmul that is hidden
         inside a node, as in FusedGemm, has none.
     """
 
@@ -63,47 +57,15 @@ class LoRA:
 
 
 @dataclass(frozen=True)
-class Factors:
-    """The parameters A and B of one torch module."""
-
-    module: str
-    a: str
-    b: str
-    # Its outputs among those of the product, which may join several modules.
-    outputs: range
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """The change to one weight."""
-
-    sites: list[Site]
-    factors: list[Factors]
-
-    @property
-    def weight(self) -> str:
-        return self.sites[0].weight
-
-    def branch(self, dtype: np.dtype, dropout: float = 0.0) -> Branch:
-        first = self.factors[0]
-        return Branch(self.sites, f"{first.a}:down", f"{first.b}:up", dtype, dropout)
-
-    def padding(self, factors: Factors) -> tuple[int, int]:
-        """How many of the product's outputs come before and after those of these factors."""
-        return factors.outputs.start, self.sites[0].outputs - factors.outputs.stop
-
-    def matrices(self, weights: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """One A and one B for the whole product, whose rank is the sum of the modules'."""
-        padded = [np.pad(weights[each.b], [self.padding(each), (0, 0)]) for each in self.factors]
-        return np.concatenate([weights[each.a] for each in self.factors]), np.concatenate(padded, 1)
-
-
-@dataclass(frozen=True)
 class Adaptation:
     """The adapters of one model."""
 
     lora: LoRA
+    # The model before they were attached, with the file's own weights.
+    base: Model
     adapters: list[Adapter]
+    # The initializers that are factors of adapters which the file already holds.
+    held: list[str]
 
     @property
     def scale(self) -> float:
@@ -115,86 +77,75 @@ class Adaptation:
 
     @property
     def parameters(self) -> list[str]:
-        return [name for each in self.factors for name in (each.a, each.b)]
+        return self.held + [name for each in self.factors for name in (each.a, each.b)]
 
 
-def attach(model: Model, lora: LoRA, outputs: Sequence[str], seed: int) -> tuple[Model, Adaptation]:
+def attach(
+    model: Model, lora: LoRA, outputs: Sequence[str], seed: int, saved: Weights | None = None
+) -> tuple[Model, Adaptation]:
     """The model with adapters in its nodes and weights, where they reach one of the outputs.
 
-    Its skeleton stays without them.
+    Its skeleton stays without them. If the `saved` weights of a checkpoint or an adapter's file are
+    given, they decide which adapters there are, and of what rank.
     """
-    adaptation = Adaptation(lora, list(_adapters(model, lora, outputs)))
+    targets = Targets(model)
+    if saved is None:
+        reached = walk_back(model.nodes, outputs, names_read)[1]
+        chosen, held = _chosen(targets, lora, reached), [x for x in targets.held if x in reached]
+    else:
+        chosen = {x.weight for each in targets.adapters for x in each.factors if x.a in saved}
+        held = [name for name in targets.held if name in saved]
     rng, weights = np.random.RandomState(seed % 2**32), dict(model.weights)
+    adaptation, branches = Adaptation(lora, model, list(_adapters(targets, chosen)), held), []
     first: list[onnx.NodeProto] = []
-    branches = []
     for adapter in adaptation.adapters:
-        inputs, dtype = adapter.sites[0].inputs, _float_type(model.weights[adapter.weight])
-        bound = 1 / math.sqrt(inputs)
+        inputs, is_double = adapter.sites[0].inputs, weights[adapter.weight].dtype == np.float64
+        bound, dtype = 1 / math.sqrt(inputs), np.dtype(np.float64 if is_double else np.float32)
         for each in adapter.factors:
-            weights[each.a] = rng.uniform(-bound, bound, (lora.rank, inputs)).astype(dtype)
-            weights[each.b] = np.zeros((len(each.outputs), lora.rank), dtype)
+            rank = len(saved[each.a]) if saved else lora.rank
+            weights[each.a] = rng.uniform(-bound, bound, (rank, inputs)).astype(dtype)
+            weights[each.b] = np.zeros((len(each.outputs), rank), dtype)
         branches.append(adapter.branch(dtype, lora.dropout))
         first += _matrices(adapter, branches[-1], adaptation.scale)
     nodes = first + with_branches(model.nodes, branches, OPSET)
     return replace(model, nodes=nodes, weights=weights), adaptation
 
 
-def _adapters(model: Model, lora: LoRA, outputs: Sequence[str]) -> Iterator[Adapter]:
-    matcher, values, joined = Matcher(model), Values(model), joined_weights(model)
-    reached = walk_back(model.nodes, outputs, names_read)[1]
-    sites = {
-        weight: found
-        for weight, found in find_sites(values).items()
-        if weight in reached
-        and weight not in model.constants | model.frozen
-        and model.weights[weight].size
-    }
-    if not sites:
+def _chosen(targets: Targets, lora: LoRA, reached: set[str]) -> set[str]:
+    """The weights that get a new adapter."""
+    model, adapted = targets.model, {module for module, _ in targets.held.values()}
+    eligible = reached.difference(model.constants, model.frozen, targets.file_factors)
+    eligible = {name for name in eligible & targets.sites.keys() if model.weights[name].size}
+    adapters = [adapter for adapter in targets.adapters if adapter.weight in eligible]
+    if not adapters and not adapted:
         raise ValueError(
             "LoRA adapts the weights of matrix products, but the model has none. Leave `adapter` "
             "out, and choose what trains with `trainable`."
         )
-    parts = {
-        weight: _parts(found[0], joined.get(weight), values) for weight, found in sites.items()
-    }
-    names = [name for own in parts.values() for name in own]
-    chosen = set(names) if lora.targets is None else matcher.select("targets", lora.targets, names)
-    if not chosen:
-        raise ValueError(f"targets is {lora.targets}, which leaves no weight to adapt.")
-    taken = names_defined(model.skeleton.graph) | set(model.weights)
-    # An exported file holds the adapters that stayed beside its weights.
-    taken |= {name.removesuffix(":down").removesuffix(":up") for name in taken}
-    for weight, found in sites.items():
-        if chosen.isdisjoint(parts[weight]):
+    heads, names = targets.heads(), [each.weight for x in adapters for each in x.factors]
+    usual = [name for name in names if name not in heads] or names
+    chosen = set(usual)
+    if lora.targets is not None:
+        chosen = targets.matcher.select("targets", lora.targets, usual, failing=names)
+        if not chosen:
+            raise ValueError(f"targets is {lora.targets}, which leaves no weight to adapt.")
+    for adapter in adapters:
+        if adapted.intersection(unwrapped(each.module) for each in adapter.factors):
+            chosen -= {each.weight for each in adapter.factors}
+    return chosen
+
+
+def _adapters(targets: Targets, chosen: Collection[str]) -> Iterator[Adapter]:
+    for adapter in targets.adapters:
+        if not (factors := [each for each in adapter.factors if each.weight in chosen]):
             continue
-        if not (is_float(model.weights[weight].dtype) or is_beside(found)):
+        if not (is_float(targets.model.weights[adapter.weight].dtype) or is_beside(adapter.sites)):
+            title = targets.matcher.title(adapter.weight)
             raise ValueError(
-                f"LoRA cannot adapt {matcher.title(weight)!r}: it is quantized, and its product is "
-                f"hidden inside a node. Leave it out with targets=['!{matcher.title(weight)}']."
+                f"LoRA cannot adapt {title!r}: it is quantized, and its matmul is hidden inside a "
+                f"node. Leave it out with targets=['!{title}']."
             )
-        # A weight that is also an embedding has that one's name.
-        product = (
-            values.writer(found[0].y or "") if values.count_uses(weight) > len(found) else None
-        )
-        factors = []
-        for name in filter(chosen.__contains__, parts[weight]):
-            module = (product and module_of(product)) or matcher.title(name).removesuffix(".weight")
-            a, b = (unused_name(f"{module}.lora_{factor}.weight", taken) for factor in "AB")
-            taken |= {a, b}
-            factors.append(Factors(module, a, b, parts[weight][name]))
-        yield Adapter(found, factors)
-
-
-def _parts(site: Site, joined: list[str] | None, values: Values) -> dict[str, range]:
-    """The outputs of each torch weight that the site's is made of."""
-    if joined is None or (widths := projection_widths(site, values)) is None:
-        return {site.weight: range(site.outputs)}
-    spans = (range(*ends) for ends in pairwise(accumulate(widths, initial=0)))
-    return dict(zip(joined, spans, strict=True))
-
-
-def _float_type(weight: np.ndarray) -> np.dtype:
-    return np.dtype(np.float64 if weight.dtype == np.float64 else np.float32)
+        yield replace(adapter, factors=factors)
 
 
 def _matrices(adapter: Adapter, branch: Branch, scale: float) -> Iterator[onnx.NodeProto]:
