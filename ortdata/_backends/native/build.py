@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -23,6 +24,12 @@ if platform.machine() == "x86_64":
 # Integers wrap, as they do in the runtime's own kernels.
 _FLAGS = "-std=c++17 -O2 -fPIC -fvisibility=hidden -fno-math-errno -fwrapv -ffp-contract=fast"
 _WARNINGS = "-Wall -Wextra -Wno-psabi"
+# Flags of the environment that could change the arithmetic, or the processors that a build runs on.
+# They are dropped, since a later flag does not undo them all, least of all at the link.
+_OVERRULED = re.compile(
+    r"-O.*|-std=.*|-m(?!(32|64|llvm)$|macos|branch-protection).+"
+    r"|-f(?!sanitize|stack-|cf-protection|no-omit-frame|use-ld|lto|\w+-prefix-map).+"
+)
 
 
 def library_name(build: str) -> str:
@@ -44,8 +51,8 @@ def compile_and_link(
     extra: Sequence[Path] = (),
 ) -> None:
     """Compile the sources and `extra`, less those whose objects are newer than they."""
-    command = shlex.split(compiler or os.environ.get("CXX") or "c++")
-    command += [*f"{_FLAGS} {_WARNINGS} {os.environ.get('CXXFLAGS', '')}".split(), *flags]
+    command = shlex.split(compiler) if compiler else _from_environment("CXX") or ["c++"]
+    command += [*_WARNINGS.split(), *_from_environment("CXXFLAGS"), *_FLAGS.split(), *flags]
     objects = _OBJECTS / hashlib.sha1(shlex.join(command).encode()).hexdigest()[:12]
     headers = max(path.stat().st_mtime for path in [Path(__file__), *SOURCES.rglob("*.h")])
 
@@ -60,6 +67,11 @@ def compile_and_link(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         parts = list(pool.map(compiled, [*sorted(SOURCES.rglob("*.cpp")), *extra]))
     _write(target.absolute(), [*command, *parts, *link])
+
+
+def _from_environment(variable: str) -> list[str]:
+    words = shlex.split(os.environ.get(variable, ""))
+    return [word for word in words if not _OVERRULED.fullmatch(word)]
 
 
 def _write(path: Path, command: Sequence[str | Path]) -> None:
