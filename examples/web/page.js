@@ -1,4 +1,4 @@
-import { Tensor, loadTrainer } from "./step.js";
+const { Tensor, download, loadTrainer } = await import(`./step.js${new URL(import.meta.url).search}`);
 
 const EPOCHS = 20;
 const BATCH = 32;
@@ -22,8 +22,9 @@ function drawCurve(losses, steps) {
   element("curve").setAttribute("points", points.join(" "));
 }
 
-async function train() {
-  const { X, y, testX, testY } = await (await fetch("digits.json")).json();
+export async function train() {
+  element("result").hidden = true;
+  const { X, y, testX, testY } = await (await download("digits.json")).json();
   const trainer = await loadTrainer("model");
   const losses = (window.losses = []);
   for (let epoch = 1; epoch <= EPOCHS; epoch++) {
@@ -41,10 +42,3 @@ async function train() {
   element("download").href = URL.createObjectURL(trainer.save());
   element("result").hidden = false;
 }
-
-element("train").onclick = async () => {
-  element("train").disabled = element("result").hidden = true;
-  element("status").value = "Training";
-  element("status").value = await train().then(() => "Done", (error) => `Failed: ${error}`);
-  element("train").disabled = false;
-};

@@ -8,6 +8,7 @@ This program only writes the step and the data, and serves files. The page does 
 
 import json
 import tempfile
+from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -33,6 +34,13 @@ def digits() -> dict[str, np.ndarray]:
     return dict(zip(["X", "testX", "y", "testY"], parts, strict=True))
 
 
+class Handler(SimpleHTTPRequestHandler):
+    def end_headers(self) -> None:
+        # The next run of this program may serve other files at the same addresses.
+        self.send_header("Cache-Control", "no-store")
+        super().end_headers()
+
+
 def make_server(folder: Path, port: int) -> ThreadingHTTPServer:
     """Serves the page, the runtime and the exported step, to this machine alone."""
     runtime = HERE / "node_modules" / "onnxruntime-web" / "dist"
@@ -45,10 +53,7 @@ def make_server(folder: Path, port: int) -> ThreadingHTTPServer:
     for source in (runtime / "ort.wasm.min.mjs", *runtime.glob("ort-wasm-simd-threaded.*")):
         (folder / source.name).write_bytes(source.read_bytes())
 
-    def handler(*arguments):
-        return SimpleHTTPRequestHandler(*arguments, directory=folder)
-
-    return ThreadingHTTPServer(("127.0.0.1", port), handler)
+    return ThreadingHTTPServer(("127.0.0.1", port), partial(Handler, directory=folder))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,11 @@
 // A client for any folder that Trainer.export_step wrote.
-import * as ort from "./ort.wasm.min.mjs";
+// Import it with a query, such as "?retry=1", for a fresh runtime after one has failed to load.
+const beside = (name) => new URL(name + new URL(import.meta.url).search, import.meta.url).href;
+const ort = await import(beside("ort.wasm.min.mjs"));
+ort.env.wasm.wasmPaths = {
+  mjs: beside("ort-wasm-simd-threaded.mjs"),
+  wasm: beside("ort-wasm-simd-threaded.wasm"),
+};
 
 export const Tensor = ort.Tensor;
 
@@ -38,11 +44,19 @@ function writeSafetensors(tensors) {
   return new Blob([length, text, padding, ...entries.map(([, { data }]) => data)]);
 }
 
+// Not from the browser's cache, which may hold an earlier model, or files of two.
+export async function download(url) {
+  const response = await fetch(url, { cache: "no-store" });
+  if (!response.ok) throw new Error(`${url} gave status ${response.status}`);
+  return response;
+}
+
 export async function loadTrainer(folder) {
-  const protocol = await (await fetch(`${folder}/step.json`)).json();
-  const state = readSafetensors(await (await fetch(`${folder}/state.safetensors`)).arrayBuffer());
-  const stepper = await ort.InferenceSession.create(`${folder}/step.onnx`);
-  const predictor = await ort.InferenceSession.create(`${folder}/predict.onnx`);
+  const bytes = async (name) => (await download(`${folder}/${name}`)).arrayBuffer();
+  const protocol = await (await download(`${folder}/step.json`)).json();
+  const state = readSafetensors(await bytes("state.safetensors"));
+  const stepper = await ort.InferenceSession.create(await bytes("step.onnx"));
+  const predictor = await ort.InferenceSession.create(await bytes("predict.onnx"));
   const [input] = protocol.inputs;
 
   return {
