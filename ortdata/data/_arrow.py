@@ -14,7 +14,7 @@ from ortdata.data._stage import offsets
 from ortdata.data._trees import Column
 
 TEXT, MOMENT = pa.large_string(), pa.timestamp("us")
-_LARGEST_EXACT = 2**53
+LARGEST_EXACT = 2**53
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _LIST_VIEWS = (pa.ListViewType, pa.LargeListViewType)
 _WITHOUT_VIEWS = {pa.string_view(): TEXT, pa.binary_view(): pa.large_binary()}
@@ -25,7 +25,7 @@ def columns_of(table: Any) -> list[tuple[str, Column]]:
     plain, found = plain_table(pa.table(table)), []
     for name, chunks in zip(plain.column_names, plain.columns, strict=True):
         column = _one_array(chunks)
-        dtype = with_gaps(leaf_type(column.type), lambda column=column: [column])  # type: ignore[misc]
+        dtype = common_type([column.type], lambda column=column: [column])  # type: ignore[misc]
         found.append((name, as_column(column, dtype)))
     return found
 
@@ -91,10 +91,13 @@ def is_text(dtype: pa.DataType) -> bool:
     return dtype in (pa.string(), TEXT)
 
 
+def _innermost(dtype: pa.DataType) -> pa.DataType:
+    return _innermost(dtype.value_type) if _is_list(dtype) else dtype
+
+
 def leaf_type(dtype: pa.DataType) -> pa.DataType:
     """What the innermost values of a plain column are read as."""
-    while _is_list(dtype):
-        dtype = dtype.value_type
+    dtype = _innermost(dtype)
     if pa.types.is_timestamp(dtype) or pa.types.is_date(dtype):
         return MOMENT
     if is_text(dtype) or pa.types.is_time(dtype):
@@ -102,16 +105,37 @@ def leaf_type(dtype: pa.DataType) -> pa.DataType:
     return pa.float64() if pa.types.is_decimal(dtype) else dtype
 
 
-def with_gaps(dtype: pa.DataType, parts: Callable[[], Iterable[pa.Array]]) -> pa.DataType:
-    """Integers and booleans with a null anywhere are floats, or text where that would round."""
-    is_integer = pa.types.is_integer(dtype)
-    if not (is_integer or pa.types.is_boolean(dtype)):
-        return pa.float64() if pa.types.is_null(dtype) else dtype
-    if not any(_leaves(part).null_count for part in parts()):
+def common_type(types: list[pa.DataType], parts: Callable[[], Iterable[pa.Array]]) -> pa.DataType:
+    """One type for the innermost values of a column whose parts have these types.
+
+    Integers and booleans with a null anywhere are floats. What a float would round is text, or
+    int64 if that holds it.
+    """
+    schemas = [pa.schema({"": leaf_type(dtype)}) for dtype in types]
+    (dtype,) = pa.unify_schemas(schemas, promote_options="permissive").types
+    is_whole = pa.types.is_integer(dtype) or pa.types.is_boolean(dtype)
+    if pa.types.is_null(dtype) or (is_whole and any(_leaves(p).null_count for p in parts())):
+        dtype = pa.float64()
+    stored = list(map(_innermost, types))
+    if not (pa.types.is_floating(dtype) and any(map(_is_exact, stored))):
         return dtype
-    filled = (part for part in map(_leaves, parts()) if part.null_count < len(part))
-    ends = (end for part in filled for end in pc.min_max(part).as_py().values())
-    return TEXT if is_integer and any(abs(end) > _LARGEST_EXACT for end in ends) else pa.float64()
+    size = max((largest(p) for p in parts() if _is_exact(_innermost(p.type))), default=0)
+    if size <= LARGEST_EXACT:
+        return dtype
+    fits = size < 2**63 and all(getattr(each, "scale", None) == 0 for each in stored)
+    return pa.int64() if fits and not any(_leaves(p).null_count for p in parts()) else TEXT
+
+
+def _is_exact(dtype: pa.DataType) -> bool:
+    return pa.types.is_integer(dtype) or pa.types.is_decimal(dtype)
+
+
+def largest(column: pa.Array) -> float:
+    """The size of the largest number in a plain column, or 0."""
+    leaves = _leaves(column)
+    if not (_is_exact(leaves.type) or leaves.type == pa.float64()):
+        return 0
+    return max(abs(end or 0) for end in pc.min_max(leaves).as_py().values())
 
 
 def as_column(column: pa.Array, dtype: pa.DataType) -> Column:

@@ -143,7 +143,7 @@ def test_the_message_names_the_place_and_an_option_that_works(
         ('a,b\n1,x\n2,"open\n3,y\n', "line 3: a quote is not closed"),
         ("a\n1 kg\n2 kg\n3 lb\n", "line 4, column 'a': '3 lb' is not in the same unit"),
         ("a\n1\n2\n1_0\n", "'1_0' is not a number"),
-        ("a\n2024-01-01 10:00:99\n", "is not a date: second must be"),
+        ("a\n2024-01-01 10:00:99\n", "'2024-01-01 10:00:99' has no valid time of day"),
         ("", "holds no table"),
     ],
 )

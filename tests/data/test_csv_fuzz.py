@@ -12,7 +12,6 @@ import pytest
 
 from ortdata.data import read_csv, read_table
 from ortdata.data._tables import csv as _csv
-from ortdata.data._tables import survey
 
 FRAGMENTS = ["a", "é", "7", " ", ",", ";", '"', "\n", "\r\n", "\r", "\t", "§"]
 CELLS = ["1", "-2", "007", "0,5", "1.234", "1e5", "(3)", "$4", "5 kg", "\u22126", "\u0663", "inf"]
@@ -73,7 +72,7 @@ def test_numbers_in_any_notation(seed, decimal, tmp_path):
 @pytest.mark.parametrize("usual", ["0.25", "0,25", "7"])
 @pytest.mark.parametrize("odd", ["", *ODD_NUMBERS.split()])
 def test_one_odd_cell_among_bare_numbers(usual, odd, tmp_path, monkeypatch):
-    """The quick ways with bare numbers give what the general one gives."""
+    """pyarrow's parser gives what the survey of text gives."""
     monkeypatch.undo()
     (tmp_path / "t.csv").write_text("a;b\n" + f"{usual};0\n" * 20 + f"{odd};0\n7;0\n")
 
@@ -84,9 +83,7 @@ def test_one_odd_cell_among_bare_numbers(usual, odd, tmp_path, monkeypatch):
             return str(error)
 
     quick = outcome()
-    monkeypatch.setattr(survey, "are_whole", lambda cells: False)
-    monkeypatch.setattr(survey, "bare_floats", lambda cells, decimal: None)
-    monkeypatch.setattr(survey.Evidence, "gaps", lambda self, decimal: None)
+    monkeypatch.setattr(_csv, "_bare_form", lambda spellings: None)
     assert quick == outcome()
 
 

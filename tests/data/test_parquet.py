@@ -66,7 +66,7 @@ def test_chosen_columns_stated_types_and_files(table, tmp_path):
         path, columns=["code", "size", "v"], types={"code": "text", "size": "number"}
     )[0]
     assert (row.code, row["size"], row.v.tolist(), len(row)) == ("7", 1.5, [0, 1, 2], 3)
-    with pytest.raises(ValueError, match=r"column 'other' cannot be read.*'x'"):
+    with pytest.raises(ValueError, match="row 1, column 'other': 'x' is not a number"):
         read_parquet(path, types={"other": "number"})[0]
 
 

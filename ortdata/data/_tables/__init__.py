@@ -1,31 +1,41 @@
 """Reads tables: CSV, JSON Lines, Parquet, Feather and `.npy` files."""
 
-from ortdata.data._tables.binary import ParquetFile
-from ortdata.data._tables.csv import CsvFile
 from ortdata.data._tables.formats import open_table
 from ortdata.data._tables.header import Header, loosely
-from ortdata.data._tables.options import Options
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.reading import Reading
 from ortdata.data._tables.source import TableSource, read_csv, read_parquet, read_table
-from ortdata.data._tables.spelling import NA_WORDS, NUMBERS, is_gap, spelling_of
-from ortdata.data._tables.table import Table, TableFile, TableSlice, expand
-from ortdata.data._tables.text import MAX_LINE
+from ortdata.data._tables.spelling import (
+    MISSING_WORDS,
+    NA_WORDS,
+    NUMBERS,
+    is_missing,
+    is_number,
+    spelling_of,
+)
+from ortdata.data._tables.survey import read_column
+from ortdata.data._tables.table import Table, TableSlice, expand
+
+Options, is_gap = TableOptions, is_missing
 
 __all__ = [
-    "MAX_LINE",
+    "MISSING_WORDS",
     "NA_WORDS",
     "NUMBERS",
-    "CsvFile",
     "Header",
     "Options",
-    "ParquetFile",
+    "Reading",
     "Table",
-    "TableFile",
+    "TableOptions",
     "TableSlice",
     "TableSource",
     "expand",
     "is_gap",
+    "is_missing",
+    "is_number",
     "loosely",
     "open_table",
+    "read_column",
     "read_csv",
     "read_parquet",
     "read_table",

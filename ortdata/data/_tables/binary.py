@@ -38,7 +38,10 @@ class ParquetFile(TypedFile):
             yield from map(pa.table, file.iter_batches(size, columns=names))
 
     def _open(self) -> pq.ParquetFile:
-        return pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False)
+        # In nanoseconds, the default, Spark's timestamps wrap round after the year 2262.
+        return pq.ParquetFile(
+            self.path, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+        )
 
 
 class FeatherFile(TypedFile):
@@ -72,7 +75,7 @@ class NpyFile(TypedFile):
 
     def take(self, rows: np.ndarray) -> Chunk:
         with self._refusing():
-            return self._converted(_as_table(self._map()[rows]), rows + 1)
+            return self._converted(_as_table(self._map()[rows]), rows)
 
     def _outline(self) -> tuple[pa.Schema, list[int]]:
         array = self._map()

@@ -1,85 +1,96 @@
 """A delimited text file: surveyed once, then read in chunks or at any row."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, pairwise
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ortdata._excerpts import quote
-from ortdata.data._prefetch.ahead import map_ahead
-from ortdata.data._tables.cells import are_blank, flags
-from ortdata.data._tables.convert import Reading
+from ortdata.data._tables.ahead import map_ahead
+from ortdata.data._tables.dialect import find_dialect
 from ortdata.data._tables.header import Header
-from ortdata.data._tables.layout import SAMPLE_BYTES, find_layout
-from ortdata.data._tables.options import Options
-from ortdata.data._tables.records import RecordParser, Records
-from ortdata.data._tables.spelling import BadCell, is_file
-from ortdata.data._tables.survey import Evidence, Sighting, settle_kind, settle_readings
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.reading import Reading, numbers
+from ortdata.data._tables.records import RecordParser, Records, Rows
+from ortdata.data._tables.spelling import (
+    MAY_SHOW,
+    MISSING,
+    Form,
+    Spelling,
+    is_file,
+    is_value,
+    shape_of,
+    spelling_of,
+)
+from ortdata.data._tables.survey import Evidence, settle
 from ortdata.data._tables.table import Chunk, TableFile, cells_of
-from ortdata.data._tables.text import Piece, TextFile, line_bounds
+from ortdata.data._tables.text import Piece, TextFile
 
 T = TypeVar("T")
 
 # The survey notes the place of every so many rows, so a look-up parses no more than that.
 _ROWS_PER_MARK = 32
-# Each column of a piece costs a few calls, so a wide table is read in larger pieces, and so is
-# one that is small enough to keep.
-_PIECE_BYTES, _BYTES_PER_COLUMN, _MAX_PIECE_BYTES = 2**21, 2**15, 2**23
+# Each column of a piece costs a few calls, so a wide table is read in larger pieces.
+_PIECE_BYTES, _BYTES_PER_COLUMN, _MAX_PIECE_BYTES = 2**21, 2**13, 2**23
 # If all the files' cells fit in this, the survey keeps them for the read that follows it.
 _KEPT_BYTES = 2**27
-_TOTAL = r"(?i)^\s*((grand |sub)?totals?|sum|summe|gesamt)\s*:?\s*$"
+_CELLS_TO_GUESS_BY = 1000
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt)\s*:?", re.IGNORECASE)
 
 
 class CsvFile(TableFile):
-    """The survey settles each column's reading, and marks the places of some rows for look-ups."""
+    """pyarrow parses each column whose cells so far are bare. The others are surveyed as text."""
 
-    def __init__(self, path: Path, options: Options) -> None:
+    survey_results = (*TableFile.survey_results, "_marks", "_forms", "_skipped")
+
+    def __init__(self, path: Path, options: TableOptions) -> None:
         super().__init__(path, options)
         self._text = TextFile(path, options)
-        self._layout = find_layout(self._text, path, options)
-        self.delimiter = self._layout.delimiter
-        self.header = Header(self._layout.names, path)
-        self._parser = RecordParser(path, self._layout, options)
-        wanted = _BYTES_PER_COLUMN * len(self.header.cells)
-        least = _PIECE_BYTES * (2 if path.stat().st_size < _KEPT_BYTES else 1)
-        self._piece_bytes = min(max(least, wanted), _MAX_PIECE_BYTES)
+        self._dialect = find_dialect(self._text, path, options)
+        self.delimiter = self._dialect.delimiter
+        self.header = Header(self._dialect.names, path)
+        self._parser = RecordParser(path, self._dialect, options)
+        wanted = max(_PIECE_BYTES, _BYTES_PER_COLUMN * len(self.header.cells))
+        self._piece_bytes = min(wanted, _MAX_PIECE_BYTES)
+        self._skipped = list(options.skip_lines or ())
         # Each mark's offset and line, and then the offset of the text's end.
         self._marks = np.empty((0, 2), np.int64)
-        self._readings: dict[int, Reading] = {}
-        # Each piece's rows, and the floats that the survey has made of them, by position.
-        self._kept: list[tuple[Records, dict[int, np.ndarray]]] = []
+        # The value of the `Form` by which pyarrow parses a column, by its position.
+        self._forms: dict[int, int] = {}
+        self._kept: list[Records] = []
 
     @classmethod
     def survey(
-        cls, files: Sequence[Any], positions: list[list[int]], stated: list[str | None]
+        cls, files: Sequence[Any], positions: list[list[int]], stated: list[Reading | None]
     ) -> list[str]:
         notes: list[str] = []
-        pairs = list(zip(files, positions, strict=True))
-        room = _KEPT_BYTES // len(files)
+        pairs, room = list(zip(files, positions, strict=True)), _KEPT_BYTES // len(files)
         evidence = [file._gather(own, stated, notes, room) for file, own in pairs]
-        kinds = [settle_kind(column, notes) for column in zip(*evidence, strict=True)]
-        for (file, own), columns in zip(pairs, evidence, strict=True):
-            file._settle(own, columns, kinds)
+        readings = settle(evidence, [file.delimiter for file in files], notes)
+        for (file, own), columns, found in zip(pairs, evidence, readings, strict=True):
+            file.readings = dict(zip(own, found, strict=True))
+            file.empty_columns = {n for n, e in zip(own, columns, strict=True) if e.is_empty}
+            texts = {n for n in own if file.readings[n].kind == "text"}
+            file._forms = {n: form for n, form in file._forms.items() if n not in texts}
+            if any(texts & records.forms.keys() for records in file._kept):
+                file._kept = []
         return notes
 
-    def first_rows(self, count: int) -> list[list[str]]:
-        pieces = self._each(lambda records: cells_of(records.columns)(), SAMPLE_BYTES)
-        return [list(row) for row in islice(chain.from_iterable(pieces), count)]
-
     def files_in_first_row(self) -> set[int]:
-        return {n for row in self.first_rows(1) for n, cell in enumerate(row) if is_file(cell)}
+        return {n for row in self._dialect.sample[:1] for n, c in enumerate(row) if is_file(c)}
+
+    def first_rows(self, count: int) -> list[list[str]]:
+        return self._dialect.sample[:count]
 
     def chunks(self, with_cells: bool = False) -> Iterator[Chunk]:
-        def chunk(records: Records, floats: dict[int, np.ndarray] | None = None) -> Chunk:
-            cells = cells_of(records.columns if with_cells else [])
-            return Chunk(self._converted(records, floats or {}), records.lines, cells)
-
         kept, self._kept = self._kept, []
-        return map_ahead(lambda piece: chunk(*piece), kept) if kept else self._each(chunk)
+        if kept and not with_cells:
+            return map(self._converted, kept)
+        return self._each(partial(self._chunk, with_cells=with_cells))
 
     def take(self, rows: np.ndarray) -> Chunk:
         if len(rows) == self.n_rows:
@@ -90,11 +101,8 @@ class CsvFile(TableFile):
             sizes = (self._marks[marks + 1, 0] - self._marks[marks, 0]) * starts_span
             cuts = np.flatnonzero(np.diff(sizes.cumsum() // self._piece_bytes)) + 1
             parts = list(map_ahead(self._take_near, np.split(rows, cuts)))
-        columns = {n: np.concatenate([part.columns[n] for part in parts]) for n in self._readings}
+        columns = {n: np.concatenate([part.columns[n] for part in parts]) for n in self.readings}
         return Chunk(columns, np.concatenate([part.lines for part in parts]), tuple)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": []}
 
     def _take_near(self, rows: np.ndarray) -> Chunk:
         """Rows whose marks' spans fit in one piece."""
@@ -102,94 +110,105 @@ class CsvFile(TableFile):
         # Neighbouring spans are read as one.
         edges = [0, *(np.flatnonzero(np.diff(marks) > 1) + 1).tolist(), len(marks)]
         runs = [(marks[first], marks[stop - 1] + 1) for first, stop in pairwise(edges)]
-        starts, stops = self._marks[np.array(runs).T].tolist()
-        texts = self._text.spans((a[0], b[0]) for a, b in zip(starts, stops, strict=True))
-        records = self._parser.parse([Piece(t, *at) for t, at in zip(texts, starts, strict=True)])
-        records = records.take(ranks * _ROWS_PER_MARK + rows % _ROWS_PER_MARK)
-        return Chunk(self._converted(records, {}), records.lines, tuple)
+        starts, stops = self._marks[np.array(runs).T]
+        texts = self._text.spans(zip(starts[:, 0].tolist(), stops[:, 0].tolist(), strict=True))
+        piece = Piece.of(b"".join(texts), 0, 0)
+        firsts = piece.bounds.searchsorted(np.cumsum([0, *map(len, texts)]))
+        lines = piece.lines + np.repeat(starts[:, 1] - firsts[:-1], np.diff(firsts))
+        (found,) = self._parser.split([piece._replace(lines=lines)], self._skipped)
+        return self._chunk(found.take(ranks * _ROWS_PER_MARK + rows % _ROWS_PER_MARK))
 
-    def _body(self, size: int) -> Iterator[Piece]:
-        first = self._layout.skipped + 1
-        for data, offset, line in self._text.pieces(size):
-            if line < first:
-                start = int(line_bounds(data)[: first - line + 1][-1])
-                data, offset, line = data[start:], offset + start, first
-            if data:
-                yield Piece(data, offset, line)
+    def _chunk(self, rows: Rows, with_cells: bool = False) -> Chunk:
+        chunk = self._converted(self._parser.parse(rows, self.readings, self._forms))
+        return chunk._replace(cells=lambda: cells_of(self._texts(rows))()) if with_cells else chunk
 
-    def _each(self, work: Callable[[Records], T], size: int | None = None) -> Iterator[T]:
-        return self._parser.stream(self._body(size or self._piece_bytes), work)
+    def _converted(self, records: Records) -> Chunk:
+        lines = records.lines
+        columns = {n: self.values(cells, n, lines) for n, cells in records.columns.items()}
+        return Chunk(columns, lines, tuple)
+
+    def _texts(self, rows: Rows) -> list[pa.StringArray]:
+        return list(self._parser.parse(rows, range(len(self.header.cells)), {}).columns.values())
+
+    def _each(self, work: Callable[[Rows], T]) -> Iterator[T]:
+        """What `work` makes of each piece's rows, on several threads."""
+        above = self._dialect.lines_above
+        pieces = (
+            piece.tail(above + 1 - piece.lines[0]) if piece.lines[0] <= above else piece
+            for piece in self._text.pieces(self._piece_bytes)
+            if piece.lines[-1] > above
+        )
+        return map_ahead(work, self._parser.split(pieces, self._skipped))
 
     def _gather(
-        self, positions: list[int], stated: list[str | None], notes: list[str], room: int
+        self, positions: list[int], stated: list[Reading | None], notes: list[str], room: int
     ) -> list[Evidence]:
-        evidence = [
-            Evidence(self.path, self.header.names[position], kind, self.options)
-            for position, kind in zip(positions, stated, strict=True)
-        ]
-        pairs = list(zip(evidence, positions, strict=True))
+        evidence = dict(zip(positions, map(self.evidence, positions, stated), strict=True))
+        for column in evidence.values():
+            column.keeps_text = False
+        # The last row may be one of totals.
+        sample = self._dialect.sample[:-1][: max(2, min(32, _CELLS_TO_GUESS_BY // len(evidence)))]
+        shapes = {n: {shape_of(row[n]) for row in sample if n < len(row)} for n in evidence}
+        self._guess(evidence, lambda n: set(map(spelling_of, shapes[n])))
 
-        def look(records: Records) -> tuple[Records, list[Sighting]]:
-            return records, [column.look(records.columns[position]) for column, position in pairs]
+        def parse(rows: Rows) -> tuple[Rows, Records]:
+            return rows, self._parser.parse(rows, evidence, self._forms)
 
-        self.n_rows, self._kept, marks, records = 0, [], [], None
+        self.n_rows, self._kept, marks, rows = 0, [], [], None
         left = room if self.path.stat().st_size < room else 0
-        for records, sightings in self._each(look):
-            for column, sighting in zip(evidence, sightings, strict=True):
-                column.add(sighting, records.lines)
+        for rows, records in self._each(parse):
+            for position, cells in records.columns.items():
+                evidence[position].add(cells, rows.lines, records.forms.get(position))
+                left -= cells.get_total_buffer_size()
+            self._guess(evidence, lambda n: evidence[n].counts)
             marked = slice(-self.n_rows % _ROWS_PER_MARK, None, _ROWS_PER_MARK)
-            marks.append(np.column_stack([records.offsets[marked], records.lines[marked]]))
-            self.n_rows += len(records.lines)
-            found = zip(positions, (sighting.floats for sighting in sightings), strict=True)
-            floats = {position: values for position, values in found if values is not None}
-            left -= sum(column.get_total_buffer_size() for column in records.columns)
-            left -= sum(values.nbytes for values in floats.values())
-            self._kept = [*self._kept, (records, floats)] if left > 0 else []
+            marks.append(np.column_stack([rows.offsets[marked], rows.lines[marked]]))
+            self.n_rows += len(rows.lines)
+            self._kept = [*self._kept, records] if left > 0 else []
         self._marks = np.concatenate([*marks, [[self._text.size, 0]]])
-        if records and self._ends_in_totals(records):
-            self._parser.skipped = [last := int(records.lines[-1])]
+        if rows and self.options.skip_lines is None and not self._skipped and self._is_sum(rows):
+            self._skipped = [last := int(rows.lines[-1])]
             notes.append(f"{self.path}, line {last} is a row of totals, and is left out.")
             return self._gather(positions, stated, notes, room)
-        if titles := self._layout.titles:
+        if titles := self._dialect.titles:
             which = f"line {titles[0]}" + f" to line {titles[-1]}" * (len(titles) > 1)
             notes.append(f"{self.path}, {which}: what stands above the header is left out.")
-        return evidence
+        return list(evidence.values())
 
-    def _ends_in_totals(self, last: Records) -> bool:
-        """Whether the last row starts with a word such as Total, and no other does."""
-        return (
-            self.options.skip_lines is None
-            and not self._parser.skipped
-            and _count_totals([column[-1:] for column in last.columns]) == 1
-            and sum(self._each(lambda records: _count_totals(records.columns))) == 1
-        )
+    def _guess(
+        self, evidence: dict[int, Evidence], seen: Callable[[int], Collection[Spelling]]
+    ) -> None:
+        """Choose the columns for pyarrow to parse. It takes one decimal mark for them all."""
+        is_open = {n for n, column in evidence.items() if column.may_be_parsed}
+        forms = {n: form for n in is_open if (form := _bare_form(seen(n)))}
+        has_points = Form.POINT in forms.values()
+        self._forms = {n: f.value for n, f in forms.items() if not (has_points and f == Form.COMMA)}
 
-    def _settle(self, positions: list[int], evidence: list[Evidence], kinds: list[str]) -> None:
-        readings = settle_readings(evidence, kinds, self.options)
-        self._readings = dict(zip(positions, readings, strict=True))
-        self.decimal = "," if any(reading.decimal == "," for reading in readings) else "."
-        self.file_columns = {n for n, reading in self._readings.items() if reading.kind == "file"}
-        self.empty_columns = {n for n, e in zip(positions, evidence, strict=True) if e.is_empty}
+    def _is_sum(self, end: Rows) -> bool:
+        """Whether the last row starts with a word such as Total, and has some column's sum."""
+        last = end.take(np.array([len(end.lines) - 1]))
+        if not _TOTAL.search(last.texts[0].as_py().decode()):
+            return False
+        cells = [column[0].as_py().strip() for column in self._texts(last)]
+        if not _TOTAL.fullmatch(next(filter(None, cells))):
+            return False
+        tried = list(product((n for n, cell in enumerate(cells) if is_value(cell)), ".,"))
 
-    def _converted(self, records: Records, floats: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        columns = {}
-        for position, reading in self._readings.items():
-            try:
-                is_ready = position in floats and reading.kind == "number"
-                cells = records.columns[position]
-                columns[position] = floats[position] if is_ready else reading.convert(cells)
-            except BadCell as error:
-                line, name = records.lines[error.row], quote(self.header.names[position])
-                raise ValueError(f"{self.path}, line {line}, column {name}: {error}") from None
-        return columns
+        def sums(rows: Rows) -> np.ndarray:
+            columns = self._texts(rows)
+            values = [numbers(columns[n], mark, pa.float64()) for n, mark in tried]
+            return np.array([(np.nansum(x), np.nansum(x % 1)) for x in values]).reshape(-1, 2)
+
+        totals, (with_totals, fractions) = sums(last)[:, 0], np.sum(list(self._each(sums)), 0).T
+        # A spreadsheet adds numbers up before it rounds them for display.
+        is_sum = np.isclose(with_totals - totals, totals, rtol=1e-3 * (fractions > 0), atol=0)
+        return bool((is_sum & (totals != 0)).any())
 
 
-def _count_totals(columns: list[pa.StringArray]) -> int:
-    """How many rows' first filled cell is a word such as Total."""
-    count, is_open = 0, np.ones(len(columns[0]), bool)
-    for column in columns:
-        count += int((is_open & flags(pc.match_substring_regex(column, _TOTAL))).sum())
-        is_open &= are_blank(column)
-        if not is_open.any():
-            break
-    return count
+def _bare_form(spellings: Iterable[Spelling]) -> Form | None:
+    """The form by which pyarrow can parse cells of these spellings, if there is one."""
+    forms = {found.form if found.is_bare else Form.TEXT for found in spellings} - MISSING
+    for form, mark in ((Form.POINT, "."), (Form.COMMA, ",")):
+        if form in forms and forms <= {form, MAY_SHOW[mark], Form.WHOLE, Form.PLAIN}:
+            return form
+    return forms.pop() if forms in ({Form.WHOLE}, {Form.BOOLEAN}, {Form.DATE}) else None

@@ -5,7 +5,7 @@ from pathlib import Path
 from ortdata.data._tables.binary import FeatherFile, NpyFile, ParquetFile
 from ortdata.data._tables.csv import CsvFile
 from ortdata.data._tables.json_lines import JsonLinesFile
-from ortdata.data._tables.options import Options
+from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.table import TableFile
 from ortdata.data._tables.text import DECOMPRESSORS
 
@@ -21,7 +21,7 @@ _NOT_TABLES = (
 )
 
 
-def open_table(path: Path, options: Options) -> TableFile:
+def open_table(path: Path, options: TableOptions) -> TableFile:
     """A file of any supported kind, by its suffix. Its header is known, but not yet its types."""
     is_compressed = path.suffix.lower() in DECOMPRESSORS
     suffix = Path(path.stem if is_compressed else path).suffix.lower()

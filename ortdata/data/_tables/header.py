@@ -33,7 +33,10 @@ def check_width(n_columns: int, path: Path) -> None:
 
 
 class Header:
-    """``x:label`` is named ``x``; ``x__0, x__1`` make the vector ``x``; ``#note`` is a comment."""
+    """``x:label`` is named ``x``, and ``x__0, x__1`` make the vector ``x``.
+
+    Beside either of these, ``#note`` is a comment.
+    """
 
     def __init__(self, cells: Sequence[str], path: Path) -> None:
         check_width(len(cells), path)
@@ -42,6 +45,8 @@ class Header:
         self.names = [name or f"column_{n + 1}" for n, name in enumerate(_unlabelled(texts))]
         self.unnamed = [name for name, text in zip(self.names, texts, strict=True) if not text]
         self.fields = _fields(self.names)
+        has_labels = any(map(_LABELLED.fullmatch, texts))
+        self._has_comments = has_labels or any(field.is_vector for field in self.fields)
         self._exact: dict[str, list[Field]] = defaultdict(list)
         self._loose: dict[str, list[Field]] = defaultdict(list)
         elements = [Field(self.names[n], [n]) for f in self.fields if f.is_vector for n in f[1]]
@@ -65,7 +70,7 @@ class Header:
         gone, names = self.positions(left_out), []
         for field in self.fields:
             kept = [self.names[position] for position in field.positions if position not in gone]
-            if not _COMMENT.fullmatch(field.name):
+            if not (self._has_comments and _COMMENT.fullmatch(field.name)):
                 names += [field.name] if len(kept) == len(field.positions) else kept
         return names
 
@@ -105,7 +110,7 @@ def _unlabelled(texts: list[str]) -> list[str]:
 
 
 def _fields(names: list[str]) -> list[Field]:
-    """Elements make a vector if they count from 0 with no gap, and no column has its name."""
+    """Elements make a vector if they count 0, 1, 2 and so on, and no column has its name."""
     elements: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for position, name in enumerate(names):
         if match := _ELEMENT.fullmatch(name):

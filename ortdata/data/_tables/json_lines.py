@@ -1,9 +1,8 @@
 """A file with a JSON object on each line, as a table."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from json import JSONDecodeError, loads
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,84 +10,76 @@ from pyarrow import json
 
 from ortdata._excerpts import shorten
 from ortdata.data import _arrow
-from ortdata.data._tables.survey import Evidence, settle_kind, settle_readings
 from ortdata.data._tables.text import Piece, TextFile, arrow_reader
-from ortdata.data._tables.typed import MAX_NESTING, TypedFile, as_cells
+from ortdata.data._tables.typed import MAX_NESTING, TypedFile
 
 _PIECE_BYTES = 2**22
 # pyarrow recurses into each level, and overflows the stack some thousands deep.
 _SAFE_NESTING = 200
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_STRING_OR_NUMBER = re.compile(_STRING + rb"|(-?[0-9][-+.0-9eE]*+)")
+_LONG_INTEGER = re.compile(rb"[-:,\[\s][0-9]{16}")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class JsonLinesFile(TypedFile):
     """Any line may bring a new key, so opening the file reads it through.
 
-    JSON has no dates, and numbers often come in quotes, so strings are read as a CSV file's cells.
+    JSON has no dates, and numbers often come in quotes, so a column of strings may be either.
     """
 
     format_name = "JSON Lines"
-
-    @classmethod
-    def survey(
-        cls, files: Sequence[Any], positions: list[list[int]], stated: list[str | None]
-    ) -> list[str]:
-        notes = super().survey(files, positions, stated)
-        texts = [
-            (kind, own)
-            for kind, *own in zip(stated, *positions, strict=True)
-            if any(_arrow.is_text(f._schema.field(n).type) for f, n in zip(files, own, strict=True))
-        ]
-        evidence = [
-            [file._gather(own[number], kind) for kind, own in texts]
-            for number, file in enumerate(files)
-        ]
-        kinds = [settle_kind(column, notes) for column in zip(*evidence, strict=True)]
-        for number, (file, columns) in enumerate(zip(files, evidence, strict=True)):
-            readings = settle_readings(columns, kinds, file.options)
-            file._readings |= zip((own[number] for _, own in texts), readings, strict=True)
-        return notes
-
-    def _gather(self, position: int, stated: str | None) -> Evidence:
-        evidence = Evidence(self.path, self.header.names[position], stated, self.options)
-        for number, part in enumerate(self._parts(position)):
-            evidence.add(evidence.look(as_cells(part)), self._row_lines[number])
-            if evidence.is_text:
-                break
-        return evidence
+    place_word = "line"
+    infers_types = True
 
     def _outline(self) -> tuple[pa.Schema, list[int]]:
         self._text = TextFile(self.path, self.options)
         self._places: list[tuple[int, int, int]] = []
-        self._row_lines: list[Sequence[int]] = []
-        schema = pa.schema([])
+        schema, blanks, sizes, long = pa.schema([]), [], [], set()
         for piece in self._text.pieces(_PIECE_BYTES):
-            if lines := [line for line, _ in self._rows(piece)]:
+            lines = [line for line, _ in self._rows(piece)]
+            blanks.append(np.setdiff1d(piece.lines, lines, assume_unique=True))
+            if lines:
                 table = self._parse(piece, None)
                 if len(table) != len(lines):
                     raise ValueError(f"{self.path} needs one JSON object on each line.")
-                own = pa.schema(_dates_as_text(pa.struct(table.schema)))
+                # pyarrow takes some dates for timestamps, by what else the piece holds.
+                own = pa.schema(_as_text(pa.struct(table.schema), pa.types.is_timestamp))
                 schema = pa.unify_schemas([schema, own], promote_options="permissive")
-                self._places.append((piece.offset, piece.offset + len(piece.data), piece.line))
-                span = range(lines[0], lines[-1] + 1)
-                self._row_lines.append(span if len(span) == len(lines) else lines)
+                huge = {name for name in table.column_names if _is_huge(table.select([name]))}
+                long |= huge if huge - long and _LONG_INTEGER.search(piece.data) else set()
+                self._places.append((piece.offset, piece.offset + len(piece.data), piece.lines[0]))
+                sizes.append(len(lines))
         if not len(schema):
             raise ValueError(f"{self.path} holds no table: it has no object with a key.")
+        # For each line that holds no row, the number of rows above it.
+        self._rows_above = (blank := np.concatenate(blanks)) - np.arange(1, len(blank) + 1)
+        # pyarrow rounds long integers that stand among floats, or past int64. These it gets quoted.
+        quoted = (f.with_type(_as_text(f.type, _is_number)) for f in schema if f.name in long)
+        self._quoted = pa.schema(f for f in quoted if _has_floats(schema.field(f.name).type))
         self._stored = schema
-        return schema, list(map(len, self._row_lines))
+        exact = (self._quoted.field(f.name) if f.name in self._quoted.names else f for f in schema)
+        return pa.schema(exact), sizes
+
+    def _lines(self, rows: np.ndarray) -> np.ndarray:
+        return rows + 1 + self._rows_above.searchsorted(rows, side="right")
 
     def _read_group(self, number: int, names: list[str] | None) -> pa.Table:
         start, stop, line = self._places[number]
-        (data,) = self._text.spans([(start, stop)])
+        piece = Piece.of(self._text.spans([(start, stop)])[0], start, line)
         # A struct's member is asked for by a name that is not stored.
         is_stored = names and {*names} <= {*self._stored.names}
         schema = pa.schema(map(self._stored.field, names or ())) if is_stored else self._stored
-        return self._parse(Piece(data, start, line), schema)
+        table = self._parse(piece, schema)
+        if exact := set(self._quoted.names) & set(schema.names):
+            data = _STRING_OR_NUMBER.sub(lambda m: b'"%s"' % m[1] if m[1] else m[0], piece.data)
+            quoted = self._parse(piece._replace(data=data), self._quoted)
+            return pa.table({n: (quoted if n in exact else table)[n] for n in schema.names})
+        return table
 
     def _rows(self, piece: Piece) -> list[tuple[int, bytes]]:
         """Each line that holds a row, after its number."""
-        lines, skipped = enumerate(piece.data.splitlines(), piece.line), self.options.skip_lines
+        lines, skipped = enumerate(piece.data.splitlines(), piece.lines[0]), self.options.skip_lines
         return [(n, text) for n, text in lines if text.strip() and n not in (skipped or ())]
 
     def _parse(self, piece: Piece, schema: pa.Schema | None) -> pa.Table:
@@ -139,10 +130,23 @@ def _nesting(data: bytes) -> int:
     return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0))
 
 
-def _dates_as_text(dtype: pa.DataType) -> pa.DataType:
-    """pyarrow takes some dates for timestamps, by what else the piece holds."""
+def _as_text(dtype: pa.DataType, is_chosen: Callable[[pa.DataType], bool]) -> pa.DataType:
+    """With strings in place of the chosen types, at any depth."""
     if pa.types.is_struct(dtype):
-        return pa.struct([field.with_type(_dates_as_text(field.type)) for field in dtype])
+        return pa.struct([field.with_type(_as_text(field.type, is_chosen)) for field in dtype])
     if pa.types.is_list(dtype):
-        return pa.list_(_dates_as_text(dtype.value_type))
-    return pa.string() if pa.types.is_timestamp(dtype) else dtype
+        return pa.list_(_as_text(dtype.value_type, is_chosen))
+    return pa.string() if is_chosen(dtype) else dtype
+
+
+def _is_number(dtype: pa.DataType) -> bool:
+    return pa.types.is_integer(dtype) or pa.types.is_floating(dtype)
+
+
+def _has_floats(dtype: pa.DataType) -> bool:
+    return _as_text(dtype, pa.types.is_floating) != dtype
+
+
+def _is_huge(table: pa.Table) -> bool:
+    columns = (column.chunk(0) for column in _arrow.plain_table(table).columns)
+    return any(_arrow.largest(column) >= _arrow.LARGEST_EXACT for column in columns)

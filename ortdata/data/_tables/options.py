@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 
+from ortdata.data._tables.reading import ORDERS, Reading
+
 TYPES = ("number", "text", "date", "file")
 
 
 @dataclass(frozen=True)
-class Options:
+class TableOptions:
     """The arguments of `read_csv` that say how a file is written."""
 
-    types: Mapping[str, str] = field(default_factory=dict)
+    types: Mapping[str, str | Reading] = field(default_factory=dict)
     missing: tuple[str, ...] | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -22,12 +24,17 @@ class Options:
     encoding: str = "utf-8-sig"
     # Whether messages name an option as a command-line flag, or as a keyword argument.
     as_flags: bool = False
+    # For a table model, which learns from a column such as 1:00 to 49:59 whatever its unit.
+    infer_durations: bool = False
+    # For prediction, which writes a row for each row.
+    keep_empty_rows: bool = False
 
     def __post_init__(self) -> None:
         for kind in self.types.values():
-            _check_choice("A column's type", kind, TYPES)
+            if not isinstance(kind, Reading):
+                _check_choice("A column's type", kind, TYPES)
         _check_choice("decimal", self.decimal, (None, ".", ","))
-        _check_choice("date_order", self.date_order, (None, "dmy", "mdy"))
+        _check_choice("date_order", self.date_order, (None, *ORDERS))
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ValueError(f"delimiter is {self.delimiter!r}, but must be one character.")
         for line in (self.header or 0, *(self.skip_lines or ())):

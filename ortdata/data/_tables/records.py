@@ -1,183 +1,208 @@
-"""Has pyarrow cut delimited text into cells, and adds what it does not give: each row's line."""
+"""Finds where each row of delimited text starts, and has pyarrow parse the rows."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from ortdata.data._prefetch.ahead import map_ahead
-from ortdata.data._tables.cells import are_blank, raw_bytes
-from ortdata.data._tables.header import MAX_COLUMNS
-from ortdata.data._tables.layout import DELIMITERS, Layout, first_cell, is_blank
-from ortdata.data._tables.options import Options
-from ortdata.data._tables.text import MAX_LINE, Piece, arrow_reader, line_bounds
+from ortdata.data._tables.dialect import DELIMITERS, Dialect
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.spelling import BARE_MISSING, BOOLEANS, EXACT_DIGITS, Form, is_value
+from ortdata.data._tables.text import MAX_LINE, Piece, arrow_reader
 
-T = TypeVar("T")
+# What pyarrow parses a column into, if its cells are bare and of one of these forms.
+_TYPES: dict[int, pa.DataType] = {
+    Form.WHOLE: pa.int64(),
+    Form.POINT: pa.float64(),
+    Form.COMMA: pa.float64(),
+    Form.BOOLEAN: pa.bool_(),
+    Form.DATE: pa.timestamp("us"),
+    Form.TEXT: pa.string(),
+}
+_QUOTE, _QUOTED = ord('"'), '"(?:[^"]++|"")*+"'
 
-# pyarrow's delimiter is one byte. This one, padded with spaces, stands in for a longer one.
-_UNIT_SEPARATOR = b"\x1f"
 
+class Rows(NamedTuple):
+    """Each row's text with its line ending, its first line, and its offset in the file."""
 
-class Records(NamedTuple):
-    """Rows as text: an array for each column, and each row's first line and its offset."""
-
-    columns: list[pa.StringArray]
+    texts: pa.LargeBinaryArray
     lines: np.ndarray
     offsets: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Records":
-        indices = pa.array(rows)
-        columns = [column.take(indices) for column in self.columns]
-        return Records(columns, self.lines[rows], self.offsets[rows])
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(self.texts.take(rows), self.lines[rows], self.offsets[rows])
+
+
+class Records(NamedTuple):
+    """Parsed rows, by a column's position. A column with no form is text."""
+
+    columns: dict[int, pa.Array]
+    forms: Mapping[int, int]
+    lines: np.ndarray
 
 
 class RecordParser:
     """Gives rows of the header's width. Blank rows, and lines that are skipped, are left out."""
 
-    def __init__(self, path: Path, layout: Layout, options: Options) -> None:
-        self._path, self._names, self._options = path, layout.names, options
-        self._delimiter = layout.delimiter
-        self.skipped = list(options.skip_lines or ())
-        given = layout.delimiter.encode()
-        self._stand_in = given if len(given) == 1 else _UNIT_SEPARATOR.ljust(len(given))
-        mark = f"\\x{self._stand_in[0]:02x}"
-        cell = f' *(?:"(?:[^"]|"")*" *|[^ "{mark}][^{mark}]*)?'
-        self._well_quoted = f"^{cell}(?:{mark}{cell})*[\r\n]*$"
-        bare = f'(?:"(?:[^"]|"")*"|[^"{mark}\r\n]*)'
-        self._plainly_quoted = f"^(?:{bare}[{mark}\r\n])*$"
-        self._cell_start = f'(^|[{mark}\r\n]) *+(?!\n)("[^"]*+(?:""[^"]*+)*+"?)?'.encode()
+    def __init__(self, path: Path, dialect: Dialect, options: TableOptions) -> None:
+        self._path, self._names, self._options = path, dialect.names, options
+        self._delimiter = given = dialect.delimiter
+        # pyarrow's delimiter is one byte, and it does not take several spaces for one.
+        self._mark = given if given.isascii() and given != " " else "\x1f"
+        self._is_edge = np.isin(np.arange(256), list(f'{self._mark}"\r\n'.encode()))
+        mark, padding = re.escape(given), "" if given == " " else " *+"
+        cell = f' *+(?:{_QUOTED}{padding}|[^"{mark}\r\n][^{mark}\r\n]*+)?+'
+        self._row = re.compile(f"{cell}(?:{mark}{cell})*+(?:\r\n?|\n)")
+        self._cell = re.compile(f"(^|{mark}) *+({_QUOTED}|[^{mark}]*+)")
+        mark, blank = f"\\x{ord(self._mark):02x}", r'[\s\xa0\xc2]|"\s*"'
+        self._blank = f"^(?:{mark}|{blank})*$"
+        if options.keep_empty_rows:
+            self._blank = f"^(?:[^{mark}\\S]|[\r\n])*$" if self._names[1:] else "^$"
 
-    def stream(self, pieces: Iterable[Piece], work: Callable[[Records], T]) -> Iterator[T]:
-        """What `work` makes of the rows of each of consecutive pieces, on several threads.
-
-        A piece is taken to start with a row. It is parsed again if the one before it turns out to
-        end inside a quoted cell.
-        """
-
-        def attempt(piece: Piece) -> tuple[Piece, tuple[list[T], Piece | None] | ValueError]:
-            try:
-                records, rest = self._parse([piece], may_go_on=True)
-                return piece, ([work(records)] if len(records.lines) else [], rest)
-            except ValueError as error:
-                return piece, error
-
-        held: Piece | None = None
-        for piece, outcome in map_ahead(attempt, pieces):
+    def split(self, pieces: Iterable[Piece], skipped: list[int]) -> Iterator[Rows]:
+        """The rows of consecutive pieces, any of which may end inside a quoted cell."""
+        held = None
+        for piece in pieces:
             if held:
-                if len(held.data) > MAX_LINE:
-                    raise self._unclosed(held.line)
-                _, outcome = attempt(held._replace(data=held.data + piece.data))
-            if isinstance(outcome, ValueError):
-                raise outcome
-            results, held = outcome
-            yield from results
+                piece = Piece.of(held.data + piece.data, held.offset, held.lines[0])
+            texts, firsts = self._plain_rows(piece) or self._any_rows(piece)
+            held = piece.tail(firsts[-1]) if firsts[-1] < len(piece.lines) else None
+            rows = Rows(texts, piece.lines[firsts[:-1]], piece.offset + piece.bounds[firsts[:-1]])
+            if len((rows := self._wanted(rows, skipped)).lines):
+                yield rows
+            if held and len(held.data) > MAX_LINE:
+                break
         if held:
-            raise self._unclosed(held.line)
+            raise ValueError(
+                f"{self._path}, line {held.lines[0]}: a quote is not closed at the end of its "
+                'cell. Write a quote inside a quoted cell as "".'
+            )
 
-    def parse(self, pieces: list[Piece]) -> Records:
-        """The rows of pieces that hold whole rows."""
-        return self._parse(pieces, may_go_on=False)[0]
+    def parse(self, rows: Rows, positions: Iterable[int], forms: Mapping[int, int]) -> Records:
+        """The columns at these positions. One is left as text unless all its cells fit its form."""
+        positions, data = list(positions), _joined(rows.texts)
+        if any(map(is_value, self._options.missing or ())) and (data == ord(" ")).any():
+            # pyarrow would take " -999" for a number.
+            forms = {}
+        if Form.WHOLE in forms.values() and self._has_leading_zero(data):
+            forms = {n: form for n, form in forms.items() if form != Form.WHOLE}
+        try:
+            columns = self._columns(data, positions, forms)
+        except pa.ArrowInvalid:
+            fitted = self._fitted(rows)
+            if fitted is rows and not forms:
+                raise
+            return self.parse(fitted, positions, {} if fitted is rows else forms)
+        if inexact := [n for n in forms if not _is_exact(columns[n])]:
+            columns |= self._columns(data, inexact, {})
+        return Records(columns, {n: forms[n] for n in forms.keys() - inexact}, rows.lines)
 
-    def _parse(self, pieces: list[Piece], may_go_on: bool) -> tuple[Records, Piece | None]:
-        """Also gives back the last row's text, if the next piece may complete it."""
-        given = b"".join(piece.data for piece in pieces)
-        data = given if given.endswith((b"\n", b"\r")) else given + b"\n"
-        if not self._delimiter.isascii():
-            data = data.replace(self._delimiter.encode(), self._stand_in)
-        is_plain = b'"' not in data or _matches(data, np.array([0]), self._plainly_quoted)[0]
-        # Spaces before a cell would hide its quote, or count as delimiters.
-        is_padded = self._delimiter == " " or (not is_plain and b' "' in data)
-        unpadded = re.sub(self._cell_start, rb"\1\2", data) if is_padded else data
-        columns, ragged = self._split(unpadded, len(self._names))
-        is_regular = np.ones(len(columns[0]) + len(ragged), bool)
-        is_regular[list(ragged)] = False
-        line_starts = line_bounds(data)
-        firsts = _first_lines(columns, ragged, is_regular, len(line_starts) - 1)
-        lines, offsets = _places(pieces, line_starts, firsts)
-        count, held = len(firsts), None
-        if not is_plain and (bad := self._first_misquoted(data, line_starts[firsts])) is not None:
-            if not (may_go_on and bad == count - 1):
-                raise self._unclosed(lines[bad])
-            count, held = bad, Piece(given[line_starts[firsts[bad]] :], offsets[bad], lines[bad])
-        is_wanted = (np.arange(len(lines)) < count) & ~np.isin(lines, self.skipped)
-        rows = np.flatnonzero(is_regular)
-        if ragged := {row: found for row, found in ragged.items() if is_wanted[row]}:
-            columns, rows = self._with_ragged(columns, rows, ragged, lines)
-        records = Records(self._restored(columns), lines[rows], offsets[rows])
-        is_kept = is_wanted[rows] & ~_blank_rows(records.columns)
-        if ragged or not is_kept.all():
-            records = records.take(np.flatnonzero(is_kept)[np.argsort(rows[is_kept])])
-        return records, held
+    def _plain_rows(self, piece: Piece) -> tuple[pa.LargeBinaryArray, np.ndarray] | None:
+        """If every quote is at a cell's edge, a row ends after an even number of them.
 
-    def _split(self, data: bytes, width: int) -> tuple[list[pa.StringArray], "_Ragged"]:
-        ragged: _Ragged = {}
+        It gives the rows' texts, the index of each one's first line, and then that of the rest.
+        """
+        if self._mark != self._delimiter:
+            return None
+        firsts = np.arange(len(piece.bounds))
+        if b'"' in piece.data:
+            codes = np.frombuffer(piece.data, np.uint8)
+            quotes = np.flatnonzero(codes == _QUOTE)
+            outside = codes[np.append(quotes[::2] - 1, quotes[1::2] + 1)]
+            if not self._is_edge[outside].all():
+                return None
+            firsts = np.flatnonzero(quotes.searchsorted(piece.bounds) % 2 == 0)
+        buffers = [None, pa.py_buffer(piece.bounds[firsts]), pa.py_buffer(piece.data)]
+        return pa.Array.from_buffers(pa.large_binary(), len(firsts) - 1, buffers), firsts
 
-        def set_aside(row: csv.InvalidRow) -> str:
-            ragged[row.number - 1] = row
-            return "skip"
+    def _any_rows(self, piece: Piece) -> tuple[pa.LargeBinaryArray, np.ndarray]:
+        """The same a row at a time, for quotes inside a bare cell, or spaces before a quote."""
+        text, texts, ends, place = piece.data.decode(), [], [0], 0
+        while match := self._row.match(text, place):
+            row, place = match[0], match.end()
+            ends.append(ends[-1] + len(row.encode()))
+            if ' "' in row or self._mark != self._delimiter:
+                row = self._cell.sub(lambda cell: self._mark * len(cell[1]) + cell[2], row)
+            texts.append(row)
+        return pa.array(texts, pa.large_binary()), piece.bounds.searchsorted(ends)
 
-        names, has_quotes = list(map(str, range(width))), b'"' in data
+    def _wanted(self, rows: Rows, skipped: list[int]) -> Rows:
+        is_unwanted = np.isin(rows.lines, skipped)
+        starts = np.frombuffer(rows.texts.buffers()[1], np.int64, len(rows.lines))
+        leads = _joined(rows.texts)[starts]
+        unsure = np.flatnonzero(self._is_edge[leads] | (leads <= ord(" ")) | (leads == 0xC2))
+        if len(unsure):
+            is_blank = pc.match_substring_regex(rows.texts.take(unsure), self._blank)
+            is_unwanted[unsure] |= np.asarray(is_blank)
+        return rows.take(np.flatnonzero(~is_unwanted)) if is_unwanted.any() else rows
+
+    def _has_leading_zero(self, data: np.ndarray) -> bool:
+        """Whether a cell may start as 007 or 0x7 does, which pyarrow would take for 7."""
+        before, after = data[:-2], data[2:]
+        opens = (before <= _QUOTE) | (before == ord(self._mark))
+        goes_on = (after - ord("0") < 10) | (after | 32 == ord("x"))
+        is_found = (opens & goes_on & (data[1:-1] == ord("0"))).any()
+        return bool(is_found or re.match(rb"0[0-9xX]", data[:2].tobytes()))
+
+    def _columns(
+        self,
+        data: np.ndarray,
+        positions: list[int],
+        forms: Mapping[int, int],
+        handler: Callable[[csv.InvalidRow], str] | None = None,
+    ) -> dict[int, pa.Array]:
+        missing, names = self._options.missing, list(map(str, range(len(self._names))))
         table = csv.read_csv(
             arrow_reader(data),
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             csv.ParseOptions(
-                delimiter=chr(self._stand_in[0]),
-                quote_char=has_quotes and '"',
-                newlines_in_values=has_quotes,
+                delimiter=self._mark,
+                newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
+                invalid_row_handler=handler,
             ),
-            csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+            csv.ConvertOptions(
+                check_utf8=False,
+                include_columns=[names[n] for n in positions],
+                column_types={names[n]: _TYPES[forms.get(n, Form.TEXT)] for n in positions},
+                null_values=list(BARE_MISSING) if missing is None else ["", *missing],
+                true_values=[word for word, value in BOOLEANS.items() if value],
+                false_values=[word for word, value in BOOLEANS.items() if not value],
+                decimal_point="," if Form.COMMA in forms.values() else ".",
+            ),
         )
-        return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table], ragged
+        arrays = (c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns)
+        return dict(zip(positions, arrays, strict=True))
 
-    def _restored(self, columns: list[pa.StringArray]) -> list[pa.StringArray]:
-        if self._delimiter.isascii():
-            return columns
-        return [pc.replace_substring(c, self._stand_in, self._delimiter) for c in columns]
-
-    def _first_misquoted(self, data: bytes, starts: np.ndarray) -> int | None:
-        """pyarrow lets a quote that is not closed swallow the rows after it."""
-        return next(map(int, np.flatnonzero(~_matches(data, starts, self._well_quoted))), None)
-
-    def _with_ragged(
-        self, columns: list[pa.StringArray], rows: np.ndarray, ragged: "_Ragged", lines: np.ndarray
-    ) -> tuple[list[pa.StringArray], np.ndarray]:
-        """The columns and their rows' numbers, with the rows of other widths after them."""
-        by_width = defaultdict(list)
-        for row, found in ragged.items():
-            by_width[found.actual_columns].append(row)
-        groups = [columns]
-        for width, members in by_width.items():
-            texts = [ragged[row].text for row in members]
-
-            def refusal(member: int) -> ValueError:
-                return self._misfit(lines[members[member]], width, texts[member])  # noqa: B023
-
-            if width > 2 * MAX_COLUMNS:
-                raise refusal(0)
-            groups.append(self._fitted(self._split("\n".join(texts).encode(), width)[0], refusal))
-        columns = [pa.concat_arrays(parts) for parts in zip(*groups, strict=True)]
-        return columns, np.concatenate([rows, *by_width.values()])
-
-    def _fitted(
-        self, columns: list[pa.StringArray], refusal: Callable[[int], ValueError]
-    ) -> list[pa.StringArray]:
+    def _fitted(self, rows: Rows) -> Rows:
         """A delimiter at the end of a line, or of the header alone, makes no column."""
-        lacking = self._names[len(columns) :]
-        must_be_blank = columns[len(self._names) :] if is_blank(lacking) else columns
-        if must_be_blank and not (fits := _blank_rows(must_be_blank)).all():
-            raise refusal(int(fits.argmin()))
-        return columns[: len(self._names)] + [pa.repeat("", len(columns[0]))] * len(lacking)
+        ragged: list[csv.InvalidRow] = []
+
+        def set_aside(row: csv.InvalidRow) -> str:
+            ragged.append(row)
+            return "skip"
+
+        self._columns(_joined(rows.texts), [0], {}, set_aside)
+        texts, named = rows.texts.to_pylist(), len(self._names)
+        while named and not self._names[named - 1].strip():
+            named -= 1
+        for expected, width, number, text in ragged:
+            body = text.rstrip(f" \t{self._mark}")
+            while body.endswith(f'{self._mark}""'):
+                body = body[:-2].rstrip(f" \t{self._mark}")
+            filled = width - text.count(self._mark, len(body)) if body else 0
+            if filled > expected or (filled and width < named):
+                raise self._misfit(rows.lines[number - 1], width, text)
+            texts[number - 1] = f"{body}{self._mark * (expected - max(filled, 1))}\n"
+        return rows._replace(texts=pa.array(texts, pa.large_binary())) if ragged else rows
 
     def _misfit(self, line: int, width: int, text: str) -> ValueError:
-        hint, start = self._options.hint, first_cell(text[:200], chr(self._stand_in[0]))
+        hint, start = self._options.hint, text[:200].split(self._mark)[0].strip(' "')
         is_long = width > len(self._names)
         fix = f"Quote each cell that holds {self._delimiter!r}" if is_long else "Complete it"
         others = (mark for mark in DELIMITERS if mark != self._delimiter and mark in start)
@@ -189,57 +214,16 @@ class RecordParser:
             f"with {hint('skip_lines', [int(line)])}.{advice if other else ''}"
         )
 
-    def _unclosed(self, line: int) -> ValueError:
-        return ValueError(
-            f"{self._path}, line {line}: a quote is not closed at the end of its cell. Write a "
-            'quote inside a quoted cell as "".'
-        )
+
+def _joined(texts: pa.LargeBinaryArray) -> np.ndarray:
+    _, offsets, data = texts.buffers()
+    return np.frombuffer(data or b"", np.uint8)[: np.frombuffer(offsets, np.int64)[len(texts)]]
 
 
-# The rows that do not have the width asked for, by their number among all rows.
-_Ragged = dict[int, csv.InvalidRow]
-
-
-def _matches(data: bytes, starts: np.ndarray, pattern: str) -> np.ndarray:
-    """For the stretch from each start to the next, whether it holds the pattern."""
-    buffers = [None, pa.py_buffer(np.append(starts, len(data))), pa.py_buffer(data)]
-    stretches = pa.Array.from_buffers(pa.large_binary(), len(starts), buffers)
-    return pc.match_substring_regex(stretches, pattern).to_numpy(zero_copy_only=False)
-
-
-def _first_lines(
-    columns: list[pa.StringArray], ragged: _Ragged, is_regular: np.ndarray, n_lines: int
-) -> np.ndarray:
-    """Each row's first line, from 0. A row has one line more than its cells have line breaks."""
-    heights = np.ones(len(is_regular), np.int64)
-    if len(heights) < n_lines:
-        heights[is_regular] += sum(map(_line_breaks, columns))
-        heights[~is_regular] += _line_breaks(pa.array([r.text for r in ragged.values()], "string"))
-    return np.cumsum(heights) - heights
-
-
-def _line_breaks(cells: pa.StringArray) -> np.ndarray | int:
-    if not (raw_bytes(cells)[0] <= ord("\r")).any():
-        return 0
-    lf, cr, both = (pc.count_substring(cells, end).to_numpy() for end in ("\n", "\r", "\r\n"))
-    return lf + cr - both
-
-
-def _places(
-    pieces: list[Piece], line_starts: np.ndarray, firsts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The number and the offset in the file of some lines of the pieces, laid end to end."""
-    sizes, offsets, lines = np.array([(len(p.data), p.offset, p.line) for p in pieces]).T
-    starts = np.cumsum(sizes) - sizes
-    homes = np.searchsorted(starts, line_starts[firsts], side="right") - 1
-    line_shifts = lines - np.searchsorted(line_starts, starts)
-    return firsts + line_shifts[homes], line_starts[firsts] + (offsets - starts)[homes]
-
-
-def _blank_rows(columns: list[pa.StringArray]) -> np.ndarray:
-    blank = are_blank(columns[0])
-    for column in columns[1:]:
-        if not blank.any():
-            break
-        blank &= are_blank(column)
-    return blank
+def _is_exact(column: pa.Array) -> bool:
+    """Whether no number may have lost digits, and none was a word such as NAN."""
+    if column.type not in (pa.int64(), pa.float64()):
+        return True
+    # Under each null, pyarrow's parser leaves a zero.
+    values = np.frombuffer(column.buffers()[1], column.type.to_pandas_dtype(), len(column))
+    return bool(values.min() > -(10**EXACT_DIGITS) and values.max() < 10**EXACT_DIGITS)

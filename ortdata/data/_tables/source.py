@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -16,12 +16,14 @@ from ortdata.data._dataset import Dataset
 from ortdata.data._stage import Source, offsets
 from ortdata.data._tables.binary import ParquetFile
 from ortdata.data._tables.formats import open_table
-from ortdata.data._tables.options import Options
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.reading import Reading
 from ortdata.data._tables.table import Paths, Table, TableFile, expand
 from ortdata.data._trees import Tree
 
-# It rises whenever the readers' attributes change.
-_READER_VERSION = 2
+# It rises whenever what a survey finds changes. The results of another are not used.
+_SURVEY_VERSION = 3
+_CHOICES = ("columns", "decode", "normalize")
 
 
 def read_csv(
@@ -32,7 +34,7 @@ def read_csv(
     missing: Iterable[str] | None = None,
     delimiter: str | None = None,
     decimal: Literal[".", ","] | None = None,
-    date_order: Literal["dmy", "mdy"] | None = None,
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None,
     header: int | None = None,
     skip_lines: Iterable[int] | None = None,
     encoding: str = "utf-8-sig",
@@ -43,9 +45,9 @@ def read_csv(
 
     The first use reads the files through once, to give each column one type: int64, float64,
     bool, datetime64 or text. ``x:label`` is named ``x``, ``x__0, x__1`` make the vector ``x``, and
-    ``#name`` is left out. Cells that name images or ``.npy`` files, from the table's folder, are
-    replaced by their arrays. What a file leaves ambiguous raises ValueError, and a line that is
-    left out gives a warning.
+    beside those ``#name`` is left out. Cells that name images or ``.npy`` files, from the table's
+    folder, are replaced by their arrays. What a file leaves ambiguous raises ValueError, and a
+    title or a row of sums that is left out gives a warning.
 
     Parameters
     ----------
@@ -62,19 +64,19 @@ def read_csv(
         By default a comma, semicolon, tab or bar, as the first lines show.
     decimal : {".", ","}, optional
         The decimal mark. The other of the two then separates thousands.
-    date_order : {"dmy", "mdy"}, optional
-        How to read a date such as 01/02/2024.
+    date_order : {"dmy", "mdy", "ymd"}, optional
+        How to read a date such as 01/02/2024 or 24/01/31.
     header : int, optional
         The line of the columns' names, from 1, or 0 to name them ``column_1`` and so on.
     skip_lines : list of int, optional
-        Lines to leave out, from 1. By default, only a last row of totals is.
+        Lines to leave out, from 1. By default, only a last row of sums is.
     encoding : str, default "utf-8-sig"
     decode : bool, default True
         If False, a file's absolute path is given in place of its array.
     normalize : bool, default False
         Give images as float32 in [0, 1].
     """
-    options = Options(
+    options = TableOptions(
         types=dict(types or {}),
         missing=None if missing is None else tuple(map(str, _listed(missing))),
         delimiter=delimiter,
@@ -101,15 +103,15 @@ def read_parquet(
     is an array, and a struct's member is named ``struct.member``. The parameters, and the
     conventions for names and for cells that name files, are those of `read_csv`.
     """
-    return _read(ParquetFile, path, Options(dict(types or {})), columns, decode, normalize)
+    return _read(ParquetFile, path, TableOptions(dict(types or {})), columns, decode, normalize)
 
 
 def read_table(path: Paths, **options: Any) -> Dataset:
     """A Dataset with a Container for each row of files of any kind, which their suffix tells.
 
     ``.parquet``, ``.feather``, ``.jsonl`` and ``.npy`` files give what `read_parquet` does, and any
-    other is read as CSV. JSON's strings are read as a CSV file's cells are. A matrix's columns are
-    named ``column_1``, ``column_2`` and so on.
+    other is read as CSV. JSON's strings may be numbers or dates, as a CSV file's cells may. A
+    matrix's columns are named ``column_1``, ``column_2`` and so on.
 
     Parameters
     ----------
@@ -121,16 +123,19 @@ def read_table(path: Paths, **options: Any) -> Dataset:
 
 
 def _read(
-    kind: Callable[[Path, Options], TableFile],
+    kind: Callable[[Path, TableOptions], TableFile],
     path: Paths,
-    options: Options,
+    options: TableOptions,
     columns: Sequence[str] | None,
     decode: bool,
     normalize: bool,
 ) -> Dataset:
     paths = [found.absolute() for found in expand(path)]
     chosen = None if columns is None else _listed(columns)
-    return Dataset(TableSource(kind, paths, options, chosen, decode, normalize))
+    source = TableSource(kind, paths, options, chosen, decode, normalize)
+    # A header that cannot be read, or that lacks a column, is refused at once.
+    _ = source.table
+    return Dataset(source)
 
 
 def _listed(names: Iterable[str]) -> list[str]:
@@ -144,21 +149,48 @@ def _warn(note: str) -> None:
 class TableSource(Source):
     """The rows of a table's files. `kind` opens one, and `tell` is given each note."""
 
-    _is_surveyed: bool
-
     def __init__(
         self,
-        kind: Callable[[Path, Options], TableFile],
+        kind: Callable[[Path, TableOptions], TableFile],
         paths: list[Path],
-        options: Options,
+        options: TableOptions,
         columns: list[str] | None,
         decode: bool = True,
         normalize: bool = False,
         tell: Callable[[str], None] = _warn,
     ) -> None:
-        self.kind, self.paths, self.options, self.tell = kind, paths, options, tell
-        self.choices = (columns, decode, normalize)
-        self._open()
+        self._opener, self.paths, self.options, self.tell = kind, paths, options, tell
+        self.choices = {"columns": columns, "decode": decode, "normalize": normalize}
+        self._stamps, self._is_surveyed = stamps(paths), False
+        self._stored_survey: dict[str, Any] | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """With what the survey found, so that a worker need not read the files through again."""
+        options = vars(self.options) | self.choices
+        options["types"] = {
+            name: kind if isinstance(kind, str) else kind._asdict()
+            for name, kind in self.options.types.items()
+        }
+        survey = self._stored_survey
+        if self._is_surveyed:
+            files = [file.surveyed() for file in self.table.files]
+            survey = {"version": _SURVEY_VERSION, "stamps": self._stamps, "files": files}
+        is_parquet = self._opener is ParquetFile
+        return {"paths": self.paths, "is_parquet": is_parquet, "options": options, "survey": survey}
+
+    @classmethod
+    def restore(
+        cls, paths: list[Path], is_parquet: bool, options: dict[str, Any], survey: Any = None
+    ) -> Self:
+        given = {name: value for name, value in options.items() if name not in _CHOICES}
+        given["types"] = {
+            name: kind if isinstance(kind, str) else Reading(**kind)
+            for name, kind in options["types"].items()
+        }
+        opener = ParquetFile if is_parquet else open_table
+        source = cls(opener, paths, TableOptions(**given), *(options[name] for name in _CHOICES))
+        source._stored_survey = survey
+        return source
 
     def count(self) -> int:
         return sum(self.file_sizes())
@@ -185,15 +217,16 @@ class TableSource(Source):
         # Only a table that names files has to be read to know whether its cache is current.
         self.prepare()
         named = self.table.named_files() if self._may_name_files() else []
-        folders = [] if self.choices[1] else [str(path.absolute().parent) for path in self.paths]
+        folders = [] if self.choices["decode"] else [str(p.absolute().parent) for p in self.paths]
         kind = type(self.table.files[0]).__name__
-        return kind, self.paths, named, folders, astuple(self.options), self.choices
+        return kind, self.paths, named, folders, asdict(self.options), self.choices
 
     def prepare(self) -> None:
         if (current := stamps(self.paths)) != self._stamps and None not in current:
             stale = vars(self).copy()
+            self._stamps, self._is_surveyed = current, False
             try:
-                self._open()
+                self.table = self._open()
                 if "length" in stale:
                     self.require_same_length(self.count(), ", ".join(map(str, self.paths)))
             except ValueError:
@@ -202,22 +235,21 @@ class TableSource(Source):
 
     @cached_property
     def table(self) -> Table:
-        return Table([self.kind(path, self.options) for path in self.paths], *self.choices)
+        return self._open()
+
+    def _open(self) -> Table:
+        files, survey = [self._opener(p, self.options) for p in self.paths], self._stored_survey
+        if survey and (survey["version"], survey["stamps"]) == (_SURVEY_VERSION, self._stamps):
+            for file, found in zip(files, survey["files"], strict=True):
+                file.resume(found)
+        return Table(files, *self.choices.values())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reader_version": _READER_VERSION}
+        return self.arguments()
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        # What other readers found out about the files is found out again.
-        if stored.pop("_reader_version", 1) != _READER_VERSION:
-            stored.pop("table", None)
-        vars(self).update(stored)
-
-    def _open(self) -> None:
-        self._stamps, self._is_surveyed = stamps(self.paths), False
-        vars(self).pop("table", None)
-        _ = self.table
+        vars(self).update(vars(self.restore(**stored)))
 
     def _may_name_files(self) -> bool:
-        is_stated = "file" in self.options.types.values()
+        is_stated = any(kind in ("file", Reading("file")) for kind in self.options.types.values())
         return is_stated or any(file.files_in_first_row() for file in self.table.files)

@@ -1,344 +1,449 @@
-"""Settles each column's type and notation from all of its cells, before any is converted."""
+"""Settles how each column is read from all of its cells, before any is converted."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from decimal import Decimal
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ortdata._excerpts import quote, shorten
-from ortdata.data._tables.cells import (
-    are_blank,
-    are_whole,
-    bare_floats,
-    flags,
-    map_non_ascii,
-    shapes,
+from ortdata.data._tables import spelling
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.reading import (
+    ORDERS,
+    BadCell,
+    Reading,
+    by_shape,
+    convert,
+    days_of,
     without_missing,
 )
-from ortdata.data._tables.convert import Reading
-from ortdata.data._tables.dates import first_of_each_order
-from ortdata.data._tables.options import Options
 from ortdata.data._tables.spelling import (
     CURRENCIES,
-    DATES,
     INTEGERS,
-    LOOKS_LIKE_TEXT,
-    MAY_BE_A_VALUE,
+    MAY_SHOW,
     MISSING,
-    NEEDS_COMMA,
-    NUMBERS,
+    OTHER_MARK,
+    SHOWS,
     Form,
     Spelling,
     spelling_of,
-    tidy,
 )
 
-_FORMS_OF: dict[str, Collection[Form]] = {
-    "number": NUMBERS,
-    "date": DATES,
-    "boolean": {Form.BOOLEAN},
-    "file": {Form.FILE},
+# For each type, its cells' forms, and what a message calls one.
+_KINDS: dict[str, tuple[Collection[Form], str]] = {
+    "number": (spelling.NUMBERS, "a number"),
+    "date": (spelling.DATES, "a date"),
+    "boolean": ({Form.BOOLEAN}, "true or false"),
+    "file": ({Form.FILE}, "a file"),
+    "duration": ({Form.CLOCK}, "a duration"),
+    "time": ({Form.CLOCK}, "a time of day"),
 }
-_NOUNS = {"number": "a number", "date": "a date", "boolean": "true or false", "file": "a file"}
 # Up to this many odd cells, or this share of a column, are slips. More make it a text column.
 _SLIPS, _SHARE_OF_SLIPS = 2, 0.05
-_CELLS_TO_PROVE_TEXT = 10_000
-_FEW_SHAPES = 200
+# So many words may stand for no value, in a column that has more distinct values than codes do.
+_PLACEHOLDERS, _CODES = 2, 20
+_CELLS_TO_PROVE_TEXT = 16
 _TEXT = Spelling(Form.TEXT)
-# The first cells say whether a quicker way than shapes is worth a try.
-_HEAD = 8
-_WHOLE = re.compile(r"-?[0-9]+")
-_FRACTION = re.compile(r"-?(?:0([.,])[0-9]+|[0-9]+([.,])(?:[0-9]{1,2}|[0-9]{4,}))")
-_BARE_NUMBER = re.compile(r"-?([09]++[.,]?[09]*|[.,][09]+)([eE][-+]?[09]+)?")
+_LONG_NUMBER = re.compile(rf"[-+]?\d{{{spelling.EXACT_DIGITS + 1},}}([.,]0*)?")
+# The days of the month on which monthly figures are dated.
+_MONTHLY_DAYS = (1, 15, 28, 29, 30, 31)
 
 
 class Cell(NamedTuple):
     """A cell and its place, for messages."""
 
-    path: Path
+    # Such as "t.csv, line".
+    source: str
     line: int
     column: str
     text: str
 
     def __str__(self) -> str:
-        return f"{self.path}, line {self.line}, column {quote(self.column)}: {quote(self.text)}"
-
-
-class Sighting(NamedTuple):
-    """Some cells of a column, as given and with missing values blank, and their shapes' counts."""
-
-    given: pa.StringArray
-    cells: pa.StringArray
-    counts: dict[str, int]
-    # The shapes of as many of the first cells as it takes to find each spelling of a value.
-    shapes: pa.StringArray | None = None
-    # The cells' values, if they were found on the way.
-    floats: np.ndarray | None = None
+        return f"{self.source} {self.line}, column {quote(self.column)}: {quote(self.text)}"
 
 
 class Evidence:
     """How often one column of one file has each spelling, and where it first does."""
 
-    def __init__(self, path: Path, name: str, stated: str | None, options: Options) -> None:
-        self.path, self.name, self.stated, self.options = path, name, stated, options
+    # Whether the column stays `as_given`, if it is text.
+    keeps_text = True
+
+    def __init__(
+        self, source: str, name: str, stated: Reading | None, options: TableOptions
+    ) -> None:
+        self.source, self.name, self.stated, self.options = source, name, stated, options
+        has_own = stated is not None and stated.missing is not None
+        self.missing = tuple(stated.missing or ()) if stated and has_own else options.missing
         self.counts: Counter[Spelling] = Counter()
         self.firsts: dict[Spelling, Cell] = {}
-        # The first date that can only be "dmy", only "mdy", or "either".
-        self.orders: dict[str, Cell] = {}
-        self.overflows, self.is_empty = False, True
-        # The cells that have no value, for as long as all others are bare numbers, and their marks.
-        self._gaps: set[str] | None = set()
-        self._marks: set[str] = set()
-        self._known: dict[str, Spelling] = {}
-        self.is_text = stated in ("text", "file")
+        self.is_text = stated is not None and stated.kind in ("text", "file")
+        self.is_empty = True
+        # The first cells, and the shapes of the first few distinct texts.
+        self.head: pa.Array | None = None
+        self.words: set[str] = set()
+        # By order of day, month and year: the first date that rules it out, or speaks against it.
+        self.impossible: dict[str, Cell] = {}
+        self.unlikely: set[str] = set()
+        self.overflows = self.rounds = self.passes_a_day = self.has_zero_after_point = False
+        self.day_is_month = True
 
-    def look(self, cells: pa.StringArray) -> Sighting:
-        """The costly half of taking in some cells. It changes nothing, so any thread may run it."""
-        if self.is_text:
-            return Sighting(cells, cells, {})
-        present = without_missing(cells, self.options.missing)
-        head = present[:_HEAD].to_pylist()
-        if all(map(_WHOLE.fullmatch, head)) and are_whole(present):
-            return Sighting(cells, present, {"9": len(cells)})
-        # Once a cell has shown the decimal mark, nothing depends on other bare numbers' forms.
-        found = next(filter(None, map(_FRACTION.fullmatch, head)), None)
-        mark = (found[1] or found[2]) if found and not any(self._gaps or ()) else None
-        if mark and (floats := bare_floats(present, mark)) is not None:
-            usual, first = f"0{mark}9", None
-            if spelling_of(usual) not in self.firsts:
-                first = shapes(present[:_HEAD], keep_zeros=True)
-            counts = Counter(first.to_pylist() if first else ())
-            counts[""] = int(np.count_nonzero(np.isnan(floats)))
-            counts[usual] += len(cells) - counts.total()
-            return Sighting(cells, present, +counts, first, floats)
-        shaped = shapes(present, keep_zeros=True)
-        return Sighting(cells, present, _count_shapes(shaped), shaped)
+    @property
+    def may_be_parsed(self) -> bool:
+        """Whether a parser that knows only the table's missing values may give it its cells."""
+        return not self.is_text and self.missing == self.options.missing
 
-    def add(self, sighting: Sighting, lines: np.ndarray | Sequence[int]) -> None:
-        """Take in the cells that follow those added so far."""
-        given, cells, counts, shaped, _ = sighting
+    def add(self, cells: pa.Array, lines: np.ndarray, form: int | None = None) -> None:
+        """Take in the cells that follow those added so far: texts, or values parsed by a form."""
+        if form:
+            return self._add_parsed(cells, Form(form), lines)
         if self.is_empty:
-            self.is_empty = not given[0].as_py().strip() and bool(are_blank(given).all())
-        if self.is_text:
-            return
+            self.is_empty = not pc.max(pc.binary_length(pc.utf8_trim_whitespace(cells))).as_py()
+        if self.head is None:
+            self.head, cut = cells, 2 * _CELLS_TO_PROVE_TEXT
+            self._count(cells[:cut], lines)
+            cells, lines = cells[cut:], lines[cut:]
+        return self._count(cells, lines)
 
-        def cell_at(row: int) -> Cell:
-            return Cell(self.path, int(lines[row]), self.name, cells[row].as_py().strip())
-
-        forms = set()
-        for shape, count in counts.items():
-            spelling = self._known.get(shape) or self._learn(shape)
-            if spelling not in self.firsts:
-                self.firsts[spelling] = cell_at(shaped.index(shape).as_py() if shaped else 0)
-            self.counts[spelling] += count
-            forms.add(spelling.form)
-        if Form.DAY_OR_MONTH in forms:
-            found = {order: cell_at(row) for order, row in first_of_each_order(cells).items()}
-            self.orders = found | self.orders
-        if Form.LONG in forms and not self.overflows:
-            self.overflows = _overflows(cells)
-        texts = self.counts[_TEXT]
-        self.is_text = not self.stated and texts > max(
-            _CELLS_TO_PROVE_TEXT, self.counts.total() / 2
-        )
+    def _add_parsed(self, values: pa.Array, form: Form, lines: np.ndarray) -> None:
+        self.head, self.is_empty = values if self.head is None else self.head, False
+        found, missing = Spelling(form, "", True), values.null_count
+        if missing:
+            self.counts[Spelling(Form.EMPTY, "", True)] += missing
+        if missing < len(values):
+            self.counts[found] += len(values) - missing
+            if found not in self.firsts:
+                row = values.is_valid().index(True).as_py() if missing else 0
+                text = str(values[row]).replace(".", "," if form == Form.COMMA else ".")
+                self.firsts[found] = Cell(self.source, int(lines[row]), self.name, text)
 
     def first(self, forms: Collection[Form]) -> Cell | None:
         return next((cell for found, cell in self.firsts.items() if found.form in forms), None)
 
-    def gaps(self, decimal: str) -> tuple[str, ...] | None:
-        """As `Reading` takes them."""
-        is_bare = self._gaps is not None and self._marks <= {decimal}
-        return tuple(self._gaps or ()) if is_bare else None
+    def _count(self, cells: pa.StringArray, lines: np.ndarray) -> None:
+        if self.is_text or not len(cells):
+            return
+        cells = without_missing(cells, self.missing)
+        shaped, forms = spelling.shapes(cells), set()
+        distinct, counts = (part.to_pylist() for part in shaped.value_counts().flatten())
+        for shape, count in zip(distinct, counts, strict=True):
+            found = spelling_of(shape)
+            if self.missing is not None and found.form in (Form.NA, Form.PLACEHOLDER):
+                found = _TEXT
+            if found not in self.firsts:
+                self.firsts[found] = self._cell(cells, lines, shaped.index(shape).as_py())
+            if found == _TEXT and len(self.words) <= _PLACEHOLDERS:
+                self.words.add(shape.strip())
+            if not self.overflows and _LONG_NUMBER.fullmatch(spelling.tidy(shape)):
+                self._check_digits(cells.filter(pc.equal(shaped, shape)))
+            self.counts[found] += count
+            forms.add(found.form)
+        if Form.NUMERIC_DATE in forms:
+            self._check_orders(cells, lines)
+        if Form.POINT_OR_GROUP in forms and not self.has_zero_after_point:
+            self.has_zero_after_point = _any_matches(cells, r"\.\d\d0\D*$")
+        if Form.CLOCK in forms and not self.passes_a_day:
+            self.passes_a_day = _any_matches(cells, r"^\s*(2[5-9]|[3-9]\d|\d{3,}):")
+        filled = sum(n for found, n in self.counts.items() if found.form not in MISSING)
+        is_mostly_text = self.counts[_TEXT] >= max(_CELLS_TO_PROVE_TEXT, filled / 2)
+        self.is_text = not self.stated and is_mostly_text and len(self.words) > _PLACEHOLDERS
 
-    def _learn(self, shape: str) -> Spelling:
-        spelling = spelling_of(shape)
-        if self.options.missing is not None and spelling.form in (Form.NA, Form.GAP):
-            spelling = _TEXT
-        if _BARE_NUMBER.fullmatch(shape):
-            self._marks |= {*shape} & {".", ","}
-        elif self._gaps is not None:
-            # A shape with no 9 is the cell itself.
-            is_gap = spelling.form in MISSING and "9" not in shape
-            self._gaps = self._gaps | {shape} if is_gap else None
-        if len(self._known) < _FEW_SHAPES:
-            self._known[shape] = spelling
-        return spelling
+    def _cell(self, cells: pa.StringArray, lines: np.ndarray, row: int) -> Cell:
+        return Cell(self.source, int(lines[row]), self.name, cells[row].as_py().strip())
+
+    def _check_digits(self, cells: pa.StringArray) -> None:
+        """Whether a long whole number is too large for int64, or is rounded by float64."""
+        texts = pc.utf8_trim_whitespace(spelling.map_non_ascii(cells, spelling.tidy))
+        digits = pc.utf8_ltrim(texts, "+-")
+        if not digits[0].as_py().isdigit():
+            digits = pc.utf8_rtrim(pc.utf8_rtrim(digits, "0"), ".,")
+        try:
+            digits.cast(pa.int64())
+        except pa.ArrowInvalid:
+            self.overflows = True
+        # A float may be written exactly, or with the fewest digits that give it back.
+        self.rounds = self.rounds or any(
+            Decimal(text) not in (float(text), Decimal(repr(float(text))))
+            for text in map(pa.StringScalar.as_py, digits)
+        )
+
+    def _check_orders(self, cells: pa.StringArray, lines: np.ndarray) -> None:
+        ends = []
+        for alike in by_shape(cells, spelling.match_date):
+            if not alike["first"]:
+                continue
+            first, following, last = map(alike.number, ("first", "next", "last"))
+            ends.append(np.stack([first, last]))
+            self.day_is_month &= bool((first == following).all())
+            self.unlikely |= {"mdy"} if alike["mark"] == "." else set()
+            for order in set(ORDERS) - self.impossible.keys():
+                for row in alike.rows[~days_of(alike, order)[1]][:1].tolist():
+                    self.impossible[order] = self._cell(cells, lines, row)
+        # Days spread over a month, while years seldom spread much further than their days.
+        first, last = np.hstack(ends)
+        if np.ptp(first) - np.ptp(last) >= (27 if np.isin(last, _MONTHLY_DAYS).all() else 10):
+            self.unlikely.add("ymd")
 
 
-def _count_shapes(shaped: pa.StringArray) -> dict[str, int]:
-    """In the order of appearance. Of many, the first that is surely text stands for all such."""
-    found, counted = shaped.value_counts().flatten()
-    counts = counted.to_numpy(zero_copy_only=False, writable=True)
-    if len(found) > _FEW_SHAPES:
-        is_text = flags(pc.match_substring_regex(found, LOOKS_LIKE_TEXT))
-        is_text &= ~flags(pc.match_substring_regex(found, MAY_BE_A_VALUE))
-        if is_text.any():
-            first = is_text.argmax()
-            counts[first], is_text[first] = counts[is_text].sum(), False
-            found, counts = found.filter(~is_text), counts[~is_text]
-    return dict(zip(found.to_pylist(), counts.tolist(), strict=True))
+def _any_matches(cells: pa.StringArray, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
-def _overflows(cells: pa.StringArray) -> bool:
-    """Whether some whole number is too large for int64."""
-    digits = pc.utf8_ltrim(pc.utf8_trim_whitespace(map_non_ascii(cells, tidy)), "+-")
+def read_column(
+    cells: Any, name: str, reading: Reading | None = None, options: TableOptions | None = None
+) -> tuple[np.ndarray, Reading]:
+    """The values of a column of texts in memory, and how they were read.
+
+    They are read as a file's cells are, except that text stays as it is given.
+    """
+    options = options or TableOptions()
+    if not isinstance(cells, pa.Array):
+        cells = pa.array(np.asarray(cells, object), pa.string(), from_pandas=True)
+    texts, rows = cells.cast(pa.string()).fill_null(""), np.arange(1, len(cells) + 1)
+    evidence = Evidence("X, row", name, reading, options)
+    evidence.add(texts, rows)
+    ((found,),) = settle([[evidence]], [","], [])
+    if found.kind in ("text", "file"):
+        return as_given(texts, found), reading or Reading("text")
+    values = read_cells(texts, rows, found, evidence.source, name)
+    return np.require(values, requirements="W"), recorded([found])
+
+
+def as_given(cells: pa.StringArray, reading: Reading) -> np.ndarray:
+    """Text that needed no parsing, so that its spaces, and words such as NA, are meant."""
+    return without_missing(cells, reading.missing).to_numpy(zero_copy_only=False, writable=True)
+
+
+def read_cells(
+    cells: pa.Array, lines: np.ndarray, reading: Reading, source: str, name: str
+) -> np.ndarray:
+    """`convert`, with an error that names the cell."""
     try:
-        digits.filter(pc.ascii_is_decimal(digits)).cast(pa.int64())
-    except pa.ArrowInvalid:
-        return True
-    return False
+        return convert(cells, reading)
+    except BadCell as error:
+        cell = Cell(source, int(lines[error.row]), name, cells[error.row].as_py().strip())
+        order = f" in the order {reading.date_order}" * bool(reading.date_order)
+        raise ValueError(f"{cell} {error}{order}. Correct it.") from None
 
 
-def settle_kind(column: Sequence[Evidence], notes: list[str]) -> str:
-    """The one type of a column, given its evidence from each file."""
-    stated, counts = column[0].stated, sum((each.counts for each in column), Counter())
-    if stated in ("text", "file"):
-        return stated
+def recorded(readings: Iterable[Reading]) -> Reading:
+    """What the readings of a vector's columns, or of one in several files, agree on."""
+    kinds, *fields, _ = zip(*readings, strict=True)
+    known = [set(values) - {None} for values in fields]
+    kind = "number" if kinds[0] in ("integer", "boolean") else kinds[0]
+    return Reading(kind, *(values.pop() if len(values) == 1 else None for values in known))
+
+
+def settle(
+    files: Sequence[Sequence[Evidence]], delimiters: Sequence[str], notes: list[str]
+) -> list[list[Reading]]:
+    """How to read each column of each file. A column has one type, and a file its own notation."""
+    kinds = [_kind(c, notes)._replace(missing=c[0].missing) for c in zip(*files, strict=True)]
+    readings = []
+    for columns, delimiter in zip(files, delimiters, strict=True):
+        pairs = list(zip(columns, kinds, strict=True))
+        marks = _Marks([column for column, (kind, *_) in pairs if kind == "number"], delimiter)
+        orders = _Orders([column for column, (kind, *_) in pairs if kind == "date"])
+        notations = {"number": marks.settle, "integer": marks.settle, "date": orders.settle}
+        readings.append(
+            [notations[r.kind](column, r) if r.kind in notations else r for column, r in pairs]
+        )
+    return readings
+
+
+def _kind(column: Sequence[Evidence], notes: list[str]) -> Reading:
+    """The one type and unit of a column, given its evidence from each file."""
+    stated, options = column[0].stated, column[0].options
+    if any(each.is_text for each in column):
+        return Reading(stated.kind if stated else "text")
+    counts = sum((each.counts for each in column), Counter())
     filled = Counter({s: n for s, n in counts.items() if s.form not in MISSING})
-    kind = stated or max(_FORMS_OF, key=lambda k: sum(filled[s] for s in _fitting(filled, k)))
-    fitting = _fitting(filled, kind)
-    if stated == "number":
-        fitting.add(Spelling(Form.BOOLEAN))
-    if odd := filled.keys() - fitting:
-        first = next(cell for each in column for s, cell in each.firsts.items() if s in odd)
-        _report(first, sum(filled[s] for s in odd), filled.total(), kind, column[0], notes)
-        return "text"
-    if units := {spelling.unit for spelling in filled} - {""}:
+    has_durations = options.infer_durations and any(each.passes_a_day for each in column)
+    choices = ["number", "date", "boolean", "file", *["duration"] * has_durations]
+    kind = stated.kind if stated else max(choices, key=lambda k: _fitting(filled, k).total())
+    fitting = _fitting(filled, kind, stated)
+    if odd := filled - fitting:
+        _report(column, odd, filled.total(), kind, notes)
+        return Reading("text")
+    unit = max((found.unit for found in filled), default="") or (stated and stated.unit) or ""
+    if unit and not (stated and stated.unit):
         first = next(cell for each in column for s, cell in each.firsts.items() if s.unit)
-        notes.append(f"{first} and the like are read without the unit {units.pop()!r}.")
+        notes.append(f"{first} and the like are read without the unit {unit!r}.")
+    forms, is_complete = {found.form for found in filled}, filled.total() == counts.total()
     if stated:
-        return stated
-    forms, is_complete = {spelling.form for spelling in filled}, filled.total() == counts.total()
-    if forms and forms <= INTEGERS:
+        pass
+    elif not forms:
+        # In a CSV file, NA is missing among texts too.
+        words = {Form.PLACEHOLDER, *[Form.NA] * column[0].keeps_text}
+        kind = "text" if any(found.form in words for found in counts) else kind
+    elif forms <= INTEGERS:
         loses_digits = Form.LONG in forms and not is_complete
-        if Form.PADDED in forms or loses_digits or any(each.overflows for each in column):
-            return "text"
-        return "integer" if is_complete else "number"
-    return "number" if kind == "boolean" and not is_complete else kind
+        is_code = Form.PADDED in forms or loses_digits or any(each.overflows for each in column)
+        kind = "text" if is_code else "integer" if is_complete else "number"
+    elif kind == "number" and any(each.rounds for each in column):
+        kind = "text"
+    elif kind == "boolean" and not is_complete:
+        kind = "number"
+    return Reading(kind, unit=unit if kind in ("number", "integer", "boolean") else None)
 
 
-def _fitting(counts: Counter[Spelling], kind: str) -> set[Spelling]:
+def _fitting(
+    counts: Counter[Spelling], kind: str, stated: Reading | None = None
+) -> Counter[Spelling]:
     """The spellings of this kind. Numbers have one unit, and only a currency may be left off."""
-    spellings = [spelling for spelling in counts if spelling.form in _FORMS_OF[kind]]
+    forms = {*_KINDS[kind][0], *[Form.BOOLEAN] * (stated is not None and kind == "number")}
     units: Counter[str] = Counter()
-    for spelling in spellings:
-        units[spelling.unit] += counts[spelling]
-    ranked = [unit for unit, _ in units.most_common(2)]
+    for found, count in counts.items():
+        units[found.unit] += count * (found.form in forms)
+    ranked = [unit for unit, count in units.most_common(2) if count]
     allowed = ranked if "" in ranked and "".join(ranked) in CURRENCIES else ranked[:1]
-    return {spelling for spelling in spellings if spelling.unit in allowed}
+    if stated and stated.unit is not None:
+        currency = next((unit for unit in ranked if unit and unit in CURRENCIES), "")
+        allowed = ["", stated.unit or currency]
+    return Counter({s: n for s, n in counts.items() if s.form in forms and s.unit in allowed})
 
 
 def _report(
-    first: Cell, odd: int, total: int, kind: str, column: Evidence, notes: list[str]
+    column: Sequence[Evidence], odd: Counter[Spelling], total: int, kind: str, notes: list[str]
 ) -> None:
     """Refuse a slip, and tell of a column that is text although most of it is not."""
-    hint, noun = column.options.hint, _NOUNS[kind]
-    if spelling_of(first.text).form in _FORMS_OF[kind]:
+    first = next(cell for each in column for found, cell in each.firsts.items() if found in odd)
+    stated, hint, (forms, noun) = column[0].stated, column[0].options.hint, _KINDS[kind]
+    if spelling_of(first.text).form in forms:
         noun = "in the same unit as the others"
-    as_missing = hint("missing", [shorten(first.text, 60)])
-    as_text = hint("types", {shorten(column.name): "text"})
+        if stated and stated.unit is not None:
+            noun = f"in {stated.unit!r}" if stated.unit else "a number with no unit"
+            noun += ", as in training"
+    as_missing, count = hint("missing", [shorten(first.text, 60)]), odd.total()
     fixes = f"Correct it, leave the line out with {hint('skip_lines', [first.line])}, "
-    if column.stated:
+    fixes = fixes if first.source.endswith("line") else "Correct it, "
+    if stated:
         raise ValueError(f"{first} is not {noun}. {fixes}or give {as_missing} if it has no value.")
-    if 2 * odd >= total:
-        return
-    if odd <= max(_SLIPS, _SHARE_OF_SLIPS * total):
+    is_slip = 2 * count < total and count <= max(_SLIPS, _SHARE_OF_SLIPS * total)
+    if is_slip or (count < total and odd.keys() == {_TEXT} and _has_placeholders(column)):
         raise ValueError(
-            f"{first} is not {noun}, unlike {total - odd} of the column's {total} values. {fixes}"
-            f"give {as_missing} if it has no value, or {as_text}."
+            f"{first} is not {noun}, unlike {total - count} of the column's {total} values. {fixes}"
+            f"give {as_missing} if it has no value, or "
+            f"{hint('types', {shorten(first.column): 'text'})}."
         )
-    notes.append(
-        f"{first} is not {noun}, and nor are {odd - 1} more of {total} values, so the column is "
-        f"read as text. If it stands for no value, give {as_missing}."
+    if 2 * count < total:
+        notes.append(
+            f"{first} is not {noun}, and nor are {count - 1} more of {total} values, so the column "
+            f"is read as text. If it stands for no value, give {as_missing}."
+        )
+
+
+def _has_placeholders(column: Sequence[Evidence]) -> bool:
+    """Whether its only texts are a word or two, such as unknown or <0.5, among many values."""
+    words = {word for each in column for word in each.words}
+    return (
+        len(words) <= _PLACEHOLDERS
+        and all(re.fullmatch(r"[<>].*|\D*", word) for word in words)
+        and any(each.head is not None and len(each.head.unique()) > _CODES for each in column)
     )
-
-
-def settle_readings(
-    columns: Sequence[Evidence], kinds: Sequence[str], options: Options
-) -> list[Reading]:
-    """How to read each column of one file. One that leaves its notation open follows the rest."""
-    pairs = list(zip(columns, kinds, strict=True))
-    marks = _Marks([column for column, kind in pairs if kind == "number"], options)
-    orders = {order for column, kind in pairs if kind == "date" for order in column.orders}
-    return [
-        Reading(
-            kind,
-            decimal := marks.of(column) if kind == "number" else ".",
-            _date_order(column, orders - {"either"}, options) if kind == "date" else "dmy",
-            options.missing,
-            column.gaps(decimal),
-        )
-        for column, kind in pairs
-    ]
 
 
 class _Marks:
     """What one file's columns of numbers show of its decimal mark."""
 
-    def __init__(self, columns: Sequence[Evidence], options: Options) -> None:
-        self.options = options
-        self.point = _first(columns, {Form.POINT})
-        self.comma = _first(columns, NEEDS_COMMA)
-        self.groups_by_points = _first(columns, {Form.GROUPED_BY_POINTS}) and not self.point
+    def __init__(self, columns: Sequence[Evidence], delimiter: str) -> None:
+        self.delimiter = delimiter
+        self.shown = {m: cell for m in SHOWS for c in columns if (cell := c.first(SHOWS[m]))}
+        self.groups_by_points = any(column.first({Form.GROUPED_BY_POINTS}) for column in columns)
+        self.is_as_recorded = self.shown.keys() <= {c.stated.decimal for c in columns if c.stated}
 
-    def of(self, column: Evidence) -> str:
-        point, comma = column.first({Form.POINT}), column.first(NEEDS_COMMA)
-        if stated := self.options.decimal:
-            if wrong := (comma if stated == "." else point):
-                given = self.options.hint("decimal", stated)
+    def settle(self, column: Evidence, reading: Reading) -> Reading:
+        decimal = self._decimal(column)
+        if decimal is None:
+            return reading
+        other = OTHER_MARK[decimal]
+        grouped = {MAY_SHOW[other], Form.GROUPED_BY_COMMAS, Form.GROUPED_BY_POINTS}
+        is_known = column.options.decimal or column.first(grouped)
+        return reading._replace(decimal=decimal, thousands=other if is_known else None)
+
+    def _decimal(self, column: Evidence) -> str | None:
+        hint, stated = column.options.hint, column.options.decimal
+        own = {mark: cell for mark in SHOWS if (cell := column.first(SHOWS[mark]))}
+        if stated:
+            if wrong := own.get(OTHER_MARK[stated]):
+                given = hint("decimal", stated)
                 raise ValueError(f"{wrong} is not a number under {given}. Correct it.")
             return stated
-        if point and comma:
+        if len(own) == 2:
             raise ValueError(
-                f"{comma} has a decimal comma, but {quote(point.text)} in line {point.line} has a "
-                "decimal point. Use one of the two in the whole column."
+                f"{own[',']} has a decimal comma, but {quote(own['.'].text)} in line "
+                f"{own['.'].line} has a decimal point. Use one of the two in the whole column."
             )
-        if point:
+        unsure = {mark: cell for mark in SHOWS if (cell := column.first({MAY_SHOW[mark]}))}
+        shown = own or self.shown
+        only = next(iter(shown)) if len(shown) == 1 else None
+        known = column.stated if self.is_as_recorded else None
+        if not unsure or "." in own:
+            return only
+        marks = {known.decimal, known.thousands} if known else set()
+        if known and only in (None, known.decimal) and unsure.keys() <= marks:
+            return known.decimal
+        # A file may have decimal commas in some columns, and points in the others.
+        if only and (only == "." or "." not in unsure or self.groups_by_points):
+            return only
+        is_recorded_comma = known and known.decimal == ","
+        if unsure.keys() == {"."} and not (shown or is_recorded_comma or self._may_group(column)):
             return "."
-        if dotted := column.first({Form.POINT_OR_GROUP}):
-            if self.comma and not self.groups_by_points:
-                raise self._ambiguous(dotted, "point", f"line {self.comma.line} has decimal commas")
-            if not self.comma and (unsure := column.first({Form.COMMA_OR_GROUP})):
-                raise self._ambiguous(
-                    unsure, "comma", f"line {dotted.line} has {quote(dotted.text)}"
-                )
-            return "," if self.comma else "."
-        unsure = column.first({Form.COMMA_OR_GROUP})
-        if unsure and not comma and bool(self.point) == bool(self.comma):
-            raise self._ambiguous(unsure, "comma", "the other numbers do not settle it")
-        return "," if comma or (unsure and self.comma) else "."
-
-    def _ambiguous(self, cell: Cell, mark: str, reason: str) -> ValueError:
-        hint = self.options.hint
-        return ValueError(
-            f"{cell} may have a decimal {mark} or a thousands {mark}, and {reason}. Give the "
-            f"file's decimal mark: {hint('decimal', '.')} or {hint('decimal', ',')}."
-        )
-
-
-def _first(columns: Iterable[Evidence], forms: Collection[Form]) -> Cell | None:
-    return next(filter(None, (column.first(forms) for column in columns)), None)
-
-
-def _date_order(column: Evidence, in_file: set[str], options: Options) -> str:
-    if options.date_order:
-        return options.date_order
-    own = column.orders.keys() - {"either"}
-    if len(own) == 2:
-        other = column.orders["mdy"]
+        mark = "," if "," in unsure and only != "," else "."
+        name = "point" if mark == "." else "comma"
         raise ValueError(
-            f"{column.orders['dmy']} has the day first, but {quote(other.text)} in line "
-            f"{other.line} has the month first. Use one order in the whole column."
+            f"{unsure[mark]} may have a decimal {name} or a thousands {name}, and the other "
+            f"numbers do not settle it. Give the file's decimal mark: {hint('decimal', '.')} or "
+            f"{hint('decimal', ',')}."
         )
-    if len(known := own or in_file) == 1 or not column.orders:
-        return min(known, default="dmy")
-    raise ValueError(
-        f"{column.orders['either']} may have the day or the month first, and the other dates do "
-        f"not settle it. Give {options.hint('date_order', 'dmy')} or "
-        f"{options.hint('date_order', 'mdy')}."
-    )
+
+    def _may_group(self, column: Evidence) -> bool:
+        """Whether 1.234 is in doubt: between semicolons, or beside 987 and 12.500."""
+        has_whole = column.first({Form.WHOLE, Form.PLAIN}) is not None
+        is_odd = self.delimiter != "," or column.has_zero_after_point
+        return self.delimiter == ";" or (has_whole and is_odd)
+
+
+class _Orders:
+    """What one file's columns of dates show of the order of day, month and year."""
+
+    def __init__(self, columns: Sequence[Evidence]) -> None:
+        possible = [set(ORDERS) - column.impossible.keys() for column in columns]
+        self.shown = {order for orders in possible if len(orders) == 1 for order in orders}
+        self.is_as_recorded = self.shown <= {c.stated.date_order for c in columns if c.stated}
+        self.likely = {
+            order
+            for column, orders in zip(columns, possible, strict=True)
+            if len(orders - column.unlikely) == 1
+            for order in orders - column.unlikely
+        }
+
+    def settle(self, column: Evidence, reading: Reading) -> Reading:
+        first, hint = column.first({Form.NUMERIC_DATE}), column.options.hint
+        if column.options.date_order or not first:
+            return reading._replace(date_order=column.options.date_order)
+        orders = set(ORDERS) - column.impossible.keys()
+        if not orders:
+            day, month = column.impossible["mdy"], column.impossible["dmy"]
+            if day == month or max(map(int, re.findall(r"\d+", month.text)[1:2])) <= 12:
+                raise ValueError(f"{month} is not a date. Correct it.")
+            raise ValueError(
+                f"{day} has the day first, but {quote(month.text)} in line {month.line} has the "
+                "month first. Use one order in the whole column."
+            )
+        known = column.stated.date_order if column.stated and self.is_as_recorded else None
+        for preferred in ({known}, self.shown, orders - column.unlikely, self.likely):
+            orders = orders & preferred or orders
+        if orders == {"dmy", "mdy"} and column.day_is_month:
+            return reading
+        if len(orders) > 1:
+            choices = " or ".join(hint("date_order", order) for order in sorted(orders))
+            raise ValueError(
+                f"{first} may have its day, month and year in more than one order, and the other "
+                f"dates do not settle it. Give {choices}."
+            )
+        return reading._replace(date_order=orders.pop())

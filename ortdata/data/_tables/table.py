@@ -16,7 +16,9 @@ from ortdata.data import _trees
 from ortdata.data._sources import images
 from ortdata.data._stage import next_chunk_size
 from ortdata.data._tables.header import Field, Header
-from ortdata.data._tables.options import Options
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.reading import Reading
+from ortdata.data._tables.survey import Evidence, read_cells, recorded
 from ortdata.data._trees import Column
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -45,15 +47,42 @@ class TableFile:
     header: Header
     place_word = "line"
     delimiter = ","
-    # These are known after the survey.
-    decimal = "."
+    # These are known after the survey. The readings are by position.
     n_rows: int
-    file_columns: set[int]
+    readings: dict[int, Reading]
     empty_columns: set[int]
+    # The attributes that the survey sets.
+    survey_results: tuple[str, ...] = ("n_rows", "readings", "empty_columns")
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: TableOptions) -> None:
         self.path, self.options = path, options
         self._stamp = self._current_stamp()
+
+    @property
+    def decimal(self) -> str:
+        return "," if any(reading.decimal == "," for reading in self.readings.values()) else "."
+
+    @property
+    def file_columns(self) -> list[int]:
+        return [position for position, found in self.readings.items() if found.kind == "file"]
+
+    def evidence(self, position: int, stated: Reading | None) -> Evidence:
+        name = self.header.names[position]
+        return Evidence(f"{self.path}, {self.place_word}", name, stated, self.options)
+
+    def values(self, cells: Any, position: int, lines: np.ndarray) -> np.ndarray:
+        """Some cells of a column, under its reading."""
+        source, name = f"{self.path}, {self.place_word}", self.header.names[position]
+        return read_cells(cells, lines, self.readings[position], source, name)
+
+    def surveyed(self) -> dict[str, Any]:
+        """What the survey found, in none of our own classes."""
+        found = {name: getattr(self, name) for name in self.survey_results}
+        return found | {"readings": {n: tuple(each) for n, each in self.readings.items()}}
+
+    def resume(self, found: dict[str, Any]) -> None:
+        """Take what `surveyed` gave, in place of a survey."""
+        vars(self).update(found, readings={n: Reading(*r) for n, r in found["readings"].items()})
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -71,7 +100,7 @@ class TableFile:
 
     @classmethod
     def survey(
-        cls, files: Sequence[Any], positions: list[list[int]], stated: list[str | None]
+        cls, files: Sequence[Any], positions: list[list[int]], stated: list[Reading | None]
     ) -> list[str]:
         """Settle how to read the columns at each file's `positions`, and give notes to the user."""
         raise NotImplementedError
@@ -137,7 +166,7 @@ class Table:
         self._keys = header.data_names if columns is None else list(dict.fromkeys(columns))
         self._takes_all = columns is None
         self._stated = {
-            position: kind
+            position: kind if isinstance(kind, Reading) else Reading(kind)
             for name, kind in files[0].options.types.items()
             for position in header.find(name).positions
         }
@@ -150,7 +179,8 @@ class Table:
         """What the user should hear of. Asking for it runs the survey, which reads every file."""
         positions = [[n for f in fields.values() for n in f.positions] for fields in self._fields]
         stated = [self._stated.get(position) for position in positions[0]]
-        notes = type(self.files[0]).survey(self.files, positions, stated)
+        is_resumed = all(hasattr(file, "readings") for file in self.files)
+        notes = [] if is_resumed else type(self.files[0]).survey(self.files, positions, stated)
         for key in self.files[0].header.unnamed if self._takes_all else ():
             pairs = list(zip(self.files, self._fields, strict=True))
             if all(fields[key].positions[0] in file.empty_columns for file, fields in pairs):
@@ -161,6 +191,16 @@ class Table:
     def sizes(self) -> list[int]:
         _ = self.notes
         return [file.n_rows for file in self.files]
+
+    @property
+    def readings(self) -> dict[str, Reading]:
+        """How each key's column is read, as far as the files agree."""
+        _ = self.notes
+        pairs = list(zip(self.files, self._fields, strict=True))
+        return {
+            key: recorded(file.readings[n] for file, own in pairs for n in own[key].positions)
+            for key in self._fields[0]
+        }
 
     @property
     def has_files(self) -> bool:
@@ -196,7 +236,7 @@ class Table:
             _locate(file, cell)
             for file in (self.files if self.has_files else ())
             for chunk in file.chunks()
-            for position in sorted(file.file_columns)
+            for position in file.file_columns
             for cell in chunk.columns[position]
         ]
 
@@ -228,8 +268,10 @@ class Table:
 
     def _column(self, file: TableFile, chunk: Chunk, position: int, rows: slice) -> Column:
         column = chunk.columns[position][rows]
-        if position not in file.file_columns:
-            return _trees.stack_column(column) if isinstance(column, list) else column
+        if isinstance(column, list):
+            return _trees.stack_column(column)
+        if file.readings[position].kind != "file":
+            return column if column.flags.writeable else column.copy()
         if not self.decode:
             return np.array([cell and str(_locate(file, cell)) for cell in column], object)
         arrays = []

@@ -19,11 +19,10 @@ import numpy as np
 import pyarrow as pa
 
 from ortdata._excerpts import quote_some, shorten
-from ortdata.data._tables.options import Options
+from ortdata.data._tables.options import TableOptions
 
 MAX_LINE = 2**24
-_UNDECODED = re.compile("[\ud800-\udfff]")
-_MARK_AT_LINE_START = re.compile(rb"(?<![^\r\n])" + codecs.BOM_UTF8)
+_MARK_AT_LINE_START = re.compile(codecs.BOM_UTF8 + rb"(?<![^\r\n]...)")
 
 
 def _only_member(path: Path) -> Any:
@@ -46,86 +45,74 @@ _NOT_UNPACKED = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zi
 
 
 class Piece(NamedTuple):
-    """Whole lines, with the place of the first: its offset in the UTF-8 text, and its number."""
+    """Whole lines, with their offset in the file's UTF-8 text."""
 
     data: bytes
     offset: int
-    line: int
+    # Each line's number; and where each starts in `data`, and then where the last ends.
+    lines: np.ndarray
+    bounds: np.ndarray
+
+    @classmethod
+    def of(cls, data: bytes, offset: int, line: int) -> "Piece":
+        """A line ends with an LF, or with a CR that no LF follows."""
+        codes = np.frombuffer(data, np.uint8)
+        ends = np.flatnonzero(codes == ord("\n"))
+        if b"\r" in data:
+            returns = np.flatnonzero(codes == ord("\r"))
+            alone = returns[codes.take(returns + 1, mode="clip") != ord("\n")]
+            ends = np.union1d(ends, alone) if len(alone) else ends
+        return cls(data, offset, np.arange(line, line + len(ends)), np.append(0, ends + 1))
+
+    def tail(self, first: int) -> "Piece":
+        """From the line at this index on."""
+        start = int(self.bounds[first])
+        lines, bounds = self.lines[first:], self.bounds[first:] - start
+        return Piece(self.data[start:], self.offset + start, lines, bounds)
 
 
-def line_bounds(data: bytes) -> np.ndarray:
-    """Where each line starts, and then where the last ends."""
-    return np.append(0, np.flatnonzero(_ends_line(data)) + 1)
-
-
-def _ends_line(data: bytes) -> np.ndarray:
-    """For each byte, whether a line ends with it: an LF, a CR that no LF follows, or the last."""
-    codes = np.frombuffer(data, np.uint8)
-    ends = codes == ord("\n")
-    if b"\r" in data:
-        ends[:-1] |= (codes[:-1] == ord("\r")) & ~ends[1:]
-    ends[-1:] = True
-    return ends
-
-
-def arrow_reader(data: bytes) -> pa.BufferReader:
+def arrow_reader(data: Any) -> pa.BufferReader:
     """Over a copy, since Arrow's threads may drop a buffer while Python exits, which aborts."""
-    sink = pa.BufferOutputStream()
-    sink.write(data)
-    return pa.BufferReader(sink.getvalue())
+    copy = pa.allocate_buffer(len(data))
+    pa.FixedSizeBufferWriter(copy).write(data)
+    return pa.BufferReader(copy)
 
 
 class TextFile:
-    """Null bytes, and byte-order marks at the start of a line, are left out of its text."""
+    """Null bytes, and byte-order marks at the start of a line, are read as spaces."""
 
     # The text's length in bytes, once `pieces` has been read to its end.
     size: int
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: TableOptions) -> None:
         self._path, self._options = path, options
         self._is_utf8 = codecs.lookup(options.encoding).name.startswith("utf-8")
         self._decompress = DECOMPRESSORS.get(path.suffix.lower())
-        # Where the text starts in the file, or None if the file does not hold it as it is.
-        self._start: int | None = 0 if self._is_utf8 and not self._decompress else None
 
     def pieces(self, size: int) -> Iterator[Piece]:
         """The whole text, about `size` bytes at a time."""
         rest, offset, line = bytearray(), 0, 1
-        try:
-            for more in self._bytes(size):
-                # A CR at the very end may be half of a CRLF.
-                end = more.rfind(b"\n") + 1 or more.rfind(b"\r", 0, -1) + 1
-                data = b""
-                if end or not more:
-                    data, rest = b"".join([rest, memoryview(more)[:end]]), bytearray()
-                rest += more[end:]
-                if data := self._cleaned(data, line):
-                    yield Piece(data, offset, line)
-                    offset, line = (
-                        offset + len(data),
-                        line + int(np.count_nonzero(_ends_line(data))),
-                    )
-                if len(rest) >= MAX_LINE:
-                    raise ValueError(
-                        f"{self._path}, line {line} is past the limit of {MAX_LINE:,} bytes."
-                    )
-        except UnicodeError as error:
-            raise self._not_text(f"line {line} or after", shorten(error)) from None
-        self.size = offset
+        for more in self._bytes(size):
+            # A CR at the very end may be half of a CRLF.
+            end = more.rfind(b"\n") + 1 or more.rfind(b"\r", 0, -1) + 1
+            if end or (rest and not more):
+                data, rest = b"".join([rest, memoryview(more)[:end]]), bytearray()
+                self._check(data, line)
+                yield (piece := Piece.of(_cleaned(data), offset, line))
+                offset, line = offset + len(data), line + len(piece.lines)
+            rest += memoryview(more)[end:]
+            if len(rest) >= MAX_LINE:
+                raise ValueError(
+                    f"{self._path}, line {line} is past the limit of {MAX_LINE:,} bytes."
+                )
+        self.size = offset + 1
 
     def spans(self, bounds: Iterable[tuple[int, int]]) -> list[bytes]:
-        """The text between each pair of offsets. `pieces` must have been read to its end."""
-        if self._start is None:
+        """The lines between each pair of offsets."""
+        if self._decompress or not self._is_utf8:
             return [self._unpacked[start:stop] for start, stop in bounds]
         with self._path.open("rb", buffering=0) as file:
-            found = []
-            for start, stop in bounds:
-                file.seek(self._start + start)
-                found.append(file.read(stop - start))
-            return found
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_unpacked"}
+            return [_cleaned(file.read(stop - file.seek(start))) for start, stop in bounds]
 
     @cached_property
     def _unpacked(self) -> mmap.mmap:
@@ -145,39 +132,36 @@ class TextFile:
                     text = io.TextIOWrapper(raw, self._options.encoding, "surrogateescape", "")
                     while part := text.read(size):
                         yield part.encode(errors="surrogatepass")
+        except UnicodeError as error:
+            raise self._not_text("", shorten(error)) from None
         except _NOT_UNPACKED as error:
             if not self._decompress or isinstance(error, FileNotFoundError | PermissionError):
                 raise
             raise ValueError(f"{self._path} cannot be unpacked: {shorten(error)}.") from error
         yield b""
 
-    def _cleaned(self, data: bytes, line: int) -> bytes:
-        if data.isascii() and b"\0" not in data:
-            return data
-        if line == 1 and data.startswith(codecs.BOM_UTF8):
-            data = data.removeprefix(codecs.BOM_UTF8)
-            self._start = None if self._start is None else len(codecs.BOM_UTF8)
+    def _check(self, data: bytes, line: int) -> None:
         try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            raise self._undecodable(data, line) from None
-        if line == 1 and "\0" in (first := re.split("[\r\n]", text, maxsplit=1)[0]):
-            raise self._not_text(f"line 1, column {first.index(chr(0)) + 1}", "a null byte")
-        if b"\0" in data or "\ufeff" in text:
-            data, self._start = _MARK_AT_LINE_START.sub(b"", data.replace(b"\0", b"")), None
-        return data
-
-    def _undecodable(self, data: bytes, first_line: int) -> ValueError:
-        errors = "surrogateescape" if self._is_utf8 else "surrogatepass"
-        found = (_UNDECODED.search(line.decode(errors=errors)) for line in data.splitlines())
-        line, bad = next((n, match) for n, match in enumerate(found, first_line) if match)
-        place = f"line {line}, column {bad.start() + 1}"
-        return self._not_text(place, f"the byte {ord(bad[0]) % 256:#04x}")
+            _ = data.isascii() or data.decode()
+        except UnicodeDecodeError as error:
+            *above, start = (data[: error.start] + b"?").splitlines()
+            place = f", line {line + len(above)}, column {len(start.decode('utf-8-sig'))}"
+            raise self._not_text(place, error.reason) from None
+        if line == 1 and re.match(rb"[^\r\n\0]*+\0", data):
+            raise self._not_text(", line 1", "a null byte")
 
     def _not_text(self, place: str, found: str) -> ValueError:
         options = self._options
         return ValueError(
-            f"{self._path}, {place} is not {options.encoding.removesuffix('-sig').upper()} text "
+            f"{self._path}{place} is not {options.encoding.removesuffix('-sig').upper()} text "
             f"({found}). Save the table as CSV in UTF-8, or give its encoding, such as "
             f"{options.hint('encoding', 'cp1252')} or {options.hint('encoding', 'utf-16')}."
         )
+
+
+def _cleaned(data: bytes) -> bytes:
+    """Every offset stays as it is, and the last line gets an end."""
+    if b"\xef" in data:
+        data = _MARK_AT_LINE_START.sub(b"   ", data)
+    data = data.replace(b"\0", b" ") if b"\0" in data else data
+    return data if data.endswith((b"\n", b"\r")) else data + b"\n"

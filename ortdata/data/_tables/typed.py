@@ -12,16 +12,17 @@ import pyarrow as pa
 from ortdata._excerpts import quote, shorten
 from ortdata.data import _arrow
 from ortdata.data._stage import offsets
-from ortdata.data._tables.convert import Reading
 from ortdata.data._tables.header import Header, check_width
-from ortdata.data._tables.options import Options
-from ortdata.data._tables.spelling import BadCell, is_file
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.reading import Reading
+from ortdata.data._tables.spelling import is_file
+from ortdata.data._tables.survey import Evidence, as_given, settle
 from ortdata.data._tables.table import Chunk, TableFile, cells_of
 from ortdata.data._trees import Column
 
 MAX_NESTING = 16
 _GROUP_BYTES_KEPT = 2**27
-_STATED_TYPES = {"number": pa.float64(), "date": _arrow.MOMENT}
+_STATED_TYPES = {"number": pa.float64(), "duration": pa.float64(), "date": _arrow.MOMENT}
 
 
 class TypedFile(TableFile):
@@ -29,8 +30,11 @@ class TypedFile(TableFile):
 
     place_word = "row"
     format_name: str
+    survey_results = (*TableFile.survey_results, "_types")
+    # Whether strings may be numbers or dates although no type is stated.
+    infers_types = False
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: TableOptions) -> None:
         super().__init__(path, options)
         with self._refusing():
             schema, sizes = self._outline()
@@ -45,9 +49,8 @@ class TypedFile(TableFile):
         self.header = Header(names, path)
         self._starts = offsets(sizes)
         self.n_rows = int(self._starts[-1])
+        # What a column is cast to, unless it is read from strings.
         self._types: dict[int, pa.DataType] = {}
-        # For the columns that are read as text.
-        self._readings: dict[int, Reading] = {}
         self._kept: dict[int, pa.Table] = {}
 
     def _outline(self) -> tuple[pa.Schema, list[int]]:
@@ -61,23 +64,43 @@ class TypedFile(TableFile):
     def _read_all(self, names: list[str] | None) -> Iterator[pa.Table]:
         return (self._read_group(number, names) for number in range(len(self._starts) - 1))
 
+    def _lines(self, rows: np.ndarray) -> np.ndarray:
+        """What a message calls these rows."""
+        return rows + 1
+
     @classmethod
     def survey(
-        cls, files: Sequence[Any], positions: list[list[int]], stated: list[str | None]
+        cls, files: Sequence[Any], positions: list[list[int]], stated: list[Reading | None]
     ) -> list[str]:
+        notes: list[str] = []
+        evidence: list[dict[int, Evidence]] = [{} for _ in files]
         for file in files:
-            file.file_columns, file.empty_columns = set(), set()
-        for kind, *own in zip(stated, *positions, strict=True):
+            file.readings, file.empty_columns = {}, set()
+        for given, *own in zip(stated, *positions, strict=True):
             pairs = list(zip(files, own, strict=True))
-            dtype = _STATED_TYPES.get(kind, _arrow.TEXT) if kind else _common_type(pairs)
-            names_files = kind == "file" or (not kind and all(f._names_files(n) for f, n in pairs))
-            for file, position in pairs:
-                file._types[position] = dtype
-                file.file_columns |= {position} if names_files else set()
-                if dtype == _arrow.TEXT and not names_files:
-                    # As a CSV file gives it, except that only null is missing.
-                    file._readings[position] = Reading("text", missing=())
-        return []
+            types = [file._schema.field(position).type for file, position in pairs]
+            dtype = _STATED_TYPES.get(given.kind, _arrow.TEXT) if given else _common_type(pairs)
+            if not given and dtype == _arrow.TEXT and all(f._names_files(n) for f, n in pairs):
+                given = Reading("file")
+            has_strings = any(map(_arrow.is_text, types)) and not any(t.num_fields for t in types)
+            kind = {_arrow.TEXT: "text", _arrow.MOMENT: "date"}.get(dtype, "number")
+            for (file, position), found in zip(pairs, evidence, strict=True):
+                file.readings[position] = Reading(given.kind if given else kind)
+                if has_strings:
+                    known = given or (None if cls.infers_types else Reading("text"))
+                    found[position] = file._gather(position, known)
+                else:
+                    file._types[position] = dtype
+        readings = settle([[*own.values()] for own in evidence], [","] * len(files), notes)
+        for file, own, found in zip(files, evidence, readings, strict=True):
+            file.readings |= zip(own, found, strict=True)
+        return notes
+
+    def _gather(self, position: int, stated: Reading | None) -> Evidence:
+        evidence, start, parts = self.evidence(position, stated), 0, self._parts(position)
+        while not evidence.is_text and (part := next(parts, None)) is not None:
+            evidence.add(_as_cells(part), self._lines(np.arange(start, start := start + len(part))))
+        return evidence
 
     def files_in_first_row(self) -> set[int]:
         texts = [n for n, dtype in enumerate(self._schema.types) if _arrow.is_text(dtype)]
@@ -86,8 +109,8 @@ class TypedFile(TableFile):
         return {n for row in rows for n in texts if is_file(row[names[n]] or "")}
 
     def chunks(self, with_cells: bool = False) -> Iterator[Chunk]:
-        start = 1
-        for table in self._tables(None if with_cells else list(self._types)):
+        start = 0
+        for table in self._tables(None if with_cells else list(self.readings)):
             yield self._converted(table, np.arange(start, start + len(table)))
             start += len(table)
 
@@ -97,10 +120,7 @@ class TypedFile(TableFile):
             self._group(group).take(rows[groups == group] - self._starts[group])
             for group in np.unique(groups).tolist()
         ]
-        return self._converted(pa.concat_tables(parts), rows + 1)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": {}}
+        return self._converted(pa.concat_tables(parts), rows)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -123,13 +143,14 @@ class TypedFile(TableFile):
 
     def _parts(self, position: int) -> Iterator[pa.Array]:
         name = self._schema.field(position).name
-        return (table.column(name).chunk(0) for table in self._tables([position]))
+        for table in self._tables([position]):
+            yield table.column(name).chunk(0)
 
     def _group(self, number: int) -> pa.Table:
         table = self._kept.get(number)
         if table is None:
             with self._refusing():
-                stored = self._read_group(number, self._stored_names(list(self._types)))
+                stored = self._read_group(number, self._stored_names(list(self.readings)))
                 table = _arrow.plain_table(stored)
             is_full = sum(kept.nbytes for kept in self._kept.values()) > _GROUP_BYTES_KEPT
             # A new dict, so that a thread that is reading the old one needs no lock.
@@ -142,25 +163,25 @@ class TypedFile(TableFile):
         cells = (cell for part in self._parts(position) for cell in part.to_pylist() if cell)
         return is_file(next(cells, "")) and all(map(is_file, cells))
 
-    def _converted(self, table: pa.Table, lines: np.ndarray) -> Chunk:
-        columns = {}
-        for position in self._types:
+    def _converted(self, table: pa.Table, rows: np.ndarray) -> Chunk:
+        columns: dict[int, Column] = {}
+        lines = self._lines(rows)
+        for position, reading in self.readings.items():
             column = table.column(self._schema.field(position).name).combine_chunks()
             try:
-                columns[position] = self._as_column(column, position)
-            except (pa.ArrowException, BadCell) as error:
+                if position in self._types:
+                    columns[position] = _arrow.as_column(column, self._types[position])
+                elif reading.kind in ("text", "file"):
+                    columns[position] = as_given(_as_cells(column), reading)
+                else:
+                    columns[position] = self.values(_as_cells(column), position, lines)
+            except pa.ArrowException as error:
                 name, reason = quote(self.header.names[position]), shorten(error)
                 raise ValueError(f"{self.path}, column {name} cannot be read: {reason}") from error
         return Chunk(columns, lines, cells_of(table.columns))
 
-    def _as_column(self, column: pa.Array, position: int) -> Column:
-        if position in self._readings and not column.type.num_fields:
-            return self._readings[position].convert(as_cells(column))
-        values = _arrow.as_column(column, self._types[position])
-        return np.require(values, requirements="W") if isinstance(values, np.ndarray) else values
 
-
-def as_cells(column: pa.Array) -> pa.StringArray:
+def _as_cells(column: pa.Array) -> pa.StringArray:
     return column.cast(pa.string(), safe=False).fill_null("")
 
 
@@ -170,15 +191,13 @@ def _depth(dtype: pa.DataType) -> int:
 
 def _common_type(columns: list[tuple[TypedFile, int]]) -> pa.DataType:
     """One type for a column's values in every file."""
-    types = [_arrow.leaf_type(file._schema.field(n).type) for file, n in columns]
+    types = [file._schema.field(n).type for file, n in columns]
     try:
-        schemas = [pa.schema({"": dtype}) for dtype in types]
-        (dtype,) = pa.unify_schemas(schemas, promote_options="permissive").types
+        return _arrow.common_type(types, lambda: (part for f, n in columns for part in f._parts(n)))
     except pa.ArrowException:
         file, position = columns[0]
-        found = shorten(" and ".join(dict.fromkeys(map(str, types))))
+        found = shorten(" and ".join(dict.fromkeys(str(_arrow.leaf_type(t)) for t in types)))
         raise ValueError(
             f"The column {quote(file.header.names[position])} is {found} in the files from "
             f"{file.path} on. Store it as one type."
         ) from None
-    return _arrow.with_gaps(dtype, lambda: (part for f, n in columns for part in f._parts(n)))

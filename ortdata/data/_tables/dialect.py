@@ -3,7 +3,6 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -11,24 +10,27 @@ from typing import NamedTuple
 
 from ortdata._excerpts import quote
 from ortdata.data._tables.header import check_width
-from ortdata.data._tables.options import Options
-from ortdata.data._tables.spelling import DATES, MISSING, NUMBERS, is_value, spelling_of
+from ortdata.data._tables.options import TableOptions
+from ortdata.data._tables.spelling import DATES, MISSING, NA_WORDS, NUMBERS, is_value, spelling_of
 from ortdata.data._tables.text import TextFile
 
 # A tie goes to the earlier, which is the less likely to stand inside a cell.
 DELIMITERS = "\t;|,"
-SAMPLE_BYTES = 2**14
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**18
+_SAMPLE_BYTES, _SAMPLE_LINES, _SAMPLE_CHARACTERS = 2**14, 200, 2**16
 _CELLS_TO_JUDGE_BY = 256
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_EXCEL_HINT = re.compile(r' *"?sep=(.)"?\s*', re.IGNORECASE)
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
+    """How a file of delimited text is laid out."""
+
     delimiter: str
     names: list[str]
     # How many lines come before the data, and which of them are titles.
-    skipped: int
+    lines_above: int
     titles: list[int]
+    # The first rows of data.
+    sample: list[list[str]]
 
 
 class Record(NamedTuple):
@@ -36,18 +38,10 @@ class Record(NamedTuple):
     cells: list[str]
 
 
-def is_blank(cells: Iterable[str]) -> bool:
-    return not any(map(str.strip, cells))
-
-
-def first_cell(row: str, delimiter: str) -> str:
-    return next(csv.reader([row], delimiter=delimiter, skipinitialspace=True))[0]
-
-
-def find_layout(text: TextFile, path: Path, options: Options) -> Layout:
+def find_dialect(text: TextFile, path: Path, options: TableOptions) -> Dialect:
     lines = _sample(text, options)
     delimiter = options.delimiter
-    if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
+    if hint := lines and _EXCEL_HINT.fullmatch(lines[0]):
         delimiter, lines[0] = delimiter or hint[1], "\n"
     delimiter = delimiter or _delimiter(lines)
     rows, ends = _rows(lines, delimiter)
@@ -58,16 +52,18 @@ def find_layout(text: TextFile, path: Path, options: Options) -> Layout:
         raise ValueError(f"{path} holds no table: it is empty, or its first cell has no end.")
     check_width(len(rows[0].cells), path)
     if options.header == 0:
-        return Layout(delimiter, [f"column_{n + 1}" for n in range(len(rows[0].cells))], 0, [])
+        names = [f"column_{n + 1}" for n in range(len(rows[0].cells))]
+        return Dialect(delimiter, names, int(bool(hint)), [], [row.cells for row in rows])
     header = _stated_header(rows, path, options) if options.header else _header(rows, path, options)
     titles = [row.line for row in rows if row.line < header.line and not options.header]
-    return Layout(delimiter, header.cells, ends[header.line], titles)
+    sample = [row.cells for row in rows if row.line > header.line]
+    return Dialect(delimiter, header.cells, ends[header.line], titles, sample)
 
 
-def _sample(text: TextFile, options: Options) -> list[str]:
+def _sample(text: TextFile, options: TableOptions) -> list[str]:
     lines: list[str] = []
     size, above = 0, max((options.header or 1) - 1, 0)
-    for piece in text.pieces(SAMPLE_BYTES):
+    for piece in text.pieces(_SAMPLE_BYTES):
         for line in piece.data.splitlines(keepends=True):
             lines.append(line.decode() if len(lines) >= above else "\n")
             size += len(line)
@@ -83,7 +79,7 @@ def _rows(lines: list[str], delimiter: str) -> tuple[list[Record], dict[int, int
     rows, ends, line = [], {}, 1
     with suppress(csv.Error):
         for cells in reader:
-            if not is_blank(cells):
+            if any(map(str.strip, cells)):
                 rows.append(Record(line, cells))
             ends[line], line = reader.line_num, reader.line_num + 1
     return rows, ends
@@ -101,22 +97,26 @@ def _delimiter(lines: list[str]) -> str:
         rows = max((count for width, count in widths.items() if width > 1), default=0)
         return rows / widths.total() if rows and 4 * rows >= widths[1] else 0
 
-    scores = {delimiter: agreement(delimiter) for delimiter in DELIMITERS}
+    found = [delimiter for delimiter in DELIMITERS if any(delimiter in line for line in lines)]
+    if found in ([], [","]):
+        return ","
+    scores = {delimiter: agreement(delimiter) for delimiter in found}
     return max(scores, key=scores.__getitem__) if any(scores.values()) else ","
 
 
-def _stated_header(rows: list[Record], path: Path, options: Options) -> Record:
+def _stated_header(rows: list[Record], path: Path, options: TableOptions) -> Record:
     if rows[0].line != options.header:
         raise ValueError(f"{path}, line {options.header} is empty, so it cannot be the header.")
     return rows[0]
 
 
-def _header(rows: list[Record], path: Path, options: Options) -> Record:
+def _header(rows: list[Record], path: Path, options: TableOptions) -> Record:
     """The fullest row of words above the first full row of values, or else the first wide row."""
     width = sorted(map(_filled, rows))[len(rows) * 3 // 4]
     wide = [row for row in rows if 2 * _filled(row) > width]
     above = list(takewhile(lambda row: _filled(row) < width or not _has_value(row), wide))
     words = [row for row in above if not _has_value(row)] if len(above) < len(wide) else []
+    words = words[:1] + [row for row in words[1:] if NA_WORDS.isdisjoint(row.cells)]
     header = max(words, key=lambda row: min(_filled(row), width), default=wide[0])
     below = next((row for row in wide if row.line > header.line), None)
     if below and _is_data(header, below):
@@ -125,6 +125,12 @@ def _header(rows: list[Record], path: Path, options: Options) -> Record:
             f"{quote(next(filter(is_value, header.cells)))}, where the columns' names should be. "
             f"Give {options.hint('header', 0)} if it has no names, or their line, as in "
             f"{options.hint('header', header.line)}."
+        )
+    rival = next((row for row in rows if row.line < header.line and _filled(row) > 1), None)
+    if rival and not any(_has_value(row) for row in rows if row.line > header.line):
+        raise ValueError(
+            f"{path} may have its columns' names in line {rival.line} or in line {header.line}. "
+            f"Give their line, as in {options.hint('header', header.line)}."
         )
     return header
 

@@ -1,0 +1,215 @@
+"""The record of how a column is read, and the function that reads cells by it."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ortdata.data._tables import spelling
+from ortdata.data._tables.spelling import BOOLEANS, MONTHS, NA_WORDS, map_non_ascii, raw_bytes
+
+ORDERS = ("dmy", "mdy", "ymd")
+# POSIX's rule: 69 is 1969, and 68 is 2068.
+_FIRST_SHORT_YEAR = 1969
+_DTYPES = {"integer": "int64", "number": "float64", "boolean": "bool", "date": "datetime64[us]"}
+_CELLS_TO_FIND_REPEATS = 1000
+
+
+class Reading(NamedTuple):
+    """How a column's text is read. None stands for what its cells did not show.
+
+    Given in place of a type, it settles what other cells leave open, and refuses another unit.
+    """
+
+    # "number", "date", "time", "duration", "text" or "file". While a table is being read, a
+    # column of numbers may also be "integer" or "boolean".
+    kind: str
+    decimal: str | None = None
+    thousands: str | None = None
+    # "" for numbers that have none.
+    unit: str | None = None
+    date_order: str | None = None
+    # The spellings of a missing value in this column, in place of the usual ones.
+    missing: tuple[str, ...] | None = None
+
+
+class BadCell(ValueError):
+    """The cell in this row has the shape of a value, but is none."""
+
+    def __init__(self, row: int, reason: str) -> None:
+        super().__init__(reason)
+        self.row = row
+
+
+@dataclass(frozen=True)
+class Alike:
+    """The cells of one shape, their rows, and a pattern's match of that shape."""
+
+    cells: pa.StringArray
+    rows: np.ndarray
+    match: re.Match[str]
+
+    def __getitem__(self, part: str) -> str:
+        return self.match.groupdict("").get(part, "")
+
+    def text(self, part: str) -> pa.StringArray:
+        return pc.utf8_slice_codeunits(self.cells, *self.match.span(part))
+
+    def number(self, part: str) -> np.ndarray:
+        """A part's value in each cell, or 0 if the shape lacks it."""
+        return self.text(part).cast(pa.int64()).to_numpy() if self[part] else 0 * self.rows
+
+    def require(self, holds: np.ndarray, reason: str) -> None:
+        if not holds.all():
+            raise BadCell(int(self.rows[holds.argmin()]), reason)
+
+
+def by_shape(
+    cells: pa.StringArray, match: Callable[[str], re.Match[str] | None]
+) -> Iterator[Alike]:
+    cells = pc.utf8_trim_whitespace(map_non_ascii(cells, spelling.tidy))
+    encoded = spelling.shapes(cells).dictionary_encode()
+    codes = encoded.indices.to_numpy().astype(np.min_scalar_type(len(encoded.dictionary)))
+    groups = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
+    for shape, rows in zip(encoded.dictionary.to_pylist(), groups, strict=False):
+        if found := match(shape):
+            yield Alike(cells.take(rows), rows, found)
+
+
+def without_missing(cells: pa.StringArray, missing: Collection[str] | None) -> pa.StringArray:
+    """With an empty cell for each of these spellings."""
+    if not missing:
+        return cells
+    is_missing = pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(missing, pa.string()))
+    return pc.if_else(is_missing, "", cells)
+
+
+def convert(cells: pa.Array, reading: Reading) -> np.ndarray:
+    """The values of cells that the survey has passed, or that Arrow has already parsed."""
+    kind, missing = reading.kind, reading.missing
+    if cells.type != pa.string():
+        cells = cells.cast(pa.float64()) if cells.null_count and kind == "number" else cells
+        return cells.to_numpy(zero_copy_only=False).astype(_DTYPES[kind], copy=False)
+    if kind in ("text", "file"):
+        return _texts(cells, NA_WORDS if missing is None else missing, is_path=kind == "file")
+    cells = without_missing(cells, missing)
+    if kind == "date":
+        return _dates(cells, reading.date_order or "dmy")
+    if kind in ("time", "duration"):
+        return _durations(cells, kind)
+    dtype = pa.int64() if kind == "integer" else pa.float64()
+    return numbers(cells, reading.decimal or ".", dtype).astype(_DTYPES[kind], copy=False)
+
+
+def numbers(cells: pa.StringArray, decimal: str, dtype: pa.DataType) -> np.ndarray:
+    """NaN where a cell is no number under this decimal mark."""
+    if decimal == ".":
+        with suppress(pa.ArrowInvalid):
+            return cells.cast(dtype).to_numpy()
+    values = np.full(len(cells), 0 if dtype == pa.int64() else np.nan)
+    misfits = spelling.SHOWS[spelling.OTHER_MARK[decimal]]
+    for alike in by_shape(cells, re.compile(".+").match):
+        shape = alike.match[0]
+        form = spelling.spelling_of(shape).form
+        if form == spelling.Form.BOOLEAN:
+            values[alike.rows] = BOOLEANS[shape.lower()]
+        elif spelling.INFINITY.fullmatch(shape):
+            values[alike.rows] = float(shape)
+        elif form in spelling.NUMBERS - misfits and (match := spelling.NUMBER.fullmatch(shape)):
+            sizes = replace(alike, match=match).text("size")
+            for mark in set(match["digits"]) - {"0", "9", decimal}:
+                sizes = pc.replace_substring(sizes, mark, "")
+            sizes = pc.replace_substring(sizes, ",", ".") if decimal == "," else sizes
+            signs = match.group("bracket", "sign", "late_sign", "last_sign")
+            values[alike.rows] = sizes.cast(dtype).to_numpy() * (-1 if {"(", "-"} & {*signs} else 1)
+    return values
+
+
+def _dates(cells: pa.StringArray, order: str) -> np.ndarray:
+    """In UTC where a cell names a zone, and NaT where it has no date's shape."""
+    with suppress(pa.ArrowInvalid):
+        return cells.cast(pa.timestamp("us")).to_numpy()
+    moments = np.full(len(cells), "NaT", "datetime64[us]")
+    for alike in by_shape(cells, spelling.match_date):
+        days, is_day = days_of(alike, order)
+        alike.require(is_day, "is not a date")
+        ahead = (alike.number("zone") * 60 + alike.number("zone_minute")).view("timedelta64[m]")
+        local = days + _time_of_day(alike)
+        moments[alike.rows] = local + ahead if alike["zone_sign"] == "-" else local - ahead
+    return moments
+
+
+def days_of(alike: Alike, order: str) -> tuple[np.ndarray, np.ndarray]:
+    """The cells' days if their numbers stand in this order, and which of them the calendar has."""
+    parts = {"d": "day", "m": "month", "y": "year"}
+    if alike["first"]:
+        parts = dict(zip(order, ("first", "next", "last"), strict=True))
+    day, month, year = (alike.number(parts[letter]) for letter in "dmy")
+    if alike["name"]:
+        month = month + MONTHS.index(alike["name"].lower()) + 1
+    if (digits := len(alike[parts["y"]])) == 2:
+        year = _FIRST_SHORT_YEAR + (year - _FIRST_SHORT_YEAR) % 100
+    months = ((year - 1970) * 12 + month - 1).view("datetime64[M]")
+    days = months.astype("datetime64[D]") + (day - 1).view("timedelta64[D]")
+    is_day = (month > 0) & (month <= 12) & (days.astype(months.dtype) == months)
+    return days, is_day & (digits > 1)
+
+
+def _durations(cells: pa.StringArray, kind: str) -> np.ndarray:
+    """A "time" counts from midnight. In a "duration", two numbers are minutes and seconds."""
+    spans = np.full(len(cells), "NaT", "timedelta64[us]")
+    for alike in by_shape(cells, spelling.CLOCK.fullmatch):
+        if kind == "time":
+            spans[alike.rows] = _time_of_day(alike)
+        else:
+            alike.require(np.array([not alike["half"]]), "is not a duration")
+            parts = ("hour", "minute", "second") if alike["second"] else ("", "hour", "minute")
+            spans[alike.rows] = _span(alike, *map(alike.number, parts))
+    return spans
+
+
+def _time_of_day(alike: Alike) -> np.ndarray:
+    hour, minute, second = map(alike.number, ("hour", "minute", "second"))
+    if half := alike["half"].lower():
+        hour = hour % 12 + 12 * (half == "pm")
+    # A day may end at 24:00, and 60 is a leap second.
+    is_time = (hour * 60 + minute <= 24 * 60) & (minute < 60) & (second <= 60)
+    alike.require(is_time, "has no valid time of day")
+    return _span(alike, hour, minute, second)
+
+
+def _span(alike: Alike, hour: np.ndarray, minute: np.ndarray, second: np.ndarray) -> np.ndarray:
+    fraction = alike.number("fraction") * 10 ** (6 - len(alike["fraction"]))
+    return (((hour * 60 + minute) * 60 + second) * 10**6 + fraction).view("timedelta64[us]")
+
+
+def _texts(cells: pa.StringArray, missing: Collection[str], is_path: bool) -> np.ndarray:
+    # Equal cells share one object, unless the first show that the search would find few.
+    first = cells[:_CELLS_TO_FIND_REPEATS]
+    distinct = cells.dictionary_encode() if 10 * len(first.unique()) < 9 * len(first) else None
+    texts = pc.utf8_trim_whitespace(cells if distinct is None else distinct.dictionary)
+    # A path has to stay as the file system spells it.
+    if not is_path and _may_need_normalizing(texts):
+        texts = map_non_ascii(texts, _normalized)
+    objects = texts.to_numpy(zero_copy_only=False, writable=True)
+    objects[np.asarray(pc.is_in(texts, pa.array(missing, pa.string())))] = ""
+    return objects if distinct is None else objects[distinct.indices.to_numpy()]
+
+
+def _may_need_normalizing(texts: pa.StringArray) -> bool:
+    """Asked of all at once, since it is seldom so. Nothing below U+0300 (0xCC 0x80) combines."""
+    data = raw_bytes(texts)[0]
+    if data.max(initial=0) < 0xCC and not (data == 0xA0).any():
+        return False
+    text = str(data.data, "utf-8")
+    return _normalized(text) != text
+
+
+def _normalized(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
