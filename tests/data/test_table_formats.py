@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -180,3 +181,19 @@ def test_a_flipped_bit_gives_rows_or_an_error_that_names_the_file(suffix, tmp_pa
             errors.append(str(error))
     assert errors
     assert [error for error in errors if path.name not in error or len(error) > 1000] == []
+
+
+def test_tables_that_the_second_release_pickled_open(tmp_path, monkeypatch):
+    """They name their files by relative paths. The first half had been read."""
+    monkeypatch.chdir(tmp_path)
+    Path("t.csv").write_text("x;y\n0,5;oak\n1,5;elm\n")
+    Path("u.csv").write_bytes("title\nX|Y|z\n0,500|oak|-9\nbad\n1,500|elm|é\n".encode("cp1252"))
+    frame = pd.DataFrame({"x": [0.5, 1.5], "y": ["oak", "elm"]})
+    frame.to_parquet("t.parquet")
+    frame.to_parquet("t.bin")
+    frame.to_feather("t.feather")
+    frame.to_json("t.jsonl", orient="records", lines=True)
+    np.save("t.npy", np.array([(0.5, "oak"), (1.5, "elm")], [("x", float), ("y", "U3")]))
+    datasets = pickle.loads((Path(__file__).parents[1] / "stored/tables-2.pkl").read_bytes())
+    rows = [{"x": 0.5, "y": "oak"}, {"x": 1.5, "y": "elm"}]
+    assert [list(dataset) for dataset in datasets] == [rows] * 14

@@ -1,5 +1,6 @@
 """Reads tables: CSV, JSON Lines, Parquet, Feather and `.npy` files."""
 
+from ortdata._migrations.dataset import TABLE_NAMES, supply_old_names
 from ortdata.data._tables.formats import open_table
 from ortdata.data._tables.header import Header, loosely
 from ortdata.data._tables.options import TableOptions
@@ -41,3 +42,5 @@ __all__ = [
     "read_table",
     "spelling_of",
 ]
+
+supply_old_names(TABLE_NAMES)

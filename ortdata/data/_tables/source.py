@@ -146,7 +146,7 @@ def _warn(note: str) -> None:
     warnings.warn(note, stacklevel=1)
 
 
-class TableSource(Source):
+class TableSource(Source, kind="table"):
     """The rows of a table's files. `kind` opens one, and `tell` is given each note."""
 
     def __init__(
@@ -243,12 +243,6 @@ class TableSource(Source):
             for file, found in zip(files, survey["files"], strict=True):
                 file.resume(found)
         return Table(files, *self.choices.values())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.arguments()
-
-    def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update(vars(self.restore(**stored)))
 
     def _may_name_files(self) -> bool:
         is_stated = any(kind in ("file", Reading("file")) for kind in self.options.types.values())
