@@ -4,6 +4,7 @@ A block is a function of a `Parts`, from which it draws its choices and weights.
 forward function, and sets `parts.width` if it changes that.
 """
 
+import copy
 import random
 
 import torch
@@ -144,7 +145,7 @@ def applied_twice(p):
 
 @block
 def broadcast_weight(p):
-    shape = p.pick([(p.width,), (1,), (1, p.width), (1, 1, p.width), (1, 1, 1)])
+    shape = p.pick([(), (p.width,), (1,), (1, p.width), (1, 1, p.width), (1, 1, 1)])
     weight, pair, swap = p.weight(*shape), p.pick(PAIRINGS[:5]), p.pick([False, True])
     return lambda x: pair(weight(), x) if swap else pair(x, weight())
 
@@ -257,6 +258,65 @@ def recurrent(p):
     layer = p.layer(kind(inputs, outputs, batch_first=True, bidirectional=both))
     p.width *= 1 + both
     return lambda x: layer(x)[0]
+
+
+@block
+def learnt_first_state(p):
+    inputs, outputs = p.widen()
+    layer = p.layer(p.pick([nn.GRU, nn.RNN])(inputs, outputs, batch_first=True))
+    state = p.weight(1, 1, outputs)
+    return p.pick(
+        [
+            lambda x: layer(x, state().expand(-1, x.shape[0], -1).contiguous())[0],
+            lambda x: layer(x, state().repeat(1, x.shape[0], 1))[0],
+        ]
+    )
+
+
+@block
+def stacked_rows(p):
+    """Two views of each row go through one layer together."""
+    layer = p.linear()
+    halves = p.pick(
+        [
+            lambda h, rows: h.chunk(2),
+            lambda h, rows: (h[:rows], h[rows:]),
+            lambda h, rows: h.reshape(2, rows, *h.shape[1:]).unbind(),
+        ]
+    )
+    return lambda x: torch.mul(*halves(layer(torch.cat([x, x.cos()])), x.shape[0]))
+
+
+@block
+def one_head(p):
+    width, weight = p.width, p.weight(1, p.width, p.width)
+
+    def forward(x):
+        heads = x.mean(1).reshape(x.shape[0], 1, width)
+        return x + torch.einsum("bhd,hde->be", heads, weight()).unsqueeze(1)
+
+    return forward
+
+
+@block
+def copied_layer(p):
+    first = p.linear()
+    second = p.layer(copy.deepcopy(first))
+    return lambda x: second(first(x).tanh())
+
+
+@block
+def lengths(p):
+    """Square roots, which a row of zeros takes at 0."""
+    scale = p.weight(p.width)
+    length = p.pick(
+        [
+            lambda h: h.norm(2, -1, keepdim=True),
+            lambda h: torch.cat([h, -h], -1).std(-1, keepdim=True),
+            lambda h: F.cosine_similarity(h, h.cos(), -1, eps=0.1).unsqueeze(-1),
+        ]
+    )
+    return lambda x: x + length(x * scale())
 
 
 @block

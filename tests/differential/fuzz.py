@@ -26,7 +26,9 @@ TARGETS = ("standard", "native")
 RATE, MOMENTUM = 0.05, 0.5
 # The dynamo exporter takes as long as ten whole seeds of the other.
 DYNAMO_EVERY = 25
-EXAMPLE = (2, 5)
+# torch fails to export about one module in twenty. Many more would leave the run testing little.
+MAX_SKIPPED = 0.2
+OPTIONS = ("training_mode", "partly_frozen", "weighted", "unfolded", "zero_rows", "fresh")
 
 
 class ExporterError(Exception):
@@ -42,21 +44,32 @@ class Case:
     exporter: str = "torchscript"
     width: int = 4
     loss: str = "squared_error"
-    fixed_shape: bool = False
+    # The (rows, steps) that the exporter sees, and which of those axes it leaves dynamic.
+    example: tuple = (2, 5)
+    dynamic: tuple = (0, 1)
     training_mode: bool = False
     partly_frozen: bool = False
     weighted: bool = False
+    unfolded: bool = False
+    zero_rows: bool = False
+    # With torch's initial weights, of which an exporter merges the equal ones.
+    fresh: bool = False
 
     @classmethod
     def draw(cls, seed):
         rng = random.Random(seed)
         blocks = [(rng.choice(list(BLOCKS)), rng.randrange(999)) for _ in range(rng.randint(2, 5))]
-        steps, exporter = rng.sample(range(2, 10), 3), "torchscript"
+        steps, exporter = rng.sample(range(1, 10), 3), "torchscript"
         if seed % DYNAMO_EVERY == 0:
             exporter = "dynamo"
         rows = rng.sample([1, rng.randint(2, 5)], 2)
         batches = [(n, steps[0]) for n in rows[: rng.randint(1, 2)]]
         batches += [(rng.randint(2, 4), steps[1]), (1, steps[2]), (rng.randint(1, 3), steps[1])]
+        dynamic = rng.choice([(0, 1), (0, 1), (0, 1), (0,), (1,), (), ()])
+        example = [2, 5]
+        for axis in {0, 1}.difference(dynamic):
+            example[axis] = rng.choice([1, example[axis]])
+        fresh = rng.random() < 0.15
         return cls(
             seed,
             tuple(blocks),
@@ -64,25 +77,37 @@ class Case:
             exporter,
             width=rng.choice(WIDTHS),
             loss=rng.choice(["squared_error", "cross_entropy"]),
-            fixed_shape=rng.random() < (0.4 if exporter == "dynamo" else 0.1),
+            example=tuple(example),
+            dynamic=dynamic,
             training_mode=exporter == "torchscript" and rng.random() < 0.4,
-            partly_frozen=rng.random() < 0.2,
+            partly_frozen=not fresh and rng.random() < 0.2,
             weighted=rng.random() < 0.2,
+            unfolded=rng.random() < 0.25,
+            zero_rows=rng.random() < 0.15,
+            fresh=fresh,
         )
 
     def module(self, dtype=torch.float32):
         torch.manual_seed(self.seed)
         chain = Chain(self.width, self.blocks, pooled=self.loss == "cross_entropy")
-        return with_distinct_weights(chain).train(self.training_mode).to(dtype)
+        chain = chain if self.fresh else with_distinct_weights(chain)
+        return chain.train(self.training_mode).to(dtype)
+
+    def shapes(self, rows=None):
+        """Those of the batches, with any length that the file fixes."""
+        fixed_steps = None if 1 in self.dynamic else self.example[1]
+        return [(rows or n, fixed_steps or steps) for n, steps in self.batches]
 
     def simpler(self):
         for at in range(len(self.blocks)):
             yield replace(self, blocks=self.blocks[:at] + self.blocks[at + 1 :])
         for at in range(len(self.batches) - 1):
             yield replace(self, batches=self.batches[:at] + self.batches[at + 1 :])
-        for option in ("fixed_shape", "training_mode", "partly_frozen", "weighted"):
+        for option in OPTIONS:
             if getattr(self, option):
                 yield replace(self, **{option: False})
+        if len(self.dynamic) < 2:
+            yield replace(self, example=(2, 5), dynamic=(0, 1))
 
 
 def check(case, targets=TARGETS):
@@ -91,19 +116,13 @@ def check(case, targets=TARGETS):
     start = parameters_to_vector(module.parameters()).detach().numpy().copy()
     model = _exported(case, module)
     try:
-        wanted = None
+        default = Trainer(model)
+        reference = _Reference(case, module, start, default)
+        wanted = reference.run(torch.float64)
         for target in targets:
-            trainer = _trainer(case, model, target)
-            places = _places(trainer, start)
-            if wanted is None:
-                reference = _Reference(case, module, trainer, places)
-                wanted = reference.run(torch.float64)
-            try:
-                found = _run(trainer, reference.batches, places, start)
-            except DivergenceError:
-                if all(np.isfinite(x).all() for x in reference.run(torch.float32)):
-                    raise
-                continue
+            optimizer, settings = optim.SGD(RATE, MOMENTUM), {"threads": 1, "kernels": target}
+            trainer = Trainer(model, case.loss, optimizer, trainable=reference.chosen, **settings)
+            found = _run(trainer, reference)
             if not _agree(found, wanted, wanted):
                 # Only an ill-conditioned module differs as much between torch's own precisions.
                 rounded = reference.run(torch.float32)
@@ -114,9 +133,9 @@ def check(case, targets=TARGETS):
 
 
 def _exported(case, module):
-    example = torch.randn(*EXAMPLE, case.width)
+    example = torch.randn(*case.example, case.width)
     try:
-        return export(module, example, case.exporter, free=() if case.fixed_shape else (0, 1))
+        return export(module, example, case.exporter, case.dynamic, fold=not case.unfolded)
     except Exception as error:
         raise ExporterError(str(error)[:200]) from error
 
@@ -125,7 +144,7 @@ def _check_file(case, model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    for shape in [EXAMPLE] if case.fixed_shape else case.batches:
+    for shape in case.shapes(None if 0 in case.dynamic else case.example[0]):
         X = torch.randn(*shape, case.width)
         try:
             session = onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -135,51 +154,67 @@ def _check_file(case, model):
             raise ExporterError(str(error)[:200]) from error
 
 
-def _trainer(case, model, target):
-    settings = {"threads": 1, "kernels": target}
-    if case.partly_frozen:
-        names = Trainer(model).trainable
-        settings["trainable"] = random.Random(case.seed).sample(names, (len(names) + 1) // 2)
-    return Trainer(model, case.loss, optim.SGD(RATE, MOMENTUM), **settings)
-
-
-def _places(trainer, start):
+def _places(weights, start):
     """Where each element of each parameter lies among torch's, whatever layout it was given."""
     order, places = start.argsort(), {}
-    for name, weight in trainer.get_parameters().items():
+    for name, weight in weights.items():
         places[name] = order[np.searchsorted(start[order], weight).clip(max=len(start) - 1)]
-        assert np.array_equal(start[places[name]], weight), f"{name} is not torch's parameter"
-    everywhere = np.concatenate([at.ravel() for at in places.values()])
-    assert len(set(everywhere)) == len(everywhere), "a parameter has become several"
     return places
 
 
-def _shapes(case, trainer):
-    if not case.fixed_shape:
-        return case.batches
-    rows = trainer.to_onnx().graph.input[0].type.tensor_type.shape.dim[0].dim_value
-    return [(rows or n, EXAMPLE[1]) for n, _ in case.batches]
+def _flat(arrays):
+    return np.concatenate([np.ravel(x) for x in arrays])
 
 
 class _Reference:
-    """The same run in torch."""
+    """The same run in torch. A step's result is its loss, and the weights' change so far."""
 
-    def __init__(self, case, exported, trainer, places):
-        self._case, self._shapes, trainable = case, _shapes(case, trainer), trainer.trainable
+    def __init__(self, case, exported, start, trainer):
+        self._case, self._start = case, start
         # Exporting in training mode advances the running statistics.
         self._state = exported.state_dict()
-        # A parameter that the trainer has overlooked moves here, and so shows.
-        self._frozen = [i for name, at in places.items() if name not in trainable for i in at.flat]
+        self._names, weights = trainer.trainable, trainer.get_parameters()
+        weights = {name: weights[name] for name in self._names}
+        found = np.sort(_flat(weights.values()))
+        assert np.array_equal(found, np.sort(start)), (
+            f"{len(found)} weights train, which are not torch's {len(start)}: {self._names}"
+        )
+        self._places, self.chosen, self._frozen = _places(weights, start), None, []
+        if case.partly_frozen:
+            self.chosen = random.Random(case.seed).sample(self._names, (len(weights) + 1) // 2)
+            self._frozen = [
+                i for name, at in self._places.items() if name not in self.chosen for i in at.flat
+            ]
+        # A file for one row means the same for each of several, unless it keeps statistics.
+        keeps_statistics = case.training_mode and any("running_" in key for key in self._state)
+        self._by_row = 0 not in case.dynamic and case.example[0] == 1 and not keeps_statistics
+        rows = trainer.to_onnx().graph.input[0].type.tensor_type.shape.dim[0].dim_value
+        self._shapes = case.shapes(None if self._by_row else rows)
+        if keeps_statistics and not rows:
+            self._shapes = [(n + (n * steps == 1), steps) for n, steps in self._shapes]
+
+    def change(self, weights):
+        """That of a trainer's weights."""
+        values = _flat(weights[name] for name in self._names)
+        return self._change(values[_flat(self._places.values()).argsort()])
+
+    def _change(self, values):
+        # Equal weights cannot be told apart, so they are compared by rank.
+        return np.sort(values) - np.sort(self._start) if self._case.fresh else values - self._start
+
+    def _forward(self, module, X, dtype):
+        X = torch.tensor(X, dtype=dtype)
+        return torch.cat([module(row) for row in X.split(1)]) if self._by_row else module(X)
 
     def run(self, dtype):
         case, rng = self._case, np.random.RandomState(self._case.seed)
         module = case.module(dtype)
         module.load_state_dict(self._state)
         parameters, velocity, results, self.batches = list(module.parameters()), 0, [], []
-        start = parameters_to_vector(parameters).detach()
         for shape in self._shapes[:-1]:
             X = rng.normal(size=(*shape, case.width)).astype(np.float32)
-            output = module(torch.tensor(X, dtype=dtype))
+            X[: int(case.zero_rows)] = 0
+            output = self._forward(module, X, dtype)
             if case.loss == "cross_entropy":
                 y = rng.randint(3, size=len(X))
                 by_row = F.cross_entropy(output, torch.tensor(y), reduction="none")
@@ -194,36 +229,39 @@ class _Reference:
             velocity = velocity * MOMENTUM + flat
             moved = parameters_to_vector(parameters).detach() - RATE * velocity
             torch.nn.utils.vector_to_parameters(moved.clone(), parameters)
-            results += [loss.item(), (moved - start).numpy()]
+            results.append((loss.item(), self._change(moved.numpy())))
             self.batches.append((X, y, weight if case.weighted else None))
         X = rng.normal(size=(*self._shapes[-1], case.width)).astype(np.float32)
         self.batches.append(X)
-        return [*results, module.eval()(torch.tensor(X, dtype=dtype)).detach().numpy()]
+        return [*results, (self._forward(module.eval(), X, dtype).detach().numpy(),)]
 
 
-def _run(trainer, batches, places, start):
-    """Each step's loss and change of the weights since the start, then a prediction."""
+def _run(trainer, reference):
+    """Each step's result, then a prediction. A step that diverges is the last, and is NaN."""
     results = []
-    for batch in batches[:-1]:
-        loss, current = trainer.step(*batch), start.copy()
-        for name, weight in trainer.get_parameters().items():
-            current[places[name]] = weight
-        results += [loss, current - start]
-    return [*results, trainer.predict(batches[-1])]
+    for batch in reference.batches[:-1]:
+        try:
+            loss = trainer.step(*batch)
+        except DivergenceError:
+            return [*results, (np.nan,)]
+        results.append((loss, reference.change(trainer.get_parameters())))
+    return [*results, (trainer.predict(reference.batches[-1]),)]
 
 
 def _agree(found, wanted, rounded):
-    return all(_is_close(*each) for each in zip(found, wanted, rounded, strict=True))
+    """Whether both runs overflow at the same step or never, and are close until then."""
+    for ours, exact, single in zip(found, wanted, rounded, strict=False):
+        overflows = [not np.isfinite(_flat(each)).all() for each in (ours, single)]
+        if any(overflows):
+            return all(overflows)
+        if not all(_is_close(*each) for each in zip(ours, exact, single, strict=True)):
+            return False
+    return True
 
 
 def _is_close(ours, exact, single):
-    if np.shape(ours) != np.shape(exact):
-        return False
-    # A run that has diverged past float32's range in torch must do so here too.
-    if not np.isfinite(single).all():
-        return not np.isfinite(ours).all()
     tolerance = 1e-6 + 2e-4 * np.abs(exact).max() + 30 * np.abs(single - exact).max()
-    return np.abs(ours - exact).max() <= tolerance
+    return np.shape(ours) == np.shape(exact) and np.abs(ours - exact).max() <= tolerance
 
 
 def outcome(case, targets=TARGETS):
@@ -244,6 +282,18 @@ def shrunk(case, fails):
     return case
 
 
+def complaint(counts):
+    """Why a run fails, from the counts of each (exporter, outcome)."""
+    for exporter in {exporter for exporter, _ in counts}:
+        passed, skipped, failed = (counts[exporter, x] for x in ("passed", "skipped", "failed"))
+        if failed:
+            return f"{failed} modules of the {exporter} exporter differ from torch."
+        # Among a few seeds, one or two may be skipped by chance.
+        if skipped > 2 + MAX_SKIPPED * (passed + skipped):
+            return f"{skipped} modules of the {exporter} exporter were skipped, and {passed} ran."
+    return None if any(result == "passed" for _, result in +counts) else "No module ran."
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, nargs="?", default=0)
@@ -258,11 +308,11 @@ def main():
             case = shrunk(case, lambda each: outcome(each) not in ("passed", "skipped"))
             print(f"{case}\n    {outcome(case)}", flush=True)
             result = "failed"
-        counts[f"{case.exporter} {result}"] += 1
+        counts[case.exporter, result] += 1
         if (seed + 1) % 250 == 0 or seed + 1 == arguments.stop:
             done = f"Seeds {arguments.first} to {seed} on {', '.join(TARGETS)}"
             print(f"{done}, {time.process_time():.0f} s: {dict(counts)}", flush=True)
-    return any(key.endswith("failed") for key in counts)
+    return complaint(counts)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A quick set of what `make fuzz` runs, and the faults that such runs have found."""
 
-from dataclasses import replace
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ortdata._autodiff.rules import RULES, Rule
-from tests.differential.fuzz import Case, check, outcome, shrunk
+from tests.differential.fuzz import Case, _agree, check, complaint, outcome, shrunk
 from tests.exported.torch_oracle import assert_gradients_match, export, with_distinct_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -38,10 +38,23 @@ def test_a_wrong_rule_is_found_and_shrunk_to_its_block(monkeypatch):
         for n in range(9)
         if fails(Case(0, (("linear", 0), ("padded", n)), ((2, 3),) * 2))
     )
-    case = replace(
-        Case.draw(1), blocks=(("linear", 0), padded, ("activation", 1)), partly_frozen=False
-    )
+    case = Case(1, (("linear", 0), padded, ("activation", 1)), ((2, 3),) * 3, weighted=True)
     assert [name for name, _ in shrunk(case, fails).blocks] == ["linear", "padded"]
+
+
+def test_a_run_fails_if_it_skips_too_much():
+    assert complaint(Counter({("dynamo", "skipped"): 1}))
+    counts = Counter({("torchscript", "passed"): 950, ("torchscript", "skipped"): 50})
+    assert complaint(counts) is None
+    assert "40 modules of the dynamo" in complaint(counts + Counter({("dynamo", "skipped"): 40}))
+
+
+def test_the_steps_before_an_overflow_are_compared():
+    wanted = [(1.0, np.ones(2)), (np.inf, np.ones(2)), (np.ones(2),)]
+    assert _agree([wanted[0], (np.nan,)], wanted, wanted)
+    assert not _agree([(1.1, np.ones(2)), (np.nan,)], wanted, wanted)
+    assert not _agree([(np.nan,)], wanted, wanted)
+    assert not _agree([wanted[0], wanted[0], wanted[2]], wanted, wanted)
 
 
 class TwoLayers(nn.Module):

@@ -24,13 +24,14 @@ def with_distinct_weights(module, seed=0):
     return module
 
 
-def export(module, example, exporter, free=(0,), **for_dynamo):
+def export(module, example, exporter, free=(0,), fold=True, **for_dynamo):
     """The file as the exporter writes it, in the module's mode, with the `free` axes dynamic."""
     names = {axis: f"axis{axis}" for axis in free}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if exporter == "dynamo":
             dynamic = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),) if free else None
+            for_dynamo.setdefault("optimize", fold)
             program = torch.onnx.export(
                 module, (example,), dynamo=True, dynamic_shapes=dynamic, verbose=False, **for_dynamo
             )
@@ -41,6 +42,7 @@ def export(module, example, exporter, free=(0,), **for_dynamo):
             (example,),
             file,
             dynamo=False,
+            do_constant_folding=fold,
             input_names=["X"],
             dynamic_axes={"X": names},
             training=torch.onnx.TrainingMode.PRESERVE,
