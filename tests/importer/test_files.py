@@ -4,6 +4,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from ortdata import Trainer
+from ortdata._onnx.importer import import_model
 from tests.importer.files import assert_trains, normal, operators, parse, run
 
 X = normal(5, 3)
@@ -80,6 +81,38 @@ def test_external_data_that_is_missing_or_short_is_named(split_file, damage):
         Trainer(split_file)
 
 
+def test_a_model_knows_its_files(split_file):
+    assert import_model(split_file).files == (split_file, split_file.with_name("weights"))
+    assert import_model(dense()).files == ()
+
+
+@pytest.mark.parametrize("homes", [("blobs/aa", "blobs/bb"), ("models--a--b/blobs", "blobs/bb")])
+def test_links_into_two_folders_of_the_hugging_face_cache(split_file, tmp_path, homes):
+    repository = tmp_path / "hub/models--a--b"
+    (snapshot := repository / "snapshots/main/onnx").mkdir(parents=True)
+    for name, home in zip(("model.onnx", "weights"), homes, strict=True):
+        blob, link = tmp_path / "hub" / home / f"hash-{name}", repository / f"blobs/etag-{name}"
+        for each in (blob, link):
+            each.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to((tmp_path / name).rename(blob))
+        (snapshot / name).symlink_to(f"../../../blobs/etag-{name}")
+    found = Trainer(snapshot / "model.onnx").predict(X)
+    np.testing.assert_allclose(found, run(dense(), X)[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("location", ["../weights", "{}/weights", "link", "folder/weights"])
+def test_external_data_outside_the_models_folder_is_refused(split_file, tmp_path, location):
+    model = onnx.load(split_file, load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = location.format(tmp_path)
+    (inner := tmp_path / "inner").mkdir()
+    (inner / "model.onnx").write_bytes(model.SerializeToString())
+    (inner / "link").symlink_to(tmp_path / "weights")
+    (inner / "folder").symlink_to(tmp_path)
+    with pytest.raises(ValueError, match="leads out of the model's folder"):
+        Trainer(inner / "model.onnx")
+
+
 def test_a_sparse_initializer_is_a_weight():
     model = parse("Y = MatMul(X, W)")
     values, places = np.float32([2, 3]), np.int64([[0, 1], [2, 0]])
@@ -100,7 +133,7 @@ def test_nodes_may_come_in_any_order():
         ("Y = MatMul(X, V)", "MatMul 'Y' reads 'V', which is no input"),
         ("Z = MatMul(X, W)", "Nothing in the model computes its output 'Y'"),
         ("Y = MatMul(X, W) Y = Relu(X)", "defines 'Y' more than once"),
-        ("Z = Relu(Y) Y = MatMul(Z, W)", "form a cycle: .*Relu 'Z'"),
+        ("Z = Relu(Y) Y = MatMul(Z, W)", "form a cycle: Relu 'Z'"),
         ("Y = MatMul(X, W, W)", "MatMul 'Y' is not valid"),
         ("Z = MatMul(X, W) Y = Unsqueeze(Z)", "(?s)Unsqueeze 'Y' is not valid.*axes"),
         ("Z = MatMul(X, W) Y = unheard.Of(Z)", "no opset for its domain"),

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, external_data_helper, helper, numpy_helper
 
 from ortdata import Trainer
+from ortdata._onnx.model import functions
 from tests.importer.files import normal, parse
 
 IMAGES = "(float[N, 1, 4] X) => (float[N, 1, M] Y)"
@@ -20,6 +21,41 @@ def nested(depth, call):
 def test_functions_nest_to_any_depth():
     trainer = Trainer(nested(2000, lambda callee: f"y = {callee}(x)"))
     np.testing.assert_array_equal(trainer.predict(normal(2, 3)), -normal(2, 3))
+
+
+def test_functions_that_double_are_refused_before_any_is_inlined(monkeypatch):
+    monkeypatch.delattr(functions, "body_of")
+    with pytest.raises(ValueError, match="expand to over 500,000 nodes"):
+        Trainer(nested(40, lambda callee: f"z = {callee}(x) y = {callee}(z)"))
+
+
+@pytest.mark.parametrize("place", ["inline", "external", "external with a length", "sparse"])
+def test_a_weight_that_is_stated_as_terabytes_is_refused(place, tmp_path):
+    model, dims = parse("Y = MatMul(X, W)"), [400_000, 10**6]
+    weight = TensorProto(name="W", data_type=TensorProto.FLOAT, dims=dims, raw_data=bytes(64))
+    if place.startswith("external"):
+        (tmp_path / "data").write_bytes(bytes(64))
+        external_data_helper.set_external_data(weight, "data", 0, 16 * 10**11 * ("length" in place))
+        weight.ClearField("raw_data")
+    if place == "sparse":
+        parts = numpy_helper.from_array(normal(1), "W"), numpy_helper.from_array(np.array([0]))
+        model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, dims))
+    else:
+        model.graph.initializer.append(weight)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match=r"'W' (is damaged|is stated as 1,600,|stands for 400,)"):
+        Trainer(tmp_path / "model.onnx")
+
+
+def test_a_path_that_names_no_file_gets_a_short_error(tmp_path):
+    with pytest.raises(OSError, match="aaa") as caught:
+        Trainer("a" * 10**6)
+    assert len(str(caught.value)) < 400
+    with pytest.raises(FileNotFoundError, match=r"model\.onnx"):
+        Trainer(tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").touch()
+    with pytest.raises(ValueError, match=r"is a folder, but must be an ONNX file.*'model\.onnx'"):
+        Trainer(tmp_path)
 
 
 def test_subgraphs_nest_to_a_stated_depth():

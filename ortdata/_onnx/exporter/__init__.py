@@ -1,7 +1,8 @@
 """Writes a user's file again, with trained weights and the outputs that are asked for."""
 
 from ortdata._onnx.exporter.heads import Head, usual_loss
-from ortdata._onnx.exporter.weights import as_exported, embed, for_inference, is_plain, with_weights
+from ortdata._onnx.exporter.weights import as_exported, embed, for_inference, with_weights
+from ortdata._onnx.model import is_plain
 
 __all__ = [
     "Head",

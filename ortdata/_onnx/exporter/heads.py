@@ -12,8 +12,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper, version_converter
 from scipy import special
 
-from ortdata._autodiff import Mode, OutputKind, before_link, is_squashed, output_kind
-from ortdata._ir import Graph, Tensor, is_float, product
+from ortdata._autodiff import Mode
+from ortdata._ir import Graph, OutputKind, Tensor, before_link, is_squashed, output_kind, product
 from ortdata._onnx.model import (
     Model,
     all_graphs,
@@ -195,7 +195,7 @@ def _traced(model: Model, output: str, shapes: Mapping[str, Sequence[int]]) -> T
             dims = [model.fixed_rows, *dims[1:]]
         given[name] = graph.input(name, port.dtype, dims)
     for name, weight in model.weights.items():
-        if is_float(weight.dtype) and weight.ndim and name not in model.constants:
+        if model.is_parameter(name):
             given[name] = graph.input(name, weight.dtype, weight.shape)
     return trace(model, [output], given, Mode())[0]
 

@@ -1,12 +1,12 @@
 """Writes trained weights back into the user's model."""
 
-import sys
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ortdata._onnx.exporter.centring import centre_groups
 from ortdata._onnx.exporter.vector_products import as_matrix_products, vector_operands
 from ortdata._onnx.model import (
     Model,
@@ -14,6 +14,7 @@ from ortdata._onnx.model import (
     all_graphs,
     copy_of,
     drop_unread,
+    is_plain,
     names_used,
     narrowed,
     pop_attribute,
@@ -39,8 +40,7 @@ def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
             file_types[stub.name] = declared
     mirrored = write_coefficients(proto.graph, current)
     _declare_initializers(proto)
-    constants, frozen = sorted(model.constants), sorted(model.frozen)
-    Notes(constants, mirrored, file_types, frozen, model.guesses).attach(proto)
+    Notes.of(model, mirrored, file_types).attach(proto)
     return proto
 
 
@@ -59,6 +59,7 @@ def for_inference(model: Model, weights: Weights, store: Store | None = None) ->
     for graph in reversed(list(all_graphs(proto.graph))):
         _leave_training_mode(graph)
     as_matrix_products(proto, vector_operands(model))
+    centre_groups(proto)
     return proto
 
 
@@ -72,11 +73,6 @@ def embed(stub: onnx.TensorProto, value: np.ndarray) -> None:
         stub.raw_data = value.tobytes()
     else:
         stub.MergeFrom(numpy_helper.from_array(value))
-
-
-def is_plain(value: np.ndarray) -> bool:
-    """Whether ONNX stores the array's bytes as they are: not text, nor a packed type."""
-    return value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf" and sys.byteorder == "little"
 
 
 def _declare_initializers(model: onnx.ModelProto) -> None:

@@ -163,7 +163,7 @@ class _Proof:
         # Training changes the parameters, so the proof may not rest on their values.
         learnable = {name for output in model.outputs for name in learnable_weights(model, output)}
         for name, weight in model.weights.items():
-            if weight.ndim and name in learnable and name not in model.constants:
+            if name in learnable and model.is_parameter(name):
                 given[name] = graph.input(name, weight.dtype, weight.shape)
         self.model, self.size = model, size
         self._replay = Replay(model, given, Mode())

@@ -1,5 +1,6 @@
 """Reads a user's model into the form that is traced, one pass after another."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,6 @@ from ortdata._onnx.model import (
     at_opset,
     inline_functions,
     is_zip_map,
-    mirrored_nodes,
     opset_of,
     pop_notes,
     read,
@@ -26,25 +26,26 @@ from ortdata._onnx.model import (
     widen_nodes,
     widened,
 )
-from ortdata._onnx.parameters import find_roles, hoist_weights, lift_weights, retie, untie
-
-__all__ = ["Model", "ModelSource", "Port", "import_model"]
+from ortdata._onnx.parameters import find_parameters
 
 
 def import_model(source: ModelSource) -> Model:
     """A model that ortdata stored keeps the parameters and the shapes that it had then."""
-    skeleton, weights = read(source)
-    notes = pop_notes(skeleton)
+    skeleton, weights, files = read(source)
+    stored = pop_notes(skeleton)
     _use_short_domain(skeleton)
     inline_functions(skeleton)
     validate(skeleton)
-    spell_out_padding(skeleton, weights, must=notes is None)
-    guesses = notes or _find_parameters(skeleton, weights)
+    spell_out_padding(skeleton, weights, must=stored is None)
+    notes = stored or find_parameters(skeleton, weights)
     weights = {name: widened(weight) for name, weight in weights.items()}
     # A message frees its memory only as a whole.
     skeleton = onnx.load_from_string(skeleton.SerializeToString())
-    model = _traced_form(skeleton, weights, guesses)
-    return model if notes else free_batch_axis(model, partial(_traced_form, notes=guesses))
+    model = _traced_form(skeleton, weights, notes)
+    if stored:
+        return replace(model, files=files)
+    model = free_batch_axis(model, partial(_traced_form, notes=notes))
+    return replace(model, files=files)
 
 
 def _use_short_domain(model: onnx.ModelProto) -> None:
@@ -52,16 +53,6 @@ def _use_short_domain(model: onnx.ModelProto) -> None:
         for each in [*scope.opset_import, *all_nodes(nodes)]:
             if each.domain == "ai.onnx":
                 each.domain = ""
-
-
-def _find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
-    hoist_weights(model.graph, weights)
-    unlikely = lift_weights(model, weights)
-    retie(model.graph, weights)
-    ownerless = untie(model.graph, weights)
-    roles = find_roles(model, weights, unlikely)
-    constants, mirrored = sorted(ownerless | roles.constants), mirrored_nodes(model.graph)
-    return Notes(constants, mirrored, {}, sorted(roles.frozen), dict(sorted(roles.guesses.items())))
 
 
 def _traced_form(skeleton: onnx.ModelProto, arrays: dict[str, np.ndarray], notes: Notes) -> Model:
@@ -75,5 +66,4 @@ def _traced_form(skeleton: onnx.ModelProto, arrays: dict[str, np.ndarray], notes
     zipped = {node.output[0] for node in graph.node if is_zip_map(node)}
     probabilities = Port(np.dtype(np.float32), (None, None))
     outputs = {x.name: probabilities if x.name in zipped else Port.of(x) for x in graph.output}
-    roles = frozenset(notes.constants), frozenset(notes.frozen), notes.guesses
-    return Model(skeleton, nodes, inputs, outputs, weights, *roles)
+    return Model(skeleton, nodes, inputs, outputs, weights, **notes.roles)

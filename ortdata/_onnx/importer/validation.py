@@ -1,12 +1,12 @@
 """Puts a graph's nodes in order, and refuses a graph that could not run."""
 
 from collections import Counter
-from graphlib import CycleError, TopologicalSorter
+from graphlib import CycleError
 
 import onnx
 from onnx import checker, defs
 
-from ortdata._ir import COMPOSITE_DOMAIN, RUNTIME_DOMAIN
+from ortdata._ir import COMPOSITE_DOMAIN, RUNTIME_DOMAIN, in_order
 from ortdata._onnx.importer.attributes import check_attributes
 from ortdata._onnx.model import (
     OLDEST_OPSET,
@@ -19,8 +19,6 @@ from ortdata._onnx.model import (
     replace_all,
     subgraphs,
 )
-
-_NODES_SHOWN = 8
 
 
 def validate(model: onnx.ModelProto) -> None:
@@ -98,8 +96,8 @@ def _sort(graph: onnx.GraphProto) -> None:
     if all(earlier < index for index in needs for earlier in needs[index]):
         return
     try:
-        order = list(TopologicalSorter(needs).static_order())
+        order = in_order(needs, needs.__getitem__)
     except CycleError as error:
-        cycle = ", ".join(label(graph.node[index]) for index in error.args[1][:-1][:_NODES_SHOWN])
-        raise ValueError(f"The model's nodes form a cycle: {cycle}.") from error
+        node = graph.node[error.args[1]]
+        raise ValueError(f"The model's nodes form a cycle: {label(node)} is on it.") from error
     replace_all(graph.node, [graph.node[index] for index in order])

@@ -1,12 +1,13 @@
 """Replaces calls with their bodies: of a model's own functions, and of the standard's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from graphlib import CycleError
 from itertools import count
-from typing import Any
 
 import onnx
 from onnx import defs
 
+from ortdata._ir import in_order
 from ortdata._onnx.model.protos import (
     Nodes,
     all_graphs,
@@ -21,6 +22,7 @@ from ortdata._onnx.model.protos import (
 _MAX_INLINED_NODES = 500_000
 # Protocol buffers nest at most 100 messages, and a subgraph takes three.
 _MAX_SUBGRAPH_DEPTH = 30
+_Key = tuple[str, str, str]
 
 
 def body_of(function: onnx.FunctionProto, call: onnx.NodeProto, prefix: str) -> Nodes:
@@ -75,34 +77,46 @@ def inline_functions(model: onnx.ModelProto) -> None:
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     serial, size = count(), count()
 
-    def inlined(nodes: Sequence[onnx.NodeProto], outer: frozenset[object], depth: int) -> Nodes:
-        """`outer` holds the functions that are being called. Only subgraphs recurse."""
+    def called(nodes: Iterable[onnx.NodeProto]) -> list[_Key]:
+        return [key for key in map(_key, all_nodes(nodes)) if key in functions]
+
+    def inlined(nodes: Sequence[onnx.NodeProto], depth: int) -> Nodes:
         if depth > _MAX_SUBGRAPH_DEPTH:
             raise ValueError(f"The model's subgraphs nest over {_MAX_SUBGRAPH_DEPTH} deep.")
-        result, calls = [], {None: iter(nodes)}
-        while calls:
-            if (node := next(next(reversed(calls.values())), None)) is None:
-                calls.popitem()
-                continue
-            key: Any = (node.domain, node.op_type, node.overload)
-            if key in calls or key in outer:
-                raise ValueError(f"The model's function {node.op_type!r:.200} calls itself.")
-            if (outer or len(calls) > 1) and next(size) > _MAX_INLINED_NODES:
-                raise ValueError(f"The model's functions hold over {_MAX_INLINED_NODES} nodes.")
-            if key in functions:
-                calls[key] = iter(body_of(functions[key], node, f"{node.op_type}:{next(serial)}/"))
+        result, pending = [], list(reversed(nodes))
+        while pending:
+            if function := functions.get(_key(node := pending.pop())):
+                pending += body_of(function, node, f"{node.op_type}:{next(serial)}/")[::-1]
+                # A subgraph that is passed as an attribute may be repeated, unforeseen.
+                _check_size(next(size))
                 continue
             for inner in subgraphs(node):
-                callers = outer.union(filter(None, calls))
-                replace_all(inner.node, inlined(inner.node, callers, depth + 1))
+                replace_all(inner.node, inlined(inner.node, depth + 1))
             result.append(node)
         return result
 
-    replace_all(model.graph.node, inlined(model.graph.node, frozenset(), 0))
+    sizes: dict[_Key, int] = {}
+    try:
+        for key in in_order(called(model.graph.node), lambda key: called(functions[key].node)):
+            sizes[key] = sum(1 + sizes.get(_key(n), 0) for n in all_nodes(functions[key].node))
+            _check_size(sizes[key])
+    except CycleError as error:
+        raise ValueError(f"The model's function {error.args[1][1]!r:.200} calls itself.") from error
+    _check_size(sum(sizes[key] for key in called(model.graph.node)))
+    replace_all(model.graph.node, inlined(model.graph.node, 0))
     used = {node.domain for graph in all_graphs(model.graph) for node in graph.node} | {""}
     imports = [*(each for f in model.functions for each in f.opset_import), *model.opset_import]
     replace_all(model.opset_import, {o.domain: o for o in imports if o.domain in used}.values())
     model.ClearField("functions")
+
+
+def _key(call: onnx.NodeProto) -> _Key:
+    return call.domain, call.op_type, call.overload
+
+
+def _check_size(nodes: int) -> None:
+    if nodes > _MAX_INLINED_NODES:
+        raise ValueError(f"The model's functions expand to over {_MAX_INLINED_NODES:,} nodes.")
 
 
 def _body_versions(schema: defs.OpSchema) -> list[int]:

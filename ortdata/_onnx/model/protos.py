@@ -1,7 +1,9 @@
 """Small questions about, and edits to, the messages of a user's model."""
 
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import count
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from onnx import helper, numpy_helper
 from ortdata._ir import default_attributes, read_attribute
 
 Nodes = list[onnx.NodeProto]
+_MAX_SPARSE_ELEMENTS = 2**28
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -65,10 +68,21 @@ def constant_value(node: onnx.NodeProto) -> np.ndarray:
 
 
 def dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
+    if (size := prod(sparse.dims)) > _MAX_SPARSE_ELEMENTS:
+        raise ValueError(
+            f"The model's sparse tensor {sparse.values.name!r:.200} stands for {size:,} elements, "
+            f"but the limit is {_MAX_SPARSE_ELEMENTS:,}."
+        )
     values, at = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     array = np.zeros(tuple(sparse.dims), values.dtype)
     array.flat[at if at.ndim == 1 else np.ravel_multi_index(tuple(at.T), array.shape)] = values
     return array
+
+
+def is_plain(values: np.ndarray | np.dtype) -> bool:
+    """Whether ONNX stores such an array's bytes as they are: not text, nor a packed type."""
+    dtype = values if isinstance(values, np.dtype) else values.dtype
+    return dtype.isbuiltin == 1 and dtype.kind in "biuf" and sys.byteorder == "little"
 
 
 def copy_of(message: Any) -> Any:

@@ -9,30 +9,28 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ortdata._onnx.model.protos import copy_of, dense
+from ortdata._excerpts import quote, quote_some, shorten
+from ortdata._onnx.model.protos import dense, is_plain
 
 ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
-_PLAIN_FLOATS: dict[int, np.dtype] = {
-    onnx.TensorProto.DOUBLE: np.dtype("<f8"),
-    onnx.TensorProto.FLOAT: np.dtype("<f4"),
-    onnx.TensorProto.FLOAT16: np.dtype("<f2"),
-}
 
 
-def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """A private copy whose initializers are stubs, and their arrays."""
-    name = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "The model"
-    model = _parse(source, name)
+def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray], tuple[Path, ...]]:
+    """A private copy whose initializers are stubs, their arrays, and the files that were read."""
+    model = _parse(source)
     if not model.graph.output or not model.opset_import:
-        raise ValueError(f"{name} is not an ONNX model: it has no outputs, or names no opset.")
-    weights = {tensor.name: _weight(tensor, source) for tensor in model.graph.initializer}
-    initializers = list(model.graph.initializer)
+        raise ValueError(
+            f"{_title(source)} is not an ONNX model: it has no outputs, or names no opset."
+        )
+    data, initializers = _ExternalData(source), list(model.graph.initializer)
+    weights = {tensor.name: data.array(tensor) for tensor in initializers}
     done = set(map(id, initializers))
     for tensor in _tensors(model):
-        if id(tensor) not in done:
-            _load(tensor, source)
+        if id(tensor) not in done and uses_external_data(tensor):
+            tensor.CopyFrom(numpy_helper.from_array(data.array(tensor), tensor.name))
     skeleton = onnx.ModelProto(**_fields(model, "graph"))
     skeleton.graph.MergeFrom(
         onnx.GraphProto(**_fields(model.graph, "initializer", "sparse_initializer"))
@@ -49,7 +47,7 @@ def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     )
     for sparse in model.graph.sparse_initializer:
         add_weight(skeleton.graph, weights, sparse.values.name, dense(sparse))
-    return skeleton, weights
+    return skeleton, weights, data.files
 
 
 def add_weight(
@@ -60,7 +58,12 @@ def add_weight(
     graph.initializer.add(name=name, data_type=element, dims=value.shape)
 
 
-def _parse(source: ModelSource, name: str) -> onnx.ModelProto:
+def _title(source: ModelSource) -> str:
+    is_path = isinstance(source, str | os.PathLike)
+    return repr(shorten(os.fspath(source))) if is_path else "The model"  # type: ignore[arg-type]
+
+
+def _parse(source: ModelSource) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         return source
     if not isinstance(source, bytes | str | os.PathLike):
@@ -68,68 +71,85 @@ def _parse(source: ModelSource, name: str) -> onnx.ModelProto:
             f"model is a {type(source).__name__}, but must be an onnx.ModelProto, its bytes or a "
             "path."
         )
-    try:
-        if isinstance(source, bytes):
-            return onnx.load_from_string(source)
-        return onnx.load(Path(source), format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise ValueError(f"{name} is not an ONNX model, or is cut short: {error}") from error
-
-
-def _weight(tensor: onnx.TensorProto, source: ModelSource) -> np.ndarray:
-    """External floats go straight into their array, where onnx would copy them three times."""
-    if not external_data_helper.uses_external_data(tensor):
-        return _array(tensor)
-    # A message frees its memory only as a whole, so each weight is loaded into a copy of its own.
-    own, dtype = copy_of(tensor), _PLAIN_FLOATS.get(tensor.data_type)
-    place = external_data_helper.ExternalDataInfo(tensor)
-    start, size = place.offset or 0, prod(tensor.dims) * dtype.itemsize if dtype else 0
-    if not (size > 0 and place.length == size and isinstance(source, str | os.PathLike)):
-        _load(own, source)
-        return _array(own)
-    # Reading one byte has onnx check where the file lies.
-    own.ClearField("external_data")
-    for key, value in {"location": place.location, "offset": start, "length": 1}.items():
-        own.external_data.add(key=key, value=str(value))
-    _load(own, source)
-    file = Path(source).parent / place.location
-    values = np.fromfile(file, dtype, prod(tensor.dims), offset=start)
-    if values.nbytes < size:
-        raise ValueError(f"The external data of {os.fspath(source)!r} is cut short.")
-    return values.reshape(tensor.dims)
-
-
-def _load(tensor: onnx.TensorProto, source: ModelSource) -> None:
-    """Give the tensor its data, if that lies in a file beside the model's."""
-    if not external_data_helper.uses_external_data(tensor):
-        return
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, bytes) and os.path.isdir(source):
+        found = [path for pattern in ("*.onnx", "*/*.onnx") for path in Path(source).glob(pattern)]
+        names = sorted(str(path.relative_to(source)) for path in found)
         raise ValueError(
-            f"The model keeps {tensor.name!r:.200} in another file, which is not loaded. Give the "
-            "model's path, or load it with onnx.load(path)."
+            f"{_title(source)} is a folder, but must be an ONNX file. It holds "
+            f"{quote_some(names) or 'none'}."
         )
-    path = Path(source).absolute()
     try:
-        external_data_helper.load_external_data_for_tensor(tensor, _data_folder(tensor, path))
-    except (onnx.checker.ValidationError, ValueError) as error:
-        name = repr(os.fspath(source))
-        raise ValueError(f"The external data of {name} cannot be read: {error}") from error
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
+        return onnx.load_from_string(
+            source if isinstance(source, bytes) else Path(source).read_bytes()
+        )
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, shorten(error.filename)) from None
+    except DecodeError as error:
+        raise ValueError(
+            f"{_title(source)} is not an ONNX model, or is cut short: {error}"
+        ) from error
 
 
-def _data_folder(tensor: onnx.TensorProto, model: Path) -> str:
-    """onnx refuses links. One that leads beside the model's own target is followed here.
+class _ExternalData:
+    """Reads the tensors that a model keeps in other files. onnx's own reader refuses all links."""
 
-    Hugging Face's cache holds every file so.
-    """
-    for entry in tensor.external_data:
-        if entry.key == "location" and model.is_symlink():
-            target = Path(os.path.realpath(model.parent / entry.value))
-            if target.parent == model.resolve().parent:
-                entry.value = target.name
-                return str(target.parent)
-    return str(model.parent)
+    def __init__(self, source: ModelSource) -> None:
+        self._model = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
+        self._found: dict[str, Path] = {}
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self._model, *self._found.values()) if self._model else ()
+
+    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
+        """The tensor's values, wherever they lie."""
+        is_external = uses_external_data(tensor)
+        if is_external and self._model is None:
+            raise ValueError(
+                f"The model keeps {quote(tensor.name)} in another file, which is not loaded. Give "
+                "the model's path, or load it with onnx.load(path)."
+            )
+        try:
+            return self._read(tensor) if is_external else numpy_helper.to_array(tensor)
+        except (KeyError, OSError, TypeError, ValueError) as error:
+            fault = f"The model's initializer {quote(tensor.name)} is damaged"
+            if is_external and self._model:
+                fault = f"The external data of {_title(self._model)} cannot be read"
+            raise ValueError(f"{fault}: {shorten(error)}") from None
+
+    def _read(self, tensor: onnx.TensorProto) -> np.ndarray:
+        place = ExternalDataInfo(tensor)
+        file, start = self._file(place.location), place.offset or 0
+        dtype, left = helper.tensor_dtype_to_np_dtype(tensor.data_type), file.stat().st_size - start
+        stated = prod(tensor.dims) * dtype.itemsize if is_plain(dtype) else left
+        if not 0 <= (size := place.length or stated) <= left or start < 0:
+            raise ValueError(
+                f"{quote(tensor.name)} is stated as {size:,} bytes from offset {start:,}, but "
+                f"{quote(place.location)} has {start + left:,}."
+            )
+        raw = np.fromfile(file, np.uint8, size, offset=start)
+        if is_plain(dtype):
+            return raw.view(dtype).reshape(tensor.dims)
+        own = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
+        return numpy_helper.to_array(own)
+
+    def _file(self, location: str) -> Path:
+        """A model may read no file but those that came with it."""
+        if location not in self._found:
+            model: Any = self._model
+            path, folder = model.parent / location, model.parent.resolve()
+            homes = [folder, model.resolve().parent]
+            if model.is_symlink():
+                # Hugging Face's cache links each file to a blob of its repository, or of the cache.
+                homes += [each / "blobs" for each in folder.parents]
+            target = Path(os.path.realpath(path))
+            is_relative = not Path(location).anchor and ".." not in Path(location).parts
+            if not is_relative or not any(map(target.is_relative_to, homes)):
+                raise ValueError(f"{quote(location)} leads out of the model's folder.")
+            if not target.is_file():
+                raise ValueError(f"there is no file {quote(location)} beside it.")
+            self._found[location] = path
+        return self._found[location]
 
 
 def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
@@ -147,12 +167,3 @@ def _fields(message: Any, *left_out: str) -> dict[str, Any]:
     return {
         field.name: value for field, value in message.ListFields() if field.name not in left_out
     }
-
-
-def _array(tensor: onnx.TensorProto) -> np.ndarray:
-    try:
-        return numpy_helper.to_array(tensor)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"The model's initializer {tensor.name!r:.200} is damaged: {error}"
-        ) from error
