@@ -1,6 +1,7 @@
 """A Dataset's pickle of version 1, which held a pipeline's objects under their Python names."""
 
 import sys
+from graphlib import TopologicalSorter
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -103,23 +104,14 @@ def upgrade(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _entries(last: Any) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = []
-    places: dict[Any, int] = {}
-    waiting = [_unrelayed(last)]
-    while waiting:
-        stage = waiting[-1]
-        links = [*vars(stage).get("earlier", ()), *vars(stage).get("parents", ())]
-        inputs = [*map(_unrelayed, links)]
-        if unplaced := [each for each in inputs if each not in places]:
-            waiting += unplaced
-        elif waiting.pop() not in places:
-            places[stage] = len(entries)
-            entries.append(_entry(stage, [places[each] for each in inputs]))
-    return entries
-
-
-def _unrelayed(stage: Any) -> Any:
-    return stage.args[1] if type(stage).__name__ == "_relay_over" else stage
+    graph: dict[Any, list[Any]] = {}
+    for stage in (waiting := [last]):
+        if stage not in graph:
+            inputs = [*vars(stage).get("earlier", ()), *vars(stage).get("parents", ())]
+            graph[stage] = [s.args[1] if type(s).__name__ == "_relay_over" else s for s in inputs]
+            waiting += graph[stage]
+    order = [*TopologicalSorter(graph).static_order()]
+    return [_entry(stage, [*map(order.index, graph[stage])]) for stage in order]
 
 
 def _entry(stage: Any, inputs: list[int]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -311,18 +312,13 @@ class Relay(Transform):
 
 def in_order(last: Stage) -> list[tuple[Stage, list[int]]]:
     """Each stage but the relays, once and after its inputs, with their places in this list."""
-    found: list[tuple[Stage, list[int]]] = []
-    places: dict[Stage, int] = {}
-    waiting = [last]
-    while waiting:
-        stage = waiting[-1]
-        inputs = [each.parent if isinstance(each, Relay) else each for each in stage.inputs]
-        if unplaced := [each for each in inputs if each not in places]:
-            waiting += unplaced
-        elif waiting.pop() not in places:
-            places[stage] = len(found)
-            found.append((stage, [places[each] for each in inputs]))
-    return found
+    graph: dict[Stage, list[Stage]] = {}
+    for stage in (waiting := [last]):
+        if stage not in graph:
+            graph[stage] = [s.parent if isinstance(s, Relay) else s for s in stage.inputs]
+            waiting += graph[stage]
+    places = {stage: n for n, stage in enumerate(TopologicalSorter(graph).static_order())}
+    return [(stage, [places[each] for each in graph[stage]]) for stage in places]
 
 
 def _latest_few(tables: dict[Hashable, np.ndarray]) -> dict[Hashable, np.ndarray]:

@@ -1,7 +1,7 @@
 """Turns what users hold into arrays that the runtime reads correctly through a pointer."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
@@ -153,29 +153,32 @@ def _convert(value: Any, name: str) -> np.ndarray:
             f"{name} is not one array: its rows must all have the same shape ({error})"
         ) from error
     # A netCDF variable shows its mask only once it is read.
-    return np.asarray(array if array is value else unmasked(array, name))
+    return array if type(array) is np.ndarray else np.asarray(unmasked(array, name))
 
 
 def unmasked(value: T, name: str) -> T:
     """Refuse masked values, also in nested lists: numpy would drop the mask and expose the fill."""
-    level: list[Any] = [value]
+    level: list[Any] = value if type(value) is list else [value]
     for _ in range(_MAX_AXES):
-        kinds = set(map(type, level))
-        if any(hasattr(kind, "harden_mask") for kind in kinds) and (
-            count := sum(np.count_nonzero(np.ma.getmask(item)) for item in level)
-        ):
-            raise ValueError(
-                f"{name} has {count} masked values, and a plain array has no mask. Drop those "
-                "rows, or fill them with `.filled(value)`: NaN stands for a missing value."
-            )
-        if not any(issubclass(kind, list | tuple) for kind in kinds):
+        if not level or _are_numbers(level):
             break
-        lists = [item for item in level if isinstance(item, list | tuple)]
-        # Among plain numbers, numpy itself reads a masked value as NaN.
-        if lists[0] and type(lists[0][0]) in (int, float):
-            break
-        level = list(chain.from_iterable(lists))
+        if (kinds := set(map(type, level))) != {list}:
+            if any(hasattr(kind, "harden_mask") for kind in kinds) and (
+                count := sum(np.count_nonzero(np.ma.getmask(item)) for item in level)
+            ):
+                raise ValueError(
+                    f"{name} has {count} masked values, and a plain array has no mask. Drop those "
+                    "rows, or fill them with `.filled(value)`: NaN stands for a missing value."
+                )
+            is_nested = any(issubclass(kind, list | tuple) for kind in kinds)
+            level = [item for item in level if isinstance(item, list | tuple)] if is_nested else []
+        level = [] if not level or _are_numbers(level[0]) else [*chain.from_iterable(level)]
     return value
+
+
+def _are_numbers(items: Sequence[Any]) -> bool:
+    """Such a list needs no search: among plain numbers, numpy reads a masked value as NaN."""
+    return len(items) > 0 and type(items[0]) in (int, float)
 
 
 def _from_pandas(table: Any, name: str) -> np.ndarray:

@@ -423,6 +423,6 @@ class OrtDataLoader:
 
     def _batch_count(self, epoch: int) -> int:
         if self._order is not None and epoch not in self._order_lengths:
-            # Kept for the pass, because a second call could draw other rows.
+            # Kept for the pass, because a second call could give other rows.
             self._order_ahead = {epoch: self._ask(epoch)}
         return self._batching.count(self._order_lengths.get(epoch, len(self)))

@@ -28,7 +28,7 @@ def check_integer(value: Any, name: str, minimum: int | None = None) -> int:
 
 
 def check_seed(seed: object) -> int:
-    """The seed as a plain integer. None draws one, and leaves numpy's global state alone."""
+    """The seed as a plain integer. None picks one, and leaves numpy's global state alone."""
     return secrets.randbits(32) if seed is None else check_integer(seed, "seed", 0)
 
 
@@ -46,7 +46,7 @@ def _dealt_permutation(n: int, rng: np.random.RandomState) -> np.ndarray:
 
     Every order is as likely as under one shuffle, which would miss the cache at each swap.
     """
-    # Drawing the piles twice, first to size them, takes less memory than keeping them.
+    # Sampling the piles twice, first to size them, takes less memory than keeping them.
     sizes = sum(np.bincount(piles, minlength=_PILES) for _, piles in _deal(n, copy.deepcopy(rng)))
     order, ends = np.empty(n, np.intp), np.cumsum(sizes)
     free = (ends - sizes).tolist()

@@ -1,4 +1,4 @@
-"""Stages that draw on several parents, or on several passes over one."""
+"""Stages that join several parents, or several passes over one."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
