@@ -7,11 +7,12 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from ortdata import __version__
 from ortdata._disk import Stamp, replacing, stamps
@@ -81,10 +82,10 @@ class MemoryCache(Arrays, kind="memory_cache"):
 def cache_in_memory(stage: Stage) -> MemoryCache:
     stage.prepare()
     block, ids = _trees.concat(list(_blocks_with_ids(stage)))
-    cache = MemoryCache(block, ids, stage.layout, stage.batch_depth, _frozen_description(stage))
-    cache.unseeded = stage.unseeded
+    stored = MemoryCache(block, ids, stage.layout, stage.batch_depth, _frozen_description(stage))
+    stored.unseeded = stage.unseeded
     stage.close()
-    return cache
+    return stored
 
 
 class DiskCache(Source, kind="disk_cache"):
@@ -168,49 +169,86 @@ class DiskCache(Source, kind="disk_cache"):
 
 def cache_on_disk(stage: Stage, folder: Path, name: str | None, overwrite: bool) -> DiskCache:
     entry, files = _open_or_build(stage, folder, name, overwrite)
-    cache = DiskCache(entry, files, lambda: _open_or_build(stage, folder, name, overwrite=False))
-    cache.unseeded = stage.unseeded
-    return cache
+    stored = DiskCache(entry, files, lambda: _open_or_build(stage, folder, name, overwrite=False))
+    stored.unseeded = stage.unseeded
+    return stored
+
+
+class _Recipe:
+    """What a cache is made from. `key` covers the files' content, and `lineage` their paths."""
+
+    def __init__(self, stage: Stage, name: str | None) -> None:
+        steps = [
+            (type(s).kind or type(s).__name__, inputs, s.fingerprint())
+            for s, inputs in in_order(stage)
+        ]
+        found = Fingerprint(name, steps)
+        self._stage, self._files, self._stamps = stage, found.files, stamps(found.files)
+        self.key = Fingerprint(
+            __version__, found.digest, map(cache(file_digest), found.files)
+        ).digest
+        self.lineage = Fingerprint(found.digest, [*map(str, found.files)]).digest
+        # What a function gives is known only once it has run, unless a name vouches for it.
+        self.decides_content = found.complete or name is not None
+
+    @contextmanager
+    def built(self, draft: Path) -> Iterator[str]:
+        """Write the cache to a folder that goes at the end, and give the hash of its content."""
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            self._stage.close()
+            self._stage.prepare()
+            build = disk_format.write(draft, _blocks_with_ids(self._stage), self._notes)
+            if stamps(self._files) != self._stamps:
+                raise RuntimeError("A source file changed while its cache was built. Try again.")
+            yield build
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            self._stage.close()
+
+    def outdates(self, entry: Path) -> bool:
+        """Whether that is this pipeline's cache of its files' earlier content."""
+        with suppress(*UNREADABLE):
+            manifest = read_manifest(entry)
+            return manifest["lineage"] == self.lineage and manifest["key"] != self.key
+        return False
+
+    def _notes(self) -> dict[str, Any]:
+        n_ids, files, runs = self._stage.layout
+        return {
+            "layout": [int(n_ids), files.tolist(), None if runs is None else runs.tolist()],
+            "batch_depth": self._stage.batch_depth,
+            "description": _frozen_description(self._stage),
+            "key": self.key,
+            "lineage": self.lineage,
+        }
 
 
 def _open_or_build(
     stage: Stage, folder: Path, name: str | None, overwrite: bool
 ) -> tuple[Path, CacheFiles]:
     folder.mkdir(parents=True, exist_ok=True)
-    steps = [(type(s).kind or type(s).__name__, at, s.fingerprint()) for s, at in in_order(stage)]
-    recipe = Fingerprint(name, steps)
-    before = stamps(recipe.files)
-    digests = {path: file_digest(path) for path in dict.fromkeys(recipe.files)}
-    key = Fingerprint(__version__, recipe.digest, [digests[path] for path in recipe.files]).digest
-    notes = {"key": key, "lineage": Fingerprint(recipe.digest, [*map(str, recipe.files)]).digest}
-    # What a function gives is known only once it has run, unless a name vouches for it. So it runs
-    # under a key that nobody finds, and the result is filed by its content.
-    is_known = recipe.complete or name is not None
-    entry = folder / (key if is_known else secrets.token_hex(16))
-    files = None if overwrite else _open_if_sound(entry)
-    if files is None:
-        stage.prepare()
-        with FileLock(lock := entry.with_suffix(".lock")), _draft(entry, stage) as draft:
-            if overwrite or (files := _open_if_sound(entry)) is None:
-                build = disk_format.write(
-                    draft, _blocks_with_ids(stage), lambda: _notes(stage) | notes
-                )
-                if stamps(recipe.files) != before:
-                    raise RuntimeError(
-                        "A source file changed while its cache was built. Try again."
-                    )
-                if is_known:
-                    files = _install(draft, entry)
-                else:
-                    entry = folder / build
-                    with FileLock(entry.with_suffix(".lock")):
-                        files = _open_if_sound(entry) or _install(draft, entry)
-        if not is_known:
-            lock.unlink(missing_ok=True)
-        _remove_leftovers(entry, notes)
-    assert files is not None
+    recipe = _Recipe(stage, name)
+    if recipe.decides_content:
+        entry = folder / recipe.key
+        if overwrite or (files := _open_if_sound(entry)) is None:
+            with _lock(entry):
+                if overwrite or (files := _open_if_sound(entry)) is None:
+                    with recipe.built(draft := entry.with_suffix(".partial")):
+                        files = _install(draft, entry)
+    else:
+        draft = folder / f"{secrets.token_hex(16)}.partial"
+        with _lock(draft), recipe.built(draft) as build, _lock(entry := folder / build):
+            files = _open_if_sound(entry) or _install(draft, entry)
+        draft.with_suffix(".lock").unlink(missing_ok=True)
+    _remove_leftovers(folder, recipe)
     _set_latest(folder / _LATEST, entry.name)
     return entry, files
+
+
+def _lock(entry: Path, timeout: float = -1) -> FileLock:
+    return FileLock(entry.with_suffix(".lock"), timeout)
 
 
 def _set_latest(path: Path, text: str) -> None:
@@ -227,42 +265,14 @@ def _open_if_sound(entry: Path) -> CacheFiles | None:
     return None
 
 
-def _notes(stage: Stage) -> dict[str, Any]:
-    n_ids, files, runs = stage.layout
-    return {
-        "layout": [int(n_ids), files.tolist(), None if runs is None else runs.tolist()],
-        "batch_depth": stage.batch_depth,
-        "description": _frozen_description(stage),
-    }
-
-
-@contextmanager
-def _draft(entry: Path, stage: Stage) -> Iterator[Path]:
-    draft = entry.with_suffix(".partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    try:
-        yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        stage.close()
-
-
 def _install(draft: Path, entry: Path) -> CacheFiles:
     shutil.rmtree(entry, ignore_errors=True)
     return CacheFiles(draft.rename(entry))
 
 
-def _is_outdated(entry: Path, notes: dict[str, str]) -> bool:
-    with suppress(*UNREADABLE):
-        manifest = read_manifest(entry)
-        return manifest["lineage"] == notes["lineage"] and manifest["key"] != notes["key"]
-    return False
-
-
-def _remove_leftovers(entry: Path, notes: dict[str, str]) -> None:
-    """Remove builds that were killed, and this pipeline's caches of its files' earlier content."""
-    for other in entry.parent.glob("[0-9a-f]" * len(entry.name) + "*"):
-        if other.is_dir() and (other.suffix == ".partial" or _is_outdated(other, notes)):
-            with suppress(Timeout), FileLock(other.with_suffix(".lock"), timeout=0):
+def _remove_leftovers(folder: Path, recipe: _Recipe) -> None:
+    """Remove outdated caches, and builds that were killed. One under way holds its lock."""
+    for other in folder.glob("[0-9a-f]" * 32 + "*"):
+        if other.is_dir() and (other.suffix == ".partial" or recipe.outdates(other)):
+            with suppress(OSError), _lock(other, timeout=0):
                 shutil.rmtree(other, ignore_errors=True)
