@@ -5,8 +5,6 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ortdata import _moved
-
 if _TYPE_CHECKING:
     from ortdata import callbacks, data, layers, losses, metrics, optim, tabular
     from ortdata._autodiff import UnsupportedOperatorError
@@ -63,8 +61,6 @@ _PACKAGE_OF = {
 _os.environ["ORT_DISABLE_TELEMETRY"] = _os.environ.get("ORT_DISABLE_TELEMETRY") or "1"
 if _os.environ["ORT_DISABLE_TELEMETRY"] == "1" and "onnxruntime" in _sys.modules:
     getattr(_sys.modules["onnxruntime"], "disable_telemetry_events", lambda: None)()
-
-_moved.install()
 
 
 def __getattr__(name: str) -> object:

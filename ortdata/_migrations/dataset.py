@@ -116,7 +116,7 @@ def _entries(last: Any) -> list[dict[str, Any]]:
 
 def _entry(stage: Any, inputs: list[int]) -> dict[str, Any]:
     name = type(stage).__name__
-    if hasattr(stage, "__setstate__") or not type(stage).__module__.startswith("ortdata."):
+    if not type(stage).__module__.startswith("ortdata."):
         return {"object": stage}
     kind, *keys = _KINDS[name].split()
     values = vars(stage) | _renamed(name, vars(stage))

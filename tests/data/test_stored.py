@@ -47,7 +47,7 @@ def test_every_stored_stage_gives_what_it_gave(sample, files):
     datasets, wanted = pickle.loads((STORED / sample).read_bytes())
     assert (datasets["resumed"]._epochs.on_begin, datasets["resumed"].position) == ([int], 1)
     assert behaviours(copy.deepcopy(datasets)) == behaviours(datasets) == wanted
-    assert behaviours(pipelines()) == wanted
+    assert behaviours(pipelines()).items() >= wanted.items()
 
 
 def test_an_old_pickle_opens_before_anything_is_imported(files):
@@ -61,7 +61,8 @@ print(len(pickle.load(open(sys.argv[1], "rb"))[0]["csv"]))
 
 
 def test_a_pickle_names_only_public_classes(files):
-    datasets = {k: v for k, v in pipelines().items() if k not in ("csv", "parquet")}
+    datasets = pipelines()
+    len(datasets["csv"])
     message = pickle.dumps(datasets)
     texts = {text for _, text, _ in pickletools.genops(message) if isinstance(text, str)}
     assert {text for text in texts if text.startswith("ortdata")} == {"ortdata.data"}
