@@ -122,7 +122,7 @@ def operators() -> Iterator[str]:
         family = function.__module__.rpartition(".")[2].replace("_", " ")
         families[family].add(f"{domain}.{op}" if domain else op)
     yield "## With a rule of their own"
-    yield "Each is checked against finite differences."
+    yield "Each is checked against finite differences, or else the runtime or its distribution."
     rows = (f"| {family} | {', '.join(sorted(ops))} |" for family, ops in sorted(families.items()))
     yield "\n".join(["| family | operators |", "|---|---|", *rows])
     standard = {

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from ortdata._autodiff import one_hot
 from ortdata._ir import Shape, ShapeError, Tensor, Tensors, length_of, scan
 from ortdata._options import check_number
 from ortdata._passes import class_logits
 from ortdata.losses._base import Loss
-from ortdata.losses._targets import Domain, one_hot
+from ortdata.losses._targets import Domain
 
 _PADDING = -100
 # Stands for the logarithm of 0, and stays finite under subtraction.
