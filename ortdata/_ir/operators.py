@@ -57,6 +57,8 @@ class Operator:
     picks: bool = False
     # Each result lies between the least and the most of its operands' values.
     averages: bool = False
+    # It takes NaN for a missing value.
+    takes_missing: bool = False
     # The least and the most that it can give.
     bounds: tuple[float, float] = (-inf, inf)
     # The inputs that can hold a layer's parameters, with PyTorch's name for each.
@@ -76,7 +78,7 @@ _RECURRENT = {1: "weight_ih", 2: "weight_hh", 3: "bias"}
 
 _ROWS: dict[str, Operator] = {
     """Acos Acosh Add And Asin Asinh Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
-    Celu Cos Cosh Div Elu Equal Expm1 Floor Gelu Greater GreaterOrEqual HardSwish IsInf IsNaN
+    Celu Cos Cosh Div Elu Equal Expm1 Floor Gelu Greater GreaterOrEqual HardSwish IsInf
     LeakyRelu Less LessOrEqual Log Log1p Mish Mod Mul Neg Not Or Pow Reciprocal Round Selu Shrink
     Sign Sin Sinh Sub Sum Swish Tan ThresholdedRelu Xor""": Operator(Kind.ELEMENTWISE),
     "Abs Exp Softplus Sqrt": Operator(Kind.ELEMENTWISE, bounds=(0, inf)),
@@ -85,6 +87,7 @@ _ROWS: dict[str, Operator] = {
     "Atan": Operator(Kind.ELEMENTWISE, bounds=(-pi / 2, pi / 2)),
     "Clip Max Min Where": Operator(Kind.ELEMENTWISE, picks=True),
     "Relu": Operator(Kind.ELEMENTWISE, picks=True, bounds=(0, inf)),
+    "IsNaN ai.onnx.ml.Imputer": Operator(Kind.ELEMENTWISE, takes_missing=True),
     "Mean": Operator(Kind.ELEMENTWISE, averages=True),
     "PRelu": Operator(Kind.ELEMENTWISE, parameters={1: "weight"}),
     "Cast": Operator(Kind.ELEMENTWISE, converts=True),
@@ -136,8 +139,7 @@ _UNKNOWN = Operator(Kind.OTHER)
 
 
 def operator(op: str, domain: str = "") -> Operator:
-    """The row of a standard operator. One of another domain is `Kind.OTHER`."""
-    return _UNKNOWN if domain else _OPERATORS.get(op, _UNKNOWN)
+    return _OPERATORS.get(f"{domain}.{op}" if domain else op, _UNKNOWN)
 
 
 def operator_of(node: onnx.NodeProto) -> Operator:
