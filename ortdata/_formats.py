@@ -35,6 +35,6 @@ MODEL_NOTES = Format(2)
 LOADER_PICKLE = Format(1)
 LOADER_STATE = Format(1)
 TABLE_ESTIMATOR_PICKLE = Format(1)
-TABLE_MODEL = Format(2)
+TABLE_MODEL = Format(3)
 # The run.json of `ortdata train --checkpoint`.
-TABLE_RUN = Format(2)
+TABLE_RUN = Format(3)

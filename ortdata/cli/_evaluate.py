@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = TableModel.open(arguments.model)
     data, is_plain = TableArgument(arguments, model), model.is_plain
     if arguments.plot:
-        check_plot(arguments.plot, [arguments.model, *data.paths])
+        check_plot(arguments.plot)
     if is_plain and not arguments.target:
         raise ValueError(f"{arguments.model} does not say what it predicts. Give --target COLUMN.")
     targets = data.names(arguments.target or model.card.target_columns)
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"No row of {data.paths[0]} has a target to score against.")
         if is_plain:
             _name_target(predictor, examples, targets)
-        surprises = Surprises(predictor)
+        surprises = Surprises(model.card)
         reports = evaluate(
             predictor, map(surprises.add, examples.blocks(examples.training, columns))
         )

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     files = [*_FILES, *[_ENCODER] * (encoder is not None)]
     check_folder(folder, "--out")
     for name in (*_FILES, _ENCODER) if folder.exists() else ():
-        check_output(folder / name, "A file of --out", [arguments.model])
+        check_output(folder / name, "A file of --out", model.files)
     loss = arguments.loss or model.loss(arguments.output)
     optimizer = next(name for name in OPTIMIZERS if name.lower() == arguments.optimizer)
     rate = [arguments.learning_rate] if arguments.learning_rate else []

@@ -21,7 +21,7 @@ def train(parser: argparse.ArgumentParser) -> None:
         help="a column to predict; may be repeated",
     )
     add("--out", required=True, type=Path, metavar="MODEL.onnx", help="where to write the model")
-    add("--model", type=Path, metavar="START.onnx", help="go on training this model")
+    add("--model", type=Path, metavar="START.onnx", help="fine-tune this model")
     add("--task", choices=["regression", "classification"], help="default: as the target suggests")
     add(
         "--type",
@@ -47,7 +47,7 @@ def train(parser: argparse.ArgumentParser) -> None:
         "--learning-rate",
         type=_number(float, 1e-12),
         metavar="RATE",
-        help="the highest rate (default: 0.01 or 0.006, by the number of rows; 0.001 with --model)",
+        help="the highest rate (default: 0.01 or 0.006; with --model, 0.001 or less by a trial)",
     )
     add(
         "--validation",
@@ -68,7 +68,7 @@ def train(parser: argparse.ArgumentParser) -> None:
         "--checkpoint",
         type=Path,
         metavar="FOLDER",
-        help="save there as training goes; the same command then goes on from where it stopped",
+        help="save there as training goes; the same command then resumes",
     )
     add("--quiet", action="store_true", help="show no progress")
     _add_choice(parser, "what trains, with --model")
@@ -171,7 +171,7 @@ def _add_choice(parser: argparse.ArgumentParser, title: str) -> None:
         "--lora-target",
         action="append",
         metavar="PATTERN",
-        help="the weights to adapt; may be repeated (default: those of all matrix products)",
+        help="the weights to adapt; may be repeated (default: those of all matmuls)",
     )
 
 
@@ -196,7 +196,7 @@ def _add_table(parser: argparse.ArgumentParser) -> None:
         help="one character, or 'tab'",
     )
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
-    add("--date-order", choices=["dmy", "mdy"], help="how to read a date such as 01/02/2024")
+    add("--date-order", choices=["dmy", "mdy", "ymd"], help="how to read a date such as 01/02/2024")
     add(
         "--missing",
         action="append",

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import csv
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -11,39 +12,25 @@ import numpy as np
 
 from ortdata._disk import replacing
 from ortdata._onnx.model import unused_name
-from ortdata.cli._paths import check_output
 from ortdata.cli._reading import TableArgument
 from ortdata.cli._showing import note
-from ortdata.data import NUMBERS, Column, Header, Table, TableSlice, spelling_of
-from ortdata.tabular import Predictor, Surprises, TableModel, counted
+from ortdata.data import Column, Header, Table, TableSlice, is_number
+from ortdata.tabular import FORMULA_STARTS, Predictor, Surprises, TableModel, counted
 
-_STARTS_FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-_NOT_CSV = (
-    ".parquet",
-    ".xlsx",
-    ".xls",
-    ".json",
-    ".jsonl",
-    ".feather",
-    ".npy",
-    ".onnx",
-    ".gz",
-    ".zip",
-)
+_NOT_CSV = re.compile(r"\.(parquet|xlsx?|jsonl?|feather|npy|onnx|gz|zip)", re.I)
 
 
 def run(arguments: argparse.Namespace) -> None:
     model, out = TableModel.open(arguments.model), arguments.out
     data = TableArgument(arguments, model)
-    check_output(out, "--out", [arguments.model, *data.paths])
-    if out.suffix.lower() in _NOT_CSV:
+    if _NOT_CSV.fullmatch(out.suffix):
         raise ValueError(f"--out is {out}, but predict writes CSV. Give a name that ends in .csv.")
     data.bind(data.ignored)
     if arguments.probabilities and not any(each.probabilities for each in model.card.targets):
         raise ValueError(f"--probabilities needs a classifier, but {arguments.model} gives none.")
     predictor = Predictor(model, arguments.device)
-    source = data.source(list(model.card.types), {})
-    count, surprises = source.count(), Surprises(predictor)
+    source = data.source(list(model.card.types), {}, keep_empty_rows=True)
+    count, surprises = source.count(), Surprises(model.card)
     table, encoding = source.table, _encoding(data.paths[0], arguments.encoding)
     delimiter = "\t" if out.suffix.lower() == ".tsv" else table.files[0].delimiter
     with replacing(out) as draft, draft.open("w", encoding=encoding, newline="") as file:
@@ -148,11 +135,5 @@ def _text(value: object) -> str:
 def _inert(cell: str) -> str:
     """An apostrophe keeps a spreadsheet from running a text as a formula."""
     text = cell.lstrip()
-    if not text.startswith(_STARTS_FORMULA) or text == "-":
-        return cell
-    spelling = spelling_of(text)
-    return (
-        cell
-        if spelling.form in NUMBERS and not any(map(str.isalpha, spelling.unit))
-        else f"'{cell}"
-    )
+    is_safe = not text.startswith(FORMULA_STARTS) or text in ("+", "-") or is_number(text)
+    return cell if is_safe else f"'{cell}"

@@ -11,47 +11,55 @@ import onnx
 from ortdata import Trainer, callbacks
 from ortdata._disk import replacing
 from ortdata._formats import TABLE_RUN
+from ortdata._migrations import table_run
 from ortdata.cli._showing import note
-from ortdata.tabular import VALIDATION_SHARE
 
 _RECORD = "run.json"
 _STEPS_PER_SAVE = 1000
 # Any other argument may change what is learnt, or which rows are held out.
 _MAY_CHANGE = {"command", "out", "epochs", "device", "plot", "cache", "checkpoint", "quiet"}
-_FORMAT_1_RATE = 3e-3
 _ADVICE = "Give another folder, or delete this one to start again."
 
 
-def open_run(
-    arguments: argparse.Namespace, data: list[Path]
-) -> tuple[callbacks.Checkpoint, onnx.ModelProto | None]:
-    """The callback that saves and resumes, and the run's own network if that is no ensemble.
+class RunFolder:
+    """Starts a run in the folder, or checks that the one there is this very run.
 
-    A saved state would fit many runs that it is not from, so the run's settings are compared. A
-    run in format 1 had other defaults, which `arguments` is given.
+    `rate` is a resumed run's first learning rate, where no flag and no formula gives that.
     """
-    folder, network = arguments.checkpoint, None
-    folder.mkdir(parents=True, exist_ok=True)
-    if files := sorted(folder.glob("step-*.ckpt")):
+
+    def __init__(self, arguments: argparse.Namespace, data: list[Path]) -> None:
+        folder, self.format, self.rate = arguments.checkpoint, TABLE_RUN.version, None
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path, self._checkpoints = folder / _RECORD, sorted(folder.glob("step-*.ckpt"))
+        if arguments.out.resolve() in map(Path.resolve, (self._path, *self._checkpoints)):
+            raise ValueError(
+                f"--out and --checkpoint both need {arguments.out}. Give another name."
+            )
+        # The callback that stops training has the best weights in its state.
+        self.saver = callbacks.Checkpoint(
+            folder, every_steps=_STEPS_PER_SAVE, keep=2, keep_best=False
+        )
+        if not self._checkpoints:
+            self._settings = _settings(arguments, data)
+            self.save(rate=None)
+            return
         saved = _read_record(folder)
-        if TABLE_RUN.check(saved.pop("version", 1), str(folder / _RECORD)) == 1:
-            saved["--target"] = [saved.get("--target")]
-            if arguments.validation is None:
-                arguments.validation = VALIDATION_SHARE
-            _check_same(folder, saved, _settings(arguments, data))
-            if not arguments.model:
-                network = Trainer.load(files[-1], device="cpu").to_onnx()
-                arguments.learning_rate = arguments.learning_rate or _FORMAT_1_RATE
-        else:
-            _check_same(folder, saved, _settings(arguments, data))
+        self.format = TABLE_RUN.check(saved.pop("version", 1), str(self._path))
+        saved = table_run.upgraded(saved, self.format)
+        if self.format == 1 and arguments.validation is None:
+            arguments.validation = table_run.FORMAT_1_VALIDATION
+        self.rate, self._settings = saved.pop("rate", None), _settings(arguments, data)
+        if changed := [n for n in saved | self._settings if self._settings.get(n) != saved.get(n)]:
+            raise ValueError(f"The run in {folder} differs in {' and '.join(changed)}. {_ADVICE}")
         note(f"Going on from the checkpoint in {folder}.")
-    else:
-        record = {"version": TABLE_RUN.version} | _settings(arguments, data)
-        with replacing(folder / _RECORD) as draft:
+
+    def save(self, rate: float | None) -> None:
+        record = {"version": self.format, "rate": rate} | self._settings
+        with replacing(self._path) as draft:
             draft.write_text(json.dumps(record, indent=1))
-    # The callback that stops training has the best weights in its state.
-    saving = callbacks.Checkpoint(folder, every_steps=_STEPS_PER_SAVE, keep=2, keep_best=False)
-    return saving, network
+
+    def network(self) -> onnx.ModelProto:
+        return Trainer.load(self._checkpoints[-1], device="cpu").to_onnx()
 
 
 def _settings(arguments: argparse.Namespace, data: list[Path]) -> dict[str, Any]:
@@ -77,8 +85,3 @@ def _read_record(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{folder} has checkpoints, but no whole {_RECORD} from `ortdata train`. {_ADVICE}"
         ) from None
-
-
-def _check_same(folder: Path, saved: dict[str, Any], settings: dict[str, Any]) -> None:
-    if changed := [name for name in saved | settings if settings.get(name) != saved.get(name)]:
-        raise ValueError(f"The run in {folder} differs in {' and '.join(changed)}. {_ADVICE}")

@@ -7,7 +7,6 @@ from pathlib import Path
 from ortdata import History, callbacks
 from ortdata._disk import replacing
 from ortdata._extras import require
-from ortdata.cli._paths import check_output
 from ortdata.tabular import Report
 
 _MAX_PANELS, _PANEL_INCHES = 4, 5
@@ -38,8 +37,7 @@ def print_scores(reports: Sequence[Report], rows: str) -> None:
             print(f"{rows} {line}")
 
 
-def check_plot(path: Path, inputs: list[Path]) -> None:
-    check_output(path, "--plot", inputs)
+def check_plot(path: Path) -> None:
     formats = require("matplotlib.figure", "plot").Figure().canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats:
         raise ValueError(f"--plot is {path}, but must name a picture, such as .png, .svg or .pdf.")

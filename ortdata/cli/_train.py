@@ -1,29 +1,36 @@
-"""`ortdata train`: from a table to a model, which is new or goes on from another."""
+"""`ortdata train`: from a table to a model, which is new or fine-tuned."""
 
 import argparse
+import re
 from pathlib import Path
 
+import numpy as np
+
 from ortdata._disk import replacing
+from ortdata._formats import TABLE_RUN
 from ortdata._runtime import require_device
 from ortdata._step import some_of
 from ortdata.cli._choosing import choice_of
-from ortdata.cli._paths import check_folder, check_output
+from ortdata.cli._paths import check_folder
 from ortdata.cli._reading import TableArgument, work_folder
-from ortdata.cli._resuming import open_run
+from ortdata.cli._resuming import RunFolder
 from ortdata.cli._showing import check_plot, note, plot, print_scores, progress
 from ortdata.tabular import (
     VALIDATION_SHARE,
-    Draft,
+    ColumnOptions,
     Examples,
-    Reading,
-    Settings,
+    FitOptions,
+    TableEncoding,
     TableModel,
     adopt,
+    choose_encoding,
     counted,
-    draft_model,
     find_classes,
     fit,
 )
+
+# A fraction that a number would not keep as it is written.
+_PADDED = re.compile(r"-?\d+[.,]\d+0")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,27 +39,27 @@ def run(arguments: argparse.Namespace) -> None:
     if any(choice.values()) and not arguments.model:
         raise ValueError("--trainable and the --lora flags choose among the weights of a --model.")
     start = _Start(arguments)
-    _check_paths(arguments, start.data.paths)
-    listeners, network = [] if arguments.quiet else [progress()], None
-    if arguments.checkpoint:
-        saving, network = open_run(arguments, start.data.paths)
-        listeners.append(saving)
-    settings = Settings(
+    _check_paths(arguments)
+    saved = RunFolder(arguments, start.data.paths) if arguments.checkpoint else None
+    run_format = saved.format if saved else TABLE_RUN.version
+    network = saved.network() if saved and run_format == 1 and not arguments.model else None
+    options = FitOptions(
         arguments.epochs,
         arguments.batch_size,
-        arguments.learning_rate,
+        arguments.learning_rate or (saved.rate if saved else None),
         arguments.seed,
         arguments.device,
-        listeners=listeners,
+        listeners=([] if arguments.quiet else [progress()]) + ([saved.saver] if saved else []),
+        on_rate=saved.save if saved else None,
         rate_name="--learning-rate",
         **choice,
     )
-    with work_folder(arguments.cache or arguments.checkpoint) as folder:
-        examples = start.examples(folder)
-        untrained = start.model(examples, as_format_1=network is not None)
-        is_new = isinstance(untrained, Draft) and network is None
+    # Not in the run's folder, which may be handed on, while the parsed table has every cell.
+    with work_folder(arguments.cache) as folder:
+        examples, untrained = start.read(folder, run_format)
+        is_new = isinstance(untrained, TableEncoding) and network is None
         print(_summary(untrained, examples, is_new), flush=True)
-        model, history, reports = fit(untrained, examples, settings, network)
+        model, history, reports = fit(untrained, examples, options, note, network)
     print(f"Trained for {counted(len(history['loss']), 'epoch')}.")
     print_scores(reports, "Validation" if is_new or examples.validation.any() else "Training")
     with replacing(arguments.out) as draft:
@@ -84,27 +91,40 @@ class _Start:
             if comments := [field.name for field in data.header.fields if field.name not in known]:
                 note(f"Left out as comments, for starting with '#': {some_of(comments)}.")
 
-    def examples(self, folder: Path) -> Examples:
-        arguments = self._arguments
-        source = self.data.source([*self._columns, *self._targets], self._types)
+    def read(self, folder: Path, run_format: int) -> tuple[Examples, TableEncoding | TableModel]:
+        arguments, data, model, task = self._arguments, self.data, self._model, self._arguments.task
+        is_current = run_format > 2
+        codes = self._codes() if task == "classification" and is_current else {}
+        columns = [*self._columns, *self._targets]
+        source = data.source(columns, codes | self._types, infer_durations=is_current)
         examples = Examples.of_files(source, self._targets, folder, bool(arguments.cache), note)
-        usual = VALIDATION_SHARE if self._model else 0
-        share = usual if arguments.validation is None else arguments.validation
-        examples.hold_out(share, arguments.seed)
-        return examples
-
-    def model(self, examples: Examples, as_format_1: bool) -> Draft | TableModel:
-        data, task = self.data, self._arguments.task
-        if self._model:
-            if self._model.is_plain:
-                adopt(self._model, examples, self._targets, task, note)
-            self._model.card.missing = data.missing
-            return self._model
+        usual = VALIDATION_SHARE if model else 0
+        examples.hold_out(
+            usual if arguments.validation is None else arguments.validation, arguments.seed
+        )
+        if model:
+            if model.is_plain:
+                adopt(model, examples, self._targets, task, note)
+            model.card.missing = data.missing
+            model.card.record(source.table.readings)
+            return examples, model
         classes = {name: find_classes(examples, name, task, note) for name in self._targets}
         types = self._types | dict.fromkeys(filter(data.names_files, self._columns), "file")
-        orders = data.date_orders(examples, self._columns)
-        reading = Reading(types, orders, data.missing, as_format_1)
-        return draft_model(examples, self._columns, classes, reading, self._arguments.seed, note)
+        known = ColumnOptions(types, source.table.readings, data.missing, run_format)
+        return examples, choose_encoding(
+            examples, self._columns, classes, known, arguments.seed, note
+        )
+
+    def _codes(self) -> dict[str, str]:
+        """The targets whose classes, such as 250.1 and 250.10, are exact only as text."""
+        if self._model and not self._model.is_plain:
+            return {}
+        types, codes = dict.fromkeys(self._targets, "text"), {}
+        for block in self.data.source(self._targets, types).table.blocks():
+            for name, texts in block.values.items():
+                if any(map(_PADDED.fullmatch, set(np.ravel(texts)))):
+                    codes[name] = "text"
+        return codes
 
     def _bind(self, model: TableModel, left_out: set[str]) -> None:
         path, task, header = self._arguments.model, self._arguments.task, self.data.header
@@ -131,7 +151,7 @@ class _Start:
             )
 
 
-def _summary(model: Draft | TableModel, examples: Examples, is_ensemble: bool) -> str:
+def _summary(model: TableEncoding | TableModel, examples: Examples, is_ensemble: bool) -> str:
     tasks = " and ".join(
         f"classification of {target.name} into {len(target.classes)} classes"
         if target.classes
@@ -146,10 +166,9 @@ def _summary(model: Draft | TableModel, examples: Examples, is_ensemble: bool) -
     )
 
 
-def _check_paths(arguments: argparse.Namespace, data: list[Path]) -> None:
-    check_output(arguments.out, "--out", data)
+def _check_paths(arguments: argparse.Namespace) -> None:
     if arguments.plot:
-        check_plot(arguments.plot, [*data, *filter(None, [arguments.model])])
+        check_plot(arguments.plot)
     folders = {"--cache": arguments.cache, "--checkpoint": arguments.checkpoint}
     for flag, path in (folders | {"--plot": arguments.plot}).items():
         if path and path.resolve().is_relative_to(arguments.out.resolve()):

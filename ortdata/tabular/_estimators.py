@@ -22,22 +22,14 @@ from ortdata._formats import TABLE_ESTIMATOR_PICKLE
 from ortdata._onnx.model import ModelSource, unused_name
 from ortdata._options import check_flag, check_number
 from ortdata._runtime import check_threads, parse_device, require_device, with_available_device
-from ortdata.tabular._encoding.profiles import Reading
+from ortdata.data import TableOptions
 from ortdata.tabular._examples import Examples
-from ortdata.tabular._fitting import (
-    VALIDATION_SHARE,
-    Fit,
-    Settings,
-    draft_model,
-    fit,
-)
-from ortdata.tabular._frames import MATRIX, Frame, checked_weights, target_columns
-from ortdata.tabular._model import TableModel
+from ortdata.tabular._fitting import VALIDATION_SHARE, FitOptions, choose_encoding, fit
+from ortdata.tabular._frames import MATRIX, Columns, Frame, checked_weights, target_columns
+from ortdata.tabular._model import TableEncoding, TableModel
 from ortdata.tabular._predictor import Predictor
 from ortdata.tabular._report import Report, evaluate, permutation_importance
 from ortdata.tabular._targets import MAX_CLASSES
-
-Columns = dict[str, np.ndarray]
 
 _TYPES = ("number", "text", "date", "time")
 # Outside the estimators, so that neither a pickle nor a prediction touches their attributes.
@@ -45,7 +37,7 @@ _predictors: "WeakKeyDictionary[_TableEstimator, tuple[object, Predictor]]" = We
 
 _PARAMETERS = """
     It needs no preprocessing and no tuning. X is a pandas, polars or Arrow table, or an array, with
-    numbers, categories, dates, times of day and gaps. The model is an ensemble of small networks.
+    numbers, categories, dates, times and missing values. The model is an ensemble of networks.
 
     Parameters
     ----------
@@ -57,10 +49,11 @@ _PARAMETERS = """
         By default 16 to 512, by the number of rows.
     types : dict, optional
         "number", "text", "date" or "time" by column, where the column's own type misleads.
-    date_order : {"dmy", "mdy"}, optional
+    date_order : {"dmy", "mdy", "ymd"}, optional
         How to read a text such as 01/02/2024, if no other in its column shows that.
     warm_start : bool
         Whether `fit` trains a fitted model further, with its encoding and classes as they are.
+        It keeps its weights if no epoch lowers the loss on a fifth of the rows.
     random_state : int, RandomState or None
     verbose : bool
         Show a progress bar.
@@ -96,33 +89,34 @@ class _TableEstimator(BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on a table. y is a column, or a table or matrix of several."""
-        settings, frame = self._settings(), Frame(X)
-        targets = self._target_columns(y, frame)
+        options, frame, remarks = self._fit_options(), Frame(X), list[str]()
+        targets, tell = self._target_columns(y, frame), remarks.append
         weights = self._weights(targets, checked_weights(sample_weight, frame.rows))
-        if self.warm_start and self.__sklearn_is_fitted__():
+        start: TableEncoding | TableModel
+        if is_warm := self.warm_start and self.__sklearn_is_fitted__():
             examples = Examples.of_columns(self._columns(frame) | self._as_known(targets), weights)
-            examples.hold_out(VALIDATION_SHARE, settings.seed)
-            self._keep(fit(TableModel.open(self.to_onnx()), examples, settings))
-            return self
-        columns, types = frame.columns(self.types or {})
-        targets = {unused_name(name, columns): values for name, values in targets.items()}
-        classes = {name: self._classes(values) for name, values in targets.items()}
-        examples = Examples.of_columns(columns | _storable(targets), weights)
-        if examples.training.sum() < 2:
-            raise ValueError("X has 1 sample that counts, but training needs two.")
-        orders = dict.fromkeys(columns, self.date_order) if self.date_order else {}
-        listed = {
-            n: None if c is None else _storable({n: c})[n].tolist() for n, c in classes.items()
-        }
-        reading, remarks = Reading(types, orders), list[str]()
-        draft = draft_model(examples, list(columns), listed, reading, settings.seed, remarks.append)
+            examples.hold_out(VALIDATION_SHARE, options.seed)
+            start = TableModel.open(self.to_onnx())
+        else:
+            columns, known = frame.columns(self.types or {}, self.date_order)
+            targets = {unused_name(name, columns): values for name, values in targets.items()}
+            classes = {name: self._classes(values) for name, values in targets.items()}
+            examples = Examples.of_columns(columns | _storable(targets), weights)
+            if examples.training.sum() < 2:
+                raise ValueError("X has 1 sample that counts, but training needs two.")
+            listed = {
+                n: None if c is None else _storable({n: c})[n].tolist() for n, c in classes.items()
+            }
+            start = choose_encoding(examples, list(columns), listed, known, options.seed, tell)
+        model, history, reports = fit(start, examples, options, tell)
         for remark in remarks:
             warnings.warn(remark, stacklevel=2)
-        self._keep(fit(draft, examples, settings))
-        self._set_inputs(frame.names, frame.width)
-        self._is_column = len(getattr(y, "shape", None) or np.asarray(y).shape) == 2
-        if self._HAS_CLASSES:
-            self.classes_ = _one_or_list(list(classes.values()))
+        self._model, self.history_, self.report_ = model, history, _one_or_list(reports)
+        if not is_warm:
+            self._set_inputs(frame.names, frame.width)
+            self._is_column = len(getattr(y, "shape", None) or np.asarray(y).shape) == 2
+            if self._HAS_CLASSES:
+                self.classes_ = _one_or_list(list(classes.values()))
         return self
 
     def evaluate(self, X: Any, y: Any) -> Report | list[Report]:
@@ -169,25 +163,24 @@ class _TableEstimator(BaseEstimator):
         if stored["reports"]:
             self.report_ = _one_or_list([Report(**report) for report in stored["reports"]])
 
-    def _settings(self) -> Settings:
+    def _fit_options(self) -> FitOptions:
         for name in ("epochs", "batch_size"):
             if (count := getattr(self, name)) is not None:
                 check_number(name, count, 1, whole=True)
         if self.learning_rate is not None:
             check_number("learning_rate", self.learning_rate, above=True)
-        if self.date_order not in (None, "dmy", "mdy"):
-            raise ValueError(f"date_order is {self.date_order!r}, but must be 'dmy' or 'mdy'.")
+        TableOptions(date_order=self.date_order)
         types = {} if self.types is None else self.types
         if not isinstance(types, Mapping) or any(kind not in _TYPES for kind in types.values()):
             raise ValueError(f"types is {types!r:.80}, but must map columns to one of {_TYPES}.")
         check_flag("warm_start", self.warm_start)
         check_threads(self.threads)
-        drawn = int(check_random_state(self.random_state).randint(2**31))
-        return Settings(
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        return FitOptions(
             self.epochs,
             self.batch_size,
             self.learning_rate,
-            int(self.random_state) if isinstance(self.random_state, Integral) else drawn,
+            int(self.random_state) if isinstance(self.random_state, Integral) else seed,
             require_device(self.device),
             self.threads,
             [callbacks.ProgressBar()] if self.verbose else [],
@@ -205,10 +198,6 @@ class _TableEstimator(BaseEstimator):
     def _weights(self, targets: Columns, sample_weight: np.ndarray | None) -> np.ndarray | None:
         return sample_weight
 
-    def _keep(self, result: Fit) -> None:
-        self._model, self.history_ = result.model, result.history
-        self.report_ = _one_or_list(result.reports)
-
     def _set_inputs(self, names: list[str] | None, count: int) -> None:
         self.n_features_in_ = count
         self.__dict__.pop("feature_names_in_", None)
@@ -222,7 +211,7 @@ class _TableEstimator(BaseEstimator):
                 f"X has {frame.width} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input."
             )
-        return frame.select(self._model.card.types, order)
+        return frame.select(self._model.card, order)
 
     def _as_known(self, targets: Columns) -> Columns:
         """Under the names that the model has for them."""

@@ -1,8 +1,8 @@
-"""From examples to a trained model: a new one, or one that goes on from another."""
+"""From examples to a trained model: a new ensemble, or a given model, fine-tuned."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,23 +21,20 @@ from ortdata.data import Column
 from ortdata.loader import OrtDataLoader
 from ortdata.tabular import _bagging
 from ortdata.tabular._card import Card, Target, input_ports
-from ortdata.tabular._encoding.profiles import Reading, profile
+from ortdata.tabular._encoding.profiles import ColumnOptions, profile
 from ortdata.tabular._examples import Examples
-from ortdata.tabular._model import FEATURES, Draft, TableModel, weights_of
+from ortdata.tabular._model import FEATURES, TableEncoding, TableModel, weights_of
 from ortdata.tabular._network import Ensemble
 from ortdata.tabular._predictor import Predictor
-from ortdata.tabular._report import Report, Scorer, evaluate
-from ortdata.tabular._targets import (
-    encode_targets,
-    find_classes,
-    new_targets,
-    tell_of_leaks,
-)
+from ortdata.tabular._report import Report, ReportBuilder, evaluate
+from ortdata.tabular._targets import encode_targets, find_classes, new_targets, tell_of_leaks
 from ortdata.tabular._wording import Tell
 from ortdata.training import DivergenceError, History, Trainer
 
-# A model that goes on is trained as one network, with these.
-VALIDATION_SHARE, _EPOCHS, _LEARNING_RATE = 0.2, 200, 1e-3
+# A given model is fine-tuned as one network, with these.
+VALIDATION_SHARE, _EPOCHS, _LEARNING_RATES = 0.2, 200, (1e-3, 1e-4, 1e-5, 1e-6)
+# A rate is tried for so many steps. The next lower one must cut their mean loss by this share.
+_TRIAL_STEPS, _TRIAL_GAIN = 32, 0.03
 _BATCHES_AIMED_AT, _BATCH_SIZES = 200, (16, 512)
 # Its rate falls after this long with no gain, and training stops after three times as long.
 _PATIENCE_EPOCHS, _PATIENCE_STEPS = 3, 100
@@ -45,7 +42,7 @@ _LEAST_GAIN = 1e-5
 
 
 @dataclass(frozen=True)
-class Settings:
+class FitOptions:
     """How to train. None leaves a choice to the table's size."""
 
     epochs: int | None = None
@@ -57,7 +54,9 @@ class Settings:
     listeners: Sequence[callbacks.Callback] = field(default_factory=list)
     # How the user spells the option, for a message.
     rate_name: str = "learning_rate"
-    # For a model that goes on, as in Trainer.
+    # Is given the rate that a trial chose.
+    on_rate: Callable[[float], None] | None = None
+    # For a given model, as in Trainer.
     trainable: Sequence[str] | None = None
     adapter: LoRA | None = None
 
@@ -69,116 +68,150 @@ class Fit(NamedTuple):
     reports: list[Report]
 
 
-def draft_model(
+def choose_encoding(
     examples: Examples,
     columns: Sequence[str],
     classes: Mapping[str, list[Any] | None],
-    reading: Reading,
+    options: ColumnOptions,
     seed: int,
     tell: Tell,
-) -> Draft:
+) -> TableEncoding:
     """Choose among the columns, and encode them. `classes` is None for a target of numbers."""
     targets, sample = new_targets(examples, classes), examples.sample([*columns, *classes], seed)
     blocks = examples.blocks(examples.training, columns)
-    profiles = profile(blocks, {name: sample[name] for name in columns}, reading, tell)
+    profiles = profile(blocks, {name: sample[name] for name in columns}, options, tell)
     tell_of_leaks(sample, list(profiles), targets, tell)
-    return Draft(profiles, targets, reading)
+    return TableEncoding(profiles, targets, options)
 
 
 def fit(
-    start: Draft | TableModel,
+    start: TableEncoding | TableModel,
     examples: Examples,
-    settings: Settings,
+    options: FitOptions,
+    tell: Tell,
     network: onnx.ModelProto | None = None,
 ) -> Fit:
-    """Train a new ensemble for a draft, or train a model further, in place.
+    """Train a new ensemble on an encoding, or fine-tune a model, in place.
 
-    `network` is a checkpoint's own, which a draft in format 1 gets in place of an ensemble.
+    `network` is that of a run in format 1, which takes the ensemble's place.
     """
     if isinstance(start, TableModel):
-        return _fit_further(start, start.network(), examples, settings)
+        return _fine_tune(start, start.network(), examples, options, tell)
     if network is None:
-        return _fit_ensemble(start, examples, settings)
-    return _fit_further(_around(start, network), network, examples, settings)
+        return _fit_ensemble(start, examples, options)
+    return _fine_tune(_around(start, network), network, examples, options, tell)
 
 
-def _fit_ensemble(draft: Draft, examples: Examples, settings: Settings) -> Fit:
+def _fit_ensemble(encoding: TableEncoding, examples: Examples, options: FitOptions) -> Fit:
     """Train an ensemble on all the training rows."""
-    card, seed = draft.card, settings.seed
-    X, y, row_weights = _encoded(draft.encoder(), card, examples, examples.training)
+    card, seed = encoding.card, options.seed
+    X, y, row_weights = _encoded(encoding.encoder(), card, examples, examples.training)
     features, rows = X[FEATURES], len(y)
     picks = np.linspace(0, rows - 1, min(rows, 2**14, 2**21 // features.shape[1] + 2)).astype(int)
-    ensemble = Ensemble(features[picks], draft.counts, rows)
+    ensemble = Ensemble(features[picks], encoding.counts, rows)
     folds = _bagging.Folds(examples, y, ensemble.members, seed)
     start = ensemble.start(_constant_scores(card.targets, y[picks]), seed)
     data = (features, y, row_weights)
-    bagging = _bagging.Bagging(ensemble, card.targets, data, folds, start, settings.threads)
-    rate = settings.learning_rate or _bagging.learning_rate(rows)
-    size = settings.batch_size or _bagging.batch_size(rows)
+    bagging = _bagging.Bagging(ensemble, card.targets, data, folds, start, options.threads)
+    rate = options.learning_rate or _bagging.learning_rate(rows)
+    size = options.batch_size or _bagging.batch_size(rows)
     trainer = Trainer(
         bagging.training_model(),
         _bagging.LOSS,
         _bagging.optimizer(rate, rows, size),
         trainable=list(start),
         penalty=_bagging.penalty(ensemble.members, rows),
-        device=settings.device,
-        threads=settings.threads,
+        device=options.device,
+        threads=options.threads,
         seed=seed,
     )
     parts = np.array_split(folds.member_of, rows // 2**16 + 1)
     X |= examples.laid_out({_bagging.FOLD: part.astype(np.int32)} for part in parts)
     loader = OrtDataLoader(X, y, row_weights, size, seed=seed, last_batch="overlap")
-    with _explaining_divergence(trainer, rate, settings, card):
-        epochs = settings.epochs or _bagging.most_epochs(rows)
-        history = trainer.fit(loader, epochs, callbacks=[bagging, *settings.listeners])
-    model = draft.finished(lambda *given: ensemble.scores(*given).mean(0), bagging.best)
+    with _explaining_divergence(trainer, rate, options, card):
+        epochs = options.epochs or _bagging.most_epochs(rows)
+        history = trainer.fit(loader, epochs, callbacks=[bagging, *options.listeners])
+    model = encoding.finished(lambda *given: ensemble.scores(*given).mean(0), bagging.best)
     if examples.validation.any():
-        return Fit(model, history, _score(model, examples, examples.validation, settings))
+        return Fit(model, history, _score(model, examples, examples.validation, options))
     return Fit(model, history, _out_of_fold(bagging, folds, examples, card))
 
 
-def _fit_further(
-    model: TableModel, network: onnx.ModelProto, examples: Examples, settings: Settings
+def _fine_tune(
+    model: TableModel, network: onnx.ModelProto, examples: Examples, options: FitOptions, tell: Tell
 ) -> Fit:
-    card, rate = model.card, settings.learning_rate or _LEARNING_RATE
-    trainer = Trainer(
-        network,
-        model.loss(),
-        optim.AdamW(rate),
-        trainable=settings.trainable or (None if settings.adapter else model.trainable),
-        adapter=settings.adapter,
-        output=card.scores,
-        device=settings.device,
-        threads=settings.threads,
-        seed=settings.seed,
-    )
+    """The model keeps its weights unless the trained ones have a lower loss."""
+    card, rate, loss = model.card, options.learning_rate or _LEARNING_RATES[0], model.loss()
     front, is_validated = model.encoder() or model.proto, examples.validation.any()
-    X, y, row_weights = _encoded(front, card, examples, examples.training)
-    size = settings.batch_size or int(np.clip(len(y) // _BATCHES_AIMED_AT, *_BATCH_SIZES))
-    loader = OrtDataLoader(X, y, row_weights, size, seed=settings.seed)
+    X, y, row_weights = training = _encoded(front, card, examples, examples.training)
     validation = _encoded(front, card, examples, examples.validation) if is_validated else None
+    size = options.batch_size or int(np.clip(len(y) // _BATCHES_AIMED_AT, *_BATCH_SIZES))
+
+    def start(rate: float) -> tuple[Trainer, OrtDataLoader]:
+        trainer = Trainer(
+            network,
+            loss,
+            optim.AdamW(rate),
+            trainable=options.trainable or (None if options.adapter else model.trainable),
+            adapter=options.adapter,
+            output=card.scores,
+            device=options.device,
+            threads=options.threads,
+            seed=options.seed,
+        )
+        return trainer, OrtDataLoader(X, y, row_weights, size, seed=options.seed)
+
+    # Our own ensemble is known to take the highest rate.
+    if not (options.learning_rate or card.features):
+        rate = _best_rate(start)
+        tell(f"The learning rate is {rate:g}, which did best in a trial of {_TRIAL_STEPS} steps.")
+        if options.on_rate:
+            options.on_rate(rate)
+    trainer, loader = start(rate)
     patience = max(_PATIENCE_EPOCHS, min(math.ceil(_PATIENCE_STEPS / loader.n_batches), 20))
     listeners = [
         callbacks.ReduceOnPlateau(patience, factor=0.3, min_delta=_LEAST_GAIN),
         callbacks.EarlyStopping(3 * patience, min_delta=_LEAST_GAIN),
-        *settings.listeners,
+        *options.listeners,
     ]
-    with _explaining_divergence(trainer, rate, settings, card):
-        epochs = settings.epochs or _EPOCHS
+    before = trainer.evaluate(validation or training)
+    with _explaining_divergence(trainer, rate, options, card):
+        epochs = options.epochs or _EPOCHS
         history = trainer.fit(loader, epochs, validation=validation, callbacks=listeners)
-    model.replace_network(trainer.to_onnx())
+    if (after := trainer.evaluate(validation or training)) > before:
+        tell(
+            f"The model keeps the weights that it began with, whose loss is {before:.4g}: the best "
+            f"epoch's is {after:.4g}. A {options.rate_name} below {rate:g} may do better."
+        )
+    else:
+        model.replace_network(trainer.to_onnx())
     scored = examples.validation if is_validated else examples.training
-    return Fit(model, history, _score(model, examples, scored, settings))
+    return Fit(model, history, _score(model, examples, scored, options))
 
 
-def _around(draft: Draft, network: onnx.ModelProto) -> TableModel:
-    """The draft, finished with a network that was cut from a model like it."""
+def _best_rate(start: Callable[[float], tuple[Trainer, OrtDataLoader]]) -> float:
+    """A file does not say whether it is fresh or pretrained, and one's rate ruins the other."""
+    best, least = _LEARNING_RATES[0], math.inf
+    for rate in _LEARNING_RATES:
+        trainer, loader = start(rate)
+        with suppress(DivergenceError):
+            (loss,) = trainer.fit(loader, steps_per_epoch=_TRIAL_STEPS)["loss"]
+            if loss >= least * (1 - _TRIAL_GAIN):
+                break
+            best, least = rate, loss
+    return best
+
+
+def _around(encoding: TableEncoding, network: onnx.ModelProto) -> TableModel:
+    """The encoding, finished with a network that was cut from a model like it."""
     imported = import_model(network)
 
     def scores(features: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
-        return trace(imported, [str(draft.card.scores)], {FEATURES: features, **weights}, Mode())[0]
+        return trace(
+            imported, [str(encoding.card.scores)], {FEATURES: features, **weights}, Mode()
+        )[0]
 
-    return draft.finished(scores, weights_of(network))
+    return encoding.finished(scores, weights_of(network))
 
 
 def adopt(
@@ -204,10 +237,10 @@ def adopt(
 
 
 def _score(
-    model: TableModel, examples: Examples, chosen: np.ndarray, settings: Settings
+    model: TableModel, examples: Examples, chosen: np.ndarray, options: FitOptions
 ) -> list[Report]:
     blocks = examples.blocks(chosen, [*model.card.types, *model.card.target_columns])
-    return evaluate(Predictor(model, settings.device, settings.threads), blocks)
+    return evaluate(Predictor(model, options.device, options.threads), blocks)
 
 
 def _one_for_each_score(found: list[Any], width: int) -> list[Any]:
@@ -249,14 +282,14 @@ def _constant_scores(targets: Sequence[Target], y: np.ndarray) -> np.ndarray:
 def _out_of_fold(
     bagging: _bagging.Bagging, folds: _bagging.Folds, examples: Examples, card: Card
 ) -> list[Report]:
-    scorers, ends = list[Scorer](), np.cumsum([target.width for target in card.targets])
+    builders, ends = list[ReportBuilder](), np.cumsum([target.width for target in card.targets])
     for part, scores, _ in bagging.out_of_fold(bagging.best):
         block = {name: examples.readers[name](folds.rows[part]) for name in card.target_columns}
-        scorers = scorers or [Scorer(target, block) for target in card.targets]
+        builders = builders or [ReportBuilder(target, block) for target in card.targets]
         by_target = np.split(scores, ends[:-1], axis=1)
-        for target, scorer, own in zip(card.targets, scorers, by_target, strict=True):
-            scorer.add(block, _predicted(own, target))
-    return [report for scorer in scorers for report in scorer.reports()]
+        for target, builder, own in zip(card.targets, builders, by_target, strict=True):
+            builder.add(block, _predicted(own, target))
+    return [report for builder in builders for report in builder.reports()]
 
 
 def _predicted(scores: np.ndarray, target: Target) -> np.ndarray:
@@ -268,13 +301,13 @@ def _predicted(scores: np.ndarray, target: Target) -> np.ndarray:
 
 @contextmanager
 def _explaining_divergence(
-    trainer: Trainer, rate: float, settings: Settings, card: Card
+    trainer: Trainer, rate: float, options: FitOptions, card: Card
 ) -> Iterator[None]:
     try:
         yield
     except DivergenceError:
         unscaled = "" if card.features else ", or scale the columns: this model takes them raw"
         raise DivergenceError(
-            f"Training diverged in epoch {trainer.epoch + 1}. Give a {settings.rate_name} below "
+            f"Training diverged in epoch {trainer.epoch + 1}. Give a {options.rate_name} below "
             f"{rate:g}{unscaled}."
         ) from None

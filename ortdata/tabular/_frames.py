@@ -1,6 +1,5 @@
 """Takes a pandas, polars or Arrow table, or an array, apart into the columns that a model reads."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,73 +13,90 @@ from pandas.api.extensions import ExtensionArray
 from scipy import sparse
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 
-from ortdata.data import Header, is_gap
-from ortdata.tabular._encoding.categories import PRINTED_GAPS
+from ortdata.data import Header, Reading, TableOptions, read_column
+from ortdata.tabular._card import Card
+from ortdata.tabular._encoding import dates
+from ortdata.tabular._encoding.categories import are_long_ids, as_texts
+from ortdata.tabular._encoding.profiles import LEAST_ROWS, ColumnOptions
 
 # The one input of a model that is fitted on an array of numbers.
 MATRIX = "X"
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 _MOMENTS = {"datetime64", "datetime", "date"}
 _FEW_VALUES = 20
-# A leading zero, or more digits than a float holds, shows a code.
-_NUMBER = re.compile(r"\s*[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)(e[-+]?\d+)?\s*", re.I | re.A)
+
+Columns = dict[str, np.ndarray]
 
 
 class Frame:
-    """A table in memory. `names` is None if its columns have none."""
+    """A table in memory. `names` is None if its columns are only numbered, in order from 0."""
 
     def __init__(self, table: Any) -> None:
-        self._array: np.ndarray | None = None
         frame = as_pandas(table)
-        if frame is None:
-            self._array = _checked_array(table)
-            frame = pd.DataFrame(self._array, copy=False)
+        self._is_array = frame is None
+        frame = pd.DataFrame(_checked_array(table), copy=False) if frame is None else frame
         if 0 in frame.shape:
             raise ValueError(f"X has the shape {frame.shape}, but needs a row and a column.")
         self._frame, (self.rows, self.width) = frame, frame.shape
-        is_named = not all(map(pandas_types.is_integer, frame.columns))
-        self.names = [str(name) for name in frame.columns] if is_named else None
+        is_named = not frame.columns.equals(pd.RangeIndex(self.width))
+        self.names = list(map(str, frame.columns)) if is_named else None
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise ValueError(f"X has several columns named {repeated[0]!r}. Rename them.")
 
-    def columns(self, types: Mapping[str, str]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-        """All the columns, to train on, and the types that are stated or that the table has."""
+    def columns(
+        self, types: Mapping[Any, str], date_order: str | None
+    ) -> tuple[Columns, ColumnOptions]:
+        """All the columns, to train on, and what is known of them."""
         if self.names is None and not types and self._is_numeric():
-            return {MATRIX: self._matrix()}, {}
-        names = self.names or default_names(self.width)
+            return {MATRIX: _matrix(self._frame, Reading("number"))}, ColumnOptions()
+        names, types = self.names or _default_names(self.width), {str(k): types[k] for k in types}
         if unknown := [name for name in types if name not in names]:
             raise ValueError(f"types has {unknown[0]!r}, but X has no such column.")
-        series = {name: self._frame.iloc[:, place] for place, name in enumerate(names)}
-        known = {name: "text" for name, x in series.items() if x.dtype == "category"} | dict(types)
-        return {name: converted(x, name, known.get(name)) for name, x in series.items()}, known
+        columns, readings, options = (
+            {},
+            {},
+            TableOptions(date_order=date_order, infer_durations=True),
+        )
+        for name, (_, column) in zip(names, self._frame.items(), strict=True):
+            if column.dtype == "category":
+                types.setdefault(name, "text")
+            stated = Reading(types[name]) if name in types else None
+            columns[name], readings[name] = _converted(column, name, stated, options)
+        return columns, ColumnOptions(types, readings)
 
-    def select(self, types: Mapping[str, str], order: list[str] | None) -> dict[str, np.ndarray]:
+    def select(self, card: Card, order: list[str] | None) -> Columns:
         """The columns that a model reads: by name, or else by place in training's `order`."""
-        if order is None and list(types) == [MATRIX]:
-            return {MATRIX: self._matrix()}
-        names = default_names(self.width) if order is None else self.names or order
-        places, header = {name: place for place, name in enumerate(names)}, None
-        columns = {}
-        for name, kind in types.items():
-            if name in places:
-                columns[name] = converted(self._frame.iloc[:, places[name]], name, kind)
-                continue
-            header = header or Header(names, Path("X"))
-            field = header.find(name)
-            parts = [converted(self._frame.iloc[:, n], name, kind) for n in field.positions]
-            columns[name] = np.column_stack(parts) if field.is_vector else parts[0]
+        frame, names, numbers = self._frame, self.names, list(map(str, range(self.width)))
+        if not self._is_array and {*(names or numbers)} == {*(order or numbers)} == {*numbers}:
+            # Both tables' columns are numbered from 0, but maybe not in one order.
+            frame, names = frame.set_axis(names or numbers, axis=1)[order or numbers], order
+        if order is None and list(card.types) == [MATRIX]:
+            return {MATRIX: _matrix(frame, card.reading(MATRIX))}
+        names = _default_names(self.width) if order is None else names or order
+        places, columns = {name: [place] for place, name in enumerate(names)}, {}
+        header = None if places.keys() >= card.types.keys() else Header(names, Path("X"))
+        options = TableOptions(missing=None if card.missing is None else tuple(card.missing))
+        for name, kind in card.types.items():
+            reading = Reading(kind) if kind == "time" else card.reading(name)
+            own = header.find(name).positions if header and name not in places else places[name]
+            parts = [_converted(frame.iloc[:, n], name, reading, options)[0] for n in own]
+            columns[name] = np.column_stack(parts) if parts[1:] else parts[0]
         return columns
 
     def _is_numeric(self) -> bool:
-        return all(map(pandas_types.is_numeric_dtype, self._frame.dtypes))
-
-    def _matrix(self) -> np.ndarray:
-        if self._array is not None and self._array.dtype.kind in "biuf":
-            return self._array
-        return self._frame.to_numpy(np.float64, na_value=np.nan)
+        return all(map(pandas_types.is_numeric_dtype, self._frame.dtypes)) or all(
+            pandas_types.infer_dtype(column) in _NUMBERS for _, column in self._frame.items()
+        )
 
 
-def default_names(count: int) -> list[str]:
+def _matrix(frame: pd.DataFrame, reading: Reading) -> np.ndarray:
+    if (array := frame.to_numpy()).dtype.kind in "biuf":
+        return array
+    pairs = zip(_default_names(frame.shape[1]), frame.items(), strict=True)
+    return np.column_stack([_converted(x, n, reading, TableOptions())[0] for n, (_, x) in pairs])
+
+
+def _default_names(count: int) -> list[str]:
     return [f"x{place}" for place in range(count)]
 
 
@@ -99,30 +115,61 @@ def as_pandas(table: Any) -> pd.DataFrame | None:
     return pd.concat(series, axis=1) if series else pd.DataFrame()
 
 
-def converted(column: pd.Series, name: str, kind: str | None) -> np.ndarray:
-    """As numbers with NaN, datetime64 in UTC, or texts with "". `kind` is the type that is due."""
-    if column.dtype == "category" and kind != "text":
-        column = column.astype(object)
+def _converted(
+    column: pd.Series, name: str, due: Reading | None, options: TableOptions
+) -> tuple[np.ndarray, Reading]:
+    """Numbers with NaN, datetime64 in UTC or texts with "", and how they were read."""
+    kind = due.kind if due else None
+    if column.dtype == "category":
+        column = column if kind == "text" else column.astype(object)
     found = pandas_types.infer_dtype(column, skipna=True)
     if found == "complex":
         raise ValueError(f"Complex data not supported: {name!r} holds complex numbers.")
-    if kind == "text":
-        return _texts(column)
-    if found == "period":
+    if found == "period" and kind != "text":
         column, found = column.dt.to_timestamp(), "datetime64"
+    is_id = found == "integer" and not kind and are_long_ids(np.array(column.dropna().tolist()))
+    if kind == "text" or is_id:
+        return _texts(column, name), Reading("text")
     if found in _MOMENTS and kind in (None, "date", "time"):
         moments = pd.to_datetime(column, utc=True).dt.tz_localize(None)
-        return _texts(moments.dt.time) if kind == "time" else moments.to_numpy("datetime64[us]")
-    if kind in ("date", "time"):
-        if found in _NUMBERS and column.notna().any():
-            raise ValueError(f"{name!r} holds numbers, but the model takes it as a {kind}.")
-        return _texts(column)
-    if found.startswith("timedelta"):
-        return pd.to_timedelta(column).dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
+        if kind == "time":
+            return _texts(moments.dt.time, name), Reading("text")
+        return moments.to_numpy("datetime64[us]"), Reading("date", date_order=options.date_order)
+    if kind == "time":
+        return _texts(column, name), Reading("text")
+    if found.startswith("timedelta") and (kind in (None, "duration") or due == Reading("number")):
+        return pd.to_timedelta(column).dt.total_seconds().to_numpy(), Reading("duration")
+    if found in _NUMBERS and kind != "date":
+        return _floats(column), Reading("number")
     if found in ("mixed", "unknown-array") and np.ndim(next(iter(column.dropna()), 0)):
-        return _vectors(column, name)
-    is_number = kind or found in _NUMBERS or _spells_numbers(column)
-    return _numbers(column, name) if is_number else _texts(column)
+        return _vectors(column, name), Reading("number")
+    texts = _texts(column, name)
+    values, reading = (
+        read_column(texts, name, due, options) if due else _infer(texts, name, options)
+    )
+    if reading.kind == "number" and found.startswith("mixed"):
+        # A number among texts has no notation.
+        values = np.where(column.map(pandas_types.is_number), _floats(column), values)
+    return values, reading
+
+
+def _infer(texts: np.ndarray, name: str, options: TableOptions) -> tuple[np.ndarray, Reading]:
+    """As a file's cells are read, except that a DataFrame's texts may well be codes."""
+    distinct = set(texts.tolist()) - {""}
+    are_few = len(distinct) <= _FEW_VALUES
+    repeat = len(distinct) <= len(texts) / LEAST_ROWS
+    if not (repeat and all(map(str.isdigit, distinct))):
+        try:
+            values, reading = read_column(texts, name, None, options)
+        except ValueError:
+            if not are_few or dates.are_mostly("date", texts.tolist(), None):
+                raise
+        else:
+            if reading.kind in ("date", "duration") or reading.unit:
+                return values, reading
+            if reading.kind == "number" and not are_few:
+                return values, reading
+    return texts, Reading("text")
 
 
 def target_columns(y: Any, rows: int, has_classes: bool) -> dict[str, np.ndarray]:
@@ -140,8 +187,8 @@ def target_columns(y: Any, rows: int, has_classes: bool) -> dict[str, np.ndarray
         columns = {str(name): np.asarray(column) for name, column in table.items()}
     for name, values in columns.items():
         check_consistent_length(range(rows), values)
-        if gaps := int(pd.isna(values).sum()):
-            raise ValueError(f"Input y contains NaN: {name!r} has no value in {gaps:,} rows.")
+        if missing := int(pd.isna(values).sum()):
+            raise ValueError(f"Input y contains NaN: {name!r} has no value in {missing:,} rows.")
         dtype = None if has_classes else np.float64
         if values.dtype == object:
             values = pd.Series(values).infer_objects().to_numpy()
@@ -169,46 +216,30 @@ def _series(column: pa.ChunkedArray) -> pd.Series:
         plain = column.type.value_type
         plain = pa.large_string() if pa.types.is_string_view(plain) else plain
         column = column.cast(pa.dictionary(pa.int64(), plain)).cast(plain)
-    # Whole numbers with gaps would otherwise become floats, and long codes would lose digits.
+    # Integers beside a null would otherwise become floats, and long ids would lose digits.
     series = column.to_pandas(integer_object_nulls=True)
     return series.astype("category") if is_coded else series
 
 
-def _texts(column: pd.Series) -> np.ndarray:
-    codes, values = pd.factorize(column)
-    # A gap turns whole numbers into floats, which are still the same codes.
-    whole = (int(x) if isinstance(x, float) and x.is_integer() else x for x in values.tolist())
-    return np.array([*map(str, whole), ""], object)[codes]
+def _texts(column: pd.Series, name: str) -> np.ndarray:
+    codes, found = pd.factorize(column)
+    values = np.asarray(found)
+    if values.dtype.kind == "f" and ((np.spacing(abs(values)) > 1) & (abs(values) < 2**64)).any():
+        raise ValueError(
+            f"{name!r} holds whole numbers that are too long for {values.dtype}, and may have lost "
+            "digits. Read them as integers or as text."
+        )
+    return np.array([*as_texts(found.tolist()), ""], object)[codes]
 
 
-def _spells_numbers(column: pd.Series) -> bool:
-    """Whether it has many values, and a fraction or a gap such as "?" shows they are no codes."""
-    count, has_reason = 0, False
-    for text in map(str, column.dropna().unique()):
-        if _NUMBER.fullmatch(text):
-            count, has_reason = count + 1, has_reason or not float(text).is_integer()
-        elif is_gap(text):
-            has_reason = has_reason or text not in ("", *PRINTED_GAPS)
-        else:
-            return False
-    return count > _FEW_VALUES and has_reason
-
-
-def _numbers(column: pd.Series, name: str) -> np.ndarray:
-    if pandas_types.is_numeric_dtype(column):
-        return column.to_numpy(np.float64, na_value=np.nan)
-    try:
-        codes, values = pd.factorize(column)
-        cells = [np.nan if isinstance(x, str) and is_gap(x) else x for x in values.tolist()]
-        return np.array([*cells, np.nan], np.float64)[codes]
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{name!r} must hold numbers, but: {error!s:.120}.") from None
+def _floats(column: pd.Series) -> np.ndarray:
+    return pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
 
 
 def _vectors(column: pd.Series, name: str) -> np.ndarray:
-    gap = np.full(np.shape(column.dropna().iloc[0]), np.nan)
+    missing = np.full(np.shape(column.dropna().iloc[0]), np.nan)
     try:
-        return np.array([x if np.ndim(x) else gap for x in column], np.float64)
+        return np.array([x if np.ndim(x) else missing for x in column], np.float64)
     except (ValueError, TypeError):
         raise ValueError(
             f"The cells of {name!r} must be arrays of numbers, of one shape."
@@ -220,9 +251,4 @@ def _checked_array(table: Any) -> np.ndarray:
         raise TypeError("Sparse data is not supported. Give the raw columns, or X.toarray().")
     # As objects, or numpy would turn the numbers beside a text into texts.
     array = np.array(table, object) if isinstance(table, list | tuple) else table
-    array = check_array(array, dtype=None, ensure_all_finite=False, input_name="X")
-    if array.dtype == object:
-        kinds = {pandas_types.infer_dtype(column, skipna=True) for column in array.T}
-        if kinds <= _NUMBERS:
-            return np.where(pd.isna(array), np.nan, array).astype(np.float64)
-    return array
+    return check_array(array, dtype=None, ensure_all_finite=False, input_name="X")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -19,20 +20,20 @@ from ortdata._step import LossSource, resolve, some_of
 from ortdata.data import Header
 from ortdata.tabular._card import Card, Target, input_ports
 from ortdata.tabular._encoding.features import encode
-from ortdata.tabular._encoding.profiles import Categories, Dates, Profile, Reading
+from ortdata.tabular._encoding.profiles import Categories, ColumnOptions, Profile
 from ortdata.tabular._network import PREFIX, Weights
 from ortdata.tabular._targets import row_losses, split
 from ortdata.tabular._wording import counted
 
 FEATURES, _SCORES = "ortdata:features", "ortdata:scores"
 _FORMS = {
-    "number": "float64, with NaN for a gap",
+    "number": "float64{unit}, with NaN for a missing value",
     "file": "the file's array as float32, an image in [0, 1]",
-    "text": 'text, with "" for a gap. Spaces, letter case and a code\'s ".0" do not matter',
-    "date": 'text in ISO 8601, such as 2024-12-25 or 2024-12-25T09:30+01:00, with "" for a gap',
-    "time": 'a time of day as text, such as 09:30, 21:30:15 or 9:30 PM, with "" for a gap',
+    "text": 'text, with "" for a missing value. Spaces, letter case and a ".0" do not matter',
+    "date": 'a date as text, such as {date}2024-12-25 or 2024-12-25T09:30+01:00, or ""',
+    "time": 'a time of day as text, such as 09:30, 21:30:15 or 9:30 PM, or ""',
 }
-_OTHER_DATES = {"dmy": "25/12/2024", "mdy": "12/25/2024"}
+_OTHER_DATES = {"dmy": "25/12/2024, ", "mdy": "12/25/2024, ", "ymd": "24/12/25, "}
 
 # Gives the scores, from the features and the weights.
 Network = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
@@ -44,14 +45,16 @@ class TableModel:
 
     proto: onnx.ModelProto
     card: Card
+    # Those that it was read from.
+    files: Sequence[Path] = ()
 
     @classmethod
     def open(cls, source: ModelSource) -> Self:
         """Read any model in one piece. One with no card is plain, and has to be tied to a table."""
-        proto, weights = read(source)
+        proto, weights, files = read(source)
         for stub in proto.graph.initializer:
             stub.CopyFrom(numpy_helper.from_array(weights[stub.name], stub.name))
-        return cls(proto, Card.read(proto) or Card({}, {}, []))
+        return cls(proto, Card.read(proto) or Card({}, {}, []), files)
 
     @property
     def is_plain(self) -> bool:
@@ -126,8 +129,10 @@ class TableModel:
                 f"The model predicts {some_of(known)}, so it needs {counted(len(known), 'target')}."
             )
         others = iter([name for name in names if name not in known])
+        new = {name: name if name in names else next(others) for name in known}
+        self.card.readings = {new.get(name, name): x for name, x in self.card.readings.items()}
         for target in self.card.targets:
-            target.columns = [name if name in names else next(others) for name in target.columns]
+            target.columns = [new[name] for name in target.columns]
 
     def replace_network(self, trained: onnx.ModelProto) -> None:
         if self.card.features is None:
@@ -146,11 +151,11 @@ class TableModel:
         return proto
 
 
-class Draft:
+class TableEncoding:
     """A new model, of which only the encoding exists so far."""
 
     def __init__(
-        self, profiles: Mapping[str, Profile], targets: list[Target], reading: Reading
+        self, profiles: Mapping[str, Profile], targets: list[Target], options: ColumnOptions
     ) -> None:
         outputs = {name for target in targets for name in (target.prediction, target.probabilities)}
         taken, inputs = {*profiles, *filter(None, outputs)}, {}
@@ -165,14 +170,12 @@ class Draft:
             targets=targets,
             features=FEATURES,
             scores=_SCORES,
-            missing=reading.missing,
-            date_orders={
-                n: p.order for n, p in profiles.items() if isinstance(p, Dates) and p.order
-            },
+            missing=options.missing,
             categories={n: p.categories for n, p in profiles.items() if isinstance(p, Categories)},
         )
+        self.card.record(options.readings)
         by_input = {name: profiles[column] for name, column in inputs.items()}
-        features, self.counts = encode(Graph(), by_input, reading)
+        features, self.counts, self._guards = encode(Graph(), by_input, options)
         self._features = _boundary(features)
 
     def encoder(self) -> onnx.ModelProto:
@@ -184,12 +187,19 @@ class Draft:
         outputs: dict[str, Tensor] = {}
         for target, own in zip(targets, split(scores, targets), strict=True):
             outputs |= _decoded(own, target)
-        cuts = {FEATURES: features, _SCORES: scores}
+        guards = {f"ortdata:guard:{name}": guard for name, guard in self._guards.items()}
+        cuts = {FEATURES: features, _SCORES: scores} | guards
         proto = with_weights(outputs | cuts, weights)
         proto.graph.value_info.extend(proto.graph.output[-len(cuts) :])
         del proto.graph.output[-len(cuts) :]
+        forms = {name: _form(self.card, column) for name, (column,) in self.card.inputs.items()}
         for port in proto.graph.input:
-            port.doc_string = _form(self.card, *self.card.inputs[port.name])
+            port.doc_string = forms[port.name]
+        # The runtime's error quotes the name of the node that fails.
+        names = dict(zip(guards, self._guards, strict=True))
+        for node in proto.graph.node:
+            if name := names.get(node.output[0]):
+                node.name = f"{name} must be {forms[name]}"
         proto.doc_string = "\n".join(_description(proto, self.card))
         return TableModel(proto, self.card)
 
@@ -230,18 +240,16 @@ def _decoded(scores: Tensor, target: Target) -> dict[str, Tensor]:
 
 
 def _form(card: Card, column: str) -> str:
-    also = (
-        f". {_OTHER_DATES[card.date_orders[column]]} is read too"
-        if column in card.date_orders
-        else ""
-    )
-    return f"{_FORMS[card.types[column]]}{also}."
+    reading = card.reading(column)
+    unit = "seconds" if reading.kind == "duration" else reading.unit
+    date = _OTHER_DATES.get(reading.date_order or "", "")
+    return _FORMS[card.types[column]].format(unit=f" in {unit}" if unit else "", date=date) + "."
 
 
 def _description(proto: onnx.ModelProto, card: Card) -> Iterator[str]:
     yield "Feed each input one column of the table, with an element for each row."
     yield from (f"{port.name}: {port.doc_string}" for port in proto.graph.input)
-    yield "Any other text counts as an unseen category, or among dates and times as a gap."
+    yield "Any other text counts as an unseen category, but among dates and times it is an error."
     for target in card.targets:
         yield f"{target.prediction}: the predicted {target.name}."
         if target.classes:

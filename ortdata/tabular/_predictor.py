@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 
 from ortdata._backends import warn_of_cpu
-from ortdata._onnx.model import all_nodes, copy_of
+from ortdata._ir import Kind, operator_of
+from ortdata._onnx.model import all_nodes, copy_of, drop_unread, names_read, replace_all, walk_back
 from ortdata._runtime import Device, Session, require_device
-from ortdata.data import Column, loosely
-from ortdata.tabular._encoding.categories import Codebook, canonical, lookalikes
+from ortdata.data import Column
+from ortdata.tabular._card import Card
+from ortdata.tabular._encoding.categories import canonical
 from ortdata.tabular._model import TableModel
 from ortdata.tabular._wording import Tell, counted
 
@@ -23,21 +26,21 @@ class Predictor:
 
     def __init__(self, model: TableModel, device: Any = "cpu", threads: int | None = None) -> None:
         self.card, self._ports = model.card, model.ports()
-        self._session = _session(model, require_device(device), threads)
+        self._session = _session(model, device := require_device(device), threads)
+        # CUDA's kernels take an index out of range. Our own model's are in range by design.
+        self._lookups = (
+            _lookups(model.proto) if device.is_cuda and not model.card.features else None
+        )
         named = (name for t in self.card.targets for name in (t.prediction, t.probabilities))
         self._outputs = list(filter(None, named))
         stated = (port.shape[0] for port in self._ports.values() if port.shape)
         self._fixed_rows = next(filter(None, stated), None)
-        self._exact = _exact_categories(model)
-        self._alike = {column: lookalikes(known) for column, known in self._exact.items()}
-        self._books: dict[str, Codebook] = {}
         # A plain classifier may name its classes only in its output.
         self.output_classes: list[Any] | None = None
 
     def run(self, values: Mapping[str, Column]) -> dict[str, np.ndarray]:
         """Each target's prediction and probabilities, by the output's name."""
-        respelt = {column: self._respelt(column, values[column]) for column in self._exact}
-        feeds = self.card.feeds(self._ports, {**values, **respelt})
+        feeds = self.card.feeds(self._ports, values)
         # Not the sum: the runtime's check of a run's inputs is quadratic in their number.
         rows, n_bytes = len(next(iter(feeds.values()))), max(x.nbytes for x in feeds.values())
         size = self._fixed_rows or int(np.clip(_PART_BYTES * rows // n_bytes, 1, _PART_ROWS))
@@ -46,30 +49,14 @@ class Predictor:
         ]
         return dict(zip(self._outputs, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
-    @property
-    def category_columns(self) -> list[str]:
-        return [*self._exact, *self.card.categories]
-
-    def category(self, column: str, text: str) -> str | None:
-        """The learnt category that a text counts as, if any."""
-        if column in self._exact:
-            spellings = (loosely(text), loosely(text).removesuffix(".0"))
-            alike = next(filter(None, map(self._alike[column].get, spellings)), [])
-            return text if text in self._exact[column] else alike[0] if len(alike) == 1 else None
-        if column not in self._books:
-            self._books[column] = Codebook(self.card.categories[column], self.card.missing)
-        return self._books[column].category(text)
-
-    def _respelt(self, column: str, texts: Any) -> np.ndarray:
-        taken = {text: self.category(column, text) or text for text in set(texts.tolist())}
-        return np.array([taken[text] for text in texts.tolist()], object)
-
     def _part(self, feeds: dict[str, np.ndarray], start: int, rows: int) -> list[np.ndarray]:
         # A model with a fixed batch size gets the last row again, as often as it takes.
-        # So does ours for a lone row, whose products the runtime would round differently.
+        # So does ours for a lone row, whose matmuls the runtime would round differently.
         length = self._fixed_rows or max(rows, 2 if self.card.features else 1)
         picks = start + np.minimum(np.arange(length), rows - 1)
         part = {name: x[picks] for name, x in feeds.items()}
+        if self._lookups:
+            self._lookups.run(part)
         with self._session.running():
             results = self._session.native.run(self._outputs, part)
         arrays = [self._as_array(result) for result in results]
@@ -91,29 +78,31 @@ class Predictor:
 class Surprises:
     """Counts the texts that are no category of a model as they stand."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
+    def __init__(self, card: Card) -> None:
+        self._codebooks = card.codebooks
         # By column, and by whether the text counts as a learnt category.
         self._counts: Counter[tuple[str, bool]] = Counter()
-        self._firsts: dict[tuple[str, bool], tuple[str, str | None]] = {}
+        self._firsts: dict[tuple[str, bool], str] = {}
 
     def add(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Count a block's, and hand the block on."""
-        for column in self._predictor.category_columns:
+        for column, book in self._codebooks.items():
             for text, count in Counter(values[column].tolist()).items():
-                if text and (taken := self._predictor.category(column, text)) != canonical(text):
-                    self._counts[column, bool(taken)] += count
-                    self._firsts.setdefault((column, bool(taken)), (text, taken))
+                is_known = book.code(text) is not None
+                if text and not (is_known and book.respelt(text) == canonical(text)):
+                    self._counts[column, is_known] += count
+                    self._firsts.setdefault((column, is_known), text)
         return values
 
     def report(self, tell: Tell) -> None:
-        for (column, _), (text, taken) in self._firsts.items():
+        for (column, is_known), text in self._firsts.items():
+            taken = self._codebooks[column].respelt(text)
             what = (
                 f"another spelling of a category, such as {text[:40]!r} for {taken[:40]!r}"
-                if taken
+                if is_known
                 else f"a category that the model has not learnt, such as {text[:40]!r}"
             )
-            tell(f"{column!r} has {what}, in {counted(self._counts[column, bool(taken)], 'row')}.")
+            tell(f"{column!r} has {what}, in {counted(self._counts[column, is_known], 'row')}.")
 
 
 def _session(model: TableModel, device: Device, threads: int | None) -> Session:
@@ -129,13 +118,20 @@ def _session(model: TableModel, device: Device, threads: int | None) -> Session:
     return session
 
 
-def _exact_categories(model: TableModel) -> dict[str, set[str]]:
-    """Those that the graph looks up letter for letter, as format 1 does. We respell for it."""
-    inputs = model.card.inputs
-    return {
-        inputs[node.input[0]][0]: {text.decode() for text in attribute.strings}
-        for node in model.proto.graph.node
-        if node.op_type == "LabelEncoder" and node.input[0] in inputs
-        for attribute in node.attribute
-        if attribute.name == "keys_strings"
-    }
+def _lookups(model: onnx.ModelProto) -> Session | None:
+    """The model up to the lookups before its layers, on the CPU, which refuses a bad index."""
+    activations, found = set[str](), []
+    for node in model.graph.node:
+        operator = operator_of(node)
+        is_layer = operator.kind in Kind.LINEAR | Kind.RECURRENT | Kind.CONTROL_FLOW
+        if is_layer or activations.intersection(node.input):
+            activations.update(node.output)
+        elif operator.indices is not None:
+            found.append(node.output[0])
+    if not found:
+        return None
+    graph = (front := copy_of(model)).graph
+    replace_all(graph.node, [node for _, node in walk_back(model.graph.node, found, names_read)[0]])
+    replace_all(graph.output, [onnx.ValueInfoProto(name=name) for name in found])
+    drop_unread(graph, [tensor.name for tensor in graph.initializer])
+    return Session(front.SerializeToString(), threads=1)

@@ -9,9 +9,8 @@ import numpy as np
 
 from ortdata._extras import require
 from ortdata._step import some_of
-from ortdata.data import Column, loosely
+from ortdata.data import Column
 from ortdata.tabular._card import Target
-from ortdata.tabular._encoding.categories import lookalikes
 from ortdata.tabular._predictor import Predictor
 from ortdata.tabular._targets import true_values
 from ortdata.tabular._wording import counted
@@ -96,13 +95,13 @@ class Report:
         return ax
 
 
-class Scorer:
+class ReportBuilder:
     """Gathers one target's true values and predictions, a block at a time."""
 
     def __init__(self, target: Target, block: Mapping[str, Column]) -> None:
         self._target, self._parts = target, list[list[np.ndarray]]()
+        # A label that spells none of the model's classes gets the next index, and counts as missed.
         self._indices = {label: index for index, label in enumerate(target.classes or ())}
-        self._alike = lookalikes(label for label in self._indices if isinstance(label, str))
         self._widths = [np.size(block[name][0]) for name in target.columns]
 
     def add(self, block: Mapping[str, Any], predicted: np.ndarray) -> None:
@@ -117,18 +116,13 @@ class Scorer:
             self._parts.append([true, predicted.reshape(true.shape)])
             return
         labels, width = block[self._target.columns[0]].tolist(), predicted.shape[1]
-        indices = {label: self._index(label) for label in dict.fromkeys(labels)}
+        indices = self._target.indices(labels)
+        for label in [label for label in dict.fromkeys(labels) if label not in indices]:
+            indices[label] = self._indices.setdefault(label, len(self._indices))
         true = np.array([indices[label] for label in labels], np.int32)
         own = predicted[np.arange(len(true)), true % width] * (true < width)
         kept = predicted if width <= _MAX_AUC_CLASSES else predicted[:, :0].copy()
         self._parts.append([true, predicted.argmax(axis=1).astype(np.int32), own, kept])
-
-    def _index(self, label: Any) -> int:
-        """A class that the model lacks in any spelling gets the next one, and counts as missed."""
-        if label not in self._indices and isinstance(label, str):
-            alike = self._alike.get(loosely(label), [])
-            label = alike[0] if len(alike) == 1 else label
-        return self._indices.setdefault(label, len(self._indices))
 
     def reports(self) -> list[Report]:
         target, gathered = self._target, map(np.concatenate, zip(*self._parts, strict=True))
@@ -145,13 +139,16 @@ class Scorer:
 
 def evaluate(predictor: Predictor, blocks: Iterable[Mapping[str, Column]]) -> list[Report]:
     """A report for each target column, of the whole model on raw columns."""
-    targets, scorers = predictor.card.targets, list[Scorer]()
+    targets, builders = predictor.card.targets, list[ReportBuilder]()
     for block in blocks:
-        outputs, scorers = predictor.run(block), scorers or [Scorer(t, block) for t in targets]
-        for target, scorer in zip(targets, scorers, strict=True):
+        outputs, builders = (
+            predictor.run(block),
+            builders or [ReportBuilder(t, block) for t in targets],
+        )
+        for target, builder in zip(targets, builders, strict=True):
             name = target.probabilities if target.classes else target.prediction
-            scorer.add(block, outputs[str(name)])
-    return [report for scorer in scorers for report in scorer.reports()]
+            builder.add(block, outputs[str(name)])
+    return [report for builder in builders for report in builder.reports()]
 
 
 def permutation_importance(

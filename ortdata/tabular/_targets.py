@@ -83,9 +83,9 @@ def true_values(block: Mapping[str, Column], target: Target) -> np.ndarray:
     columns = [regular(block[name], name) for name in target.columns]
     if target.classes is None:
         return np.hstack([column.reshape(len(column), -1) for column in columns]).astype(np.float64)
-    indices = {label: index for index, label in enumerate(target.classes)}
+    indices = target.indices(labels := columns[0].tolist())
     try:
-        return np.array([indices[label] for label in columns[0].tolist()], np.int32)
+        return np.array([indices[label] for label in labels], np.int32)
     except KeyError as error:
         raise ValueError(
             f"The target has the class {error!s:.60}, but the model has only "

@@ -112,7 +112,7 @@ def test_a_log_is_not_replaced_through_dev_stdout(trained, tmp_path):
     (tmp_path / "log").write_text("earlier\n")
     with (tmp_path / "log").open("a") as log:
         subprocess.run(command(line), cwd=ROOT, stdout=log, stderr=log, check=False)
-    assert (tmp_path / "log").read_text().startswith("earlier\nortdata: error: --out is")
+    assert (tmp_path / "log").read_text().startswith("earlier\nortdata: error: --out: Cannot")
 
 
 @pytest.mark.parametrize(
@@ -131,5 +131,7 @@ def test_outputs_that_collide_are_refused_before_training(ortdata, flags, messag
 
 
 def test_a_comment_column_is_not_left_out_in_silence(ortdata):
-    Path("t.csv").write_text("a,#rooms,y\n" + "1,3,1.5\n2,4,2.5\n" * 9)
+    Path("t.csv").write_text("a:age,#rooms,y\n" + "1,3,1.5\n2,4,2.5\n" * 9)
     assert "'#': '#rooms'" in ortdata("train t.csv --target y --out m.onnx --epochs 1").err
+    Path("t.csv").write_text("a,#rooms,y\n" + "1,3,1.5\n2,4,2.5\n" * 9)
+    assert "from 2 columns" in ortdata("train t.csv --target y --out m.onnx --epochs 1").out

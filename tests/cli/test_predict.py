@@ -12,6 +12,7 @@ from sklearn.metrics import r2_score
 
 from ortdata import tabular
 from ortdata.data._tables import csv as _csv
+from ortdata.tabular import _predictor
 from tests.cli.tables import orders
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -165,3 +166,13 @@ def test_a_failure_keeps_the_old_output(ortdata, trained, monkeypatch, last_row,
     assert message in ortdata.error(f"predict {trained}/price.onnx t.csv --out p.csv {options}")
     assert Path("p.csv").read_text() == "old"
     assert len(list(Path().iterdir())) == 2
+
+
+def test_the_cpu_checks_the_indices_of_a_model_for_cuda():
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[N] x, float[N] z) => (float[N] y)
+    <float[3, 1] table = {1, 2, 3}, float[1] w = {2}>
+    { i = Cast<to = 7>(x) e = Gather(table, i) h = MatMul(e, w) y = Add(h, z) }"""
+    lookups, z = _predictor._lookups(onnx.parser.parse_model(text)), np.zeros(2, np.float32)
+    assert lookups.run({"x": np.float32([2, -3]), "z": z})[0].tolist() == [[3], [1]]
+    with pytest.raises(Exception, match="out of data bounds, idx=3"):
+        lookups.run({"x": np.float32([0, 3]), "z": z})

@@ -1,5 +1,4 @@
 import re
-import shutil
 import tempfile
 from importlib.metadata import distribution
 from pathlib import Path
@@ -154,10 +153,10 @@ def test_nothing_is_left_out_in_silence(ortdata):
     assert "'size' has 'Large' in just one row" in notes
 
 
-def test_goes_on_from_its_own_file(ortdata, trained):
-    shutil.copy(trained / "price.onnx", "m.onnx")
-    orders(100, seed=2).iloc[:, ::-1].rename(columns=str.upper).to_csv("t.csv", index=False)
-    assert score(ortdata(TRAIN + "price --model m.onnx --epochs 1")) > 0.95
+def test_fine_tunes_its_own_file(ortdata, trained):
+    dearer = orders(100, seed=2).assign(price=lambda rows: rows.price + 30)
+    dearer.iloc[:, ::-1].rename(columns=str.upper).to_csv("t.csv", index=False)
+    assert score(ortdata(TRAIN + f"price --model {trained}/price.onnx --epochs 1")) > 0.95
     before, after = (onnx.load(f).graph.initializer for f in (trained / "price.onnx", "m.onnx"))
     changed = {a.name for a, b in zip(before, after, strict=True) if a != b}
     assert changed == {a.name for a in before}
@@ -174,7 +173,7 @@ def test_goes_on_from_its_own_file(ortdata, trained):
         ([layers.Linear(2), layers.Softmax()], "sign"),
     ],
 )
-def test_goes_on_from_a_plain_model(ortdata, head, target):
+def test_fine_tunes_a_plain_model(ortdata, head, target):
     X = np.random.default_rng(0).standard_normal((300, 2)).astype(np.float32)
     value = X @ [3, -1]
     y = value if target == "value" else np.where(value > 0, "plus", "minus")
@@ -184,7 +183,8 @@ def test_goes_on_from_a_plain_model(ortdata, head, target):
     assert (
         score(ortdata(TRAIN + f"{target} --model start.onnx --learning-rate .1 --epochs 15")) > 0.94
     )
-    assert score(ortdata(TRAIN + f"{target} --model m.onnx --epochs 1")) > 0.94
+    Path("m.onnx").replace("start.onnx")
+    assert score(ortdata(TRAIN + f"{target} --model start.onnx --epochs 1")) > 0.94
     frame[["b", "a"]].to_csv("u.csv", index=False)
     ortdata("predict m.onnx u.csv --out p.csv")
     alone = run_alone("m.onnx", {"X": X})[0 if target == "value" else 1].ravel()
@@ -208,7 +208,8 @@ def test_several_targets_are_all_learnt_and_none_is_a_feature(ortdata):
     printed = ortdata(TRAIN + "size --target price --epochs 12")
     assert re.findall("For '(.*)':", printed.out) == ["price", "size"]
     assert [x.name for x in onnx.load("m.onnx").graph.input] == ["weight", "rating", "wood", "day"]
-    ortdata(TRAIN + "price --target size --model m.onnx --epochs 1")
+    Path("m.onnx").replace("start.onnx")
+    ortdata(TRAIN + "price --target size --model start.onnx --epochs 1")
     ortdata("predict m.onnx t.csv --out p.csv")
     rows = pd.read_csv("p.csv")
     assert r2_score(rows.price, rows.prediction_price) > 0.9

@@ -66,7 +66,7 @@ def test_pandas_polars_and_arrow_give_one_model():
         np.testing.assert_array_equal(models[0].predict(table), models[0].predict(X))
 
 
-def test_numbers_and_dates_that_a_gap_has_left_as_text_give_a_clean_tables_model():
+def test_numbers_and_dates_that_a_missing_value_has_left_as_text_give_a_clean_tables_model():
     X, y = visits(60)
     X.loc[::9, ["day", "at"]] = None
     codes = {"zip": ["01234", "99.5"] * 30, "grade": ["1", "2"] * 30}
@@ -75,7 +75,7 @@ def test_numbers_and_dates_that_a_gap_has_left_as_text_give_a_clean_tables_model
     texts = texts.fillna({"age": "?", "share": " ", "day": "NA", "at": "-"})
     texts = texts.astype({"age": str, "share": str})
     clean, messy = (OrtTableRegressor(epochs=1, random_state=0).fit(x, y) for x in (X, texts))
-    assert clean.to_onnx() == messy.to_onnx()
+    assert clean.to_onnx().graph == messy.to_onnx().graph
     np.testing.assert_array_equal(clean.predict(texts), clean.predict(X))
     assert all(port.doc_string.startswith("text") for port in clean.to_onnx().graph.input[-2:])
 
@@ -99,6 +99,49 @@ def test_a_parquet_file_and_its_table_are_read_alike(tmp_path, monkeypatch):
     own = OrtTableRegressor(epochs=1, random_state=0).fit(table.drop(["y"]), table["y"])
     for model in (own, tabular.load("out")):
         np.testing.assert_allclose(model.predict(table), pd.read_csv("p.csv").prediction, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*may leak the target")
+@pytest.mark.parametrize("trained", [np.float64, np.float32])
+def test_fractions_are_the_same_categories_in_any_float(trained):
+    cells = np.array([0.1, 0.2, 1e-5] * 10)
+    model = OrtTableRegressor(types={"x": "text"}, **QUICK)
+    model.fit(pd.DataFrame({"x": cells.astype(trained)}), [0, 1, 2] * 10)
+    narrow = cells.astype(np.float32)
+    for given in (cells, narrow, narrow.astype(float), pd.Categorical(narrow), cells.astype(str)):
+        X = pd.DataFrame({"x": given})
+        for found in (model.predict(X), run_alone(model.to_onnx(), X)[0]):
+            np.testing.assert_array_equal(found.round(), [0, 1, 2] * 10)
+
+
+@pytest.mark.filterwarnings("ignore:.*may leak the target")
+@pytest.mark.parametrize("dtype", ["int64", "Int64", object])
+def test_long_ids_stay_exact(dtype):
+    ids = [2**53 + n for n in range(3)] * 20
+    X = pd.DataFrame({"shop": pd.Series(ids, dtype=dtype)})
+    model = OrtTableClassifier(**QUICK).fit(X, X.shop)
+    assert model.predict(X).tolist() == run_alone(model.to_onnx(), X)[0].tolist() == ids
+    with pytest.raises(ValueError, match=r"'shop'.*may have lost digits"):
+        model.predict(X.astype(float))
+
+
+@pytest.mark.parametrize("names", [[2023, 2024], [0, 1], [1, 0], [0.5, 1.5], [1, "b"]])
+def test_columns_with_numbers_for_names_are_matched_by_name(names):
+    X = pd.DataFrame(np.random.default_rng(0).random((40, 2)), columns=names)
+    model = OrtTableRegressor(**QUICK).fit(X, X.iloc[:, 0] - X.iloc[:, 1])
+    for each in (model, tabular.load(model.to_onnx())):
+        for given in (X.iloc[:, ::-1], X.to_numpy()):
+            np.testing.assert_array_equal(each.predict(given), model.predict(X))
+
+
+def test_durations_and_plain_numbers_are_not_taken_for_each_other():
+    X = pd.DataFrame({"wait": np.arange(30) % 7 * 60.0})
+    waits = X.assign(wait=pd.to_timedelta(X.wait, "s"))
+    model = OrtTableRegressor(epochs=1).fit(waits, np.arange(30))
+    for given in (X, X.assign(wait=[f"0:0{n % 7}:00" for n in range(30)])):
+        np.testing.assert_array_equal(model.predict(given), model.predict(waits))
+    with pytest.raises(ValueError, match="'wait'"):
+        model.fit(X, np.arange(30)).predict(waits)
 
 
 def test_the_command_line_writes_the_estimators_file(tmp_path, monkeypatch):
@@ -157,7 +200,7 @@ def test_a_warm_start_trains_the_same_model_further():
     [
         ({"epochs": 0}, None, "epochs"),
         ({"types": {"nope": "text"}}, None, "no such column"),
-        ({"types": {"member": "number"}}, None, "'member' must hold numbers"),
+        ({"types": {"member": "number"}}, None, "'member'.* is not a number"),
         ({}, lambda X: X.set_axis([*"aabcd"], axis=1), "several columns named 'a'"),
         ({}, lambda X: X[:10], "inconsistent numbers of samples"),
     ],

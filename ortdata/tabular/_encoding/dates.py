@@ -1,16 +1,18 @@
 """Reads dates and times of day from text, inside the model."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 import numpy as np
 
 from ortdata._backends import serialize
+from ortdata._excerpts import quote
 from ortdata._ir import Graph, Tensor
 from ortdata._runtime import Session
-from ortdata.data import is_gap
+from ortdata.data import MISSING_WORDS
 from ortdata.tabular._encoding import strings
+from ortdata.tabular._encoding.categories import PRINTED_MISSING, tidy
 
 DAY = 86_400
 _MONTH_NAMES = (
@@ -23,61 +25,58 @@ _MONTH = rf"(?:{'|'.join(_MONTHS)})\.?"
 _YEAR = r"(?:\d{4}|\d\d)"
 _CLOCK = r"(?:[01]?\d|2[0-4]):[0-5]\d(?::[0-6]\d(?:[.,]\d{1,9})?)? ?(?:[ap]m)?"
 _ZONE = r" ?(?:z|utc|[-+]\d\d(?::?\d\d)?)?"
-_YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?"
-_YEAR_LAST = r"(\d\d?)[-/.](\d\d?)(?:[-/.]\d{4}|[/.]\d\d)"
+_NUMERIC = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]{_YEAR}"
 _NAMED = rf"\d\d?\.?[- ]{_MONTH}[- ]{_YEAR}|{_MONTH} \d\d?,? \d{{4}}"
-_DATE = rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})(?:(?:t|,? ){_CLOCK}{_ZONE})?"
+_DATE = rf"(?:{_NUMERIC}|{_NAMED})(?:(?:t|,? ){_CLOCK}{_ZONE})?"
 _PATTERNS = {"date": _DATE, "time": _CLOCK}
+# A column with this share of times of day is one of times, whose other cells are then refused.
+_MOSTLY = 0.95
 
 
-def kind_of(texts: Iterable[str]) -> str | None:
-    """Their type if, gaps aside, all are dates or all are times of day."""
-    kinds = set()
-    for text in texts:
-        spelt = " ".join(text.lower().split())
-        found = {kind for kind, form in _PATTERNS.items() if re.fullmatch(form, spelt, re.ASCII)}
-        if not found and not is_gap(text):
-            return None
-        kinds |= found
-    return kinds.pop() if len(kinds) == 1 else None
+def missing_words(missing: Sequence[str] | None) -> list[str]:
+    """The spellings of no date or time, in lower case."""
+    words = ("", *PRINTED_MISSING, *(MISSING_WORDS if missing is None else missing))
+    return sorted({tidy(word).lower() for word in words})
 
 
-def day_and_month(text: str) -> tuple[int, int] | None:
-    """The first two numbers of a date such as 06/11/2017, in the order written."""
-    match = re.match(_YEAR_LAST + r"\b", text.strip().replace("T", " "), re.ASCII)
-    return (int(match[1]), int(match[2])) if match else None
+def are_mostly(kind: str, texts: Collection[str], missing: Sequence[str] | None) -> bool:
+    """Whether nearly all of these texts are of the kind "date", or "time"."""
+    form, absent = re.compile(_PATTERNS[kind], re.ASCII), set(missing_words(missing))
+    spelt = {text: tidy(text).lower() for text in set(texts)}
+    fits = {text: bool(form.fullmatch(own)) for text, own in spelt.items() if own not in absent}
+    return bool(fits) and bool(np.mean([fits[text] for text in texts if text in fits]) >= _MOSTLY)
 
 
-def order_shown(texts: Sequence[str], dates: np.ndarray) -> str | None:
-    """Whether a reader took the day or the month first, to make these dates of these texts."""
-    for text, date in zip(texts, dates.astype("datetime64[D]").tolist(), strict=True):
-        if date and date.day != date.month:
-            orders = {(date.day, date.month): "dmy", (date.month, date.day): "mdy"}
-            if order := orders.get(day_and_month(text) or (0, 0)):
-                return order
-    return None
-
-
-def read_seconds(texts: np.ndarray, kind: str, order: str | None) -> np.ndarray:
-    """What `seconds` gives for these texts."""
-    return _reader(kind, order).run({"texts": texts})[0]
+def read_times(texts: np.ndarray, name: str, missing: Sequence[str] | None) -> np.ndarray:
+    """Seconds since midnight, as the model reads them. A text that is no time is refused."""
+    found = _time_reader().run({"texts": texts})[0]
+    for text in dict.fromkeys(texts[np.isnan(found)].tolist()):
+        if tidy(text).lower() not in missing_words(missing):
+            raise ValueError(
+                f"{name!r} holds times of day, such as 09:30, but {quote(text)} is none. Correct "
+                "the cell, or train with the column's type as text."
+            )
+    return found
 
 
 @cache
-def _reader(kind: str, order: str | None) -> Session:
+def _time_reader() -> Session:
     texts = Graph().input("texts", strings.TEXT, ["rows"])
-    model = serialize({"seconds": seconds(texts, kind, order)}).model
+    model = serialize({"seconds": seconds(texts, "time", None, None)[0]}).model
     return Session(model.SerializeToString(), threads=1)
 
 
-def seconds(cells: Tensor, kind: str, order: str | None) -> Tensor:
-    """Whole seconds as float64, since 1970 in UTC or since midnight. Other texts give NaN.
+def seconds(
+    cells: Tensor, kind: str, order: str | None, missing: Sequence[str] | None
+) -> tuple[Tensor, Tensor]:
+    """Whole seconds as float64, since 1970 in UTC or since midnight, and the unreadable cells.
 
-    `order` is "dmy" or "mdy". With none, a date such as 06/11/2017 gives NaN too.
+    Those and the missing values give NaN. With no `order`, a date such as 06/11/2017 is unreadable.
     """
     texts, (places,) = strings.distinct([cells])
     texts = strings.lowered(strings.tidied(texts))
     is_known = strings.matches(texts, _PATTERNS[kind])
+    is_given = strings.looked_up(texts, dict.fromkeys(missing_words(missing), 0), 1) > 0
     # From here on every text has few digits, so no cast can fail.
     texts = strings.either(is_known, texts, "")
     if kind == "time":
@@ -91,26 +90,32 @@ def seconds(cells: Tensor, kind: str, order: str | None) -> Tensor:
         *parts, hour = strings.words(strings.replaced(front, "-/.,"), 4)
         days, is_date = _days(parts, order)
         total, is_known = days * DAY + _clock(hour, rest) - _zone(rest), is_known & is_date
-    return is_known.where(total.cast(np.float64), np.nan).op("Gather", places).assuming(cells.shape)
+    results = (is_known & is_given).where(total.cast(np.float64), np.nan), is_given & ~is_known
+    values, is_unreadable = (x.op("Gather", places).assuming(cells.shape) for x in results)
+    return values, is_unreadable
 
 
 def _days(parts: list[Tensor], order: str | None) -> tuple[Tensor, Tensor]:
-    """Days since 1970, and whether the three words are a date."""
+    """Days since 1970, and whether the three words are a date in that order or in any one."""
     first, second, third = map(strings.integers, parts)
     first_name, second_name = (strings.looked_up(part, _MONTHS, 0) for part in parts[:2])
-    is_iso, is_named = strings.matches(parts[0], r"\d{4}"), first_name + second_name > 0
-    # A number above 12 cannot be the month, whatever the usual order.
-    by_numbers = first < 13 if order == "mdy" else second > 12
-    is_month_first = (first_name > 0).op("Or", by_numbers & ~is_named & ~is_iso)
+    is_named, is_year_first = first_name + second_name > 0, strings.matches(parts[0], r"\d{4}")
+    is_open = ~is_named & ~is_year_first
+    is_month_first = first_name > 0
+    if order == "ymd":
+        is_year_first = ~is_named
+    elif order != "dmy":
+        is_month_first = is_month_first.op("Or", is_open & (second > 12) if not order else is_open)
     month = is_month_first.where(first + first_name, second + second_name)
-    day = is_iso.where(third, is_month_first.where(second, first))
+    day = is_year_first.where(third, is_month_first.where(second, first))
+    year = is_year_first.where(first, third)
     # POSIX's rule: 69 is 1969, and 68 is 2068.
-    full_year = (third < 100).where((third + 31).op("Mod", 100) + 1969, third)
-    year = is_iso.where(first, full_year)
+    is_short = (year < 100) & ~strings.matches(parts[0], r"\d{4}")
+    year = is_short.where((year + 31).op("Mod", 100) + 1969, year)
     days = _days_before(year, month) + day - 1
     is_date = (month > 0) & (month < 13) & (day > 0) & (days < _days_before(year, month + 1))
     if order is None:
-        is_date &= ~(~is_iso & ~is_named & (day < 13) & ~day.equals(month))
+        is_date &= ~(is_open & (is_short & (third < 32)).op("Or", (day < 13) & ~day.equals(month)))
     return days, is_date
 
 

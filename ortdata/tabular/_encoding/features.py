@@ -9,7 +9,7 @@ import numpy as np
 from ortdata._ir import Graph, Tensor
 from ortdata.tabular._encoding import dates, strings
 from ortdata.tabular._encoding.categories import Codebook
-from ortdata.tabular._encoding.profiles import Categories, Dates, Numbers, Profile, Reading
+from ortdata.tabular._encoding.profiles import Categories, ColumnOptions, Dates, Numbers, Profile
 
 # Values stay nearly linear within this many deviations of the centre, and are logarithmic beyond.
 _LINEAR_RANGE = 3.0
@@ -22,23 +22,30 @@ class Features(NamedTuple):
     matrix: Tensor
     # How many codes each of the last columns has. A code of -1 stands for none of them.
     counts: list[int]
+    # By input, the tensor whose node fails on a text that is no date or time.
+    guards: dict[str, Tensor]
 
 
-def encode(graph: Graph, profiles: Mapping[str, Profile], reading: Reading) -> Features:
+def encode(graph: Graph, profiles: Mapping[str, Profile], options: ColumnOptions) -> Features:
     """Add an input for each profile, under its key.
 
     A stored network reads the features by position, so their order never changes.
     """
     inputs = {name: _input(graph, name, profile) for name, profile in profiles.items()}
     texts = {n: (inputs[n], p) for n, p in profiles.items() if isinstance(p, Categories)}
-    text_codes = dict(zip(texts, _codes(list(texts.values()), reading), strict=True))
-    numbers, codes, plain = [], [], []
+    text_codes = dict(zip(texts, _codes(list(texts.values()), options), strict=True))
+    numbers, codes, plain, guards = [], [], [], {}
     for name, profile in profiles.items():
         x = inputs[name]
         if isinstance(profile, Categories):
             codes.append((text_codes[name], len(profile.categories)))
         elif isinstance(profile, Dates):
-            seconds = dates.seconds(x, profile.type, profile.order).unsqueeze(1)
+            seconds, is_unreadable = dates.seconds(x, profile.type, profile.order, options.missing)
+            # ONNX has no assertion, but a runtime refuses an index out of range.
+            guards[name] = graph.constant([0.0], np.float64).op(
+                "Gather", is_unreadable.cast(np.int64)
+            )
+            seconds = (seconds + guards[name]).unsqueeze(1)
             numbers += _cycles(seconds, profile)
             codes += [(_weekday(seconds), 7)] if profile.type == "date" else []
         elif profile.type == "file":
@@ -48,11 +55,11 @@ def encode(graph: Graph, profiles: Mapping[str, Profile], reading: Reading) -> F
     if plain:
         columns, own = zip(*plain, strict=True)
         x = graph.concat(columns, 1)
-        for gap in reading.missing_numbers:
-            x = x.equals(gap).where(np.nan, x)
+        for number in options.missing_numbers:
+            x = x.equals(number).where(np.nan, x)
         numbers += _scaled(x, own)
     matrix = graph.concat([*numbers, *(x.cast(np.float32) for x, _ in codes)], 1)
-    return Features(matrix, [count for _, count in codes])
+    return Features(matrix, [count for _, count in codes], guards)
 
 
 def _input(graph: Graph, name: str, profile: Profile) -> Tensor:
@@ -74,22 +81,22 @@ def _standard(x: Tensor, centre: np.ndarray, scale: np.ndarray) -> tuple[Tensor,
 
 
 def _scaled(x: Tensor, profiles: Sequence[Numbers | Dates]) -> list[Tensor]:
-    """With a flag for each column that had gaps in training."""
+    """With a flag for each column that had missing values in training."""
     scalings = zip(*(profile.scaling() for profile in profiles), strict=True)
     values, is_missing = _standard(x, *map(np.concatenate, scalings))
-    gappy = np.flatnonzero(np.concatenate([profile.moments.has_gaps for profile in profiles]))
-    if not gappy.size:
+    flagged = np.flatnonzero(np.concatenate([profile.moments.has_missing for profile in profiles]))
+    if not flagged.size:
         return [values]
-    return [values, is_missing.cast(np.float32).op("Gather", gappy.tolist(), axis=1)]
+    return [values, is_missing.cast(np.float32).op("Gather", flagged.tolist(), axis=1)]
 
 
-def _codes(columns: list[tuple[Tensor, Categories]], reading: Reading) -> list[Tensor]:
+def _codes(columns: list[tuple[Tensor, Categories]], options: ColumnOptions) -> list[Tensor]:
     if not columns:
         return []
     texts, places = strings.distinct([cells for cells, _ in columns])
     tidied = strings.tidied(texts)
     lowered = strings.lowered(tidied)
-    books = (Codebook(profile.categories, reading.missing) for _, profile in columns)
+    books = (Codebook(profile.categories, options.missing) for _, profile in columns)
     return [
         book.codes(tidied, lowered).op("Gather", own).unsqueeze(1)
         for book, own in zip(books, places, strict=True)

@@ -1,4 +1,4 @@
-"""What the training rows show of each column: its type, its scale, its gaps or its categories."""
+"""What the training rows show of each column: its type, scale, missing values or categories."""
 
 import re
 from collections import Counter
@@ -8,13 +8,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ortdata.data import Column
+from ortdata._formats import TABLE_RUN
+from ortdata.data import Column, Reading
 from ortdata.tabular._card import regular
 from ortdata.tabular._encoding import dates
-from ortdata.tabular._encoding.categories import canonical, tell_of_lookalikes
+from ortdata.tabular._encoding.categories import (
+    are_long_ids,
+    as_texts,
+    canonical,
+    tell_of_lookalikes,
+)
 from ortdata.tabular._wording import Tell
 
 MAX_CATEGORIES = 1_000
+# The model's file spells out its categories, so a text in fewer rows, which may be one person's,
+# is none. It takes more among names or addresses, where most rows have a text of their own.
+LEAST_ROWS, _LEAST_AMONG_NAMES = 5, 20
 # Past this many distinct values the rarer half is forgotten, which bounds the memory.
 _MAX_COUNTED = 50_000
 _ROW_LABEL = re.compile(r"(row[ _]?)?(id|index|no\.?|nr\.?|number)|row|unnamed: 0|column_1", re.I)
@@ -25,16 +34,15 @@ _DECILE_SPAN = 2.563
 
 
 @dataclass(frozen=True)
-class Reading:
+class ColumnOptions:
     """What the user, or the file's reader, has said of the columns."""
 
     types: Mapping[str, str] = field(default_factory=dict)
-    # "dmy" or "mdy", by column.
-    date_orders: Mapping[str, str] = field(default_factory=dict)
+    readings: Mapping[str, Reading] = field(default_factory=dict)
     # The spellings of a missing value, in place of the usual ones.
     missing: list[str] | None = None
-    # Choose and scale the columns as a run in format 1 did, whose network expects that.
-    as_format_1: bool = False
+    # A resumed run's network expects the features that the run's format derived.
+    run_format: int = TABLE_RUN.version
 
     @property
     def missing_numbers(self) -> list[float]:
@@ -75,7 +83,7 @@ class Moments:
         return np.where(self.varies, self._spread, 1.0)
 
     @property
-    def has_gaps(self) -> np.ndarray:
+    def has_missing(self) -> np.ndarray:
         return (self.count > 0) & (self.count < self.rows)
 
     def check(self, name: str) -> None:
@@ -90,18 +98,18 @@ class Moments:
 class Numbers:
     """A number, a vector, or a file's array, whose elements then share one scale."""
 
-    def __init__(self, name: str, sample: np.ndarray, reading: Reading) -> None:
-        self.name, self.shape, self._reading = name, sample.shape[1:], reading
-        self.type = "file" if reading.types.get(name) == "file" else "number"
+    def __init__(self, name: str, sample: np.ndarray, options: ColumnOptions) -> None:
+        self.name, self.shape, self._options = name, sample.shape[1:], options
+        self.type = "file" if options.types.get(name) == "file" else "number"
         self.moments = Moments(1 if self.type == "file" else int(np.prod(self.shape)))
-        self._sample = self._with_gaps(sample)
+        self._sample = self._with_nan(sample)
         self._last = -np.inf
         self._rises = sample.ndim == 1 and bool(_ROW_LABEL.fullmatch(name))
 
     def add(self, values: np.ndarray) -> None:
         if values.shape[1:] != self.shape:
             regular([np.empty(self.shape), values[0]], self.name)
-        self.moments.add(self._with_gaps(values))
+        self.moments.add(self._with_nan(values))
         if self._rises and len(values):
             rises = np.diff(values, prepend=self._last) > 0
             self._rises = bool((rises & (values == np.floor(values))).all())
@@ -110,7 +118,7 @@ class Numbers:
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the scale: from the median and the deciles, which outliers do not move."""
         mean, scale = self.moments.mean, self.moments.scale
-        if self.type == "file" or self._reading.as_format_1:
+        if self.type == "file" or self._options.run_format == 1:
             return mean, scale
         values = self._sample.reshape(len(self._sample), -1).astype(np.float64)
         known = np.isfinite(values)
@@ -126,32 +134,31 @@ class Numbers:
         if self._rises:
             return "it only numbers the rows"
         values = self._sample
-        if values.ndim == 1 and len(values) >= _LEAST_IDS and not self._reading.as_format_1:
+        if values.ndim == 1 and len(values) >= _LEAST_IDS and self._options.run_format > 1:
             are_ids = (values == np.floor(values)).all() and len(np.unique(values)) == len(values)
-            is_stated = self.name in self._reading.types
+            is_stated = self.name in self._options.types
             if are_ids and _ID_NAME.fullmatch(self.name) and not is_stated:
                 return "it is a row id"
             if are_ids and float(values.max()) - float(values.min()) < 2 * self.moments.rows:
                 tell(f"{self.name!r} looks like a row id. If it is one, leave it out.")
         return _sameness(self.moments)
 
-    def _with_gaps(self, values: np.ndarray) -> np.ndarray:
-        gaps = self._reading.missing_numbers if self.type == "number" else []
-        return np.where(np.isin(values, gaps), np.nan, values) if gaps else values
+    def _with_nan(self, values: np.ndarray) -> np.ndarray:
+        numbers = self._options.missing_numbers if self.type == "number" else []
+        return np.where(np.isin(values, numbers), np.nan, values) if numbers else values
 
 
 class Dates:
     """Dates, or times of day, as a number of days."""
 
-    def __init__(self, name: str, kind: str, sample: np.ndarray, reading: Reading) -> None:
-        self.type, self.moments, self.has_times = kind, Moments(1), False
-        self.order = reading.date_orders.get(name)
-        if sample.dtype == object and not self.order:
-            self.order = _date_order(name, set(sample.tolist()))
+    def __init__(self, name: str, kind: str, options: ColumnOptions) -> None:
+        self.name, self.type, self._missing = name, kind, options.missing
+        self.moments, self.has_times = Moments(1), False
+        self.order = options.readings.get(name, Reading(kind)).date_order
 
     def add(self, values: np.ndarray) -> None:
-        if values.dtype == object:
-            days = dates.read_seconds(values, self.type, self.order) / dates.DAY
+        if self.type == "time":
+            days = dates.read_times(values, self.name, self._missing) / dates.DAY
         else:
             days = (values - np.datetime64(0, "s")) / np.timedelta64(1, "D")
         self.moments.add(days)
@@ -169,36 +176,43 @@ class Categories:
 
     type = "text"
 
-    def __init__(self, name: str, reading: Reading) -> None:
-        self.name, self._merges = name, not reading.as_format_1
+    def __init__(self, name: str, options: ColumnOptions) -> None:
+        self.name, self._run_format = name, options.run_format
         self._counts: Counter[str] = Counter()
         self._rows = 0
 
     def add(self, values: np.ndarray) -> None:
-        self._counts.update(values.tolist())
+        self._counts.update(values.tolist() if values.dtype == object else as_texts(values))
         self._rows += len(values)
         if len(self._counts) > _MAX_COUNTED:
             self._counts = Counter(dict(self._counts.most_common(_MAX_COUNTED // 2)))
 
     @property
     def categories(self) -> list[str]:
-        """The commonest. One that is seen once counts as unseen, which teaches the model those."""
-        return sorted(text for text, n in self._counts.most_common(MAX_CATEGORIES) if n > 1)
+        """The commonest. A rare text counts as unseen, which teaches the model those."""
+        given = self._rows - self._counts[""]
+        repeated = sum(n for text, n in self._counts.items() if text and n > 1)
+        least = _LEAST_AMONG_NAMES if 2 * repeated < given else min(LEAST_ROWS, given / LEAST_ROWS)
+        return sorted(
+            text
+            for text, n in self._counts.most_common(MAX_CATEGORIES)
+            if n > 1 and (n >= least or not text or self._run_format < 3)
+        )
 
     def flaw(self, tell: Tell) -> str | None:
-        if self._merges:
+        if self._run_format > 1:
             self._merge_spellings()
         if len(self._counts) == 1:
             return "it is empty" if "" in self._counts else "it has one value"
         if 10 * sum(self._counts[text] for text in self.categories) < self._rows:
             return "its texts hardly repeat"
-        if sum(n > 1 for n in self._counts.values()) > MAX_CATEGORIES:
+        if len(self.categories) == MAX_CATEGORIES:
             tell(f"{self.name!r} keeps its {MAX_CATEGORIES:,} commonest categories.")
         tell_of_lookalikes(self.name, self._counts, tell)
         return None
 
     def _merge_spellings(self) -> None:
-        """Spaces never tell categories apart, and a code with a gap near it is written ``1.0``."""
+        """Spaces never tell categories apart, and pandas may write the code 1 as ``1.0``."""
         merged: Counter[str] = Counter()
         for text, count in self._counts.items():
             text = canonical(text)
@@ -213,14 +227,14 @@ Profile = Numbers | Dates | Categories
 def profile(
     blocks: Iterable[Mapping[str, Column]],
     sample: Mapping[str, np.ndarray],
-    reading: Reading,
+    options: ColumnOptions,
     tell: Tell,
 ) -> dict[str, Profile]:
     """The columns that a model can learn from. The user hears of each other one.
 
     `blocks` has all the training rows. `sample` has some of them, for what needs rows at once.
     """
-    profiles = {name: _start(name, values, reading) for name, values in sample.items()}
+    profiles = {name: _start(name, values, options) for name, values in sample.items()}
     for block in blocks:
         for name, column in block.items():
             profiles[name].add(regular(column, name))
@@ -233,32 +247,23 @@ def profile(
     return {name: each for name, each in profiles.items() if not flaws[name]}
 
 
-def _start(name: str, sample: np.ndarray, reading: Reading) -> Profile:
+def _start(name: str, sample: np.ndarray, options: ColumnOptions) -> Profile:
+    stated = options.types.get(name)
+    if not stated and options.run_format > 2 and are_long_ids(sample):
+        return Categories(name, options)
     if sample.dtype.kind in "biuf":
-        return Numbers(name, sample, reading)
+        return Numbers(name, sample, options)
     if sample.ndim == 1 and sample.dtype.kind == "M":
-        return Dates(name, "date", sample, reading)
+        return Dates(name, "date", options)
     if sample.ndim > 1 or not isinstance(sample[0], str):
         raise ValueError(f"{name!r} holds neither numbers, dates nor texts. Leave it out.")
-    kind = "text" if reading.as_format_1 else reading.types.get(name)
-    kind = kind or dates.kind_of(set(sample.tolist())) or "text"
-    return Categories(name, reading) if kind == "text" else Dates(name, kind, sample, reading)
-
-
-def _date_order(name: str, texts: set[str]) -> str | None:
-    """The order that a number above 12 shows, where the year comes last."""
-    pairs = {text: pair for text in sorted(texts) if (pair := dates.day_and_month(text))}
-    orders = {"dmy" if a > 12 else "mdy" for a, b in pairs.values() if max(a, b) > 12}
-    open_ones = [text for text, (a, b) in pairs.items() if a != b and max(a, b) <= 12]
-    if open_ones and len(orders) != 1:
-        raise ValueError(
-            f"{name!r} has the date {open_ones[0]!r}, and the others do not show whether the day "
-            "or the month comes first. Give date_order='dmy' or 'mdy'."
-        )
-    return orders.pop() if len(orders) == 1 else None
+    is_open = not stated and options.run_format > 1
+    if stated == "time" or (is_open and dates.are_mostly("time", sample.tolist(), options.missing)):
+        return Dates(name, "time", options)
+    return Categories(name, options)
 
 
 def _sameness(moments: Moments) -> str | None:
-    if moments.varies.any() or moments.has_gaps.any():
+    if moments.varies.any() or moments.has_missing.any():
         return None
     return "it has one value" if moments.count.any() else "it is empty"
