@@ -24,7 +24,7 @@ BLOCK_ROWS = 20_000
 
 
 def write_table(path: Path, n_bytes: float) -> int:
-    """28 numbers, one with gaps, a category, a date, an identifier and a target. Gives the rows."""
+    """28 numbers, one at times missing, a category, a date, an id and a target. Gives the rows."""
     rng = np.random.default_rng(0)
     X = rng.standard_normal((BLOCK_ROWS, 28))
     frame = pd.DataFrame(X).add_prefix("x")

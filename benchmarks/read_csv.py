@@ -11,8 +11,8 @@ from benchmarks.harness import OURS, race, report
 from ortdata.data import read_csv
 
 ROWS = 100_000
-# At most three times pandas' time.
-TARGET = {"pandas": 0.334}
+# No more than pandas' time.
+TARGET = {"pandas": 1.0}
 
 
 def tables() -> Iterator[tuple[str, pd.DataFrame, dict]]:
@@ -21,7 +21,7 @@ def tables() -> Iterator[tuple[str, pd.DataFrame, dict]]:
     floats = pd.DataFrame(rng.standard_normal((ROWS, 20))).add_prefix("x")
     yield "20 floats of 6 digits", floats.round(5), {}
     yield "20 floats of 17 digits", floats, {}
-    yield "20 floats with gaps", floats.round(5).mask(floats > 1.5), {}
+    yield "20 floats with missing values", floats.round(5).mask(floats > 1.5), {}
     yield "20 floats with decimal commas", floats.round(5), {"sep": ";", "decimal": ","}
     yield "20 integers", (floats * 1000).astype(int), {}
     pixels = rng.integers(256, size=(ROWS // 10, 784)) * (rng.random((ROWS // 10, 784)) < 0.2)

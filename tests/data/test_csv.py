@@ -153,6 +153,17 @@ def test_a_current_cache_saves_the_survey(table, monkeypatch):
     assert cached_values(path) == [1, 2]
 
 
+def test_a_pickle_saves_the_survey_while_the_file_is_unchanged(table, monkeypatch):
+    rows = read_csv(table("x;\n1,5;\n2;\n"))
+    assert len(rows) == 2
+    stored = pickle.dumps(rows)
+    with monkeypatch.context() as patch:
+        patch.delattr(_csv.CsvFile, "_gather")
+        assert pickle.loads(stored)[1] == {"x": 2}
+    table("x\nelm\noak\n")
+    assert pickle.loads(stored)[1] == {"x": "oak"}
+
+
 @pytest.mark.parametrize("damage", [os.remove, lambda file: os.truncate(file, 8)])
 def test_a_damaged_cache_is_built_again(table, tmp_path, damage):
     path = table("x\n1\n2\n")

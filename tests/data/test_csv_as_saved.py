@@ -170,6 +170,114 @@ def test_a_column_of_codes_is_text(read):
         assert read("a\n" + "0\n1\n2\n3+\n" * 3).a[0] == "0"
 
 
+@pytest.mark.parametrize("word", ["unknown", "<0.5"])
+@pytest.mark.parametrize("every", [300, 4, 1])
+def test_a_word_among_many_distinct_numbers_is_refused_however_often(read, word, every):
+    cells = "".join(f"{n / 4}\n" + f"{word}\n" * 2 * (n % every == 0) for n in range(300))
+    with pytest.raises(ValueError, match=f"line 3, column 'a': '{word}' is not a number"):
+        read("a\n" + cells)
+
+
+def test_names_that_look_like_missing_values_stay(read):
+    names = ["Na", "Nat", "Nan", "Null", "na", "NAT"]
+    rows = read("name,n,only\n" + "".join(f"{x},{x},Nan\n" for x in names) + "NA,1,Nan\nnull,2,Nat")
+    assert rows.name.tolist() == [*names, "", ""]
+    np.testing.assert_array_equal(rows.n, [np.nan] * 6 + [1, 2])
+    assert set(rows.only) == {"Nan", "Nat"}
+
+
+@pytest.mark.parametrize("mark", ";\t|,")
+def test_points_that_may_group_thousands(read, mark):
+    content = "k;n\na;1.234\nb;987\nc;12.500\n".replace(";", mark)
+    with pytest.raises(ValueError, match=r"line 2, column 'n': '1.234' may have.*decimal=','"):
+        read(content)
+    assert read(content, decimal=",").n.tolist() == [1234, 987, 12500]
+    assert read(content + f"d{mark}0.5").n.tolist() == [1.234, 987, 12.5, 0.5]
+
+
+def test_three_decimals_between_commas_are_decimals(read):
+    assert read("a,b\n1.234,1.234\n12.500,987\n").a.tolist() == [1.234, 12.5]
+
+
+@pytest.mark.parametrize(
+    "cells", ["24/01/31 24/02/15", "24.01.31 24.02.15", "05/12/01 24/01/01", "25/12/24"]
+)
+def test_a_short_year_may_come_first(read, cells):
+    content = "day\n" + cells.replace(" ", "\n")
+    with pytest.raises(ValueError, match=r"line 2, column 'day'.*date_order='ymd'"):
+        read(content)
+    wanted = [np.datetime64("20" + re.sub(r"\D", "-", cell)) for cell in cells.split()]
+    np.testing.assert_array_equal(read(content, date_order="ymd").day, wanted)
+
+
+@pytest.mark.parametrize(
+    ("cells", "first"),
+    [
+        ("31/01/24 15/02/24", "2024-01-31"),
+        ("13/01/99 01/01/01", "1999-01-13"),
+        ("99/01/13 01/01/01", "1999-01-13"),
+        ("02.11.2024", "2024-11-02"),
+        ("01/01/2024", "2024-01-01"),
+        ("31/12/9999", "9999-12-31"),
+    ],
+)
+def test_dates_that_settle_their_order(read, cells, first):
+    assert read("day\n" + cells.replace(" ", "\n")).day[0] == np.datetime64(first)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["k,n\na,10\nb,20\nTotal,60", "k,n\na,1000\nb,2000\nSum,3001", "k,n\na,0\nb,0\nTotal,0"],
+)
+def test_a_last_row_named_total_that_is_no_sum_stays(read, content):
+    assert read(content).n_rows == 3
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "k;n\na;1.000,33\nb;0,33\nTotal;1.000,67",
+        "k,n,mean\na,10,3\nb,20,6\nTotal,30,4.5",
+        "k,n\na,-5\nb,5\nTotal:,0",
+    ],
+)
+def test_a_row_of_sums_goes_whichever_columns_are_read(read, content):
+    with pytest.warns(UserWarning, match="line 4 is a row of totals"):
+        assert read(content, columns=["k"]).k.tolist() == ["a", "b"]
+
+
+def test_a_row_with_a_sum_and_another_number_is_refused(read):
+    content = "k,rank,n\na,1,10\nb,2,20\nTotal,3,60\n"
+    with pytest.raises(ValueError, match=r"line 4 has some .* '60' is none.*skip_lines=\[0\]"):
+        read(content)
+    assert read(content, skip_lines=[0]).n.tolist() == [10, 20, 60]
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(read):
+    assert read("name,,age\nAl,x,NA\nBo,y,3\n").name.tolist() == ["Al", "Bo"]
+    with pytest.raises(ValueError, match=r"in line 1 or in line 2.*header=2"):
+        read("a,b\nc,d,e,f,g\nh,i,j,k,l\n")
+
+
+@pytest.mark.parametrize("end", ["", ".0"])
+@pytest.mark.parametrize("place", [0, 400])
+def test_an_id_among_decimals_keeps_its_digits(read, end, place):
+    cells = ["0.5"] * 400
+    cells.insert(place, f"{2**53 + 1}{end}")
+    assert read("a\n" + "\n".join(cells)).a.tolist() == cells
+    assert read(f"a\n0.5\n{10**17}{end}\n").a.tolist() == [0.5, 1e17]
+
+
+@pytest.mark.parametrize("cell", ["007", " 007", '"007"'])
+def test_a_padded_code_far_down_a_column_of_integers(read, cell):
+    assert read("a,b\n" + "1,2\n" * 400 + f"1,{cell}\n").b[-2:].tolist() == ["2", "007"]
+
+
+def test_a_stated_missing_value_may_be_padded(read):
+    rows = read("a,b\n" + "1,2\n" * 400 + "1, -999\n", missing=["-999"])
+    np.testing.assert_array_equal(rows.b[-2:], [2, np.nan])
+
+
 def test_words_that_may_be_data_stay(read):
     rows = read("sex,n\nTotal,3\nNone,1\n-,2\nTotal,4\n")
     assert rows.sex.tolist() == ["Total", "None", "-", "Total"]
@@ -182,6 +290,7 @@ def test_words_that_may_be_data_stay(read):
     ("content", "names"),
     [
         ("country,2019,2020\nPeru,1.5,2\n", ["country", "2019", "2020"]),
+        ("#rooms,#\n3,1\n", ["#rooms", "#"]),
         ("0,1,2\n0.5,1,2\n", ["0", "1", "2"]),
         (",a\n0,x\n1,y\n", ["column_1", "a"]),
         ("a,,c\nx,y,z\nu,v,w\n", ["a", "column_2", "c"]),

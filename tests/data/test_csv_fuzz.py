@@ -18,7 +18,8 @@ CELLS = ["1", "-2", "007", "0,5", "1.234", "1e5", "(3)", "$4", "5 kg", "\u22126"
 CELLS += ["", " ", "NA", "-", "#DIV/0!", "true", "oak", "a.png", "9" * 25, "1" * 100_000, "\0"]
 CELLS += ["2024-02-30", "2024-02-03 25:00", "01/02/24", "3 May 2024", '"', '"a"b', "\ufeff", "\n"]
 
-ODD_NUMBERS = "NA -inf +1 1e3 (2) nan(1) 0x10 1- - 5, ,5 5. 1,e3 1,5e3 1,234 1.234 1.234,5 1,2,3"
+ODD_NUMBERS = "007 0X1F NAN 1e400 9007199254740993 2024-02-30 tRue "
+ODD_NUMBERS += "NA -inf +1 1e3 (2) nan(1) 0x10 1- - 5, ,5 5. 1,e3 1,5e3 1,234 1.234 1.234,5 1,2,3"
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +70,12 @@ def test_numbers_in_any_notation(seed, decimal, tmp_path):
     np.testing.assert_array_equal(read_csv(tmp_path / "t.csv").cache()[:].a, [np.nan, *numbers])
 
 
-@pytest.mark.parametrize("usual", ["0.25", "0,25", "7"])
+@pytest.mark.parametrize("usual", ["0.25", "0,25", "7", "true", "2024-01-31"])
 @pytest.mark.parametrize("odd", ["", *ODD_NUMBERS.split()])
 def test_one_odd_cell_among_bare_numbers(usual, odd, tmp_path, monkeypatch):
     """pyarrow's parser gives what the survey of text gives."""
     monkeypatch.undo()
-    (tmp_path / "t.csv").write_text("a;b\n" + f"{usual};0\n" * 20 + f"{odd};0\n7;0\n")
+    (tmp_path / "t.csv").write_text("a;b\n" + f"{usual};0\n" * 20 + f"{odd};0\n{usual};0\n")
 
     def outcome():
         try:

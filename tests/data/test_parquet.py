@@ -1,5 +1,5 @@
 import pickle
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import numpy as np
@@ -68,6 +68,23 @@ def test_chosen_columns_stated_types_and_files(table, tmp_path):
     assert (row.code, row["size"], row.v.tolist(), len(row)) == ("7", 1.5, [0, 1, 2], 3)
     with pytest.raises(ValueError, match="row 1, column 'other': 'x' is not a number"):
         read_parquet(path, types={"other": "number"})[0]
+
+
+def test_long_ids_keep_their_digits(table, tmp_path):
+    big = 2**53 + 1
+    columns = {"id": [big, 1], "rare": [big, None], "wide": [10**30 + 1, 1], "small": [1, 2]}
+    rows = read_parquet(table({k: pa.array(v, pa.decimal128(38)) for k, v in columns.items()}))[:]
+    assert (rows.id.tolist(), rows.rare.tolist()) == ([big, 1], [str(big), ""])
+    assert (rows.wide[0], rows.small.dtype) == (str(10**30 + 1), np.float64)
+    files = [table({"id": [big]}, "1.parquet"), table({"id": [0.5]}, "2.parquet")]
+    assert read_parquet(files)[:].id.tolist() == [str(big), "0.5"]
+
+
+def test_sparks_timestamps_may_be_far_off(tmp_path):
+    days = [datetime(9999, 12, 31), datetime(1, 1, 1), datetime(2024, 2, 29, 1, 2, 3, 4)]
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(pa.table({"day": days}), tmp_path / "t.parquet", **options)
+    assert read_parquet(tmp_path / "t.parquet")[:].day.tolist() == days
 
 
 def test_bad_files(table):

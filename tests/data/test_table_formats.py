@@ -102,6 +102,27 @@ def test_bad_json(text, message, tmp_path):
         len(read_table(tmp_path / "t.jsonl"))
 
 
+def test_json_text_is_kept(tmp_path):
+    columns = {"a": [" yes\n", " NA", "null", None], "b": ["NA"] * 4, "n": ["1", "NA", " 2", None]}
+    pd.DataFrame(columns).to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    rows = read_table(tmp_path / "t.jsonl")[:]
+    assert (rows.a.tolist(), rows.b.tolist()) == ([" yes\n", " NA", "null", ""], ["NA"] * 4)
+    np.testing.assert_array_equal(rows.n, [1, np.nan, 2, np.nan])
+
+
+@pytest.mark.parametrize("piece_bytes", [20, 2**20])
+@pytest.mark.parametrize(
+    "ids", [[2**53 + 1, 0.5], [2**53 + 1, None], [2**63 + 1, 1], [-(10**25) - 1, 2]], ids=str
+)
+def test_long_json_ids_keep_their_digits(ids, piece_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_lines, "_PIECE_BYTES", piece_bytes)
+    lines = [json.dumps({"id": x, "in": {"id": x}, "v": [1e300], "s": "a 1"}) for x in ids]
+    (tmp_path / "t.jsonl").write_text("\n".join(lines))
+    rows = read_table(tmp_path / "t.jsonl")[:]
+    assert rows.id.tolist() == rows["in.id"].tolist() == [str(x or "") for x in ids]
+    assert (rows.v.tolist(), rows.s.tolist()) == ([[1e300]] * 2, ["a 1"] * 2)
+
+
 def test_npy(tmp_path):
     def read(array):
         np.save(tmp_path / "t.npy", array)

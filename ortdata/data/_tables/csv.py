@@ -1,9 +1,8 @@
 """A delimited text file: surveyed once, then read in chunks or at any row."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from ortdata.data._tables.ahead import map_ahead
 from ortdata.data._tables.dialect import find_dialect
 from ortdata.data._tables.header import Header
 from ortdata.data._tables.options import TableOptions
-from ortdata.data._tables.reading import Reading, numbers
+from ortdata.data._tables.reading import Reading
 from ortdata.data._tables.records import RecordParser, Records, Rows
 from ortdata.data._tables.spelling import (
     MAY_SHOW,
@@ -22,13 +21,13 @@ from ortdata.data._tables.spelling import (
     Form,
     Spelling,
     is_file,
-    is_value,
     shape_of,
     spelling_of,
 )
 from ortdata.data._tables.survey import Evidence, settle
 from ortdata.data._tables.table import Chunk, TableFile, cells_of
 from ortdata.data._tables.text import Piece, TextFile
+from ortdata.data._tables.totals import TOTAL, is_row_of_totals
 
 T = TypeVar("T")
 
@@ -39,7 +38,6 @@ _PIECE_BYTES, _BYTES_PER_COLUMN, _MAX_PIECE_BYTES = 2**21, 2**13, 2**23
 # If all the files' cells fit in this, the survey keeps them for the read that follows it.
 _KEPT_BYTES = 2**27
 _CELLS_TO_GUESS_BY = 1000
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt)\s*:?", re.IGNORECASE)
 
 
 class CsvFile(TableFile):
@@ -175,6 +173,21 @@ class CsvFile(TableFile):
             notes.append(f"{self.path}, {which}: what stands above the header is left out.")
         return list(evidence.values())
 
+    def _is_sum(self, end: Rows) -> bool:
+        """Whether the last of these rows, with which the file ends, is a row of totals."""
+        last = end.take(np.array([len(end.lines) - 1]))
+        line, hint = int(last.lines[0]), self.options.hint
+        if not TOTAL.search(last.texts[0].as_py().decode()):
+            return False
+        above = self._each(lambda rows: [c[: (rows.lines < line).sum()] for c in self._texts(rows)])
+        try:
+            return is_row_of_totals(self._texts(last), above)
+        except ValueError as error:
+            raise ValueError(
+                f"{self.path}, line {line} {error}. Leave the line out with "
+                f"{hint('skip_lines', [line])}, or keep it with {hint('skip_lines', [0])}."
+            ) from None
+
     def _guess(
         self, evidence: dict[int, Evidence], seen: Callable[[int], Collection[Spelling]]
     ) -> None:
@@ -183,26 +196,6 @@ class CsvFile(TableFile):
         forms = {n: form for n in is_open if (form := _bare_form(seen(n)))}
         has_points = Form.POINT in forms.values()
         self._forms = {n: f.value for n, f in forms.items() if not (has_points and f == Form.COMMA)}
-
-    def _is_sum(self, end: Rows) -> bool:
-        """Whether the last row starts with a word such as Total, and has some column's sum."""
-        last = end.take(np.array([len(end.lines) - 1]))
-        if not _TOTAL.search(last.texts[0].as_py().decode()):
-            return False
-        cells = [column[0].as_py().strip() for column in self._texts(last)]
-        if not _TOTAL.fullmatch(next(filter(None, cells))):
-            return False
-        tried = list(product((n for n, cell in enumerate(cells) if is_value(cell)), ".,"))
-
-        def sums(rows: Rows) -> np.ndarray:
-            columns = self._texts(rows)
-            values = [numbers(columns[n], mark, pa.float64()) for n, mark in tried]
-            return np.array([(np.nansum(x), np.nansum(x % 1)) for x in values]).reshape(-1, 2)
-
-        totals, (with_totals, fractions) = sums(last)[:, 0], np.sum(list(self._each(sums)), 0).T
-        # A spreadsheet adds numbers up before it rounds them for display.
-        is_sum = np.isclose(with_totals - totals, totals, rtol=1e-3 * (fractions > 0), atol=0)
-        return bool((is_sum & (totals != 0)).any())
 
 
 def _bare_form(spellings: Iterable[Spelling]) -> Form | None:

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -195,21 +196,17 @@ def _texts(cells: pa.StringArray, missing: Collection[str], is_path: bool) -> np
     distinct = cells.dictionary_encode() if 10 * len(first.unique()) < 9 * len(first) else None
     texts = pc.utf8_trim_whitespace(cells if distinct is None else distinct.dictionary)
     # A path has to stay as the file system spells it.
-    if not is_path and _may_need_normalizing(texts):
-        texts = map_non_ascii(texts, _normalized)
+    texts = texts if is_path else composed(texts)
+    if not is_path and (raw_bytes(texts)[0] == 0xA0).any():
+        texts = pc.replace_substring(texts, "\N{NO-BREAK SPACE}", " ")
     objects = texts.to_numpy(zero_copy_only=False, writable=True)
     objects[np.asarray(pc.is_in(texts, pa.array(missing, pa.string())))] = ""
     return objects if distinct is None else objects[distinct.indices.to_numpy()]
 
 
-def _may_need_normalizing(texts: pa.StringArray) -> bool:
-    """Asked of all at once, since it is seldom so. Nothing below U+0300 (0xCC 0x80) combines."""
+def composed(texts: pa.StringArray) -> pa.StringArray:
+    """In Unicode NFC, which nearly all are already. Nothing below U+0300 (0xCC 0x80) combines."""
     data = raw_bytes(texts)[0]
-    if data.max(initial=0) < 0xCC and not (data == 0xA0).any():
-        return False
-    text = str(data.data, "utf-8")
-    return _normalized(text) != text
-
-
-def _normalized(text: str) -> str:
-    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+    if data.max(initial=0) < 0xCC or unicodedata.is_normalized("NFC", str(data.data, "utf-8")):
+        return texts
+    return map_non_ascii(texts, partial(unicodedata.normalize, "NFC"))

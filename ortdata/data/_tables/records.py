@@ -24,6 +24,7 @@ _TYPES: dict[int, pa.DataType] = {
     Form.DATE: pa.timestamp("us"),
     Form.TEXT: pa.string(),
 }
+_SCAN_BYTES = 2**17
 _QUOTE, _QUOTED = ord('"'), '"(?:[^"]++|"")*+"'
 
 
@@ -143,11 +144,15 @@ class RecordParser:
 
     def _has_leading_zero(self, data: np.ndarray) -> bool:
         """Whether a cell may start as 007 or 0x7 does, which pyarrow would take for 7."""
-        before, after = data[:-2], data[2:]
-        opens = (before <= _QUOTE) | (before == ord(self._mark))
-        goes_on = (after - ord("0") < 10) | (after | 32 == ord("x"))
-        is_found = (opens & goes_on & (data[1:-1] == ord("0"))).any()
-        return bool(is_found or re.match(rb"0[0-9xX]", data[:2].tobytes()))
+        mark = ord(self._mark)
+        # A part at a time, so that the masks stay in the processor's cache.
+        for start in range(0, len(data), _SCAN_BYTES):
+            part = data[start : start + _SCAN_BYTES + 2]
+            is_inside = (part > _QUOTE) & (part != mark)
+            goes_on = is_inside[2:] & (part[2:] >= ord("0"))
+            if ((goes_on & (part[1:-1] == ord("0"))) > is_inside[:-2]).any():
+                return True
+        return bool(re.match(rb"0\w", data[:2].tobytes()))
 
     def _columns(
         self,
@@ -157,12 +162,14 @@ class RecordParser:
         handler: Callable[[csv.InvalidRow], str] | None = None,
     ) -> dict[int, pa.Array]:
         missing, names = self._options.missing, list(map(str, range(len(self._names))))
+        has_quotes = bool((data == _QUOTE).any())
         table = csv.read_csv(
             arrow_reader(data),
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             csv.ParseOptions(
                 delimiter=self._mark,
-                newlines_in_values=True,
+                quote_char=has_quotes and '"',
+                newlines_in_values=has_quotes,
                 ignore_empty_lines=False,
                 invalid_row_handler=handler,
             ),

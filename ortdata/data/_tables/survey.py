@@ -264,7 +264,11 @@ def _kind(column: Sequence[Evidence], notes: list[str]) -> Reading:
     filled = Counter({s: n for s, n in counts.items() if s.form not in MISSING})
     has_durations = options.infer_durations and any(each.passes_a_day for each in column)
     choices = ["number", "date", "boolean", "file", *["duration"] * has_durations]
-    kind = stated.kind if stated else max(choices, key=lambda k: _fitting(filled, k).total())
+    forms = {found.form for found in filled}
+    choices = [kind for kind in choices if not forms.isdisjoint(_KINDS[kind][0])] or choices
+    if choices[1:]:
+        choices.sort(key=lambda kind: -_fitting(filled, kind).total())
+    kind = stated.kind if stated else choices[0]
     fitting = _fitting(filled, kind, stated)
     if odd := filled - fitting:
         _report(column, odd, filled.total(), kind, notes)
@@ -273,7 +277,7 @@ def _kind(column: Sequence[Evidence], notes: list[str]) -> Reading:
     if unit and not (stated and stated.unit):
         first = next(cell for each in column for s, cell in each.firsts.items() if s.unit)
         notes.append(f"{first} and the like are read without the unit {unit!r}.")
-    forms, is_complete = {found.form for found in filled}, filled.total() == counts.total()
+    is_complete = filled.total() == counts.total()
     if stated:
         pass
     elif not forms:

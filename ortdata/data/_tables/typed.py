@@ -14,7 +14,7 @@ from ortdata.data import _arrow
 from ortdata.data._stage import offsets
 from ortdata.data._tables.header import Header, check_width
 from ortdata.data._tables.options import TableOptions
-from ortdata.data._tables.reading import Reading
+from ortdata.data._tables.reading import Reading, composed
 from ortdata.data._tables.spelling import is_file
 from ortdata.data._tables.survey import Evidence, as_given, settle
 from ortdata.data._tables.table import Chunk, TableFile, cells_of
@@ -172,7 +172,10 @@ class TypedFile(TableFile):
                 if position in self._types:
                     columns[position] = _arrow.as_column(column, self._types[position])
                 elif reading.kind in ("text", "file"):
-                    columns[position] = as_given(_as_cells(column), reading)
+                    cells = _as_cells(column)
+                    # A path has to stay as the file system spells it.
+                    cells = composed(cells) if reading.kind == "text" else cells
+                    columns[position] = as_given(cells, reading)
                 else:
                     columns[position] = self.values(_as_cells(column), position, lines)
             except pa.ArrowException as error:
