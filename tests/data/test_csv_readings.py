@@ -91,6 +91,19 @@ def test_only_a_model_takes_long_clock_times_for_durations():
     np.testing.assert_array_equal(times / np.timedelta64(1, "m"), [21 * 60 + 30, 15, np.nan])
 
 
+def test_stored_durations_are_not_the_numbers_of_training(tmp_path):
+    pd.DataFrame({"a": pd.to_timedelta([1], "s"), "n": [1]}).to_parquet(tmp_path / "t.parquet")
+
+    def readings(**types):
+        return TableSource(
+            open_table, [tmp_path / "t.parquet"], TableOptions(types), None
+        ).table.readings
+
+    assert readings() == {"a": Reading("duration"), "n": Reading("number", unit="")}
+    with pytest.raises(ValueError, match=r"column 'a' is duration.* had numbers in training"):
+        readings(a=readings()["n"])
+
+
 def test_one_word_among_numbers_in_memory():
     with pytest.raises(ValueError, match="row 300, column 'a': 'unknown' is not a number"):
         read_column([*map(str, range(299)), "unknown"], "a")

@@ -1,8 +1,8 @@
 """A file with a JSON object on each line, as a table."""
 
 import re
-from collections.abc import Callable
-from json import JSONDecodeError, loads
+from collections.abc import Callable, Iterable
+from json import JSONDecodeError, dumps, loads
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,8 @@ _PIECE_BYTES = 2**22
 _SAFE_NESTING = 200
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _STRING_OR_NUMBER = re.compile(_STRING + rb"|(-?[0-9][-+.0-9eE]*+)")
-_LONG_INTEGER = re.compile(rb"[-:,\[\s][0-9]{16}")
+_STRING_OR_PAST_INT64 = re.compile(_STRING + rb"|(?<![.0-9])([0-9]{19,}+)(?![.eE])")
+_LONG_INTEGER = re.compile(r"[-\[ ][0-9]{16}")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
@@ -37,7 +38,8 @@ class JsonLinesFile(TypedFile):
         self._places: list[tuple[int, int, int]] = []
         schema, blanks, sizes, long = pa.schema([]), [], [], set()
         for piece in self._text.pieces(_PIECE_BYTES):
-            lines = [line for line, _ in self._rows(piece)]
+            rows = dict(self._rows(piece))
+            lines = list(rows)
             blanks.append(np.setdiff1d(piece.lines, lines, assume_unique=True))
             if lines:
                 table = self._parse(piece, None)
@@ -46,8 +48,9 @@ class JsonLinesFile(TypedFile):
                 # pyarrow takes some dates for timestamps, by what else the piece holds.
                 own = pa.schema(_as_text(pa.struct(table.schema), pa.types.is_timestamp))
                 schema = pa.unify_schemas([schema, own], promote_options="permissive")
-                huge = {name for name in table.column_names if _is_huge(table.select([name]))}
-                long |= huge if huge - long and _LONG_INTEGER.search(piece.data) else set()
+                long |= {
+                    n for n in {*table.column_names} - long if _is_long(table, n, rows.values())
+                }
                 self._places.append((piece.offset, piece.offset + len(piece.data), piece.lines[0]))
                 sizes.append(len(lines))
         if not len(schema):
@@ -99,6 +102,10 @@ class JsonLinesFile(TypedFile):
                 json.ParseOptions(schema, None, "infer" if schema is None else "ignore"),
             )
         except pa.ArrowInvalid as error:
+            # Newer pyarrows refuse an integer past 64 bits, where older ones make it a float.
+            floats = _STRING_OR_PAST_INT64.sub(lambda m: m[0] + b".0" * bool(m[1]), piece.data)
+            if floats != piece.data:
+                return self._parse(piece._replace(data=floats), schema)
             raise self._refusal(piece, str(error)) from None
 
     def _refusal(self, piece: Piece, message: str) -> ValueError:
@@ -147,6 +154,8 @@ def _has_floats(dtype: pa.DataType) -> bool:
     return _as_text(dtype, pa.types.is_floating) != dtype
 
 
-def _is_huge(table: pa.Table) -> bool:
-    columns = (column.chunk(0) for column in _arrow.plain_table(table).columns)
-    return any(_arrow.largest(column) >= _arrow.LARGEST_EXACT for column in columns)
+def _is_long(table: pa.Table, key: str, lines: Iterable[bytes]) -> bool:
+    """Whether the key has an integer that a float may round."""
+    columns = _arrow.plain_table(table.select([key])).columns
+    is_huge = any(_arrow.largest(column.chunk(0)) >= _arrow.LARGEST_EXACT for column in columns)
+    return is_huge and any(_LONG_INTEGER.search(dumps([loads(x).get(key)])) for x in lines)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -51,7 +51,7 @@ _CELLS_TO_PROVE_TEXT = 16
 _TEXT = Spelling(Form.TEXT)
 _LONG_NUMBER = re.compile(rf"[-+]?\d{{{spelling.EXACT_DIGITS + 1},}}([.,]0*)?")
 # The days of the month on which monthly figures are dated.
-_MONTHLY_DAYS = (1, 15, 28, 29, 30, 31)
+_MONTHLY_DAYS = {1, 15, 28, 29, 30, 31}
 
 
 class Cell(NamedTuple):
@@ -65,6 +65,40 @@ class Cell(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.source} {self.line}, column {quote(self.column)}: {quote(self.text)}"
+
+
+class _OrderEvidence:
+    """What a column's dates such as 01/02/24 show of the order of day, month and year."""
+
+    def __init__(self) -> None:
+        # By order, the first date that rules it out.
+        self.impossible: dict[str, Cell] = {}
+        self.day_is_month, self._has_points = True, False
+        self._firsts: set[int] = set()
+        self._lasts: set[int] = set()
+
+    def add(self, cells: pa.StringArray, cell_at: Callable[[int], Cell]) -> None:
+        for alike in by_shape(cells, spelling.match_date):
+            if alike["first"]:
+                first, following, last = map(alike.number, ("first", "next", "last"))
+                self._firsts.update(np.flatnonzero(np.bincount(first)).tolist())
+                self._lasts.update(np.flatnonzero(np.bincount(last)).tolist())
+                self.day_is_month &= bool((first == following).all())
+                self._has_points |= alike["mark"] == "."
+                for order in self.possible:
+                    for row in alike.rows[~days_of(alike, order)[1]][:1].tolist():
+                        self.impossible[order] = cell_at(row)
+
+    @property
+    def possible(self) -> set[str]:
+        return set(ORDERS) - self.impossible.keys()
+
+    @property
+    def likely(self) -> set[str]:
+        """No country puts the month first between points, and days spread further than years."""
+        spread = np.ptp([*self._firsts] or 0) - np.ptp([*self._lasts] or 0)
+        starts_with_day = spread >= (27 if self._lasts <= _MONTHLY_DAYS else 10)
+        return self.possible - {*["mdy"] * self._has_points, *["ymd"] * int(starts_with_day)}
 
 
 class Evidence:
@@ -86,11 +120,8 @@ class Evidence:
         # The first cells, and the shapes of the first few distinct texts.
         self.head: pa.Array | None = None
         self.words: set[str] = set()
-        # By order of day, month and year: the first date that rules it out, or speaks against it.
-        self.impossible: dict[str, Cell] = {}
-        self.unlikely: set[str] = set()
+        self.orders = _OrderEvidence()
         self.overflows = self.rounds = self.passes_a_day = self.has_zero_after_point = False
-        self.day_is_month = True
 
     @property
     def may_be_parsed(self) -> bool:
@@ -143,7 +174,7 @@ class Evidence:
             self.counts[found] += count
             forms.add(found.form)
         if Form.NUMERIC_DATE in forms:
-            self._check_orders(cells, lines)
+            self.orders.add(cells, lambda row: self._cell(cells, lines, row))
         if Form.POINT_OR_GROUP in forms and not self.has_zero_after_point:
             self.has_zero_after_point = _any_matches(cells, r"\.\d\d0\D*$")
         if Form.CLOCK in forms and not self.passes_a_day:
@@ -170,23 +201,6 @@ class Evidence:
             Decimal(text) not in (float(text), Decimal(repr(float(text))))
             for text in map(pa.StringScalar.as_py, digits)
         )
-
-    def _check_orders(self, cells: pa.StringArray, lines: np.ndarray) -> None:
-        ends = []
-        for alike in by_shape(cells, spelling.match_date):
-            if not alike["first"]:
-                continue
-            first, following, last = map(alike.number, ("first", "next", "last"))
-            ends.append(np.stack([first, last]))
-            self.day_is_month &= bool((first == following).all())
-            self.unlikely |= {"mdy"} if alike["mark"] == "." else set()
-            for order in set(ORDERS) - self.impossible.keys():
-                for row in alike.rows[~days_of(alike, order)[1]][:1].tolist():
-                    self.impossible[order] = self._cell(cells, lines, row)
-        # Days spread over a month, while years seldom spread much further than their days.
-        first, last = np.hstack(ends)
-        if np.ptp(first) - np.ptp(last) >= (27 if np.isin(last, _MONTHLY_DAYS).all() else 10):
-            self.unlikely.add("ymd")
 
 
 def _any_matches(cells: pa.StringArray, pattern: str) -> bool:
@@ -416,33 +430,27 @@ class _Orders:
     """What one file's columns of dates show of the order of day, month and year."""
 
     def __init__(self, columns: Sequence[Evidence]) -> None:
-        possible = [set(ORDERS) - column.impossible.keys() for column in columns]
-        self.shown = {order for orders in possible if len(orders) == 1 for order in orders}
+        self.shown = {o for c in columns if len(c.orders.possible) == 1 for o in c.orders.possible}
+        self.likely = {o for c in columns if len(c.orders.likely) == 1 for o in c.orders.likely}
         self.is_as_recorded = self.shown <= {c.stated.date_order for c in columns if c.stated}
-        self.likely = {
-            order
-            for column, orders in zip(columns, possible, strict=True)
-            if len(orders - column.unlikely) == 1
-            for order in orders - column.unlikely
-        }
 
     def settle(self, column: Evidence, reading: Reading) -> Reading:
         first, hint = column.first({Form.NUMERIC_DATE}), column.options.hint
         if column.options.date_order or not first:
             return reading._replace(date_order=column.options.date_order)
-        orders = set(ORDERS) - column.impossible.keys()
+        orders = column.orders.possible
         if not orders:
-            day, month = column.impossible["mdy"], column.impossible["dmy"]
-            if day == month or max(map(int, re.findall(r"\d+", month.text)[1:2])) <= 12:
+            day, month = column.orders.impossible["mdy"], column.orders.impossible["dmy"]
+            if day == month or int(re.findall(r"\d+", month.text)[1]) <= 12:
                 raise ValueError(f"{month} is not a date. Correct it.")
             raise ValueError(
                 f"{day} has the day first, but {quote(month.text)} in line {month.line} has the "
                 "month first. Use one order in the whole column."
             )
         known = column.stated.date_order if column.stated and self.is_as_recorded else None
-        for preferred in ({known}, self.shown, orders - column.unlikely, self.likely):
+        for preferred in ({known}, self.shown, column.orders.likely, self.likely):
             orders = orders & preferred or orders
-        if orders == {"dmy", "mdy"} and column.day_is_month:
+        if orders == {"dmy", "mdy"} and column.orders.day_is_month:
             return reading
         if len(orders) > 1:
             choices = " or ".join(hint("date_order", order) for order in sorted(orders))

@@ -84,8 +84,11 @@ class TypedFile(TableFile):
                 given = Reading("file")
             has_strings = any(map(_arrow.is_text, types)) and not any(t.num_fields for t in types)
             kind = {_arrow.TEXT: "text", _arrow.MOMENT: "date"}.get(dtype, "number")
+            kind = "duration" if pa.types.is_duration(dtype) else kind
+            unit = "" if kind == "number" else None
             for (file, position), found in zip(pairs, evidence, strict=True):
-                file.readings[position] = Reading(given.kind if given else kind)
+                file._refuse_times(position, given)
+                file.readings[position] = Reading(given.kind if given else kind, unit=unit)
                 if has_strings:
                     known = given or (None if cls.infers_types else Reading("text"))
                     found[position] = file._gather(position, known)
@@ -95,6 +98,14 @@ class TypedFile(TableFile):
         for file, own, found in zip(files, evidence, readings, strict=True):
             file.readings |= zip(own, found, strict=True)
         return notes
+
+    def _refuse_times(self, position: int, given: Reading | None) -> None:
+        """A cast would make a count of seconds of them, which training did not have."""
+        dtype = self._schema.field(position).type
+        is_recorded = given and given.kind == "number" and given.unit is not None
+        if is_recorded and pa.types.is_temporal(dtype):
+            name = quote(self.header.names[position])
+            raise ValueError(f"{self.path}, column {name} is {dtype}, but had numbers in training.")
 
     def _gather(self, position: int, stated: Reading | None) -> Evidence:
         evidence, start, parts = self.evidence(position, stated), 0, self._parts(position)
