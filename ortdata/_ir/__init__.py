@@ -1,6 +1,7 @@
 """The graph: tensors, shapes, the table of operators, and the analyses over them."""
 
 from ortdata._ir.autocast import Precision
+from ortdata._ir.axes import Place, carried_axes, divides, places_in
 from ortdata._ir.encoded import Encoding
 from ortdata._ir.graph import Graph
 from ortdata._ir.inference import TensorType, listed, read_type, type_proto
@@ -18,6 +19,7 @@ from ortdata._ir.links import (
 from ortdata._ir.operators import Kind, Operator, operator, operator_of, operators
 from ortdata._ir.recursion import recursive
 from ortdata._ir.rewriting import Readers, rewrite
+from ortdata._ir.rows import MixedRowsError, RowAnalysis, origins
 from ortdata._ir.schemas import (
     IR_VERSION,
     ML_DOMAIN,
@@ -79,11 +81,14 @@ __all__ = [
     "ForeignBody",
     "Graph",
     "Kind",
+    "MixedRowsError",
     "Node",
     "Operator",
     "OutputKind",
+    "Place",
     "Precision",
     "Readers",
+    "RowAnalysis",
     "Shape",
     "ShapeError",
     "Size",
@@ -97,10 +102,12 @@ __all__ = [
     "ancestors",
     "before_link",
     "branch",
+    "carried_axes",
     "choose",
     "complement_of",
     "computing",
     "default_attributes",
+    "divides",
     "in_order",
     "is_float",
     "is_squashed",
@@ -115,8 +122,10 @@ __all__ = [
     "operator",
     "operator_of",
     "operators",
+    "origins",
     "output_kind",
     "placeholders",
+    "places_in",
     "product",
     "read_attribute",
     "read_type",
