@@ -1,6 +1,8 @@
 import shutil
+import signal
 import sys
 import tracemalloc
+from functools import partial
 
 import h5py
 import numpy as np
@@ -279,6 +281,26 @@ for point in itertools.count():
 def test_a_kill_at_any_write_leaves_the_old_rows_or_the_new(path):
     done = python(KILLED, path)
     assert done.stdout.split() == ["True", "0", "1"], done.stderr
+
+
+def test_ctrl_c_inside_a_write_leaves_the_old_rows(path, monkeypatch):
+    """HDF5 would crash if the write raised."""
+    write, raised = hdf5_drafts.DraftFile.write, []
+
+    def interrupted(file, data):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raised.append(True)
+        return write(file, data)
+
+    monkeypatch.setattr(hdf5_drafts.DraftFile, "write", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for change in (partial(rows(10, 12).to_hdf5, at="end"), Container.shuffle_hdf5):
+        with pytest.raises(KeyboardInterrupt):
+            change(path)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert (raised, Container.from_hdf5(path)) == ([], rows(0, 10))
 
 
 def test_many_edits_copy_the_file_only_when_another_program_has_touched_it(path, monkeypatch):

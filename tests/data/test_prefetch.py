@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -103,6 +104,20 @@ def test_a_workers_death_reaches_the_caller():
     ds = numbers(5).map(lambda x: os.kill(os.getpid(), signal.SIGKILL) if x == 2 else x)
     with pytest.raises(RuntimeError, match=r"worker died \(signal 9.*element 2"):
         list(ds.prefetch(workers=1))
+
+
+def test_a_worker_that_dies_while_it_sends_an_element():
+    def doomed(_):
+        def send_half(stream, message):
+            stream.write(pickle.dumps(message)[:1000])
+            stream.flush()
+            os._exit(3)
+
+        sys.modules["ortdata.data._prefetch.workers"]._send = send_half
+        return np.ones(1000)
+
+    with pytest.raises(RuntimeError, match=r"worker died \(exit code 3"):
+        list(numbers(2).map(doomed).prefetch(workers=2))
 
 
 def test_a_pipeline_that_does_not_pickle_is_refused():

@@ -3,10 +3,13 @@
 import io
 import os
 import shutil
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +30,7 @@ class DraftFile(io.FileIO):
         self.spans: list[tuple[int, int]] = []
         self._error: OSError | None = None
         self._unwritten: list[tuple[int, bytes]] = []
+        self._signals: list[Callable[[], object]] = []
 
     def write(self, buffer: Any) -> int:
         start, data = self.tell(), memoryview(buffer).cast("B")
@@ -57,12 +61,31 @@ class DraftFile(io.FileIO):
             return 0
 
     def check(self) -> None:
-        """Raise the error that a write has met, if any."""
+        """Raise what was held back: an interrupt, or the error that a write has met."""
+        while self._signals:
+            self._signals.pop(0)()
         if self._error:
             raise self._error
 
+    @contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Hold signals back until `check`, since Ctrl-C would fail a write too."""
 
-class _Edit(NamedTuple):
+        def hold(handler: Callable[..., object], *arguments: object) -> None:
+            self._signals.append(partial(handler, *arguments))
+
+        with ExitStack() as stack:
+            for number in (
+                signal.Signals if threading.current_thread() is threading.main_thread() else ()
+            ):
+                if callable(handler := signal.getsignal(number)):
+                    stack.callback(signal.signal, number, handler)
+                    signal.signal(number, partial(hold, handler))
+            yield
+        self.check()
+
+
+class _FileEdit(NamedTuple):
     """A file's last edit: when, the stamps that it left, and the bytes that its spare lacks."""
 
     time: float
@@ -71,7 +94,7 @@ class _Edit(NamedTuple):
     remove_spare: Callable[[], object]
 
 
-_last_edits: dict[Path, _Edit] = {}
+_last_edits: dict[Path, _FileEdit] = {}
 
 
 @contextmanager
@@ -104,7 +127,9 @@ def edited_copy(path: Path) -> Iterator[DraftFile]:
             if last and status.st_size >= _SMALLEST_SPARE and not path.is_symlink():
                 with suppress(OSError):
                     spare.hardlink_to(path)
-        _last_edits[path] = _Edit(time.monotonic(), stamps([path, spare]), file.spans, remove_spare)
+        _last_edits[path] = _FileEdit(
+            time.monotonic(), stamps([path, spare]), file.spans, remove_spare
+        )
 
 
 def _is_unused(spare: Path) -> bool:
@@ -121,7 +146,7 @@ def _catch_up(draft: Path, current: io.BufferedRandom, spans: list[tuple[int, in
         file.truncate(current.seek(0, os.SEEK_END))
 
 
-def _remove_old_spares(last: _Edit | None) -> None:
+def _remove_old_spares(last: _FileEdit | None) -> None:
     if last:
         last.remove_spare()
     for path, edit in [*_last_edits.items()]:

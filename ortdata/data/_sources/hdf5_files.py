@@ -109,15 +109,13 @@ def write(path: PathLike, entries: Mapping[str, Any], n_rows: int, at: int | str
 
 @contextmanager
 def _changing(
-    path: PathLike, opening: AbstractContextManager[DraftFile], **options: Any
+    path: PathLike, opening: AbstractContextManager[DraftFile], mode: str = "r+", **options: Any
 ) -> Iterator[tuple[Any, DraftFile]]:
     """The draft of `path`, open in h5py."""
     h5py = require("h5py", "hdf5")
     try:
-        with opening as draft:
-            with h5py.File(draft, **{"mode": "r+"} | options) as file:
-                yield file, draft
-            draft.check()
+        with opening as draft, draft.uninterrupted(), h5py.File(draft, mode, **options) as file:
+            yield file, draft
     except OSError as error:
         reason = error.strerror or error
         message = f"{os.fspath(path)} cannot be written, and is as it was: {reason}"
