@@ -146,7 +146,8 @@ class Stage:
 
     def fingerprint(self) -> object:
         """All that decides this stage's elements, apart from its inputs."""
-        return self.arguments()
+        # A class of the user's own may read anything, so it stands for itself, as a function does.
+        return self.arguments() if type(self).kind else self
 
     def describe(self) -> str:
         """All that decides what a position means. A checkpoint must match it."""

@@ -158,7 +158,7 @@ def _convert(value: Any, name: str) -> np.ndarray:
 
 def unmasked(value: T, name: str) -> T:
     """Refuse masked values, also in nested lists: numpy would drop the mask and expose the fill."""
-    level: list[Any] = value if type(value) is list else [value]
+    level: Any = value if type(value) is list else [value]
     for _ in range(_MAX_AXES):
         if not level or _are_numbers(level):
             break
