@@ -79,7 +79,7 @@ def _trace_branch(subgraph: Subgraph, captured: Tensors) -> list[Tensor]:
 
 
 def _standing_for(entry: Tensor, outside: Tensor) -> Tensor:
-    """A branch's input, from which `output_kind` can go on to the tensor outside."""
+    """A branch's input, from which `output_kind` can continue to the tensor outside."""
     alias = entry.graph.alias(entry, [entry], lambda _, grad: (grad,))
     assert alias.node is not None
     alias.node.attributes["outside"] = outside
@@ -123,11 +123,11 @@ class _Iteration:
 
         def forward(i: Tensor, old: Tensors) -> tuple[Tensor, Tensors, Tensors]:
             slices = [_at(x, i) for x in self.sequences]
-            goes_on, new, results = self.step(i, old, slices, self.captured)
+            continues, new, results = self.step(i, old, slices, self.captured)
             for a, b in zip(old, _tensors(new), strict=True):
                 if a.shape != b.shape:
                     raise _ChangingShapeError(f"A loop's state goes from {a.shape} to {b.shape}.")
-            return goes_on, new, [*results, *old]
+            return continues, new, [*results, *old]
 
         last, stacks, length = loop(forward, count, condition, self.states)
         if isinstance(length, int) and length > _MAX_ITERATIONS:
@@ -197,8 +197,8 @@ def looped(call: Call, body: Subgraph, invariant: Sequence[int]) -> list[Any]:
     ) -> tuple[Tensor, Tensors, Tensors]:
         given = dict(zip([*changing, *invariant], [*old, *captured], strict=False))
         inputs = [i, true, *(given[place] for place in range(len(states)))]
-        goes_on, *outputs = body.trace(inputs, captured[len(invariant) :], i)
-        return goes_on.reshape([]), [outputs[place] for place in changing], outputs[len(states) :]
+        continues, *outputs = body.trace(inputs, captured[len(invariant) :], i)
+        return continues.reshape([]), [outputs[place] for place in changing], outputs[len(states) :]
 
     carried = [states[place] for place in changing]
     captured = [*(states[place] for place in invariant), *body.captured]
@@ -216,15 +216,15 @@ def _unrolled(
 ) -> list[Any]:
     graph = (count if count is not None else condition).graph  # type: ignore[union-attr]
     limit = np.inf if count is None else count.scalar
-    goes_on = True if condition is None else condition.scalar
+    continues = True if condition is None else condition.scalar
     states = iteration.states
     steps: list[Tensors] = []
-    while goes_on and limit is not None and len(steps) < min(limit, _MAX_UNROLLED + 1):
+    while continues and limit is not None and len(steps) < min(limit, _MAX_UNROLLED + 1):
         i = graph.constant(len(steps), np.int64)
         next_condition, states, results = iteration.step(i, states, [], iteration.captured)
-        goes_on = next_condition.scalar
+        continues = next_condition.scalar
         steps.append([x.unsqueeze(0) for x in results])
-    if None in (goes_on, limit) or not 0 < len(steps) <= _MAX_UNROLLED:
+    if None in (continues, limit) or not 0 < len(steps) <= _MAX_UNROLLED:
         raise ShapeError(
             f"{cause} It can be trained only if its number of iterations follows from the shapes, "
             f"and is from 1 to {_MAX_UNROLLED}."

@@ -2,7 +2,7 @@
 
 import math
 
-from ortdata._autodiff.rules.table import Call, Gradients, Mode, lowering, rule
+from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
 from ortdata._ir import Node, Tensor
 
 _TANH_SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -92,42 +92,18 @@ def _shrink(node: Node, grad: Tensor) -> Gradients:
     return (grad.masked(abs(node.inputs[0]) > node["lambd"]),)
 
 
-def gelu(x: Tensor, mode: Mode, approximate: str = "none") -> Tensor:
-    """In training, the forward pass leaves the gate for the gradient to use again."""
-    fused = x.op("Gelu", approximate=approximate)
-    if not mode.training:
-        return fused
-    gated = x * _gelu_gate(x, approximate)
-    return x.graph.composite("Fused", [fused], {}, [gated], lambda _, grad: (grad,))[0]
-
-
-def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
-    if approximate == "tanh":
-        curve = (x * (x * x * (_TANH_SCALE * _CUBIC) + _TANH_SCALE)).op("Tanh")
-    else:
-        curve = (x * math.sqrt(0.5)).op("Erf")
-    # HardSigmoid scales and shifts in one pass, and the curve never reaches its clamps.
-    return curve.op("HardSigmoid", alpha=0.5) if x.dtype.itemsize < 8 else curve * 0.5 + 0.5
-
-
-@lowering("Gelu")
-def _share_gelu_gate(call: Call) -> list[Tensor]:
-    return [gelu(call.inputs[0], call.mode, call["approximate"])]
-
-
 @rule("Gelu")
 def _gelu(node: Node, grad: Tensor) -> Gradients:
     x, settings = node.inputs[0], {"approximate": node["approximate"]}
-    return (grad * x.graph.composite("GeluSlope", [x], settings, [_gelu_slope(x, **settings)])[0],)
-
-
-def _gelu_slope(x: Tensor, approximate: str) -> Tensor:
-    gate = _gelu_gate(x, approximate)
-    if approximate == "tanh":
+    if node["approximate"] == "tanh":
+        gate = (x * (x * x * (_TANH_SCALE * _CUBIC) + _TANH_SCALE)).op("Tanh") * 0.5 + 0.5
         inner = x * x * (6 * _TANH_SCALE * _CUBIC) + 2 * _TANH_SCALE
-        return gate + x * gate * (1 - gate) * inner
-    scaled = x * math.sqrt(0.5)
-    return gate + scaled * (-math.log(math.pi) / 2 - scaled * scaled).exp()
+        derivative = gate + x * gate * (1 - gate) * inner
+    else:
+        scaled = x * math.sqrt(0.5)
+        density = (-math.log(math.pi) / 2 - scaled * scaled).exp()
+        derivative = scaled.op("Erf") * 0.5 + 0.5 + scaled * density
+    return (grad * x.graph.composite("GeluSlope", [x], settings, [derivative])[0],)
 
 
 @rule("Softmax")

@@ -1,4 +1,4 @@
-"""Dot-product attention, recognised in the nodes that exporters spell it in."""
+"""Dot-product attention, recognised in the nodes that exporters decompose it into."""
 
 import numpy as np
 
@@ -32,8 +32,8 @@ def _attention(call: Call) -> list[Tensor] | None:
         (total.inputs, total.inputs[::-1]) if total else [(softmax.inputs[0], None)]
     ):
         scores, scale = unscaled(scores)
-        if (product := scores.made_by("MatMul")) and _is_batched_alike(shares, *product.inputs, v):
-            (q, q_scale), (k, k_scale) = map(unscaled, product.inputs)
+        if (matmul := scores.made_by("MatMul")) and _is_batched_alike(shares, *matmul.inputs, v):
+            (q, q_scale), (k, k_scale) = map(unscaled, matmul.inputs)
             if may_equal(scores.shape, shares.shape):
                 return _attend(q, k, v, bias, scale * q_scale * k_scale, softmax.op != "Softmax")
     return None

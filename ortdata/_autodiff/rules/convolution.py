@@ -1,4 +1,4 @@
-"""Convolutions. Conv and ConvTranspose are each other's adjoint, so they share three products."""
+"""Convolutions. Conv and ConvTranspose are each other's adjoint, so they share three functions."""
 
 from dataclasses import replace
 
@@ -15,10 +15,7 @@ from ortdata._autodiff.rules.windows import (
     stated_window,
     window_of,
 )
-from ortdata._ir import Dim, Node, ShapeError, Tensor, is_static, larger, may_equal, product
-
-# ConvTranspose packs its weights anew for each image, which is most of its time on smaller ones.
-_SMALL_IMAGE = 100
+from ortdata._ir import Dim, Node, ShapeError, Tensor, is_static, larger, may_equal
 
 
 @lowering("Conv")
@@ -32,11 +29,8 @@ def _lower_conv(call: Call) -> list[Tensor]:
 def _conv(node: Node, grad: Tensor) -> Gradients:
     x, w = node.inputs[:2]
     window, groups = window_of(node, w.shape[2:]), node["group"]
-    back = _spread_side_by_side if _has_few_pixels(grad, window) else spread
-    settings, expansion = (
-        {"groups": groups, "window": numbers_of(window)},
-        [back(grad, w, window, groups)],
-    )
+    settings = {"groups": groups, "window": numbers_of(window)}
+    expansion = [spread(grad, w, window, groups)]
     (grad_x,) = node.graph.composite("ConvInputGradient", [w, grad], settings, expansion)
     return grad_x, kernel_gradient(x, grad, window, groups), channel_sums(grad)
 
@@ -79,25 +73,6 @@ def spread(
             start = wanted.before - made.before
             x = x.slice(axis, start, start + wanted.length)
     return x.assuming([*x.shape[:2], *(slide.length for slide in window)])
-
-
-def _has_few_pixels(y: Tensor, window: Window) -> bool:
-    rows, filters, pixels = y.shape[0], y.shape[1], product(y.shape[2:])
-    if not (isinstance(rows, int) and isinstance(filters, int) and isinstance(pixels, int)):
-        return False
-    # The last test keeps the unfolded batch within a few times the size of the weights.
-    return window[-1].stride == 1 and pixels < _SMALL_IMAGE and rows * pixels <= 4 * filters
-
-
-def _spread_side_by_side(y: Tensor, w: Tensor, window: Window, groups: int) -> Tensor:
-    """`spread`, on one image in which the batch is interleaved along the last axis."""
-    rows, last = y.shape[0], window[-1]
-    scaled = {
-        name: getattr(last, name) * rows for name in ("length", "dilation", "before", "after")
-    }
-    image = y.transpose(*range(1, y.rank), 0).reshape([1, *y.shape[1:-1], -1])
-    x = spread(image, w, [*window[:-1], replace(last, **scaled)], groups)
-    return x.reshape([*x.shape[1:-1], last.length, rows]).transpose(y.rank - 1, *range(y.rank - 1))
 
 
 def _covering(slide: Slide) -> Slide:

@@ -1,4 +1,4 @@
-"""Einsum, as transposes and matrix products."""
+"""Einsum, as transposes and matmuls."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -12,7 +12,7 @@ Label = str | int
 
 
 @dataclass(frozen=True)
-class _Term:
+class _Labelled:
     tensor: Tensor
     labels: list[Label]
 
@@ -23,9 +23,9 @@ class _Term:
         order = [self.labels.index(label) for label in labels]
         return self.tensor.transpose(*order) if order else self.tensor
 
-    def summed_to(self, wanted: Collection[Label]) -> "_Term":
+    def summed_to(self, wanted: Collection[Label]) -> "_Labelled":
         axes = [axis for axis, label in enumerate(self.labels) if label not in wanted]
-        return _Term(self.tensor.sum(axes), [label for label in self.labels if label in wanted])
+        return _Labelled(self.tensor.sum(axes), [label for label in self.labels if label in wanted])
 
 
 @lowering("Einsum")
@@ -52,7 +52,7 @@ def _labels(text: str, unnamed: int) -> list[Label]:
     return [*before, *range(-unnamed if ellipsis else 0, 0), *after]
 
 
-def _read(x: Tensor, text: str) -> _Term:
+def _read(x: Tensor, text: str) -> _Labelled:
     """The operand with one axis for each label: a label that repeats takes the diagonal."""
     labels = _labels(text, x.rank - len(text.replace("...", "")))
     if len(labels) != x.rank:
@@ -60,14 +60,14 @@ def _read(x: Tensor, text: str) -> _Term:
     for axis in reversed(range(len(labels))):
         if (first := labels.index(labels[axis])) != axis:
             x = x.masked(_positions(x, first).equals(_positions(x, axis))).sum(axis)
-    return _Term(x, list(dict.fromkeys(labels)))
+    return _Labelled(x, list(dict.fromkeys(labels)))
 
 
 def _positions(x: Tensor, axis: int) -> Tensor:
     return x.graph.arange(x.shape[axis]).unsqueeze(*range(1, x.rank - axis))
 
 
-def _contract(a: _Term, b: _Term, wanted: set[Label]) -> _Term:
+def _contract(a: _Labelled, b: _Labelled, wanted: set[Label]) -> _Labelled:
     # An axis of one element broadcasts, so it is no part of a contraction.
     a, b = (t.summed_to(wanted | {n for n in t.labels if t.lengths([n]) != [1]}) for t in (a, b))
     a, b = a.summed_to(wanted | set(b.labels)), b.summed_to(wanted | set(a.labels))
@@ -76,9 +76,9 @@ def _contract(a: _Term, b: _Term, wanted: set[Label]) -> _Term:
     rows, columns = ([label for label in t.labels if label not in shared] for t in (a, b))
     result = _as_matrices(a, batch, rows, inner) @ _as_matrices(b, batch, inner, columns)
     shape = [*result.shape[:-2], *a.lengths(rows), *b.lengths(columns)]
-    return _Term(result.reshape(shape), batch + rows + columns)
+    return _Labelled(result.reshape(shape), batch + rows + columns)
 
 
-def _as_matrices(term: _Term, batch: list[Label], *sides: list[Label]) -> Tensor:
+def _as_matrices(term: _Labelled, batch: list[Label], *sides: list[Label]) -> Tensor:
     shape = [*term.lengths(batch), *(product(term.lengths(side)) for side in sides)]
     return term.arranged([*batch, *sides[0], *sides[1]]).reshape(shape)

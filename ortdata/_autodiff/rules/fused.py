@@ -71,15 +71,15 @@ def _fused_matmul(call: Call) -> list[Tensor]:
             x = x.transpose(*range(1, x.rank - 1), 0, x.rank - 1)
         return x.swap_last_axes() if call[f"trans{side}"] and x.rank > 1 else x
 
-    product = call.standard("MatMul", *map(arranged, call.inputs, "AB"))
-    return [product * call.attributes.get("alpha", 1.0)]
+    y = call.standard("MatMul", *map(arranged, call.inputs, "AB"))
+    return [y * call.attributes.get("alpha", 1.0)]
 
 
 @lowering("FusedGemm", domain=RUNTIME_DOMAIN)
 def _fused_gemm(call: Call) -> list[Tensor]:
-    product = call.standard("Gemm", *call.inputs, **own_attributes(call, "Gemm"))
+    y = call.standard("Gemm", *call.inputs, **own_attributes(call, "Gemm"))
     settings = {name: call[f"activation_{name}"] for name in ("alpha", "beta", "gamma")}
-    return [call.standard(call["activation"] or "Identity", product, **settings)]
+    return [call.standard(call["activation"] or "Identity", y, **settings)]
 
 
 @lowering("FusedConv", domain=RUNTIME_DOMAIN)

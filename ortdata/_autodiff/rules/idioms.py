@@ -1,11 +1,10 @@
-"""Operators that exporters spell out in several nodes, recognised as their last node is traced.
+"""Operators that exporters decompose into several nodes, recognised as their last node is traced.
 
 Each gets the one gradient of the whole, which takes fewer passes and keeps fewer tensors.
 """
 
 import math
 
-from ortdata._autodiff.rules.activations import gelu
 from ortdata._autodiff.rules.attention import softmax_sparing, unscaled
 from ortdata._autodiff.rules.layer_norm import standardised
 from ortdata._autodiff.rules.table import Call, lowering
@@ -60,7 +59,7 @@ def _gelu(call: Call) -> list[Tensor] | None:
     if not _is_close(a_scale * b_scale, 0.5):
         return None
     x = a if _is_erf_gate(b, a) else b if _is_erf_gate(a, b) else None
-    return None if x is None else [gelu(x, call.mode)]
+    return None if x is None else [x.op("Gelu")]
 
 
 def _is_erf_gate(gate: Tensor, x: Tensor) -> bool:

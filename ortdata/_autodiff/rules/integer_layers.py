@@ -19,7 +19,7 @@ from ortdata._autodiff.rules.table import Call, lowering
 from ortdata._ir import RUNTIME_DOMAIN, Tensor, product
 
 
-def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+def _integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     smooth = dequantized(a, None, a_zero, -2) @ dequantized(b, None, b_zero, -1)
     return _exactly("MatMulInteger", [a, b, a_zero, b_zero], {}, smooth)
 
@@ -32,7 +32,7 @@ def _exactly(op: str, inputs: list[Tensor | None], attributes: dict, smooth: Ten
 
 @lowering("MatMulInteger", differentiable=(0, 1))
 def _matmul_integer(call: Call) -> list[Tensor]:
-    return [_integer_product(call.inputs[0], call.inputs[1], call.input(2), call.input(3))]
+    return [_integer_matmul(call.inputs[0], call.inputs[1], call.input(2), call.input(3))]
 
 
 @lowering("ConvInteger", differentiable=(0, 1))
@@ -45,21 +45,21 @@ def _conv_integer(call: Call) -> list[Tensor]:
 @lowering("MatMulIntegerToFloat", domain=RUNTIME_DOMAIN, differentiable=(0, 1, 6))
 def _matmul_integer_to_float(call: Call) -> list[Tensor]:
     a, b, a_scale, b_scale = call.inputs[:4]
-    sums = levels(_integer_product(a, b, call.input(4), call.input(5)))
+    sums = levels(_integer_matmul(a, b, call.input(4), call.input(5)))
     return [plus(sums * (a_scale * b_scale).detach(), call.input(6))]
 
 
 @lowering("DynamicQuantizeMatMul", domain=RUNTIME_DOMAIN, differentiable=(0, 4))
 def _dynamic_quantize_matmul(call: Call) -> list[Tensor]:
     a, a_scale, a_zero = dynamically_quantized(call.inputs[0])
-    sums = levels(_integer_product(a, call.inputs[1], a_zero, call.input(3)))
+    sums = levels(_integer_matmul(a, call.inputs[1], a_zero, call.input(3)))
     return [plus(sums * (a_scale * call.inputs[2]), call.input(4))]
 
 
 @lowering("QAttention", domain=RUNTIME_DOMAIN, differentiable=(0, 2, 8))
 def _attention(call: Call) -> list[Tensor]:
     x, weight, bias, x_scale, weight_scale = call.inputs[:5]
-    sums = levels(_integer_product(x, weight, call.input(6), call.input(7)))
+    sums = levels(_integer_matmul(x, weight, call.input(6), call.input(7)))
     projected = sums * (x_scale * weight_scale).detach() + bias
     return self_attention(call, projected, call.input(5), call.input(8), None)
 

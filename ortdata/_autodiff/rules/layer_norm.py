@@ -2,7 +2,7 @@
 
 from ortdata._autodiff.rules.reductions import one_for_zero
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._ir import Node, Tensor, product
+from ortdata._ir import Node, Tensor
 
 
 def standardised(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> Tensor:
@@ -11,42 +11,18 @@ def standardised(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -
     centred = x - x.mean(axes, keepdims=True) if centre else x
     inverse = _inverse_deviation(centred, axes, epsilon)
     unit = centred * inverse
-
     settings = {"axis": axes.start, "epsilon": epsilon, "centre": centre}
 
     def gradient(node: Node, grad: Tensor, _: None) -> Gradients:
-        along = _mean_product(grad, node.output, axes)
-        taken = _by_row(unit, along, grad.mean(axes, keepdims=True)) if centre else unit * along
+        taken = unit * (grad * unit).mean(axes, keepdims=True)
+        taken = taken + grad.mean(axes, keepdims=True) if centre else taken
         expansion = [(grad - taken) * inverse]
         return x.graph.composite("StandardiseGradient", [grad, *node.outputs], settings, expansion)
 
     return x.graph.composite("Standardise", [x], settings, [unit, inverse], gradient)[0]
 
 
-def _mean_product(grad: Tensor, unit: Tensor, axes: range) -> Tensor:
-    """Where a scale follows, this reuses the product that the scale's own gradient sums."""
-    scaling, width = grad.made_by("Mul"), unit.shape[-1]
-    if len(axes) > 1 or not scaling or [x.shape for x in scaling.inputs] != [unit.shape, (width,)]:
-        return (grad * unit).mean(axes, keepdims=True)
-    upstream, scale = scaling.inputs
-    products = (upstream * unit).reshape([product(unit.shape[:-1]), width])
-    means = (scale / width).unsqueeze(0).op("Gemm", products, transB=1)
-    return means.reshape([*unit.shape[:-1], 1])
-
-
-def _by_row(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """`x * scale + shift` in one pass, with each row as a channel."""
-    rows = scale.size
-    zeros, ones = (x.graph.full([rows], value, x.dtype) for value in (0, 1))
-    width = product([dim for dim, kept in zip(x.shape, scale.shape, strict=True) if kept == 1])
-    flat = x.reshape([1, rows, width])
-    inputs = [flat, scale.reshape([rows]), shift.reshape([rows]), zeros, ones]
-    (result,) = x.graph.add_node("BatchNormalization", inputs, {"epsilon": 0.0}, [flat.shape])
-    return result.reshape(x.shape)
-
-
 def _inverse_deviation(centred: Tensor, axes: range, epsilon: float) -> Tensor:
-    # Twice as fast as ReduceSumSquare, whose kernel is not vectorised.
     return 1 / ((centred * centred).mean(axes, keepdims=True) + epsilon).sqrt()
 
 

@@ -190,6 +190,6 @@ def dynamically_quantized(x: Tensor) -> list[Tensor]:
 
 @lowering("Cast")
 def _cast(call: Call) -> list[Tensor] | None:
-    """An integer product's result is cast, and then scaled."""
+    """An integer matmul's result is cast, and then scaled."""
     x, dtype = call.inputs[0], helper.tensor_dtype_to_np_dtype(call["to"])
     return [levels(x).cast(dtype)] if dtype.kind == "f" and _is_traced(x) else None

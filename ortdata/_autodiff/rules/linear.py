@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from ortdata._autodiff.rules.table import Gradients, rule
 from ortdata._ir import Node, Tensor
@@ -9,11 +9,11 @@ def _gemm(node: Node, grad: Tensor) -> Gradients:
     a, b = node.inputs[:2]
     trans_a, trans_b = node["transA"], node["transB"]
 
-    def product(left: Tensor, right: Tensor, trans_left: int, trans_right: int) -> Tensor:
+    def gemm(left: Tensor, right: Tensor, trans_left: int, trans_right: int) -> Tensor:
         return left.op("Gemm", right, transA=trans_left, transB=trans_right, alpha=node["alpha"])
 
-    grad_a = product(b, grad, trans_b, 1) if trans_a else product(grad, b, 0, 1 - trans_b)
-    grad_b = product(grad, a, 1, trans_a) if trans_b else product(a, grad, 1 - trans_a, 0)
+    grad_a = gemm(b, grad, trans_b, 1) if trans_a else gemm(grad, b, 0, 1 - trans_b)
+    grad_b = gemm(grad, a, 1, trans_a) if trans_b else gemm(a, grad, 1 - trans_a, 0)
     return grad_a.assuming(a.shape), grad_b.assuming(b.shape), grad * node["beta"]
 
 

@@ -1,7 +1,6 @@
-"""Pooling. Lowerings spell out `ceil_mode` and `auto_pad`, on which runtimes disagree."""
+"""Pooling. Lowerings resolve `ceil_mode` and `auto_pad`, on which runtimes disagree."""
 
 import math
-from functools import partial, reduce
 
 import numpy as np
 
@@ -16,13 +15,9 @@ from ortdata._autodiff.rules.windows import (
     numbers_of,
     output_lengths,
     padded,
-    pads_of,
     window_of,
 )
 from ortdata._ir import Node, Tensor, product
-
-# Each place in a tile costs a few nodes, so wide tiles are left to the kernel.
-_MAX_TILE = 4
 
 
 @lowering("MaxPool")
@@ -31,16 +26,13 @@ def _lower_max_pool(call: Call) -> list[Tensor] | None:
     if call.n_outputs > 1 or not x.is_float:
         return None
     window = _window(call)
-    pool = partial(_max_pool, with_places=call.mode.training)
-    if call.mode.training and _is_tiling(window) and max(call["kernel_shape"]) <= _MAX_TILE:
-        pool = partial(_max_of_tiles)
     # ReLU commutes with the maximum, and costs less on the smaller side.
     relu = x.made_by("Relu")
     (y,) = differentiable(
         "LargestInWindow",
         [relu.inputs[0] if relu else x],
         {"window": numbers_of(window)},
-        lambda x: [pool(x, window)],
+        lambda x: [_max_pool(x, window, with_places=call.mode.training)],
         saved=[(x.dtype, [*x.shape[:2], *output_lengths("MaxPool", window)])],
     )
     return [y.op("Relu") if relu else y]
@@ -72,7 +64,7 @@ def _lower_average_pool(call: Call) -> list[Tensor]:
         return [_window_sums(x, window) / _counts(call)]
     lengths = output_lengths(call.op, window)
     attributes = attributes_of(window) | {"count_include_pad": 1}
-    # With many channels the runtime would change the layout there and back.
+    # The native target runs this form as a convolution.
     planes = _as_one_channel(x)
     (means,) = x.graph.add_node(
         "AveragePool", [planes], attributes, [[*planes.shape[:2], *lengths]]
@@ -90,7 +82,7 @@ def _average_pool(node: Node, grad: Tensor) -> Gradients:
 
 @lowering("LpPool")
 def _lp_pool(call: Call) -> list[Tensor]:
-    return [_root(_window_sums(abs(call.inputs[0]) ** call["p"], _window(call)), call["p"])]
+    return [_window_sums(abs(call.inputs[0]) ** call["p"], _window(call)) ** (1 / call["p"])]
 
 
 @lowering("GlobalAveragePool")
@@ -110,7 +102,7 @@ def _global_max_pool(call: Call) -> list[Tensor]:
 @lowering("GlobalLpPool")
 def _global_lp_pool(call: Call) -> list[Tensor]:
     x = call.inputs[0]
-    return [_root((abs(x) ** call["p"]).sum(range(2, x.rank), keepdims=True), call["p"])]
+    return [(abs(x) ** call["p"]).sum(range(2, x.rank), keepdims=True) ** (1 / call["p"])]
 
 
 @lowering("LRN")
@@ -145,32 +137,6 @@ def _max_pool(x: Tensor, window: Window, with_places: bool) -> Tensor:
     return x.graph.add_node("MaxPool", [x], attributes_of(window), types=types)[0]
 
 
-def _max_of_tiles(x: Tensor, window: Window) -> Tensor:
-    """By comparing whole arrays: the kernel that finds places branches on every element."""
-    lengths = output_lengths("MaxPool", window)
-    # From the last axis, so that of equal elements the first in memory wins, as in the kernel.
-    for axis in reversed(range(2, x.rank)):
-        kernel, steps = window[axis - 2].kernel, lengths[axis - 2]
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
-        if x.shape[axis] != steps * kernel:
-            x = x.slice(axis, 0, steps * kernel).assuming([*before, steps * kernel, *after])
-        tiles = x.reshape([product(before) * steps, kernel, product(after)])
-        x = reduce(_first_maximum, tiles.split(1, [1] * kernel)).reshape([*before, steps, *after])
-    return x
-
-
-def _first_maximum(a: Tensor, b: Tensor) -> Tensor:
-    def backward(_: Node, grad: Tensor) -> Gradients:
-        grad_b = grad.masked(b > a)
-        return grad - grad_b, grad_b
-
-    return a.graph.alias(a.maximum(b), [a, b], backward)
-
-
-def _is_tiling(window: Window) -> bool:
-    return not any(pads_of(window)) and all(s.kernel == s.span == s.stride for s in window)
-
-
 def _window_sums(x: Tensor, window: Window) -> Tensor:
     sums = convolve(_as_one_channel(x), _ones(x, window), window)
     return sums.reshape([*x.shape[:2], *sums.shape[2:]])
@@ -198,9 +164,3 @@ def _counts(node: Node | Call) -> Tensor:
             inside = ((taps >= -before) & (taps < slide.length + after)).cast(x.dtype)
             counts = counts * inside.sum(1).reshape([slide.steps, *[1] * (x.rank - axis - 1)])
     return counts
-
-
-def _root(sums: Tensor, p: int) -> Tensor:
-    # The slope at zero is infinite, and a window of zeros must give no gradient.
-    is_zero = sums.equals(0).cast(sums.dtype)
-    return (sums + is_zero) ** (1 / p) - is_zero

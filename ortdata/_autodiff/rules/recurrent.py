@@ -13,17 +13,17 @@ from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, loweri
 from ortdata._ir import Shape, ShapeError, Step, Tensor, Tensors, may_equal, scan
 
 
-class _Kind(NamedTuple):
+class _Recurrence(NamedTuple):
     cell: Callable[[cells.Direction], cells.Cell]
     gates: int
     states: int
     activations: list[str]
 
 
-_KINDS = {
-    "RNN": _Kind(cells.rnn, 1, 1, ["Tanh"]),
-    "GRU": _Kind(cells.gru, 3, 1, ["Sigmoid", "Tanh"]),
-    "LSTM": _Kind(cells.lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"]),
+_RECURRENCES = {
+    "RNN": _Recurrence(cells.rnn, 1, 1, ["Tanh"]),
+    "GRU": _Recurrence(cells.gru, 3, 1, ["Sigmoid", "Tanh"]),
+    "LSTM": _Recurrence(cells.lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"]),
 }
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -32,7 +32,7 @@ _BATCH_FIRST = ("X", "initial_h", "initial_c")
 Inputs = dict[str, Tensor]
 
 
-@lowering(*_KINDS)
+@lowering(*_RECURRENCES)
 def _recurrent(call: Call) -> list[Tensor]:
     given = {name: x for name, x in zip(_INPUTS, call.inputs, strict=False) if x is not None}
     if call["layout"]:
@@ -53,14 +53,14 @@ def _completed(call: Call, inputs: Inputs) -> Call:
         raise UnsupportedOperatorError(
             f"{call.op} has direction {call['direction']!r}, not one of {', '.join(_REVERSED)}."
         )
-    usual = _KINDS[call.op].activations * len(_REVERSED[call["direction"]])
+    usual = _RECURRENCES[call.op].activations * len(_REVERSED[call["direction"]])
     names = call["activations"] or usual
     # RNN's default has two names, even for one direction.
     if len(names) != len(usual) and (call.op, len(names)) != ("RNN", 2):
         raise ShapeError(f"{call.op} has the activations {names}, but needs {len(usual)} of them.")
     size = call["hidden_size"] or inputs["R"].shape[-1]
     if not isinstance(size, int):
-        raise ShapeError(f"{call.op} needs a hidden_size, as the shape of its weights is open.")
+        raise ShapeError(f"{call.op} needs a hidden_size, as the shape of its weights is dynamic.")
     settings = {"activations": names[: len(usual)], "hidden_size": size, "layout": call["layout"]}
     return replace(call, attributes=call.attributes | settings)
 
@@ -72,7 +72,7 @@ def _checked(call: Call, inputs: Inputs) -> Inputs:
     (steps, rows, features), size = x.shape, call["hidden_size"]
     if isinstance(steps, int) and steps == 0:
         raise ShapeError(f"{call.op} is given sequences of no steps. Pad them to one or more.")
-    count, gates = len(_REVERSED[call["direction"]]), _KINDS[call.op].gates * size
+    count, gates = len(_REVERSED[call["direction"]]), _RECURRENCES[call.op].gates * size
     shapes: dict[str, Shape] = {
         "X": x.shape,
         "W": (count, gates, features),
@@ -95,13 +95,13 @@ def _checked(call: Call, inputs: Inputs) -> Inputs:
 def _fused(call: Call, inputs: Inputs) -> list[Tensor]:
     steps, rows, _ = inputs["X"].shape
     state = (inputs["R"].shape[0], rows, call["hidden_size"])
-    shapes = [(steps, *state), *[state] * _KINDS[call.op].states]
+    shapes = [(steps, *state), *[state] * _RECURRENCES[call.op].states]
     operands = [inputs.get(name) for name in _INPUTS]
     return call.graph.add_node(call.op, operands, call.attributes | {"layout": 0}, shapes)
 
 
 def _looped(call: Call, inputs: Inputs) -> list[Tensor]:
-    graph, x, kind = call.graph, inputs["X"], _KINDS[call.op]
+    graph, x, kind = call.graph, inputs["X"], _RECURRENCES[call.op]
     (steps, rows, _), size = x.shape, call["hidden_size"]
     flags = _REVERSED[call["direction"]]
     valid = _valid_steps(inputs["sequence_lens"], x) if "sequence_lens" in inputs else None
@@ -112,7 +112,7 @@ def _looped(call: Call, inputs: Inputs) -> list[Tensor]:
         states = [zeros if (h := each[index]) is None else h.transpose(1, 0) for each in starts]
         runs.append(_run(direction, x, states, valid, reverse=flags[index]))
     y, *last = (graph.concat(parts, -2).swap_last_axes() for parts in zip(*runs, strict=True))
-    # Exporters go on to put the directions side by side, which undoes this transposition.
+    # Exporters then put the directions side by side, which undoes this transposition.
     y = y.reshape([steps, rows, len(flags), size]).transpose(0, 2, 1, 3)
     return [y, *(h.reshape([rows, len(flags), size]).transpose(1, 0, 2) for h in last)]
 
@@ -120,7 +120,7 @@ def _looped(call: Call, inputs: Inputs) -> list[Tensor]:
 def _directions(call: Call, inputs: Inputs) -> list[cells.Direction]:
     count, gates, _ = inputs["R"].shape
     activations = cells.read_activations(call, call["activations"])
-    each = len(_KINDS[call.op].activations)
+    each = len(_RECURRENCES[call.op].activations)
     inputs = {"B": call.graph.full([count, 2 * gates], 0, inputs["X"].dtype)} | inputs
     weights = zip(*(_by_direction(inputs, name) for name in "WRBP"), strict=True)
     directions = []
@@ -152,7 +152,7 @@ def _run(
 
 def _has_usual_cell(direction: cells.Direction) -> bool:
     call = direction.call
-    usual = _KINDS[call.op].activations * len(_REVERSED[call["direction"]])
+    usual = _RECURRENCES[call.op].activations * len(_REVERSED[call["direction"]])
     is_plain = call["activations"] == usual and call["clip"] is None and direction.peepholes is None
     is_known = not call["input_forget"] if call.op == "LSTM" else call["linear_before_reset"]
     return bool(is_plain and is_known)
@@ -183,7 +183,7 @@ def _as_composite(
 def _scanned(
     direction: cells.Direction, x: Tensor, states: Tensors, valid: Tensor | None, reverse: bool
 ) -> list[Tensor]:
-    cell = _KINDS[direction.call.op].cell(direction)
+    cell = _RECURRENCES[direction.call.op].cell(direction)
     sequences = [_projected(x, *projection) for projection in cell.projections]
     step = cell.step
     if valid is not None:
@@ -207,7 +207,7 @@ def _valid_steps(lengths: Tensor, x: Tensor) -> Tensor:
     lengths = lengths.cast(np.int64)
     valid = (x.graph.arange(x.shape[0]).unsqueeze(1) < lengths).cast(np.int64)
     # Reversing changes nothing, but makes the runtime refuse a length that is out of range.
-    # onnxruntime 1.19 leaves an empty sequence's part of the result unwritten, hence the product.
+    # onnxruntime 1.19 leaves an empty sequence's part of the result unwritten, hence the factor.
     checked = valid * valid.op("ReverseSequence", lengths, time_axis=0, batch_axis=1)
     return checked.cast(x.dtype).assuming(x.shape[:2]).unsqueeze(1)
 

@@ -4,7 +4,7 @@ The step is differentiated once. The forward loop stacks just what that gradient
 loop runs it the other way, and each weight's gradient is summed over time outside both.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ortdata._autodiff.rules.table import Gradients
 from ortdata._ir import Body, Node, Step, Tensor, Tensors, placeholders, scan_body, unaliased
@@ -19,12 +19,15 @@ def differentiable_scan(
     reverse: bool = False,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`scan`, with gradients. `weights` maps each leaf that `step` reads to what it stands for."""
+    # The engine imports the rules, and so this module.
+    from ortdata._autodiff.backward import pull_back, with_gradient
+
     count = len(states)
     carried, slices = placeholders(states), placeholders(sequences, sliced=True)
     next_states, results = step(carried, slices)
     inputs, outputs = [*carried, *slices], [*next_states, *results]
     upstream = placeholders(outputs)
-    grads = _pull_back(outputs, upstream, [*inputs, *weights])
+    grads = pull_back(outputs, upstream, [*inputs, *weights])
     input_grads, weight_grads = grads[: len(inputs)], grads[len(inputs) :]
 
     # Everything that is needed for every step at once, and which of the two loops gives it.
@@ -41,17 +44,20 @@ def differentiable_scan(
     last, stacks = scan_body(body, states, sequences, reverse=reverse)
     stacked = dict(zip([*slices, *saved], [*sequences, *stacks], strict=True))
 
-    def backward(given: Tensors) -> Gradients:
+    values = [*last, *(stacked[unaliased(x)] for x in results)]
+
+    def backward(places: Sequence[int], grads: Mapping[int, Tensor]) -> Gradients:
+        given = [grads.get(k, x.graph.full(x.shape, 0, x.dtype)) for k, x in enumerate(values)]
         body = Body.between([*upstream, *read], back_outputs)
         history = [*given[count:], *(stacked[x] for x in read)]
         first, stacks = scan_body(body, given[:count], history, reverse=not reverse)
         known = stacked | dict(zip(late, stacks, strict=True))
         over_time = [known[unaliased(grad)] for grad in input_grads[count:]]
-        return [*first, *over_time, *(_summed(grad, known) for grad in weight_grads)]
+        found = [*first, *over_time, *(_summed(grad, known) for grad in weight_grads)]
+        return [found[place] for place in places]
 
-    values = [*last, *(stacked[unaliased(x)] for x in results)]
-    values = _with_gradient(values, [*states, *sequences, *weights.values()], backward)
-    return values[:count], values[count:]
+    joined = with_gradient(values, [*states, *sequences, *weights.values()], backward)
+    return joined[:count], joined[count:]
 
 
 def times(matrix: Tensor, columns: Tensor) -> Tensor:
@@ -68,14 +74,6 @@ def side_by_side(stack: Tensor) -> Tensor:
     """(steps, features, rows) as (features, steps * rows)."""
     steps, features, rows = stack.shape
     return stack.transpose(1, 0, 2).reshape([features, steps * rows])
-
-
-def _pull_back(outputs: Tensors, upstream: Tensors, leaves: Tensors) -> list[Tensor]:
-    # The engine imports the rules, and so this module.
-    from ortdata._autodiff.backward import gradients
-
-    graph = outputs[0].graph
-    return gradients(graph.alias(graph.constant(0.0), outputs, lambda *_: upstream), leaves)
 
 
 def _reads_among(forward: set[Tensor], upstream: Tensors, outputs: Tensors) -> list[Tensor]:
@@ -96,21 +94,3 @@ def _summed(grad: Tensor, stacked: Mapping[Tensor, Tensor]) -> Tensor:
         return stacks[0].sum(0)
     left, right = map(side_by_side, stacks)
     return left.op("Gemm", right, transB=1)
-
-
-def _with_gradient(
-    values: Tensors, inputs: Tensors, backward: Callable[[Tensors], Gradients]
-) -> list[Tensor]:
-    """`Graph.alias` for several values. The node that joins them is never run."""
-    graph = values[0].graph
-
-    def rule(_: Node, *grads: Tensor | None) -> Gradients:
-        zeros = (graph.full(x.shape, 0, x.dtype) for x in values)
-        return backward([zero if g is None else g for g, zero in zip(grads, zeros, strict=True)])
-
-    types = [(x.dtype, x.shape) for x in values]
-    joined = graph.add_node("Recurrence", inputs, {"rule": rule}, types=types)
-    assert joined[0].node is not None
-    joined[0].node.rule = rule
-    pairs = zip(values, joined, strict=True)
-    return [graph.alias(value, [port], lambda _, grad: (grad,)) for value, port in pairs]

@@ -7,7 +7,7 @@ import numpy as np
 from ortdata._autodiff.rules.table import Call, Gradients, UnsupportedOperatorError, lowering, rule
 from ortdata._ir import Dim, Node, Tensor, listed, product
 
-# Up to this length a product with the axis's whole matrix is faster than a scatter.
+# Up to this length a matmul with the axis's whole matrix is faster than a scatter.
 _MAX_DENSE_LENGTH = 256
 
 

@@ -27,7 +27,7 @@ class Slide:
 
     @property
     def steps(self) -> Dim:
-        # The constants are added first, so that equal lengths are spelt alike.
+        # The constants are added first, so that equal lengths compare equal.
         return (self.length + (self.before + self.after + self.stride - self.span)) // self.stride
 
     def taps(self, graph: Graph) -> Tensor:
@@ -101,15 +101,12 @@ def attributes_of(window: Window) -> dict[str, Any]:
     }
 
 
-def padded(
-    x: Tensor, window: Window, value: float = 0, first_axis: int = 2
-) -> tuple[Tensor, list[Slide]]:
+def padded(x: Tensor, window: Window, value: float = 0) -> tuple[Tensor, list[Slide]]:
     """The input with its padding made explicit, and the window over that."""
     bare = [replace(s, length=s.length + (s.before + s.after), before=0, after=0) for s in window]
     if any(pads := pads_of(window)):
-        axes = range(first_axis, first_axis + len(window))
-        shape = [*x.shape[: axes.start], *(s.length for s in bare), *x.shape[axes.stop :]]
-        x = x.op("Pad", pads, value, axes).assuming(shape)
+        shape = [*x.shape[:2], *(s.length for s in bare)]
+        x = x.op("Pad", pads, value, range(2, x.rank)).assuming(shape)
     return x, bare
 
 

@@ -41,7 +41,6 @@ from ortdata._ir import (
     write_attribute,
 )
 from ortdata._onnx.model import (
-    CONTROL_FLOW,
     Model,
     all_nodes,
     at_opset,
@@ -127,7 +126,7 @@ class Replay:
             return inputs
         if op == "If" and (branch := self._known_branch(node, inputs[0])):
             return self._enter(index, branch, values)
-        if op in CONTROL_FLOW:
+        if operator_of(node).kind is Kind.CONTROL_FLOW:
             return self._control_flow(index, node, values)
         if op not in SEQUENCE_OPERATORS and any(isinstance(x, list) for x in inputs):
             raise ValueError(f"Node {label(node)} reads a sequence, which is not supported there.")

@@ -124,7 +124,7 @@ def test_gelu_is_recognised_in_any_order(ending, scale):
     traced = assert_equals_torch(
         nodes, lambda x: functional.gelu(x) * scale, {"x": AROUND}, NUMBERS
     )
-    assert ("HardSigmoid" in traced.operators[0]) == (scale <= 1)
+    assert ("Gelu" in traced.operators[0]) == (scale <= 1)
 
 
 def test_a_softmax_whose_nan_rows_are_zeroed_has_a_finite_gradient():
