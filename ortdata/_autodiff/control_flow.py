@@ -13,7 +13,7 @@ import numpy as np
 
 from ortdata._autodiff.backward import pull_back, with_gradient
 from ortdata._autodiff.rules import Call, UnsupportedOperatorError
-from ortdata._ir import Dim, ShapeError, Tensor, Tensors, before_link, branch, choose, loop
+from ortdata._ir import Body, Dim, ShapeError, Tensor, Tensors, before_link, branch, choose, loop
 
 # A loop whose states change shape is written out, for up to so many iterations.
 _MAX_UNROLLED = 1024
@@ -54,24 +54,28 @@ def conditional(call: Call, then: Subgraph, otherwise: Subgraph, is_exact: bool)
             return _trace_branch(taken, _asserting(holds, captured))
     links = [_shared_link(*ends) for ends in zip(*(body.outputs for body in bodies), strict=True)]
 
-    def unlinked(subgraph: Subgraph, inputs: Tensors) -> list[Tensor]:
-        pairs = zip(traced(subgraph, inputs), links, strict=True)
-        return [y if link is None else _before(y, link) for y, link in pairs]
-
-    def both(run: Callable[..., Tensors], inputs: Tensors) -> list[Tensor]:
-        return choose(condition, *(branch(partial(run, x), inputs) for x in (then, otherwise)))
+    def unlinked(outputs: Tensors) -> list[Tensor]:
+        return [_before(y, link) if link else y for y, link in zip(outputs, links, strict=True)]
 
     def backward(wanted: Sequence[int], grads: Mapping[int, Tensor]) -> Tensors:
         def run(subgraph: Subgraph, inputs: Tensors) -> Tensors:
-            outputs = unlinked(subgraph, inputs[: len(captured)])
+            outputs = unlinked(traced(subgraph, inputs[: len(captured)]))
             upstream = inputs[len(captured) :]
             return pull_back([outputs[i] for i in grads], upstream, [inputs[i] for i in wanted])
 
-        return both(run, [*captured, *grads.values()])
+        inputs = [*captured, *grads.values()]
+        return choose(condition, *(branch(partial(run, x), inputs) for x in (then, otherwise)))
 
-    values = both(unlinked, captured) if any(links) else choose(condition, *bodies)
+    values = choose(condition, *(_ending_in(unlinked(body.outputs), body) for body in bodies))
     pairs = zip(with_gradient(values, captured, backward), links, strict=True)
     return [y if link is None else y.op(link) for y, link in pairs]
+
+
+def _ending_in(outputs: Tensors, body: Body) -> Body:
+    """The branch with other outputs. Tracing it again would double the time with each nested If."""
+    copies = [node for node in body.nodes if node.op == "Identity"]
+    inner = Body.between([node.output for node in copies], outputs)
+    return Body([], outputs, [*copies, *inner.nodes])
 
 
 def _trace_branch(subgraph: Subgraph, captured: Tensors) -> list[Tensor]:

@@ -40,3 +40,14 @@ def test_a_loss_looks_through_a_chain_of_any_length(link):
         return trainer.evaluate((X, np.array([0, 1])))
 
     assert loss(1500) == pytest.approx(loss(0))
+
+
+def test_a_long_chain_of_branches_is_not_traced_twice_for_each():
+    body = "r0 = Sigmoid(Z)"
+    for k in range(1, 25):
+        body = f"""r{k} = If(c) <then_branch = yes () => (float[N, 3] a{k}) {{ a{k} = Sigmoid(X) }},
+            else_branch = no () => (float[N, 3] r{k - 1}) {{ {body} }}>"""
+    start = "Z = Mul(X, W) s = ReduceSum<keepdims = 0>(X) c = Less(s, s)"
+    trainer = Trainer(parse(f"{start} {body} Y = Identity(r24)", W=(3,)), "binary_cross_entropy")
+    wanted = np.logaddexp(0, X * trainer.get_parameters()["W"]).mean()
+    assert trainer.evaluate((X, 0 * X)) == pytest.approx(wanted, rel=1e-5)
