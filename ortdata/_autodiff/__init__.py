@@ -9,7 +9,6 @@ from ortdata._autodiff.control_flow import (
     scanned,
     scanned_by_row,
 )
-from ortdata._autodiff.links import binary_logits, class_logits
 from ortdata._autodiff.rules import (
     DIFFERENTIABLE,
     LOWERINGS,
@@ -24,7 +23,6 @@ from ortdata._autodiff.rules.activations import softplus
 from ortdata._autodiff.rules.losses import cross_entropy, one_hot
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._autodiff.user_code import UserTensor, call_user
-from ortdata._ir import OutputKind, before_link, is_squashed, output_kind
 
 __all__ = [
     "DIFFERENTIABLE",
@@ -35,22 +33,16 @@ __all__ = [
     "Gradients",
     "LimitError",
     "Mode",
-    "OutputKind",
     "Rule",
     "Subgraph",
     "UnsupportedOperatorError",
     "UserTensor",
-    "before_link",
-    "binary_logits",
     "call_user",
-    "class_logits",
     "conditional",
     "cross_entropy",
     "gradients",
-    "is_squashed",
     "looped",
     "one_hot",
-    "output_kind",
     "own_rule",
     "pull_back",
     "scanned",

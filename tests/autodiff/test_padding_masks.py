@@ -81,3 +81,15 @@ def test_an_encoders_summed_mask_hides_what_the_mask_hides():
         return trainer.predict({"X": normal(2, 6, 4), "mask": np.int32(MASKS["holes"])})
 
     np.testing.assert_allclose(predicted("ends"), predicted("mask"), atol=1e-6)
+
+
+def test_a_mask_that_numbers_packed_texts_is_refused():
+    body = """count = ReduceSum<keepdims = 0>(mask, ones) last = Sub(count, ones) Z = Mul(X, W)
+        Y, k, v = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(
+            Z, Z, Z, "", "", last, total)"""
+    ports = "(float[N, 4, 8] X, int64[N, 4] mask) => (float[N, 4, 8] Y)"
+    trainer = Trainer(parse(body, ports, W=(8,), ones=[1], total=np.int32(4)))
+    X = {"X": normal(1, 4, 8), "mask": np.array([[1, 1, 2, 2]])}
+    for run in (lambda: trainer.step(X, X["X"]), lambda: trainer.predict(X)):
+        with pytest.raises(ValueError, match="mask of 0 and 1"):
+            run()

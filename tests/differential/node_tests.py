@@ -23,16 +23,16 @@ FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 STEPS = (1e-3, -1e-3, 1e-4, -1e-4, 1e-2, -1e-2)
 RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
 LEFT_OUT = (
-    # The expected values hold numpy's random draws.
+    # The expected values hold numpy's random samples.
     "test_training_dropout",
     "test_bernoulli",
     # It divides by what a window overhangs the padding too, unlike the runtime and PyTorch.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
-# The slope is infinite at the test's own inputs.
+# The derivative is infinite at the test's own inputs.
 STEEP = ("test_acosh_example", "test_mvn_zero_variance_expanded")
 # Gradients pass straight through rounding, and a nudge changes how many elements are unique.
-NO_SLOPE = re.compile("quantize|test_unique")
+NO_DERIVATIVE = re.compile("quantize|test_unique")
 
 
 @cache
@@ -73,11 +73,11 @@ def _check(test, trainer):
     rng, start = np.random.RandomState(0), trainer.get_parameters()
     start = {name: start[name] for name in trainer.trainable}
     # The inputs often lie on a kink, and any one nearby point may have another in reach.
-    trials = (_has_its_slope(trainer, start, wanted, step, rng) for step in STEPS)
-    assert NO_SLOPE.search(test.name) or any(trials), "a gradient is not the slope"
+    trials = (_has_its_derivative(trainer, start, wanted, step, rng) for step in STEPS)
+    assert NO_DERIVATIVE.search(test.name) or any(trials), "a gradient is not the derivative"
 
 
-def _has_its_slope(trainer, start, wanted, step, rng):
+def _has_its_derivative(trainer, start, wanted, step, rng):
     one, y = np.ones((1, 1)), wanted + rng.normal(size=wanted.shape) * (0.1 + wanted.std())
     sizes = {name: 0.1 + abs(x) for name, x in start.items()}
     away = {name: np.copysign(size, start[name]) * np.sign(step) for name, size in sizes.items()}

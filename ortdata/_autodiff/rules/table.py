@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from ortdata._ir import Graph, Precision, Tensor
+from ortdata._ir import Graph, Tensor
 
 Gradients = Sequence[Tensor | None]
 _KINDS_SHOWN = 8
@@ -32,7 +32,6 @@ class Mode:
     seed: int = 0
     # A float64 scalar that differs from one batch to the next. Random samples derive from it.
     draw: Tensor | None = None
-    precision: Precision | None = None
     # Whether the backward pass computes activations again, in place of keeping them.
     recomputes: bool = False
     # The next value of each running statistic, by its initializer's name.

@@ -130,11 +130,9 @@ class Replay:
             return self._control_flow(index, node, values)
         if op not in SEQUENCE_OPERATORS and any(isinstance(x, list) for x in inputs):
             raise ValueError(f"Node {label(node)} reads a sequence, which is not supported there.")
-        add = partial(self._operator, index, node, values)
-        precision = self._mode.precision
         source = self.graph.source
         with self.graph.within(source and source._replace(op=op)):
-            return add(inputs) if precision is None else precision.apply(op, add, inputs)
+            return self._operator(index, node, values, inputs)
 
     def _operator(
         self, index: int, node: onnx.NodeProto, values: Values, inputs: list[Any]

@@ -87,10 +87,10 @@ def check(case, *, open_shapes):
         assert {grad.shape for grad in grads} == {point[name].shape}
         for _ in range(2):
             direction = rng.uniform(-1, 1, point[name].shape)
-            slope = (loss(name, step * direction) - loss(name, -step * direction)) / (2 * step)
+            derivative = (loss(name, step * direction) - loss(name, -step * direction)) / (2 * step)
             for grad in grads:
                 scale = max(np.linalg.norm(grad * direction), 0.1)
-                assert abs((grad * direction).sum() - slope) < tolerance * scale, name
+                assert abs((grad * direction).sum() - derivative) < tolerance * scale, name
 
 
 def _model(case, dtype, sized=False):
@@ -134,7 +134,7 @@ def _ours(case, point, upstream, open_shapes):
         free = range(value.ndim) if case.free is None else [*case.free, *[()] * 9][index]
         shape = [None if open_shapes and a in free else n for a, n in enumerate(value.shape)]
         given[name] = graph.input(name, np.float32, shape)
-    mode = Mode(training=True, draw=graph.constant(0.0))
+    mode = Mode(True, 0, graph.constant(0.0))
     results = trace(model, [f"out{i}" for i in upstream], given, mode)
     loss = sum((y * weights).sum() for y, weights in zip(results, upstream.values(), strict=True))
     outputs = [*results, *gradients(loss, list(given.values()))]
