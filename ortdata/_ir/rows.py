@@ -37,13 +37,15 @@ class RowAnalysis:
                 self._found[each] = self._rows_of(each)
         return self._found[x]
 
-    def counts(self, x: Tensor) -> bool:
+    def counts(self, x: Any) -> bool:
         """Whether x is a computed shape that depends on the number of rows."""
-        return x.value is not None and not x.is_constant and any(map(self._varies, x.value.flat))
+        is_shape = isinstance(x, Tensor) and x.value is not None and not x.is_constant
+        return is_shape and any(map(self.varies, x.value.flat))
 
-    def _varies(self, dim: object) -> bool:
+    def varies(self, dim: object) -> bool:
+        """Whether a length depends on the number of rows."""
         unknowns = dim.unknowns if isinstance(dim, Size) else ()
-        return any(u in self._unknowns or any(map(self._varies, u.operands)) for u in unknowns)
+        return any(u in self._unknowns or any(map(self.varies, u.operands)) for u in unknowns)
 
     def _needs(self, y: Tensor) -> list[Tensor]:
         return [] if y in self._found else _sources(y)
@@ -52,7 +54,7 @@ class RowAnalysis:
         node, sources = y.node, _sources(y)
         held = {x: rows for x in sources if (rows := self._found[x])}
         counted = any(map(self.counts, sources))
-        varying = [axis for axis, dim in enumerate(y.known_shape or ()) if self._varies(dim)]
+        varying = [axis for axis, dim in enumerate(y.known_shape or ()) if self.varies(dim)]
         if node is None or not (held or counted or varying):
             return None
         if node.expansion:
@@ -85,7 +87,7 @@ class RowAnalysis:
     def _broadcast(self, y: Tensor, axis: int) -> RowAxis | None:
         """Every row is the same, so any layout is right."""
         inner = y.shape[axis] // self.count
-        return None if self._varies(inner) else RowAxis(Place(axis, inner), y.shape[axis])
+        return None if self.varies(inner) else RowAxis(Place(axis, inner), y.shape[axis])
 
     def _carried(self, node: Node, y: Tensor) -> RowAxis | None:
         carried, results = carried_axes(y), set()

@@ -10,7 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from ortdata import OrtDataLoader, Trainer
-from tests.exported.torch_oracle import export
+from ortdata._ir import Place, RowAnalysis
+from ortdata._ir.rows import RowAxis
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.tracing import Replay
+from tests.exported.torch_oracle import EXPORTERS, export
 from tests.importer.files import assert_pickles, normal, parse, run
 
 
@@ -164,6 +168,116 @@ def test_a_token_that_was_expanded_over_the_batch_is_one_weight(exporter, size):
     onnx.checker.check_model(trainer.to_onnx(), full_check=True)
     np.testing.assert_allclose(run(trainer.to_onnx(), X)[0], trainer.predict(X), atol=1e-6)
     assert_pickles(trainer, X, np.zeros((5, 2)))
+
+
+def assert_frees(model, X, size=1):
+    """It predicts, exports and scores as the file does, a batch of its size at a time."""
+    trainer, parts = Trainer(model, threads=1), np.split(X, len(X) // size)
+    expected = np.concatenate([run(model, part)[0] for part in parts])
+    np.testing.assert_allclose(trainer.predict(X), expected, atol=1e-5)
+    np.testing.assert_allclose(run(trainer.to_onnx(), X)[0], expected, atol=1e-5)
+    assert trainer.gradients(X, 0 * expected)[0] == pytest.approx((expected**2).mean(), 1e-4)
+    onnx.checker.check_model(trainer.to_onnx(), full_check=True)
+
+
+@pytest.mark.parametrize("equation", ["bhd,hde->be", "hbd,hde->be", "bhd,hde->he"])
+def test_an_einsum_over_an_axis_of_one_does_not_sum_the_rows(equation):
+    body = f'H = Reshape(X, shape) Y = Einsum<equation = "{equation}">(H, W)'
+    model = parse(body, "(float[1, 4] X) => (float[1, 2] Y)", shape=[1, 1, 4], W=(1, 4, 2))
+    assert_frees(model, normal(3, 4))
+
+
+class LearntState(nn.Module):
+    def __init__(self, kind, repeats):
+        super().__init__()
+        self.layer, self.repeats = kind(4, 3, batch_first=True), repeats
+        self.states = nn.ParameterList(torch.randn(1, 1, 3) for _ in range(1 + (kind is nn.LSTM)))
+
+    def forward(self, x):
+        n = x.shape[0]
+        h = [s.repeat(1, n, 1) if self.repeats else s.expand(-1, n, -1) for s in self.states]
+        return self.layer(x, h[0] if len(h) == 1 else tuple(h))[0][:, -1]
+
+
+class Stacked(nn.Module):
+    def __init__(self, cut):
+        super().__init__()
+        self.layer, self.cut = nn.Linear(4, 2), cut
+
+    def forward(self, x):
+        a, b, c = self.cut(self.layer(torch.cat([x, x.sin(), x * x])), x.shape[0])
+        return a * b - c
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: LearntState(nn.GRU, False),
+        lambda: LearntState(nn.LSTM, True),
+        lambda: Stacked(lambda h, n: h.chunk(3)),
+        lambda: Stacked(lambda h, n: (h[:n], h[n:-n], h[-n:])),
+    ],
+)
+def test_learnt_states_and_concatenated_batches_are_freed(build, exporter, size):
+    torch.manual_seed(0)
+    module = build().eval()
+    model = export(module, torch.randn(size, 5, 4), exporter, free=())
+    assert_frees(model, normal(3 * size, 5, 4), size)
+    counts = [x.size for x in Trainer(model).get_parameters().values()]
+    assert sum(counts) == sum(x.numel() for x in module.parameters())
+
+
+@pytest.mark.parametrize(
+    ("link", "loss"),
+    [
+        ("Identity", "squared_error"),
+        ("Softmax", "cross_entropy"),
+        ("Sigmoid", "binary_cross_entropy"),
+    ],
+)
+def test_a_batch_of_one_that_stays_fixed_trains_a_row_at_a_time(link, loss):
+    body = f"Z = MatMul(X, W) m = ReduceMax(Z) S = Sub(Z, m) T = Mul(S, steep) Y = {link}(T)"
+    ports = "(float[1, 3] X) => (float[1, 3] Y)"
+    trainer = Trainer(parse(body, ports, W=(3, 3), steep=np.float32(100)), loss)
+    assert trainer.to_onnx().graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
+    for rows in range(2, 8):
+        X, y = normal(rows, 3), np.arange(rows) % 3 if link == "Softmax" else np.ones((rows, 3))
+        each = [trainer.gradients(X[[at]], y[[at]]) for at in range(rows)]
+        found, grads = trainer.gradients(X, y)
+        assert found == pytest.approx(np.mean([loss for loss, _ in each]), 1e-4)
+        wanted = np.mean([grad["W"] for _, grad in each], 0)
+        np.testing.assert_allclose(grads["W"], wanted, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("body", MIXING[1:5])
+def test_the_runtime_overrules_an_analysis_that_is_wrong(body, monkeypatch):
+    def first_axis(self, x):
+        return RowAxis(Place(0), self.count) if x.value is None and x.name != "W" else None
+
+    monkeypatch.setattr(RowAnalysis, "__getitem__", first_axis)
+    assert Trainer(fixed(body)).to_onnx().graph.input == fixed(body).graph.input
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_search_is_linear_in_the_layers(size, monkeypatch):
+    def nodes_traced(layers):
+        body = " ".join(
+            f"c{n} = Concat<axis = 1>(t{n}, x{n}) m{n} = MatMul(c{n}, W) "
+            f"x{n + 1} = Slice(m{n}, one, end, one)"
+            for n in range(layers)
+        )
+        tokens = {f"t{n}": normal(1, 1, 4, seed=n).repeat(size, 0) for n in range(layers)}
+        ports = f"(float[{size}, 3, 4] x0) => (float[{size}, 3, 4] x{layers})"
+        calls.clear()
+        model = import_model(parse(body, ports, W=(4, 4), one=[1], end=[9], **tokens))
+        assert model.fixed_rows is None
+        return len(calls)
+
+    calls, replay = [], Replay.run
+    monkeypatch.setattr(Replay, "run", lambda *args: calls.append(replay(*args)))
+    assert nodes_traced(192) == 4 * nodes_traced(48)
 
 
 def test_a_repeated_weight_is_one_also_where_no_exporter_says_so():

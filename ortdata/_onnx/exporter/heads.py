@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper, version_converter
 from scipy import special
 
 from ortdata._autodiff import Mode
-from ortdata._ir import Graph, OutputKind, Tensor, before_link, is_squashed, output_kind, product
+from ortdata._ir import OutputKind, Tensor, before_link, is_squashed, output_kind, product
 from ortdata._onnx.model import (
     Model,
     all_graphs,
@@ -24,7 +24,7 @@ from ortdata._onnx.model import (
     unused_name,
     walk_back,
 )
-from ortdata._onnx.tracing import needed_inputs, trace
+from ortdata._onnx.tracing import graph_inputs, needed_inputs, trace
 
 Link = Literal["identity", "exp", "logistic", "softmax", "normalize"]
 
@@ -187,17 +187,13 @@ def usual_loss(model: Model, output: str) -> str:
 
 def _traced(model: Model, output: str, shapes: Mapping[str, Sequence[int]]) -> Tensor:
     """The output as training sees it, where no weight's value is known."""
-    graph, given = Graph(), {}
-    for name in needed_inputs(model, output):
-        port = model.inputs[name]
-        dims: Sequence[int | str] = port.dims(name) if name not in shapes else shapes[name]
-        if name in shapes and model.fixed_rows:
-            dims = [model.fixed_rows, *dims[1:]]
-        given[name] = graph.input(name, port.dtype, dims)
-    for name, weight in model.weights.items():
-        if model.is_parameter(name):
-            given[name] = graph.input(name, weight.dtype, weight.shape)
-    return trace(model, [output], given, Mode())[0]
+    dims = {
+        name: [model.fixed_rows or shapes[name][0], *shapes[name][1:]]
+        if name in shapes
+        else model.inputs[name].dims(name)
+        for name in needed_inputs(model, output)
+    }
+    return trace(model, [output], graph_inputs(model, dims), Mode())[0]
 
 
 def _storable(classes: np.ndarray) -> np.ndarray:

@@ -11,14 +11,10 @@ from ortdata._onnx.exporter.vector_products import as_matrix_products, vector_op
 from ortdata._onnx.model import (
     Model,
     Notes,
-    all_graphs,
     copy_of,
-    drop_unread,
     is_plain,
-    names_used,
+    leave_training_mode,
     narrowed,
-    pop_attribute,
-    standard_op,
     write_coefficients,
 )
 
@@ -56,8 +52,7 @@ def as_exported(model: Model, weights: Weights, store: Store | None = None) -> o
 
 def for_inference(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
     proto = as_exported(model, weights, store)
-    for graph in reversed(list(all_graphs(proto.graph))):
-        _leave_training_mode(graph)
+    leave_training_mode(proto.graph)
     as_matrix_products(proto, vector_operands(model))
     centre_groups(proto)
     return proto
@@ -83,18 +78,3 @@ def _declare_initializers(model: onnx.ModelProto) -> None:
         for tensor in model.graph.initializer
         if model.ir_version < 4 and tensor.name not in declared
     )
-
-
-def _leave_training_mode(graph: onnx.GraphProto) -> None:
-    used, switches = names_used(graph), []
-    for index, node in reversed(list(enumerate(graph.node))):
-        if standard_op(node) == "Dropout":
-            switches += node.input[2:]
-            del node.input[2:]
-        elif standard_op(node) == "BatchNormalization":
-            pop_attribute(node, "training_mode")
-            for statistic, name in zip(node.input[3:] * 2, node.output[1:], strict=False):
-                if name in used:
-                    graph.node.insert(index + 1, helper.make_node("Identity", [statistic], [name]))
-            del node.output[1:]
-    drop_unread(graph, switches)

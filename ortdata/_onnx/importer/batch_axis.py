@@ -1,307 +1,368 @@
 """Frees a batch size that is fixed in the file, where that is provably the same model.
 
-The model is traced with a free number of rows. Where an exporter wrote the batch size into a
-constant, the constant is replaced, and what it repeated for each row is expanded as the model runs.
-The file is changed only if every node then keeps the rows apart, as `rowwise` decides.
+The model is traced with a dynamic number of rows. Where an exporter wrote the batch size into a
+shape, the shape is replaced, and what it repeated for each row is repeated as the model runs. The
+file is changed only if every node then keeps the rows apart.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from itertools import accumulate, chain, combinations, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from ortdata._autodiff import Mode
-from ortdata._ir import Dim, Graph, Size, Tensor, listed, product
-from ortdata._onnx.importer.expanded import (
-    Repeat,
-    can_spread,
-    repeated_parameters,
-    spread,
-    uniform_axes,
+from ortdata._ir import (
+    Dim,
+    Kind,
+    RowAnalysis,
+    Size,
+    Tensor,
+    in_order,
+    is_static,
+    listed,
+    operator_of,
+    places_in,
+    product,
 )
-from ortdata._onnx.importer.rowwise import RECURRENT, RowAxis, divides, row_axes, rows_after, stride
+from ortdata._onnx.importer.edits import Edit, renamed
 from ortdata._onnx.model import (
     Model,
     attribute,
-    constant_node,
-    constant_value,
     copy_of,
     drop_unread,
     input_at,
     names_defined,
     names_read,
     names_used,
-    pop_attribute,
+    opset_of,
     replace_all,
     standard_op,
     unused_name,
     walk_back,
 )
-from ortdata._onnx.parameters import torch_inputs
-from ortdata._onnx.tracing import Replay, learnable_weights, needed_nodes
+from ortdata._onnx.parameters import is_filled, torch_inputs, torch_origins
+from ortdata._onnx.tracing import Replay, graph_inputs, needed_nodes
 
-# With one row, a Reshape does not show which axis is the batch, so several are tried.
-_MAX_RETRIES = 64
-_MAX_SPREADS = 16
-_REPEATING = frozenset({"Constant", "ConstantOfShape", "Expand", "Tile"})
-_SHAPED = frozenset({"Expand", "Reshape", "Slice", "Squeeze", "Tile", "Unsqueeze"})
+# How many plans may fail to get further than the best so far.
+_MAX_RETRIES = 128
+# How many sets of constants are repeated to get past one node.
+_MAX_REPEATS = 24
+# The first opset with Expand.
+_EXPAND_OPSET = 8
+_NAMED_AS_REPEATED = re.compile(r"(broadcast_to|expand|expand_as|repeat|tile)(_\d+)?")
+_ARITHMETIC = {"Add": operator.add, "Div": operator.floordiv, "Max": max}
 
 Reimport = Callable[[onnx.ModelProto, dict[str, np.ndarray]], Model]
 
 
-class _Edit(NamedTuple):
-    """New values for a node's inputs, by position. None leaves an input out."""
+class _Repeat(NamedTuple):
+    """A value that is the same all along this axis, and is repeated there for each row."""
 
-    inputs: dict[int, np.ndarray | None]
-
-
-def free_batch_axis(model: Model, reimport: Reimport) -> Model:
-    """The model with a free batch axis if that is proven, and with no weight repeated for rows."""
-    if (size := model.fixed_rows) is None or not all(port.shape for port in model.inputs.values()):
-        return model
-    if size > 1 and can_spread(model) and (repeats := list(repeated_parameters(model, size))):
-        model = _with_spread(model, repeats, None, reimport)
-    proof = _Proof(model, size)
-    while proof.obstacle is not None:
-        if (further := _past_obstacle(proof, reimport)) is None:
-            return model
-        proof = further
-    _write_free_axis(proof)
-    return reimport(proof.model.skeleton, proof.model.weights)
+    rank: int
+    axis: int
 
 
-def _past_obstacle(proof: "_Proof", reimport: Reimport) -> "_Proof | None":
-    """A proof that gets further, once constants that meet the rows there are repeated for them."""
-    model = proof.model
-    choices = itertools.product(*([None, *each] for each in proof.suspects if can_spread(model)))
-    for choice in itertools.islice(choices, 1, _MAX_SPREADS):
-        repeats = {each.name: each for each in choice if each}.values()
-        changed = _with_spread(model, repeats, next(iter(model.inputs)), reimport)
-        if proof.obstacle in (further := _Proof(changed, proof.size)).passed:
-            return further
-    return None
+class _Plan(NamedTuple):
+    # By a node's place, how many of its possible edits are passed over.
+    skipped: dict[int, int]
+    repeats: dict[str, _Repeat]
 
 
-def _with_spread(
-    model: Model, repeats: Iterable[Repeat], rows_of: str | None, reimport: Reimport
-) -> Model:
-    skeleton, weights = copy_of(model.skeleton), dict(model.weights)
-    for repeat in repeats:
-        spread(skeleton.graph, weights, repeat, rows_of)
-    return reimport(skeleton, weights)
-
-
-def _write_free_axis(proof: "_Proof") -> None:
-    model = proof.model
-    graph = model.skeleton.graph
-    _apply(graph, proof.edits)
-    axes = dict.fromkeys(model.inputs, 0) | {name: proof.rows[name].axis for name in model.outputs}
+def with_free_batch(model: Model, reimport: Reimport) -> Model | None:
+    """The model with a dynamic batch axis, or None if no plan keeps the rows apart."""
+    if not (size := model.fixed_rows) or not all(port.shape for port in model.inputs.values()):
+        return None
+    search = _Search(model, size)
+    if (plan := search.find()) is None:
+        return None
+    skeleton, weights = _edited(model, search.edits, plan.repeats, next(iter(model.inputs)))
+    graph = skeleton.graph
+    axes = dict.fromkeys(model.inputs, 0) | search.output_axes()
     labels = {d.dim_param for port in graph.input for d in port.type.tensor_type.shape.dim}
     for port in (*graph.input, *graph.output):
         if port.name in axes and (dims := port.type.tensor_type.shape.dim):
             dims[axes[port.name]].dim_param = unused_name("batch", labels)
     for value in graph.value_info:
-        if value.name not in model.weights and value.type.HasField("tensor_type"):
+        if value.name not in weights and value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
+    return reimport(skeleton, weights)
 
 
-def _apply(graph: onnx.GraphProto, edits: dict[str, _Edit]) -> None:
-    taken, read_before = names_defined(graph), names_used(graph)
-    for place, node in reversed(list(enumerate(graph.node))):
-        edit = edits.get(_key(node), _Edit({}))
-        for index, value in edit.inputs.items():
-            node.input[index] = "" if value is None else unused_name(f"{_key(node)}.shape", taken)
-            if value is not None:
-                pop_attribute(node, "allowzero")
-                graph.node.insert(place, constant_node(node.input[index], value))
-    # The runtime also runs nodes that no output needs, and the proof has not seen those.
-    needed = walk_back(graph.node, [port.name for port in graph.output], names_read)[0]
+def without_repeated_parameters(model: Model, reimport: Reimport) -> Model:
+    """Where the batch stays fixed, what torch.export records as a repeated parameter is one again.
+
+    Trained apart, its copies would give each place in the batch a model of its own.
+    """
+    size, repeats = model.fixed_rows or 1, {}
+    for name, parameters in torch_origins(model.skeleton.graph).items() if size > 1 else ():
+        weight = model.weights.get(name)
+        if weight is None or weight.ndim < 2 or not parameters or name in parameters:
+            continue
+        if _NAMED_AS_REPEATED.fullmatch(name) or (weight.ndim > 2 and not is_filled(weight)):
+            for axis in _uniform_axes(weight, size)[:1]:
+                repeats[name] = _Repeat(weight.ndim, axis)
+    return reimport(*_edited(model, {}, repeats, None)) if repeats else model
+
+
+def _edited(
+    model: Model, edits: Mapping[str, Edit], repeats: Mapping[str, _Repeat], rows_of: str | None
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    skeleton, weights = copy_of(model.skeleton), dict(model.weights)
+    graph = skeleton.graph
+    taken, read_before, nodes, new_names = names_defined(graph), names_used(graph), [], {}
+    for node in graph.node:
+        read = repeats.keys() & names_read(node)
+        for name in sorted(read.difference(new_names)):
+            length = 1 if name in weights and rows_of else model.fixed_rows or 1
+            made, new_names[name] = Edit(name, taken).repeat(name, *repeats[name], length, rows_of)
+            nodes += made
+        parts = edits[_key(node)].applied(node) if _key(node) in edits else [node]
+        nodes += (renamed(part, {name: new_names[name] for name in read}) for part in parts)
+    # The runtime also runs nodes that no output needs, and the search has not seen those.
+    needed = walk_back(nodes, [port.name for port in graph.output], names_read)[0]
     replace_all(graph.node, [node for _, node in needed])
+    for name in repeats.keys() & weights.keys():
+        weights[name] = weights[name].take([0], repeats[name].axis)
+    for stub in graph.initializer:
+        stub.dims[:] = weights[stub.name].shape
+    for value in (*graph.input, *graph.value_info):
+        dims = value.type.tensor_type.shape.dim
+        if value.name in repeats and value.name in weights and dims:
+            dims[repeats[value.name].axis].dim_value = 1
     drop_unread(graph, read_before)
+    return skeleton, weights
 
 
 def _key(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output))
 
 
-def _sources(node: onnx.NodeProto) -> list[str]:
-    """The inputs whose values, and not only whose shapes, reach the node's outputs."""
-    op = standard_op(node)
-    return (
-        []
-        if op in ("Shape", "ConstantOfShape")
-        else names_read(node)[: 1 if op in _SHAPED else None]
-    )
+def _uniform_axes(array: np.ndarray, length: int) -> list[int]:
+    axes = (axis for axis, found in enumerate(array.shape) if found == length)
+    return [axis for axis in axes if (array == array.take([0], axis)).all()]
 
 
-class _Proof:
-    """One attempt to show that a model keeps its rows apart.
+class _Search:
+    """A depth-first search for a plan of edits under which a model keeps its rows apart.
 
-    Attributes
-    ----------
-    obstacle : str or None
-        The output of the furthest node that does not pass. None if the proof holds.
-    suspects : list
-        For each constant input of that node, the repeats that may have given it the batch size.
-    passed : set
-        The first output of each node that has passed.
+    With one row, shapes do not show which axis is the batch, so an edit may prove wrong only
+    further on. Each plan is traced from the first node at which it differs from the last.
     """
 
     def __init__(self, model: Model, size: int) -> None:
-        graph = Graph()
-        given = {
-            name: graph.input(name, port.dtype, ["rows", *port.dims(name)[1:]])
-            for name, port in model.inputs.items()
-        }
-        self._batch: Any = next(iter(given.values())).shape[0]
-        self.rows = dict.fromkeys(given, RowAxis(0, self._batch, 1))
-        self.edits: dict[str, _Edit] = {}
-        # Constants that expand only to the file's batch size. They must end up unused.
-        self._stuck: set[str] = set()
-        # Training changes the parameters, so the proof may not rest on their values.
-        learnable = {name for output in model.outputs for name in learnable_weights(model, output)}
-        for name, weight in model.weights.items():
-            if name in learnable and model.is_parameter(name):
-                given[name] = graph.input(name, weight.dtype, weight.shape)
-        self.model, self.size = model, size
+        self._model, self._size = model, size
+        shapes = {name: ["rows", *port.dims(name)[1:]] for name, port in model.inputs.items()}
+        given = graph_inputs(model, shapes)
+        self._rows = RowAnalysis(given[name] for name in shapes)
         self._replay = Replay(model, given, Mode())
-        self._declared = {each.name for each in torch_inputs(model.skeleton.graph).values()}
-        self._declared &= learnable - model.constants
-        self.passed: set[str] = set()
-        self.suspects: list[list[Repeat]] = []
-        self.obstacle = self._attempt()
+        self._values, self._nodes = self._replay.values, needed_nodes(model, model.outputs)
+        self._taken = names_defined(model.skeleton.graph)
+        self._makers = {name: node for _, node in self._nodes for name in node.output}
+        self._first_reader = {
+            name: place
+            for place, (_, node) in reversed(list(enumerate(self._nodes)))
+            for name in names_read(node)
+        }
+        declared = torch_inputs(model.skeleton.graph).values()
+        # A parameter that the file declares has its own shape, whatever its values.
+        self._declared = {x.name for x in declared if x.name in given and size > 1}
+        # By the first output of each node.
+        self.edits: dict[str, Edit] = {}
 
-    def _attempt(self) -> str | None:
-        nodes = needed_nodes(self.model, self.model.outputs)
-        untried: list[tuple[int, _Edit]] = []
-        place, retries, furthest = 0, 0, -1
-        while place < len(nodes):
-            edit, *others = list(self._edits_for(nodes[place][1])) or [_Edit({})]
-            untried += [(place, other) for other in reversed(others)]
-            while not self._passes(*nodes[place], edit):
-                if place > furthest:
-                    furthest, self.suspects = place, self._suspects(nodes[place][1])
-                if not untried or (retries := retries + 1) > _MAX_RETRIES:
-                    return _key(nodes[furthest][1])
-                place, edit = untried.pop()
-            self.passed.add(_key(nodes[place][1]))
-            place += 1
-        self.suspects = []
-        for name in self.model.outputs:
-            if name not in self.rows or self.rows[name].length != self._batch:
-                return name
+    def find(self) -> _Plan | None:
+        pending, last, stop = [_Plan({}, {})], _Plan({}, {}), 0
+        furthest, retries, repaired = -1, 0, set()
+        while pending and (retries := retries + 1) <= _MAX_RETRIES:
+            plan = pending.pop()
+            changed = [place for place, _ in plan.skipped.items() ^ last.skipped.items()]
+            repeats = plan.repeats.items() ^ last.repeats.items()
+            changed += [self._first_reader[name] for name, _ in repeats]
+            last, stop = plan, self._trace(plan, min([stop, *changed]), pending)
+            if stop > furthest:
+                furthest, retries = stop, 0
+            if stop == len(self._nodes):
+                if self.output_axes().keys() == self._model.outputs.keys():
+                    return plan
+            elif (attempt := (stop, *plan.skipped.items())) not in repaired:
+                repaired.add(attempt)
+                found = islice(self._repeats_for(self._nodes[stop][1], plan), _MAX_REPEATS)
+                pending += [_Plan(plan.skipped, plan.repeats | each) for each in found][::-1]
         return None
 
-    def _suspects(self, node: onnx.NodeProto) -> list[list[Repeat]]:
-        others = [name for name in names_read(node) if name not in self.rows]
-        return [found for name in others if (found := list(self._repeats_behind(name)))]
+    def output_axes(self) -> dict[str, int]:
+        """For each output that has one entry for each row."""
+        found = {name: self._rows[self._values[name]] for name in self._model.outputs}
+        return {n: r.place.axis for n, r in found.items() if r and r.length == self._rows.count}
 
-    def _repeats_behind(self, name: str) -> Iterator[Repeat]:
-        """The values that this one is computed from and that may be repeated for the rows."""
-        values, weights = self._replay.values, self.model.weights
-        if self.size == 1:
-            x = values.get(name)
-            shape = (x.known_shape or ()) if isinstance(x, Tensor) else ()
-            yield from (Repeat(name, shape, a) for a, n in enumerate(shape) if n == 1)
-            return
-        nodes, reached = walk_back(self.model.nodes, [name], _sources)
-        for each in sorted(reached.intersection(weights) - self._declared):
-            weight = weights[each]
-            yield from (Repeat(each, weight.shape, a) for a in uniform_axes(weight, self.size))
-        for _, node in nodes:
-            y = values.get(key := _key(node))
-            if isinstance(y, Tensor) and y.known_shape and standard_op(node) in _REPEATING:
-                yield from (Repeat(key, y.shape, a) for a in self._repeated_axes(node, y))
+    def _trace(self, plan: _Plan, start: int, pending: list[_Plan]) -> int:
+        """Gives the place of the first node that fails, and leaves other plans in `pending`."""
+        for place in range(start, len(self._nodes)):
+            index, node = self._nodes[place]
+            before, new_names = [], {}
+            for name in plan.repeats.keys() & names_read(node):
+                rows_of, edit = next(iter(self._model.inputs)), Edit(name, self._taken)
+                made, new_names[name] = edit.repeat(name, *plan.repeats[name], self._size, rows_of)
+                before += made
+            if not self._passes(index, before):
+                return place
+            node = renamed(node, new_names)
+            edits = list(self._reshapes(node) if standard_op(node) == "Reshape" else ())
+            choices = enumerate(edits or self._edits(node))
+            for choice, edit in islice(choices, plan.skipped.get(place, 0), None):
+                if self._passes(index, edit.applied(node)):
+                    self.edits[_key(node)] = edit
+                    if choice + 1 < len(edits):
+                        pending.append(_Plan(plan.skipped | {place: choice + 1}, plan.repeats))
+                    break
+            else:
+                return place
+        return len(self._nodes)
 
-    def _repeated_axes(self, node: onnx.NodeProto, y: Tensor) -> Iterable[int]:
-        if node.op_type == "Constant":
-            return uniform_axes(constant_value(node), self.size)
-        given = (
-            self._replay.values[node.input[0]].shape if node.op_type != "ConstantOfShape" else ()
-        )
-        before = [1] * (y.rank - len(given)) + list(given)
-        return [a for a, n in enumerate(y.shape) if n == self.size and before[a] == 1]
-
-    def _passes(self, index: int, original: onnx.NodeProto, edit: _Edit) -> bool:
-        node, values = copy_of(original), self._replay.values
-        self.edits[_key(node)] = edit
-        for position, value in edit.inputs.items():
-            node.input[position] = "" if value is None else "ortdata:shape"
-            if value is not None:
-                values["ortdata:shape"] = self._replay.graph.constant(value)
-                pop_attribute(node, "allowzero")
+    def _passes(self, index: int, nodes: list[onnx.NodeProto]) -> bool:
+        values, rows = self._values, self._rows
         try:
-            self._replay.run(index, node)
-            return all(self._follow(node, name) for name in node.output if name)
+            for node in nodes:
+                self._replay.run(index, node)
+                is_counted = any(rows.counts(values[name]) for name in names_read(node))
+                for y in (values[name] for name in node.output if name):
+                    if not isinstance(y, Tensor):
+                        return False
+                    # An Expand of the file's batch size to the number of rows leaves no node.
+                    is_shape = y.value is not None and node.op_type != "Expand"
+                    if rows[y] is None and is_counted and not is_shape:
+                        return False
         except ValueError:
             return False
+        return True
 
-    def _follow(self, node: onnx.NodeProto, name: str) -> bool:
-        values = self._replay.values
-        y, read = values.get(name), names_read(node)
-        self.rows.pop(name, None)
-        self._stuck.discard(name)
-        if not isinstance(y, Tensor):
-            return False
-        holds_rows = any(each in self.rows for each in read)
-        if self._stuck.intersection(read):
-            self._stuck.add(name)
-            return not holds_rows
-        if not holds_rows and not any(self._counts(values[each]) for each in read):
-            return True
-        if standard_op(node) == "Expand" and not holds_rows and not row_axes(y, self._batch):
-            self._stuck.add(name)
-            return True
-        # Arithmetic on shapes is carried out on the free length itself.
-        if y.value is not None:
-            return True
-        inputs, held = [values[n] for n in node.input], [self.rows.get(n) for n in node.input]
-        if rows := rows_after(node, inputs, held, y, self._batch):
-            self.rows[name] = rows
-        return rows is not None
+    def _edits(self, node: onnx.NodeProto) -> Iterator[Edit]:
+        """The node as it is, and then with the file's batch size for the number of rows."""
+        yield self._new_edit(node)
+        given = {name: self._values[name] for name in node.input if name}
+        fixed = {name: self._fixed(x) for name, x in given.items() if self._rows.counts(x)}
+        if standard_op(node) in ("Slice", "Split") and (edit := self._picks(node)):
+            yield edit
+        if fixed and all(map(is_static, fixed.values())):
+            edit = self._new_edit(node)
+            for name, dims in fixed.items():
+                edit.fix(name, np.array(dims, given[name].dtype).reshape(given[name].shape))
+            yield edit
 
-    def _counts(self, x: Tensor) -> bool:
-        """Whether this is a shape that holds the number of rows."""
-        if x.value is None or x.is_constant:
-            return False
-        lengths = Tensor(x.graph, "", x.dtype, tuple(x.value.flat))
-        return bool(row_axes(lengths, self._batch))
-
-    def _edits_for(self, node: onnx.NodeProto) -> Iterator[_Edit]:
-        values, rows = self._replay.values, self.rows.get(input_at(node, 0))
-        if rows and standard_op(node) in RECURRENT:
-            yield _Edit({i: None for i in (5, 6) if _is_zero(values[input_at(node, i)])})
-        elif rows and standard_op(node) == "Reshape" and values[node.input[1]].is_constant:
-            x, wanted = values[node.input[0]], listed(values[node.input[1]])
-            if 0 not in wanted or not attribute(node, "allowzero"):
-                for shape in self._free_shapes(x, rows, wanted):
-                    yield _Edit({1: np.array(shape, np.int64)})
-
-    def _free_shapes(self, x: Tensor, rows: RowAxis, wanted: list[int]) -> Iterator[list[int]]:
-        """Ways to write a Reshape's target that give `wanted` at the file's batch size."""
-        before = list(x.shape)
-        before[rows.axis] = rows.length // self._batch * self.size
+    def _reshapes(self, node: onnx.NodeProto) -> Iterator[Edit]:
+        """Targets with the number of rows, which are the node's at the file's batch size."""
+        x, target = (self._values[name] for name in node.input)
+        rows, wanted, count = self._rows[x], listed(target), self._rows.count
+        if not rows or wanted is None or self._rows.counts(target):
+            return
+        if 0 in wanted and attribute(node, "allowzero"):
+            return
+        before = [self._at_size(dim) for dim in x.shape]
         dims: list[Dim] = [n or before[axis] for axis, n in enumerate(wanted)]
         if -1 in dims:
             dims[dims.index(-1)] = product(before) // product([n for n in dims if n != -1])
-        for axis in sorted(range(len(dims)), key=lambda axis: dims[axis] != self.size):
-            step, after = stride(x, rows), product(dims[axis + 1 :])
-            if divides(after, step) and divides(step * self.size, dims[axis] * after):
-                free = [*dims[:axis], dims[axis] // self.size * self._batch, *dims[axis + 1 :]]
-                if (spelt := _spelt(free, x)).count(-1) <= 1:
-                    yield spelt
+        for axis, _ in places_in(tuple(dims), self._size, rows.place.stride(x.shape)):
+            free = [*dims[:axis], dims[axis] // self._size * count, *dims[axis + 1 :]]
+            # 0 copies a length, and -1 stands for one more.
+            shape = [
+                (0 if x.shape[at : at + 1] == (dim,) else -1) if isinstance(dim, Size) else dim
+                for at, dim in enumerate(free)
+            ]
+            if shape.count(-1) <= 1:
+                edit = self._new_edit(node)
+                edit.reshape(node.input[0], shape, node.output[0])
+                yield edit
+
+    def _picks(self, node: onnx.NodeProto) -> Edit | None:
+        """A Slice or a Split that takes whole batches out of several that were concatenated."""
+        x, *given = (self._values[input_at(node, index)] for index in range(5))
+        if not (rows := self._rows[x]) or any(g is not None and g.value is None for g in given):
+            return None
+        shape: Any = [self._at_size(dim) for dim in x.shape]
+        settings = [None if each is None else self._fixed(each) for each in given]
+        axis, block = rows.place.axis, rows.place.inner * self._size
+        if not is_static([block, *shape[axis:], *chain(*filter(None, settings))]):
+            return None
+        if node.op_type == "Split":
+            along, parts = [attribute(node, "axis")], len(node.output)
+            ends = list(accumulate(settings[0] or [-(-shape[axis] // parts)] * parts))
+            bounds = list(zip([0, *ends], ends, strict=False))
+        else:
+            starts, stops, along, steps = settings
+            along, bounds = along or range(len(starts)), [(starts[0], stops[0])]
+            if steps not in (None, [1]):
+                return None
+        cuts = [slice(*each).indices(shape[axis])[:2] for each in bounds]
+        if [each % x.rank for each in along] != [axis] or any(n % block for n in chain(*cuts)):
+            return None
+        edit, shape[axis] = self._new_edit(node), shape[axis] // block
+        for name, (start, stop) in zip(node.output, cuts, strict=True):
+            edit.pick(node.input[0], shape, axis, range(start // block, stop // block), name)
+        return edit
+
+    def _repeats_for(self, node: onnx.NodeProto, plan: _Plan) -> Iterator[dict[str, _Repeat]]:
+        """Sets of constants behind a node's inputs that may stand for one value in each row."""
+
+        @cache
+        def axes_of(name: str) -> list[int]:
+            x = self._values[name]
+            if name in self._declared or name not in self._taken or x.known_shape is None:
+                return []
+            axes = [axis for axis, length in enumerate(x.shape) if length == self._size]
+            if self._size == 1 or not axes:
+                return axes
+            if (array := self._model.weights.get(name, x.value)) is not None:
+                return _uniform_axes(array, self._size) if x.is_float or x.rank > 1 else []
+            source = repeat.inputs[0].shape if (repeat := x.made_by("Expand", "Tile")) else x.shape
+            return [a for a in axes if ((1,) * (x.rank - len(source)) + source)[a] == 1]
+
+        def constant(names: list[str]) -> list[str]:
+            found = (name for name in names if name not in plan.repeats)
+            return [name for name in found if self._rows[self._values[name]] is None]
+
+        def behind(name: str) -> list[str]:
+            maker = self._makers.get(name) if self._size > 1 else None
+            return constant(_sources(maker)) if maker and not axes_of(name) else []
+
+        if opset_of(self._model.skeleton) < _EXPAND_OPSET:
+            return
+        names = in_order(constant(_sources(node)), behind)
+        found = [(n, _Repeat(self._values[n].rank, axis)) for n in names for axis in axes_of(n)]
+        alike = defaultdict(list)
+        for each in found:
+            alike[each[1].axis].append(each)
+        yield from map(dict, chain(combinations(found, 1), alike.values(), combinations(found, 2)))
+
+    def _new_edit(self, node: onnx.NodeProto) -> Edit:
+        return Edit(f"{_key(node)}.rows", self._taken)
+
+    def _fixed(self, shape: Tensor) -> list[Any]:
+        return [self._at_size(dim) for dim in listed(shape)]
+
+    def _at_size(self, dim: Dim) -> Dim:
+        """A length as it is at the file's batch size."""
+        if isinstance(dim, int):
+            return dim
+        factors = [
+            _ARITHMETIC[each.op](*map(self._at_size, each.operands))
+            if each.op in _ARITHMETIC and self._rows.varies(Size(1, (each,)))
+            else self._size
+            if (each,) == self._rows.count.unknowns
+            else Size(1, (each,))
+            for each in dim.unknowns
+        ]
+        return product([dim.factor, *factors])
 
 
-def _spelt(dims: list[Dim], x: Tensor) -> list[int]:
-    return [
-        (0 if x.shape[axis : axis + 1] == (dim,) else -1) if isinstance(dim, Size) else dim
-        for axis, dim in enumerate(dims)
-    ]
-
-
-def _is_zero(x: Tensor | None) -> bool:
-    while x is not None and x.value is None and (node := x.made_by("Expand", "Slice", "Reshape")):
-        x = node.inputs[0]
-    return x is not None and x.value is not None and x.is_constant and not x.value.any()
+def _sources(node: onnx.NodeProto) -> list[str]:
+    """The inputs whose values, and not only whose shapes, reach the node's outputs."""
+    row = operator_of(node)
+    if row.kind in Kind.SHAPE | Kind.GENERATOR:
+        return []
+    takes_one = row.kind in Kind.VIEW | Kind.SELECTION and row.indices is None
+    return names_read(node)[: 1 if takes_one else None]

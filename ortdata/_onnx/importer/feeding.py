@@ -40,7 +40,8 @@ def with_constants(model: Model, constants: Mapping[str, Any]) -> Model:
         )
     arrays = {name: _as_input(name, value, model.inputs[name]) for name, value in constants.items()}
     nodes = [constant_node(name, array) for name, array in arrays.items()]
-    result = replace(model, nodes=nodes, inputs=inputs)
+    file = model.original and replace(model.original, weights=model.original.weights | arrays)
+    result = replace(model, nodes=nodes, inputs=inputs, original=file)
     _extend(result, model.nodes)
     return result
 

@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import onnx
 
-from ortdata._onnx.importer.batch_axis import free_batch_axis
+from ortdata._ir import Kind, operator_of
+from ortdata._onnx.importer.batch_axis import with_free_batch, without_repeated_parameters
 from ortdata._onnx.importer.same_padding import spell_out_padding
 from ortdata._onnx.importer.validation import validate
 from ortdata._onnx.model import (
@@ -17,16 +18,23 @@ from ortdata._onnx.model import (
     adapt_nodes,
     all_nodes,
     at_opset,
+    copy_of,
+    difference_from_file,
     inline_functions,
     is_zip_map,
     opset_of,
     pop_notes,
     read,
     read_coefficients,
+    run_file,
+    standard_op,
     widen_nodes,
     widened,
 )
 from ortdata._onnx.parameters import find_parameters
+from ortdata._runtime import RUNTIME_ERRORS
+
+_MADE_UP_LENGTH = 32
 
 
 def import_model(source: ModelSource) -> Model:
@@ -37,15 +45,53 @@ def import_model(source: ModelSource) -> Model:
     inline_functions(skeleton)
     validate(skeleton)
     spell_out_padding(skeleton, weights, must=stored is None)
+    file, in_file = copy_of(skeleton), dict(weights)
     notes = stored or find_parameters(skeleton, weights)
-    weights = {name: widened(weight) for name, weight in weights.items()}
+    in_file, weights = _widened(in_file, weights)
     # A message frees its memory only as a whole.
     skeleton = onnx.load_from_string(skeleton.SerializeToString())
     model = _traced_form(skeleton, weights, notes)
     if stored:
         return replace(model, files=files)
-    model = free_batch_axis(model, partial(_traced_form, notes=notes))
-    return replace(model, files=files)
+    original = replace(model, skeleton=file, nodes=[], weights=in_file)
+    reimport = partial(_traced_form, notes=notes)
+    freed = with_free_batch(model, reimport)
+    is_freed = freed is not None and _runs_like(freed, original)
+    model = freed if freed and is_freed else without_repeated_parameters(model, reimport)
+    is_ours = file.producer_name == "ortdata"
+    is_kept = model.skeleton == file and (is_ours or all(map(_is_traced_as_it_is, file.graph.node)))
+    return replace(model, files=files, original=None if is_kept else original)
+
+
+def _widened(*sets: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """An array that several sets hold is widened once."""
+    arrays = {id(x): x for weights in sets for x in weights.values()}
+    wide = {key: widened(x) for key, x in arrays.items()}
+    return [{name: wide[id(x)] for name, x in weights.items()} for weights in sets]
+
+
+def _runs_like(freed: Model, file: Model) -> bool:
+    """On made-up rows, since the model may be exported before it has seen a batch."""
+    random, rows = np.random.default_rng(0), 2 if file.fixed_rows == 3 else 3
+    feeds = {}
+    for name, port in freed.inputs.items():
+        shape = [rows, *(length or _MADE_UP_LENGTH for length in (port.shape or ())[1:])]
+        values = random.uniform(0, 2, shape)
+        feeds[name] = (values if port.dtype.kind == "f" else values >= 1).astype(port.dtype)
+    outputs = [name for name, port in freed.outputs.items() if port.dtype.kind == "f"]
+    try:
+        (found,) = run_file(freed, outputs, feeds, rows)
+    except RUNTIME_ERRORS:
+        # No shape is right, so this tells whether the file itself runs.
+        found = dict.fromkeys(outputs, np.zeros(()))
+    return difference_from_file(file, feeds, rows, found) is None
+
+
+def _is_traced_as_it_is(node: onnx.NodeProto) -> bool:
+    """Whether no rule decomposes the node, and no loss takes it for a link to remove."""
+    row = operator_of(node)
+    is_simple = row.kind in Kind.ELEMENTWISE | Kind.MOVEMENT | Kind.SHAPE | Kind.GENERATOR
+    return (is_simple and row.bounds != (0, 1)) or standard_op(node) in ("Gemm", "MatMul")
 
 
 def _use_short_domain(model: onnx.ModelProto) -> None:

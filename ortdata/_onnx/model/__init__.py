@@ -38,6 +38,7 @@ from ortdata._onnx.model.protos import (
     walk_back,
 )
 from ortdata._onnx.model.reading import ModelSource, add_weight, read
+from ortdata._onnx.model.reference import difference_from_file, leave_training_mode, run_file
 from ortdata._onnx.model.shapes import inferred_shapes
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "constant_node",
     "constant_value",
     "copy_of",
+    "difference_from_file",
     "drop_unread",
     "empty_caches",
     "flattened",
@@ -70,6 +72,7 @@ __all__ = [
     "is_plain",
     "is_zip_map",
     "label",
+    "leave_training_mode",
     "mirrored_nodes",
     "names_defined",
     "names_read",
@@ -83,6 +86,7 @@ __all__ = [
     "read_coefficients",
     "rename_values",
     "replace_all",
+    "run_file",
     "standard_body",
     "standard_op",
     "subgraphs",

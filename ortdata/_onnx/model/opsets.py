@@ -34,7 +34,7 @@ OLDEST_OPSET = 7
 
 
 @dataclass
-class _Edit:
+class _Upgrade:
     """A node being rewritten, with the nodes that it needs before it."""
 
     node: onnx.NodeProto
@@ -65,7 +65,7 @@ class _Edit:
         return f"{'+'.join(self.node.output)}/ortdata:{len(self.before)}"
 
 
-_Change = Callable[[_Edit], None]
+_Change = Callable[[_Upgrade], None]
 # By operator: the opset that changed it, and what a node from before that needs.
 _CHANGES: dict[str, list[tuple[int, _Change]]] = defaultdict(list)
 
@@ -80,7 +80,7 @@ def at_opset(
     """Copies of the nodes. An operator that OPSET lacks is left for the trace to expand."""
     result, known = [], dict(constants)
     for original in nodes:
-        edit, op = _Edit(copy_of(original), known), standard_op(original)
+        edit, op = _Upgrade(copy_of(original), known), standard_op(original)
         if op == "Constant":
             known[original.output[0]] = constant_value(original)
         for inner in subgraphs(edit.node):
@@ -117,40 +117,40 @@ def _changed_at(version: int, *ops: str) -> Callable[[_Change], _Change]:
 @_changed_at(13, "ReduceSum", "Squeeze", "Unsqueeze")
 @_changed_at(18, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
 @_changed_at(18, "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd")
-def _axes(edit: _Edit) -> None:
+def _axes(edit: _Upgrade) -> None:
     edit.to_input("axes", 1)
 
 
 @_changed_at(10, "Slice")
-def _slice(edit: _Edit) -> None:
+def _slice(edit: _Upgrade) -> None:
     for index, name in enumerate(["starts", "ends", "axes"], 1):
         edit.to_input(name, index)
 
 
 @_changed_at(10, "TopK")
-def _top_k(edit: _Edit) -> None:
+def _top_k(edit: _Upgrade) -> None:
     set_input(edit.node, 1, edit.constant([pop_attribute(edit.node, "k")]))
 
 
 @_changed_at(11, "Clip")
-def _clip(edit: _Edit) -> None:
+def _clip(edit: _Upgrade) -> None:
     edit.to_input("min", 1, None)
     edit.to_input("max", 2, None)
 
 
 @_changed_at(11, "Pad")
-def _pad(edit: _Edit) -> None:
+def _pad(edit: _Upgrade) -> None:
     edit.to_input("pads", 1)
     edit.to_input("value", 2, None)
 
 
 @_changed_at(11, "Scatter")
-def _scatter(edit: _Edit) -> None:
+def _scatter(edit: _Upgrade) -> None:
     edit.node.op_type = "ScatterElements"
 
 
 @_changed_at(11, "Resize", "Upsample")
-def _resize_from_corner(edit: _Edit) -> None:
+def _resize_from_corner(edit: _Upgrade) -> None:
     edit.to_input("scales", 1, np.float32)
     x, scales = edit.node.input
     # The runtime rounds up where it shrinks, and down where it enlarges.
@@ -174,7 +174,7 @@ def _corner(mode: str, shrinks: bool) -> dict[str, str]:
 
 
 @_changed_at(13, "Resize")
-def _resize_without_placeholders(edit: _Edit) -> None:
+def _resize_without_placeholders(edit: _Upgrade) -> None:
     for index in (1, 2):
         value = edit.constants.get(input_at(edit.node, index))
         if value is not None and not value.size:
@@ -182,12 +182,12 @@ def _resize_without_placeholders(edit: _Edit) -> None:
 
 
 @_changed_at(12, "Dropout")
-def _dropout(edit: _Edit) -> None:
+def _dropout(edit: _Upgrade) -> None:
     edit.to_input("ratio", 1, np.float32)
 
 
 @_changed_at(13, "Softmax", "LogSoftmax", "Hardmax")
-def _over_all_later_axes(edit: _Edit) -> None:
+def _over_all_later_axes(edit: _Upgrade) -> None:
     axis, x = pop_attribute(edit.node, "axis", 1), edit.node.input[0]
     if axis != -1:
         rows = edit.add(edit.node.op_type, edit.add("Flatten", x, axis=axis))
@@ -195,46 +195,46 @@ def _over_all_later_axes(edit: _Edit) -> None:
 
 
 @_changed_at(13, "Split")
-def _split_lengths(edit: _Edit) -> None:
+def _split_lengths(edit: _Upgrade) -> None:
     edit.to_input("split", 1)
 
 
 @_changed_at(18, "Split")
-def _split_evenly(edit: _Edit) -> None:
+def _split_evenly(edit: _Upgrade) -> None:
     if not input_at(edit.node, 1):
         set_attribute(edit.node, "num_outputs", len(edit.node.output))
 
 
 @_changed_at(9, "BatchNormalization")
-def _batch_normalization_by_channel(edit: _Edit) -> None:
+def _batch_normalization_by_channel(edit: _Upgrade) -> None:
     if not pop_attribute(edit.node, "spatial", 1):
         raise ValueError(f"Node {label(edit.node)} sets spatial=0, which is not supported.")
 
 
 @_changed_at(14, "BatchNormalization")
-def _batch_normalization_mode(edit: _Edit) -> None:
+def _batch_normalization_mode(edit: _Upgrade) -> None:
     if any(edit.node.output[1:]):
         set_attribute(edit.node, "training_mode", 1)
     del edit.node.output[3 if any(edit.node.output[1:]) else 1 :]
 
 
 @_changed_at(16, "RoiAlign")
-def _roi_align(edit: _Edit) -> None:
+def _roi_align(edit: _Upgrade) -> None:
     set_attribute(edit.node, "coordinate_transformation_mode", "output_half_pixel")
 
 
 @_changed_at(20, "GridSample")
-def _grid_sample(edit: _Edit) -> None:
+def _grid_sample(edit: _Upgrade) -> None:
     set_attribute(edit.node, "mode", attribute(edit.node, "mode").removeprefix("bi"))
 
 
 @_changed_at(20, "DFT")
-def _dft(edit: _Edit) -> None:
+def _dft(edit: _Upgrade) -> None:
     edit.to_input("axis", 2, default=1)
 
 
 @_changed_at(21, "GroupNormalization")
-def _group_normalization_by_channel(edit: _Edit) -> None:
+def _group_normalization_by_channel(edit: _Upgrade) -> None:
     node, groups = edit.node, edit.constant([attribute(edit.node, "num_groups")])
     width = edit.add("Div", edit.add("Shape", node.input[0], start=1, end=2), groups)
     for index in (1, 2):

@@ -1,12 +1,15 @@
-"""Runs a model whose batch size is fixed on any number of rows, where no gradient is needed."""
+"""Runs a model whose batch size is fixed on any number of rows, a batch at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from ortdata._autodiff import Mode
-from ortdata._ir import Dim, ShapeError, Tensor, scan
-from ortdata._onnx.model import Model
-from ortdata._onnx.tracing.recompute import trace_recomputing
+from ortdata._autodiff import Call, Mode, Subgraph, scanned
+from ortdata._ir import Dim, ShapeError, Tensor, before_link
+from ortdata._onnx.model import Model, attribute
 from ortdata._onnx.tracing.replay import trace
+
+# Odd and large, so that no row shares its random samples with another step or rank.
+_ROWS_APART = 2246822519
 
 
 def trace_rows(
@@ -18,33 +21,40 @@ def trace_rows(
     ports = ((model.inputs[name].shape or (), given[name].shape) for name in names)
     fits = all(stated[:1] in ((), (None,), found[:1]) for stated, found in ports)
     if size is None or rows is None or rows == size or fits:
-        return (trace_recomputing if mode.recomputes else trace)(model, outputs, given, mode)
-    if mode.training:
+        return trace(model, outputs, given, mode)
+    # A larger batch may mix its rows, so that each part would teach something else than the whole.
+    if mode.training and (size > 1 or any(attribute(n, "training_mode") for n in model.nodes)):
         raise _wrong_size(rows, size)
-    return [_in_loop(model, output, given, mode, size) for output in outputs]
+    weights = [name for name in given if name not in names]
+    links: list[Callable[[Tensor], Tensor]] = []
 
-
-def _in_loop(
-    model: Model, output: str, given: Mapping[str, Tensor], mode: Mode, size: int
-) -> Tensor:
-    names = [name for name in model.inputs if name in given]
-    rows, ends_in_exp = given[names[0]].shape[0], False
-
-    def run(_: object, parts: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        nonlocal ends_in_exp
-        (y,) = trace(model, [output], {**given, **dict(zip(names, parts, strict=True))}, mode)
-        if y.shape[:1] != (size,):
+    def run(parts: Sequence[Tensor], captured: Sequence[Tensor], i: Tensor | None) -> list[Tensor]:
+        inner = mode
+        if mode.draw is not None and i is not None:
+            inner = replace(mode, draw=mode.draw + i.cast(mode.draw.dtype) * _ROWS_APART)
+        values = dict(zip([*names, *weights], [*parts, *captured], strict=True))
+        results = trace(model, outputs, values, inner)
+        if any(y.shape[:1] != (size,) for y in results):
             raise _wrong_size(rows, size)
-        # A loss looks for this link, and cannot see into the loop.
-        moved = y.made_by("Reshape")
-        link = (moved.inputs[0] if moved else y).made_by("Exp")
-        ends_in_exp = link is not None
-        return [], [link.inputs[0].reshape(y.shape) if link else y]
+        scores, links[:] = zip(*map(_unlinked, results), strict=True)
+        return list(scores)
 
-    (stacked,) = scan(run, [], [_in_chunks(given[name], size) for name in names])[1]
-    joined = stacked.reshape([stacked.shape[0] * size, *stacked.shape[2:]]).slice(0, 0, rows)
-    joined = joined.assuming([rows, *stacked.shape[2:]])
-    return joined.exp() if ends_in_exp else joined
+    chunks = [_in_chunks(given[name], size) for name in names]
+    settings = {"num_scan_inputs": len(chunks)}
+    call = Call(chunks[0].graph, mode, 0, "Scan", chunks, names, settings, len(outputs))
+    stacks = scanned(call, Subgraph([given[name] for name in weights], run))
+    joined = (x.reshape([x.shape[0] * size, *x.shape[2:]]) for x in stacks)
+    pairs = zip(links, joined, strict=True)
+    return [link(y.slice(0, 0, rows).assuming([rows, *y.shape[1:]])) for link, y in pairs]
+
+
+def _unlinked(y: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The scores, and their last function, to apply after the loop where a loss can undo it."""
+    if (node := y.made_by("Softmax", "LogSoftmax")) and node["axis"] % y.rank:
+        return node.inputs[0], lambda x: x.op(node.op, axis=node["axis"])
+    op = next((op for op in ("Exp", "Sigmoid") if before_link(y, op) is not None), "Identity")
+    scores = before_link(y, op)
+    return y if scores is None else scores, lambda x: x.op(op)
 
 
 def _in_chunks(x: Tensor, size: int) -> Tensor:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ortdata._autodiff import Mode
-from ortdata._ir import Graph, Kind, Tensor, operator_of
-from ortdata._ir.rows import origins
+from ortdata._ir import Graph, Kind, Tensor, operator_of, origins
 from ortdata._onnx.model import Model, attribute, axis_labels, input_at, standard_op
 from ortdata._onnx.tracing.replay import trace
 
