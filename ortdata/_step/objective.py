@@ -1,20 +1,21 @@
 """What is minimised: the user's choices, checked against the model and resolved to its names."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
+
+import numpy as np
 
 from ortdata import losses
 from ortdata._autodiff import UnsupportedOperatorError
 from ortdata._onnx.model import Model
-from ortdata._onnx.parameters import Matcher, as_patterns, is_quantized_name, some_of
+from ortdata._onnx.parameters import Matcher, as_patterns, layer_weights, some_of
 from ortdata._onnx.tracing import learnable_weights, needed_inputs, obstacles, running_statistics
 from ortdata._passes.adapters import Adaptation, LoRA, attach, packed_weights
 from ortdata._step.terms import TARGET, LossSource, Term, resolve_terms
 
 PenaltySource = losses.Penalty | Sequence[losses.Penalty] | None
-_QUANTIZED = "Quantized weights never change: adapt those of matrix products with LoRA."
+_QUANTIZED = "Quantized weights never change: adapt those of matmuls with LoRA."
 
 
 @dataclass(frozen=True)
@@ -85,37 +86,41 @@ class Objective:
 
     def training(self, trainable: Sequence[str] | None) -> Self:
         """The same objective, with these patterns of parameters to train."""
-        model, matcher = self.model, Matcher(self.model)
-        scored = self.scored_outputs
-        reached = {name for each in scored for name in learnable_weights(model, each)}
-        learnable = [name for name in model.weights if name in reached]
-        listed = [n for n in learnable if model.weights[n].ndim and n not in model.constants]
-        usual = [name for name in listed if name not in model.frozen] or listed
+        model, scored = self.model, self.scored_outputs
+        matcher = Matcher(model, are_new=bool(self.parameters))
+        learnable = reached_weights(model, scored)
+        listed = [name for name in learnable if model.is_parameter(name)]
+        usual = [name for name in listed if name not in model.frozen]
         start = self.adapter_parameters or None
-        # A scalar is chosen only by its exact name: exporters keep plain constants that way.
-        matched = (
-            set(start or usual)
-            if trainable is None
-            else matcher.select(
-                "trainable", trainable, usual, failing=listed, by_name=learnable, start=start
+        if trainable is None:
+            matched = set(start or usual)
+        else:
+            patterns = as_patterns("trainable", trainable)
+            # "*" and "!name" mean all that can train. Other patterns ask for what they match.
+            asks = start is None and "*" not in patterns and any(p[:1] != "!" for p in patterns)
+            quantized = list(quantized_weights(model)) if asks and matcher.is_strict else []
+            matched = matcher.select(
+                "trainable",
+                patterns,
+                usual + quantized,
+                failing=listed,
+                by_name=learnable,
+                start=start,
             )
-        )
+            if titles := [matcher.title(name) for name in quantized if name in matched]:
+                raise ValueError(
+                    f"trainable takes {some_of(titles)}. {_QUANTIZED} To train only the floats "
+                    "around them, take these out with a pattern that begins with '!'."
+                )
         if not (chosen := [name for name in learnable if name in matched]):
-            raise ValueError(
-                f"There is nothing to train: no {'chosen ' * (trainable is not None)}float "
-                f"initializer of rank 1 or more has a gradient from output {some_of(scored)}."
-                + f" {_QUANTIZED}"
-                * bool(packed_weights(model))
-            )
-        if trainable is not None and self.adaptation is None:
-            _warn_of_quantized(model, matcher, trainable)
+            raise ValueError(_nothing_to_train(model, scored, learnable, trainable is not None))
         for output in scored:
             if found := obstacles(model, output, chosen):
                 raise UnsupportedOperatorError.listing(found)
         known = {*listed, *chosen, *self.parameters}
         parameters = [name for name in learnable if name in known]
         penalties = [
-            (penalty, _penalised(penalty, chosen, parameters, matcher))
+            (penalty, _penalised(penalty, chosen, parameters, Matcher(model)))
             for penalty, _ in self.penalties
         ]
         return replace(self, parameters=parameters, trainable=chosen, penalties=penalties)
@@ -130,11 +135,12 @@ def resolve(
     *,
     adapter: LoRA | None = None,
     seed: int = 0,
+    saved: Mapping[str, np.ndarray] | None = None,
 ) -> Objective:
     terms, output = resolve_terms(model, loss, output)
     scored, adaptation = [term.output for term in terms], None
     if adapter is not None:
-        model, adaptation = attach(model, adapter, scored, seed)
+        model, adaptation = attach(model, adapter, scored, seed, saved)
     needed = {name for each in scored for name in needed_inputs(model, each)}
     statistics = (name for each in scored for name in running_statistics(model, each))
     return Objective(
@@ -149,15 +155,32 @@ def resolve(
     ).training(trainable)
 
 
-def _warn_of_quantized(model: Model, matcher: Matcher, trainable: Sequence[str]) -> None:
-    """A pattern for a quantized layer takes only its biases and norms."""
-    patterns = [each for each in as_patterns("trainable", trainable) if each not in model.weights]
-    # The quantizers mark the others by name: those of convolutions, embeddings and LSTMs.
-    integers = (name for name, x in model.weights.items() if x.ndim > 1 and x.dtype.kind != "f")
-    packed = [*packed_weights(model), *filter(is_quantized_name, integers)] if patterns else []
-    if missed := [name for each in patterns for name in matcher.matching(each, packed)]:
-        titles = some_of(list(dict.fromkeys(map(matcher.title, missed))))
-        warnings.warn(f"trainable cannot take {titles}. {_QUANTIZED}", stacklevel=2)
+def reached_weights(model: Model, outputs: Iterable[str]) -> list[str]:
+    """The float weights that have a gradient from one of the outputs, in the model's order."""
+    reached = {name for each in outputs for name in learnable_weights(model, each)}
+    return [name for name in model.weights if name in reached]
+
+
+def quantized_weights(model: Model) -> dict[str, tuple[int, ...]]:
+    """The shape of each layer's weight that is held as integers."""
+    narrow = {n: x for n, x in model.weights.items() if x.itemsize == 1 and x.dtype != bool}
+    if not narrow:
+        return {}
+    found = {name: narrow[name].shape for name in layer_weights(model, narrow)}
+    return found | packed_weights(model)
+
+
+def _nothing_to_train(model: Model, scored: list[str], learnable: list[str], asked: bool) -> str:
+    fixed = [name for name in learnable if name in model.guesses and not asked]
+    return (
+        f"There is nothing to train: no {'chosen ' * asked}parameter has a gradient from output "
+        f"{some_of(scored)}."
+        + "".join(
+            f" {name!r:.200} is fixed, as it {model.guesses[name]}. Name it in `trainable`."
+            for name in fixed[:1]
+        )
+        + f" {_QUANTIZED}" * bool(quantized_weights(model))
+    )
 
 
 def _penalties(penalty: PenaltySource) -> list[losses.Penalty]:

@@ -8,11 +8,10 @@ from math import prod
 from typing import NamedTuple, Self
 
 from ortdata._onnx.model import Model, all_nodes
-from ortdata._onnx.parameters import Matcher
-from ortdata._passes.adapters import packed_weights
+from ortdata._onnx.parameters import Matcher, is_made_up, some_of
+from ortdata._step.objective import quantized_weights, reached_weights
 
 _HEADER = ("parameter", "shape", "count", "trains", "initializer")
-_GUESSES_SHOWN = 20
 _COUNT = _HEADER.index("count")
 
 
@@ -36,7 +35,7 @@ class Summary(str):
         rows = [_HEADER, *map(_row, entries)]
         total, trained = sum(e.size for e in entries), sum(e.size for e in entries if e.trains)
         footer = f"{trained:,} of {total:,} values train ({trained / max(total, 1):.1%})."
-        notes = [footer, *guessed_roles(model, parameters, trainable)]
+        notes = [footer, *_reasons(model, reached_weights(model, model.outputs), set(trainable))]
         summary = cls("\n".join([*_aligned(rows), *notes]))
         summary._html = _as_html(rows, notes)
         return summary
@@ -52,24 +51,32 @@ class Summary(str):
         return self._html
 
 
-def guessed_roles(model: Model, parameters: Sequence[str], trainable: Collection[str]) -> list[str]:
-    """Lines on the parameters of which the file does not say whether they are meant to train."""
-    names = [name for name in parameters if name in model.guesses]
+def _reasons(model: Model, reached: Sequence[str], trainable: set[str]) -> list[str]:
+    """Lines on the arrays that are left fixed by default, and on those that train in doubt."""
+    numbers = (name for name in reached if model.weights[name].size == 1 and name not in trainable)
+    literals = [
+        n
+        for n in numbers
+        if not model.is_parameter(n) and (is_made_up(n) or n not in model.guesses)
+    ]
+    explained = [name for name in reached if name in model.guesses and name not in literals]
     lines = [
         f"  {name} {'trains' if name in trainable else 'is fixed'}: it {model.guesses[name]}"
-        for name in sorted(names, key=trainable.__contains__)
+        for name in sorted(explained, key=trainable.__contains__)
+        # Where the user chose otherwise, the default's reason says nothing.
+        if (name in trainable) == (model.is_parameter(name) and name not in model.frozen)
     ]
-    if len(lines) > _GUESSES_SHOWN:
-        lines[_GUESSES_SHOWN:] = [f"  and {len(lines) - _GUESSES_SHOWN:,} more"]
+    if literals:
+        lines.append(f"  Fixed as the literals of formulas: {some_of(literals)}")
     return lines and [
-        "Uncertain, as the file does not mark parameters. Choose with `trainable`:",
+        "ONNX does not mark parameters. Change these defaults with `trainable`:",
         *lines,
     ]
 
 
 def _entries(model: Model, parameters: Sequence[str], trainable: set[str]) -> list[_Entry]:
     """A layer's parameters together, and the layers in the order in which the data meets them."""
-    matcher, packed = Matcher(model), packed_weights(model)
+    matcher, packed = Matcher(model), quantized_weights(model)
     nodes = (node for node in all_nodes(model.skeleton.graph.node) if node.op_type != "Identity")
     read = (name for node in nodes for name in node.input)
     listed = dict.fromkeys([*parameters, *packed])

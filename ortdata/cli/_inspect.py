@@ -59,13 +59,13 @@ def _training(
 
 
 def _any_loss(prediction: losses.Tensor) -> losses.Tensor:
-    # Its slope is not 0 where a new head gives zeros.
+    # Its derivative is not 0 where a new head gives zeros.
     return prediction * (prediction + 1)
 
 
 def _candidates(model: Model) -> list[str]:
     reached = {name for output in model.outputs for name in learnable_weights(model, output)}
-    return [name for name, weight in model.weights.items() if name in reached and weight.ndim]
+    return [name for name in model.weights if name in reached and model.is_parameter(name)]
 
 
 def _port(port: onnx.ValueInfoProto) -> list[str]:

@@ -1,6 +1,8 @@
 """Takes one training step on a made-up batch, to learn whether a model really trains."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -12,9 +14,9 @@ from ortdata._onnx.model import Model, Port, empty_caches
 from ortdata._runtime import Session
 
 _ROWS = 2
-# For the free axes: those of a text, of a small image, of a sound's frame, and of a usual image.
-_LENGTHS = (8, 32, 256, 224, 512)
-# For an image's free channels.
+# For the dynamic dimensions: a text, a small image, a sound's frame, usual images, and speech.
+_LENGTHS = (8, 32, 256, 224, 512, 16000)
+# For an image's channels, if they are dynamic.
 _CHANNELS = (3, 1)
 _MAX_VALUES = 2**24
 
@@ -22,32 +24,33 @@ Batch = dict[str, np.ndarray]
 
 
 def verdict(trainer: Trainer, model: Model, source: onnx.ModelProto | str) -> str:
-    """A batch that the file itself refuses says nothing of training, so several are tried."""
-    session = None
-    reason = "its inputs are too large, or are not tensors of a stated rank."
+    """One batch that trains settles it. One that fails may only have the wrong size."""
+    content: Any = source if isinstance(source, str) else source.SerializeToString()
+    session = cache(lambda: Session(content).native)
+    unknown = "Whether it trains is unknown."
+    refusal = "its inputs are too large, or are not tensors of a stated rank."
+    findings: list[str] = []
     for batch in _batches(model):
         try:
             trainer.step(batch)
-            is_flat = not any(each.any() for each in trainer.gradients(batch)[1].values())
+            if any(each.any() for each in trainer.gradients(batch)[1].values()):
+                return "Nothing would stop training: a step ran on a made-up batch."
+            findings.append(
+                f"{unknown} A step ran on a made-up batch, but every gradient was 0, as after "
+                "Round or Sign."
+            )
         except DivergenceError:
-            reason = "its results or their gradients are not finite."
+            refusal = "its results or their gradients are not finite."
         except Exception as error:
-            reason = str(error)
-            try:
-                content: Any = source if isinstance(source, str) else source.SerializeToString()
-                session = session or Session(content)
-                session.native.run(None, batch | _caches(model))
-            except Exception:
-                continue
-            return f"Training would stop: {reason}"
-        else:
-            if is_flat:
-                return (
-                    "Whether it trains is unknown. A step ran on a made-up batch, but every "
-                    "gradient was 0, as after Round or Sign."
-                )
-            return "Nothing would stop training: a step ran on a made-up batch."
-    return f"Whether it trains is unknown. The model takes no batch that was made up: {reason}"
+            refusal = str(error)
+            with suppress(Exception):
+                # The runtime pools an image that is too small down to nothing, with no error.
+                if all(np.size(x) for x in session().run(None, batch | _caches(model))):
+                    findings.append(f"Training would stop: {error}")
+    if findings:
+        # Where any step ran, nothing stops training.
+        return next((each for each in findings if each.startswith(unknown)), findings[-1])
+    return f"{unknown} The model takes no batch that was made up: {refusal}"
 
 
 def _batches(model: Model) -> Iterator[Batch]:
@@ -70,7 +73,7 @@ def _batches(model: Model) -> Iterator[Batch]:
 def _shape(
     port: Port, length: int, channels: int | None, fixed_rows: int | None
 ) -> tuple[int, ...]:
-    """The first free axis is the rows."""
+    """The first dynamic dimension is the rows."""
     free, dims = iter([fixed_rows or _ROWS]), list(port.shape or ())
     if len(dims) == 4 and not any(dims[1::2]):
         dims[1] = channels

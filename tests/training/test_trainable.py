@@ -1,5 +1,4 @@
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -72,13 +71,13 @@ def test_a_quantized_weight_is_named_after_its_bias_too():
     assert "in_proj_weight" in Trainer(model).summary()
 
 
-def test_a_pattern_warns_of_weights_in_its_module_that_have_lost_their_names():
+def test_a_pattern_must_settle_the_weights_in_its_module_that_have_lost_their_names():
     model = two_layers(["val_3", "block.shift", "val_5", "block.offset"], "abcd")
-    with pytest.warns(UserWarning, match="leaves out 'val_5', which"):
+    with pytest.raises(ValueError, match="a module that 'val_5' may belong to"):
         Trainer(model, trainable=["block.*"])
-    with warnings.catch_warnings(action="error"):
-        assert len(Trainer(model, trainable=["block.*", "val_5"]).trainable) == 3
-        assert len(Trainer(model, trainable=["*.shift", "*.offset"]).trainable) == 2
+    assert len(Trainer(model, trainable=["block.*", "val_5"]).trainable) == 3
+    assert len(Trainer(model, trainable=["block.*", "!val_5"]).trainable) == 2
+    assert len(Trainer(model, trainable=["*.shift", "*.offset"]).trainable) == 2
 
 
 @pytest.mark.parametrize("pattern", ["dense_1", "model.dense_1.*", "*/dense_1/*"])

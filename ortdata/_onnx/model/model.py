@@ -54,10 +54,16 @@ class Model:
     weights: dict[str, np.ndarray]
     # The weights that the file shows to be masks, tables or statistics, and not parameters.
     constants: frozenset[str]
-    # Parameters that train only if they are asked for, since they look like fixed preprocessing.
+    # Parameters that train only if asked for, since they look like fixed filters or tables.
     frozen: frozenset[str] = frozenset()
-    # For each weight whose role the file leaves open, what was seen of it.
+    # Why each of those does not train, and why others that do train are in doubt.
     guesses: dict[str, str] = field(default_factory=dict)
+    # The weights of rank 0 that are parameters. Most are literals.
+    scalars: frozenset[str] = frozenset()
+    # For each weight that was untied from an equal one, that one's name.
+    copies: dict[str, str] = field(default_factory=dict)
+    # Whether it was read from a checkpoint or a pickle, and not from the user's file.
+    is_stored: bool = False
     # Where there is one, its outputs are among `inputs`, and the text that it reads is not.
     text: TextEncoder | None = None
     # The files that it was read from: the model's own, then those of its external data.
@@ -68,7 +74,8 @@ class Model:
     def is_parameter(self, name: str) -> bool:
         """Whether a weight may change, so that nothing may be concluded from its values."""
         weight = self.weights[name]
-        return is_float(weight.dtype) and weight.ndim > 0 and name not in self.constants
+        is_literal = name in self.constants or not (weight.ndim or name in self.scalars)
+        return is_float(weight.dtype) and not is_literal
 
     @property
     def fixed_rows(self) -> int | None:

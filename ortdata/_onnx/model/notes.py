@@ -22,17 +22,20 @@ class Notes:
     file_types: dict[str, int]
     frozen: list[str] = field(default_factory=list)
     guesses: dict[str, str] = field(default_factory=dict)
+    scalars: list[str] = field(default_factory=list)
+    copies: dict[str, str] = field(default_factory=dict)
+    is_stored: bool = True
 
     @classmethod
     def of(cls, model: Model, mirrored: list[str], file_types: dict[str, int]) -> Self:
-        constants, frozen = sorted(model.constants), sorted(model.frozen)
-        return cls(constants, mirrored, file_types, frozen, model.guesses)
+        constants, frozen, scalars = map(sorted, (model.constants, model.frozen, model.scalars))
+        return cls(constants, mirrored, file_types, frozen, model.guesses, scalars, model.copies)
 
     @property
     def roles(self) -> dict[str, Any]:
         """The fields of `Model` that say what trains."""
-        constants, frozen = frozenset(self.constants), frozenset(self.frozen)
-        return {"constants": constants, "frozen": frozen, "guesses": self.guesses}
+        sets = {name: frozenset(getattr(self, name)) for name in ("constants", "frozen", "scalars")}
+        return {**sets, "guesses": self.guesses, "copies": self.copies, "is_stored": self.is_stored}
 
     def attach(self, model: onnx.ModelProto) -> None:
         stored = {"version": MODEL_NOTES.version} | asdict(self)

@@ -1,94 +1,150 @@
-"""Tells a model's parameters from its constants, which ONNX does not mark."""
+"""The rule for what trains by default, which ONNX does not mark.
+
+Each array is judged by what the file records of it, then by its role, and then by its values. The
+first of these that has an answer decides.
+"""
 
 import re
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from ortdata._onnx.model import add_weight, replace_all, standard_op
-from ortdata._onnx.parameters.dataflow import ARITHMETIC, Dataflow
-from ortdata._onnx.parameters.preprocessing import Preprocessing, is_sinusoidal
-from ortdata._onnx.parameters.roles import STATISTIC_INPUTS, is_filled, torch_origins
+from ortdata._ir import Kind, operator_of
+from ortdata._onnx.parameters import records, values
+from ortdata._onnx.parameters.names import is_made_up
+from ortdata._onnx.parameters.preprocessing import preprocessing
+from ortdata._onnx.parameters.roles import Dataflow, Role, Use
 
-_MASKED_BELOW = -1e4
 _NAMED_AS_LEARNED = re.compile(r"weight|bias|gamma|beta|kernel|param|\.[wb]_\d", re.IGNORECASE)
-_NAMED_AS_BUFFER = re.compile(r"((running|moving)_(mean|var|variance)|inv_freq|_buffer)(:0)?$")
-# What remains of a torch constant, once an optimizer has dropped the record of it.
+# TensorFlow's and Paddle's names for a variable.
+_NAMED_AS_VARIABLE = re.compile(r"(/ReadVariableOp(_\d+)?:0|\.[wb]_0)$")
+_NAMED_AS_BUFFER = re.compile(
+    r"((running|moving)_(mean|var|variance)|inv_freq|_buffer|(^|\.)(mean|std|eps|epsilon))(:0)?$"
+)
+# What remains of a constant once an optimizer has made an initializer of it.
 _NAMED_AS_CONSTANT = re.compile(
-    r"(/.*)?/Constant(_\d+)?_output_0|(cos|full|masked_fill|ones|sin|tril|triu|where|zeros)(_\d+)?"
+    r"(/.*)?/Constant(OfShape)?(_\d+)?_output_0"
+    r"|(cos|full|masked_fill|ones|sin|tril|triu|where|zeros)(_\d+)?|.*/(ones|zeros)(_\d+)?:0"
 )
 
 
-class Roles(NamedTuple):
-    """What becomes of the float arrays that do not simply train. The fields are `Model`'s."""
-
-    constants: set[str]
-    frozen: set[str]
-    guesses: dict[str, str]
-
-
-def lift_weights(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> set[str]:
-    """Turn into initializers the Constant nodes that may hold parameters or statistics.
-
-    Gives those of them that are unlikely to be parameters.
-    """
-    graph, flow = model.graph, Dataflow(model.graph, weights)
-    has_initializers = any(name in flow.arrays for name in flow.in_layers.intersection(weights))
-    if has_initializers and model.producer_name == "pytorch":
-        return set()
-    held = {name: x for name, x in flow.arrays.items() if name not in weights and x.ndim}
-    varied = {name for name, x in held.items() if not is_filled(x)}
-    norms = (node for node in graph.node if standard_op(node) == "BatchNormalization")
-    likely = flow.in_layers | {node.input[index] for node in norms for index in STATISTIC_INPUTS}
-    if has_initializers:
-        # Here, ones and zeros are what an exporter gives to a layer that has no weights.
-        likely, others = likely & varied, set[str]()
-    else:
-        others = {name for name in _outside_layers(flow) & varied if not _is_mask(held[name])}
-    lifted = [name for name in held if name in likely or name in others or name in flow.in_norms]
-    unlikely = (others - likely) & Preprocessing(flow).on_inputs if others else others
-    for name in lifted:
-        add_weight(graph, weights, name, held[name])
-    if lifted:
-        replace_all(graph.node, [node for node in graph.node if node.output[0] not in weights])
-    return unlikely
+class Status(Enum):
+    TRAINS = auto()
+    # A parameter, which trains only if it is asked for.
+    FROZEN = auto()
+    # No parameter.
+    CONSTANT = auto()
 
 
-def find_roles(
-    model: onnx.ModelProto, weights: Mapping[str, np.ndarray], unlikely: set[str]
-) -> Roles:
-    """What the file records comes first, then the graph and the values, and last the names."""
-    flow = Dataflow(model.graph, weights)
-    floats = {name for name in weights if name in flow.arrays}
-    others = floats - flow.in_layers
-    if model.producer_name == "skl2onnx":
-        return Roles(others, set(), {})
-    origins = torch_origins(model.graph)
-    constants = {name for name in others if _is_mask(weights[name])}
-    constants |= {name for name in floats if name in origins and not origins[name]}
-    unrecorded = floats - constants - origins.keys()
-    unnamed = {name for name in unrecorded if not _NAMED_AS_LEARNED.search(name)}
-    doubts = dict.fromkeys(unnamed & _outside_layers(flow), "is no layer's weight or bias")
-    fixed = dict.fromkeys(unlikely & unnamed, "is a Constant node on the input")
-    fixed |= {name: "is named as a buffer" for name in unrecorded if _NAMED_AS_BUFFER.search(name)}
-    made_up = filter(_NAMED_AS_CONSTANT.fullmatch, unrecorded - flow.in_layers - flow.in_norms)
-    fixed |= dict.fromkeys(made_up, "is named as a constant of PyTorch's")
-    fixed |= {name: why for name, why in Preprocessing(flow).fixed.items() if name in unnamed}
-    fixed |= {name: "holds sinusoids" for name in unrecorded if is_sinusoidal(weights[name])}
-    # A model that has nothing else to train was made to train these.
-    has_others = any(weights[name].ndim for name in floats - constants - fixed.keys())
-    return Roles(constants, set(fixed) if has_others else set(), doubts | fixed)
+class Verdict(NamedTuple):
+    """The reason completes a sentence that begins with "it". A plain parameter needs none."""
+
+    status: Status
+    reason: str = ""
 
 
-def _outside_layers(flow: Dataflow) -> set[str]:
-    """Arrays that are combined with the data in another way than a layer's weights are."""
-    nodes = (node for node in flow.nodes if standard_op(node) in ARITHMETIC | {"Concat"})
-    operands = {name for node in nodes for name in flow.operands(node)}
-    return operands - flow.in_layers - flow.in_norms
+_TRAINS = Verdict(Status.TRAINS)
 
 
-def _is_mask(array: np.ndarray) -> bool:
-    hidden = array <= _MASKED_BELOW
-    return bool(hidden.any() and not array[~hidden].any())
+class Rule:
+    """Judges the arrays of one file. `lifted` are the initializers that were Constant nodes."""
+
+    def __init__(
+        self, model: onnx.ModelProto, weights: Mapping[str, np.ndarray], lifted: set[str]
+    ) -> None:
+        self._flow = flow = Dataflow(model.graph, weights)
+        self._literals = lifted | flow.arrays.keys() - weights.keys()
+        self._producer, self._origins = model.producer_name, records.torch_origins(model.graph)
+        self._is_torchscript = self._producer == "pytorch" and not self._origins
+        self._is_unoptimized = records.is_as_torchscript_wrote(model)
+        self._preprocessing = preprocessing(flow, self._literals)
+        stored = {use.role for name, use in flow.uses.items() if name not in self._literals}
+        # Such a file would have made an initializer of any other parameter too.
+        least = Role.NONE if self._producer == "pytorch" else Role.BIAS
+        self._has_initializers = any(role >= least for role in stored)
+
+    def verdicts(self) -> dict[str, Verdict]:
+        found = {}
+        for name, use in self._flow.uses.items():
+            array = self._flow.arrays[name]
+            found[name] = (
+                self._by_record(name, array, use)
+                or self._by_role(name, array, use)
+                or self._by_values(name, array, use)
+            )
+        return found
+
+    def _by_record(self, name: str, array: np.ndarray, use: Use) -> Verdict | None:
+        is_filler = use.role is not Role.AFFINE and values.is_filled(array)
+        if name in self._origins:
+            if not self._origins[name]:
+                return Verdict(Status.CONSTANT, "is a buffer or a constant in PyTorch")
+            # No exporter records `requires_grad`, and a layer's fixed weight is a parameter too.
+            return None if use.role is Role.WEIGHT or values.is_mask(array) else _TRAINS
+        if self._producer == "skl2onnx" and use.role < Role.BIAS:
+            return Verdict(Status.CONSTANT, "is no coefficient in scikit-learn")
+        if name in self._literals:
+            is_bare = use.role <= Role.NONE
+            is_beside = self._has_initializers and (self._producer == "pytorch" or is_bare)
+            if is_beside or not array.ndim or (is_filler and (is_bare or self._has_initializers)):
+                return Verdict(Status.CONSTANT, "is a Constant node")
+        elif _NAMED_AS_CONSTANT.fullmatch(name) and (use.role is Role.NONE or is_filler):
+            return Verdict(Status.CONSTANT, "is named as a constant")
+        if _NAMED_AS_BUFFER.search(name) and use.role is not Role.STATISTIC:
+            return Verdict(Status.FROZEN if array.ndim else Status.CONSTANT, "is named as a buffer")
+        return None
+
+    def _by_role(self, name: str, array: np.ndarray, use: Use) -> Verdict | None:
+        if use.role is Role.SETTING or not (array.ndim or self._is_variable(name, use)):
+            return Verdict(Status.CONSTANT)
+        if name in self._preprocessing and not self._is_declared(name):
+            return Verdict(Status.FROZEN, self._preprocessing[name])
+        if use.role is Role.BIAS and self._is_filler_of_filter(array, use.node):
+            return Verdict(Status.FROZEN, "is the zero bias of a fixed filter")
+        if use.role is Role.WEIGHT or use.role is Role.NONE:
+            before = self._flow.producer(self._flow.data(use.node)[0])
+            if before is not None and before.op_type == "Softmax" and values.is_progression(array):
+                return Verdict(Status.FROZEN, "holds the bins of a distribution")
+            return None
+        return _TRAINS
+
+    def _by_values(self, name: str, array: np.ndarray, use: Use) -> Verdict:
+        if use.role is Role.NONE and values.is_mask(array):
+            return Verdict(Status.CONSTANT, "is a mask")
+        if reason := values.formula(array):
+            return Verdict(Status.FROZEN, reason)
+        if use.role is Role.WEIGHT or self._is_declared(name):
+            return _TRAINS
+        if self._looks_written(name, array, use):
+            return Verdict(Status.FROZEN, "holds round numbers")
+        is_in_doubt = operator_of(use.node).kind in Kind.ELEMENTWISE | Kind.CONCATENATION
+        return Verdict(Status.TRAINS, "is no layer's weight or bias" * is_in_doubt)
+
+    def _is_declared(self, name: str) -> bool:
+        return bool(self._origins.get(name) or _NAMED_AS_LEARNED.search(name))
+
+    def _is_variable(self, name: str, use: Use) -> bool:
+        """Whether its name shows it to be of the model's state, and no literal."""
+        if not self._is_torchscript or not records.is_torchscript_node(use.node):
+            return bool(_NAMED_AS_VARIABLE.search(name))
+        if records.FOLDED_BY_TORCHSCRIPT.fullmatch(name):
+            # The exporters that name no module fold literals into initializers too.
+            return self._is_unoptimized and use.node.name.startswith("/")
+        return not is_made_up(name) and operator_of(use.node).kind in Kind.ELEMENTWISE
+
+    def _is_filler_of_filter(self, bias: np.ndarray, node: onnx.NodeProto) -> bool:
+        if bias.any() or operator_of(node).kind not in Kind.LINEAR:
+            return False
+        return any(values.formula(self._flow.arrays[n]) for n in self._flow.operands(node))
+
+    def _looks_written(self, name: str, array: np.ndarray, use: Use) -> bool:
+        """A new parameter is often one round number throughout, so there the name must tell."""
+        if array.size == 1:
+            return not self._is_variable(name, use) and values.is_simple_number(array)
+        is_anonymous = name in self._literals or is_made_up(name)
+        if values.is_filled(array):
+            return is_anonymous and not records.FOLDED_BY_TORCHSCRIPT.fullmatch(name)
+        return (is_anonymous or array.size >= values.ENOUGH) and values.is_round(array)

@@ -3,19 +3,63 @@
 import numpy as np
 import onnx
 
-from ortdata._onnx.model import Notes, mirrored_nodes
-from ortdata._onnx.parameters.defaults import find_roles, lift_weights
+from ortdata._onnx.model import (
+    Notes,
+    add_weight,
+    constant_value,
+    mirrored_nodes,
+    replace_all,
+    standard_op,
+)
+from ortdata._onnx.parameters.defaults import Rule, Status, Verdict
 from ortdata._onnx.parameters.hoisting import hoist_weights
+from ortdata._onnx.parameters.restoring import restore_biases, restore_splits
 from ortdata._onnx.parameters.retying import retie
 from ortdata._onnx.parameters.untying import untie
+from ortdata._onnx.parameters.values import is_per_feature
 
 
 def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
     """Edits the model and the dict, and never an array."""
     hoist_weights(model.graph, weights)
-    unlikely = lift_weights(model, weights)
+    verdicts, before = Rule(model, weights, set()).verdicts(), set(weights)
+    lifted = _lift(model.graph, weights, verdicts)
+    restore_splits(model.graph, weights)
+    copies = untie(model, weights)
     retie(model.graph, weights)
-    ownerless = untie(model.graph, weights)
-    roles = find_roles(model, weights, unlikely)
-    constants, mirrored = sorted(ownerless | roles.constants), mirrored_nodes(model.graph)
-    return Notes(constants, mirrored, {}, sorted(roles.frozen), dict(sorted(roles.guesses.items())))
+    restore_biases(model.graph, weights)
+    if weights.keys() != before:
+        lifted |= {copy for copy, name in copies.items() if name in lifted}
+        verdicts = Rule(model, weights, lifted).verdicts()
+    verdicts = {name: verdicts[name] for name in sorted(weights) if name in verdicts}
+    constants, frozen, trained = (
+        [name for name, verdict in verdicts.items() if verdict.status is status]
+        for status in (Status.CONSTANT, Status.FROZEN, Status.TRAINS)
+    )
+    # A model of nothing but a few vectors was made to train them.
+    if not trained and all(is_per_feature(weights[name]) for name in frozen):
+        frozen = []
+    return Notes(
+        constants=constants,
+        mirrored=mirrored_nodes(model.graph),
+        file_types={},
+        frozen=frozen,
+        guesses={name: verdict.reason for name, verdict in verdicts.items() if verdict.reason},
+        scalars=[name for name in trained if not weights[name].ndim],
+        copies={copy: name for copy, name in copies.items() if copy in weights},
+        is_stored=False,
+    )
+
+
+def _lift(
+    graph: onnx.GraphProto, weights: dict[str, np.ndarray], verdicts: dict[str, Verdict]
+) -> set[str]:
+    """Turn the Constant nodes that hold parameters or statistics into initializers."""
+    kept = {name for name, verdict in verdicts.items() if verdict.status is not Status.CONSTANT}
+    lifted = kept - weights.keys()
+    for node in graph.node if lifted else ():
+        if standard_op(node) == "Constant" and node.output[0] in lifted:
+            add_weight(graph, weights, node.output[0], constant_value(node))
+    if lifted:
+        replace_all(graph.node, [node for node in graph.node if lifted.isdisjoint(node.output)])
+    return lifted

@@ -1,12 +1,13 @@
 """Moves the weights inside If, Loop and Scan to the main graph, where a body can read them too."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from ortdata._ir import is_float
+from ortdata._ir import Kind, is_float, operator_of
 from ortdata._onnx.model import (
     add_weight,
     all_graphs,
@@ -19,14 +20,11 @@ from ortdata._onnx.model import (
     unused_name,
     walk_back,
 )
-from ortdata._onnx.parameters.roles import WEIGHT_INPUTS, is_filled
+from ortdata._onnx.parameters.roles import is_view
+from ortdata._onnx.parameters.values import is_filled
 
 # Smaller arrays of integers are shapes and axes, which the runtime looks for in the body itself.
 _QUANTIZED_FROM = 65
-# What exporters do to a weight on its way to a layer.
-_PREPARE = frozenset(
-    {"Cast", "Concat", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-)
 
 
 def hoist_weights(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
@@ -69,14 +67,16 @@ def _constants(body: onnx.GraphProto, in_layers: set[str]) -> dict[str, np.ndarr
 
 def _layer_inputs(graph: onnx.GraphProto) -> set[str]:
     nodes = list(all_nodes(graph.node))
-    products = {node.output[0] for node in nodes if standard_op(node) == "MatMul"}
+    matmuls = {node.output[0] for node in nodes if standard_op(node) == "MatMul"}
     read = [
         name
         for node in nodes
         for place, name in enumerate(node.input)
-        if place in WEIGHT_INPUTS.get(standard_op(node), ())
-        or (standard_op(node) == "Add" and products.intersection(node.input))
+        if place in operator_of(node).parameters
+        or (standard_op(node) == "Add" and matmuls.intersection(node.input))
     ]
-    return walk_back(nodes, read, lambda node: node.input if standard_op(node) in _PREPARE else ())[
-        1
-    ]
+    return walk_back(nodes, read, _moved)[1]
+
+
+def _moved(node: onnx.NodeProto) -> Sequence[str]:
+    return node.input if is_view(node) or operator_of(node).kind in Kind.MOVEMENT else ()

@@ -2,13 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import onnx
 
+from ortdata._ir import operator_of
 from ortdata._onnx.model import Model, all_nodes
-from ortdata._onnx.parameters.roles import properties, torch_inputs, torch_origins
+from ortdata._onnx.parameters.records import (
+    SCOPES,
+    properties,
+    torch_call,
+    torch_inputs,
+    torch_origins,
+)
+from ortdata._onnx.parameters.roles import is_view
 
 # What exporters, optimizers and quantizers call a weight whose name they have lost.
 _MADE_UP = re.compile(
@@ -32,26 +40,20 @@ _PROJECTIONS = {
     "out_lin": ("q_lin", "k_lin", "v_lin"),
 }
 _BERT_PROJECTIONS = ("query", "key", "value")
-# These hand a weight on to the node that uses it.
-_CARRIERS = frozenset(
-    {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Transpose"}
-    | {"Unsqueeze"}
-)
-_RECURRENT = ("", "weight_ih", "weight_hh", "bias")
-_ROLES = {
-    **dict.fromkeys(["GRU", "LSTM", "RNN"], _RECURRENT),
-    **dict.fromkeys(["Attention", "QAttention"], ("", "qkv.weight", "qkv.bias")),
-    **dict.fromkeys(["BiasGelu", "FastGelu"], ("", "bias")),
-    "Add": ("bias", "bias"),
-    "BatchNormalization": ("", "weight", "bias", "running_mean", "running_var"),
-    "Gather": ("weight",),
-    "MatMul": ("weight", "weight"),
-    "MatMulInteger": ("", "weight"),
-    "MatMulNBits": ("", "weight", "", "", "", "bias"),
-    "Mul": ("weight", "weight"),
-    **dict.fromkeys(["QGemm", "QLinearMatMul"], ("", "", "", "weight")),
+# The names of the inputs of operators that are not layers in the table of operators.
+_ROWS = {
+    "Add": {0: "bias", 1: "bias"},
+    "Attention QAttention": {1: "qkv.weight", 2: "qkv.bias"},
+    "BiasGelu FastGelu": {1: "bias"},
+    "ConvInteger MatMulInteger": {1: "weight"},
+    "GatherBlockQuantized": {0: "weight"},
+    "MatMulNBits": {1: "weight", 5: "bias"},
+    "Mul": {0: "weight", 1: "weight"},
+    "QGemm QLinearConv QLinearMatMul": {3: "weight"},
+    "DynamicQuantizeLSTM": {1: "weight_ih", 2: "weight_hh", 3: "bias"},
+    "QEmbedLayerNormalization": {2: "weight", 3: "weight", 4: "weight"},
 }
-_USUAL_ROLES = ("", "weight", "bias")
+_ROLES = {op: roles for ops, roles in _ROWS.items() for op in ops.split()}
 _FUNCTION_CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
 
 
@@ -77,8 +79,20 @@ def is_made_up(name: str) -> bool:
     return bool(_MADE_UP.match(_QUANTIZED.sub("", name)))
 
 
-def is_quantized_name(name: str) -> bool:
-    return bool(_QUANTIZED.search(name)) and not name.endswith("zero_points")
+def role_at(node: onnx.NodeProto, index: int) -> str:
+    """PyTorch's name for a parameter or a buffer at this input, or nothing."""
+    row = operator_of(node)
+    statistics = dict(zip(row.statistics, ("running_mean", "running_var"), strict=False))
+    roles = {**row.parameters, **statistics} or _ROLES.get(node.op_type, {1: "weight", 2: "bias"})
+    return roles.get(index, "")
+
+
+def layer_weights(model: Model, names: Iterable[str]) -> list[str]:
+    """Those of these matrices that some layer takes as its weight, and not as a zero point."""
+    clues = _Clues(model)
+    roles = {name: [role_at(*use) for use in clues.uses(name)] for name in names}
+    found = (name for name, own in roles.items() if any("weight" in role for role in own))
+    return [name for name in found if model.weights[name].ndim > 1]
 
 
 def _own_names(model: Model) -> dict[str, list[str]]:
@@ -108,6 +122,7 @@ class _Clues:
     def __init__(self, model: Model) -> None:
         graph, self._weights = model.skeleton.graph, model.weights
         self._torch_inputs, self._origins = torch_inputs(graph), torch_origins(graph)
+        self._scalars = model.scalars
         self._is_tensorflow = model.skeleton.producer_name in ("tf2onnx", "keras2onnx")
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in all_nodes(graph.node):
@@ -115,16 +130,15 @@ class _Clues:
                 self._readers[name].append((node, index))
 
     def names(self, weight: str) -> Iterator[str]:
-        if not self._weights[weight].ndim:
+        if not (self._weights[weight].ndim or weight in self._scalars):
             return
         plain = _QUANTIZED.sub("", weight)
         is_named = not self._is_tensorflow and not is_made_up(weight)
         is_named = is_named and plain in self._origins.get(plain, (plain,))
         if is_named:
             yield _in_torch(plain)
-        for node, index in self._uses(weight):
-            roles = _ROLES.get(node.op_type, _USUAL_ROLES)
-            if not (role := roles[index] if index < len(roles) else ""):
+        for node, index in self.uses(weight):
+            if not (role := role_at(node, index)):
                 continue
             if self._is_tensorflow:
                 yield from _tensorflow_names(node, role)
@@ -135,18 +149,17 @@ class _Clues:
                 yield from [f"{module}.weight"] if (module := module_of(node)) else []
         yield from sorted(self._origins.get(plain, ()))
 
-    def _uses(self, value: str) -> Iterator[tuple[onnx.NodeProto, int]]:
+    def uses(self, value: str) -> Iterator[tuple[onnx.NodeProto, int]]:
         # Its own readers come first: a layer's later calls, which are numbered, read a copy.
         readers = self._readers.get(value, ())
-        for node, index in sorted(readers, key=lambda use: use[0].op_type in _CARRIERS):
-            if node.op_type not in _CARRIERS:
+        for node, index in sorted(readers, key=lambda use: is_view(use[0])):
+            if not is_view(node):
                 yield node, index
             elif index == 0:
-                yield from self._uses(node.output[0])
+                yield from self.uses(node.output[0])
 
     def _torch_names(self, weight: str, node: onnx.NodeProto, role: str) -> Iterator[str]:
-        call = properties(node).get("pkg.torch.onnx.fx_node", "")
-        read = (self._torch_inputs.get(each) for each in re.findall(r"%(\w+)", call))
+        read = map(self._torch_inputs.get, torch_call(node).arguments)
         recorded = sorted(self._origins.get(weight, ())) or [each.name for each in read if each]
         if exact := [name for name in recorded if role in name.rpartition(".")[2]]:
             yield from exact
@@ -162,7 +175,7 @@ class _Clues:
     def _peft_factors(self) -> dict[str, str]:
         """TorchScript knows both of peft's factors by their key alone: `default`, `default_1`."""
         uses = (
-            node for name, x in self._weights.items() if x.ndim > 1 for node, _ in self._uses(name)
+            node for name, x in self._weights.items() if x.ndim > 1 for node, _ in self.uses(name)
         )
         modules, families = set(map(module_of, uses)), defaultdict(list)
         for module in sorted(modules, key=lambda each: (len(each), each)):
@@ -190,7 +203,7 @@ class _Clues:
         found = defaultdict(set)
         for weight in self._weights:
             path = _QUANTIZED.sub("", weight).split(".")[:-1]
-            for node, _ in self._uses(weight):
+            for node, _ in self.uses(weight):
                 scopes, rest = module_of(node).split("."), iter(enumerate(path, 1))
                 ends = [next((end for end, part in rest if part == each), 0) for each in scopes]
                 if ends[-1] == len(path) > 0:
@@ -225,7 +238,7 @@ def layer_of(node: onnx.NodeProto) -> str:
 
 def module_of(node: onnx.NodeProto) -> str:
     """The path of the torch module that made the node."""
-    if scopes := properties(node).get("pkg.torch.onnx.name_scopes"):
+    if scopes := properties(node).get(SCOPES):
         # The modules from the outermost in, and then the node's own name.
         return "".join(re.findall(r"'([^']*)'", scopes)[-2:-1])
     # A fused node has a new name, but the output of the last node that it replaces.

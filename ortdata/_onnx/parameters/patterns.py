@@ -1,6 +1,5 @@
 """Chooses parameters by the patterns that users write."""
 
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -30,8 +29,10 @@ def as_patterns(what: str, patterns: Patterns) -> tuple[str, ...]:
 class Matcher:
     """Matches patterns against the initializers' names and the source names of one model."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, are_new: bool = False) -> None:
         self._model = model
+        # The patterns that were stored with a model go on taking what they took.
+        self.is_strict = are_new or not model.is_stored
 
     @cached_property
     def _sources(self) -> dict[str, list[str]]:
@@ -70,6 +71,7 @@ class Matcher:
         first = removes.index(False) if False in removes else 0
         steps = list(zip(listed, removes, strict=True))
         chosen = set((usual if listed and all(removes) else ()) if start is None else start)
+        matched: set[str] = set()
         # Before the first pattern that adds there is nothing to take out, so those come last.
         for pattern, is_removal in steps[first:] + steps[:first]:
             glob = pattern[is_removal:]
@@ -77,15 +79,15 @@ class Matcher:
             if not (found := found or self.matching(glob, failing)):
                 titles = some_of([self.title(name) for name in usual])
                 raise ValueError(f"{what} has {pattern!r:.200}, which matches none of {titles}.")
+            matched.update(found)
             chosen = chosen.difference(found) if is_removal else chosen.union(found)
-        adding = (pattern for pattern, is_removal in steps if not is_removal)
-        if missed := [
-            x for each in adding for x in self._nameless_in(each, usual) if x not in chosen
-        ]:
-            warnings.warn(
-                f"{what} leaves out {some_of(missed)}, which lie inside a module that it names. "
-                "The file has lost their source names, so add them as they are spelt here.",
-                stacklevel=2,
+        adding = (each for each, is_removal in steps if not (is_removal or each in exact))
+        inside = (name for each in adding for name in self._nameless_in(each, usual))
+        missed = [name for name in inside if name not in chosen and name not in matched]
+        if missed and self.is_strict:
+            raise ValueError(
+                f"{what} names a module that {some_of(missed)} may belong to, but the file has "
+                "lost their source names. Add them as they are spelt here, or after a '!'."
             )
         return chosen
 

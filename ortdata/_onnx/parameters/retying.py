@@ -4,9 +4,9 @@ They fold each use's Transpose or Slice into an initializer of its own. Trained 
 of a tied embedding, or of a layer that is applied twice, would become another model.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import islice
 
 import numpy as np
 import onnx
@@ -14,10 +14,12 @@ from onnx import helper
 
 from ortdata._ir import is_float
 from ortdata._onnx.model import constant_node, names_defined, replace_all, unused_name
-from ortdata._onnx.parameters.roles import is_fresh, torch_layer, torch_origins
+from ortdata._onnx.parameters.modules import Modules
+from ortdata._onnx.parameters.records import FOLDED_BY_TORCHSCRIPT, Origins, torch_origins
+from ortdata._onnx.parameters.values import is_fresh
 
-FOLDED_BY_TORCHSCRIPT = re.compile(r"onnx::\w+|\d+")
-_Origins = dict[str, frozenset[str]]
+# Beside that of its own module, so that many equal layers take linear time.
+_COMPARED = 4
 
 
 def retie(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
@@ -40,33 +42,37 @@ def _replace_copies(
 
 
 def _links(
-    graph: onnx.GraphProto, weights: dict[str, np.ndarray], origins: _Origins
+    graph: onnx.GraphProto, weights: dict[str, np.ndarray], origins: Origins
 ) -> Iterator[onnx.NodeProto]:
     """For each copy, a node that computes it from the weight that is kept."""
-    in_modules = [node for node in graph.node if node.name.startswith("/")]
-    layers = {name: torch_layer(node) for node in in_modules for name in node.input}
-    names = [n for n, x in weights.items() if is_float(x.dtype) and x.size and not is_fresh(x)]
-    folded = {name for name in names if _is_folded(name, origins)}
-    alike: dict[Hashable, list[str]] = defaultdict(list)
+    names = [name for name, x in weights.items() if is_float(x.dtype) and x.size]
+    if not (folded := {name for name in names if _is_folded(name, origins)}):
+        return
+    readers = {x: node for node in graph.node if node.name.startswith("/") for x in node.input}
+    modules = Modules(graph, weights, lambda n, at: None if n.input[at] in folded else n.input[at])
+    alike: dict[Hashable, dict[Hashable, str]] = defaultdict(dict)
     for name in sorted(names, key=folded.__contains__):
-        value = weights[name]
+        value, reader = weights[name], readers.get(name)
         kept = alike[origins.get(name), value.dtype, value.size, value.flat[0], value.flat[-1]]
-        for other in kept if name in folded else ():
-            # TorchScript records no origins, and a fresh encoder's layers are equal but not tied.
-            is_same_layer = name in origins or layers.get(name, name) == layers.get(other)
+        is_new = is_fresh(value)
+        # The slices of one new bias are equal too, so such a copy must be at the very same node.
+        place = (modules.path(reader), reader.name.rpartition("/")[2] * is_new) if reader else name
+        others = [kept.get(place), *islice(kept.values(), 0 if is_new else _COMPARED)]
+        for other in filter(None, others) if name in folded else ():
             if np.array_equal(value, weights[other]):
-                if is_same_layer:
+                paths = [modules.path(readers[x]) for x in (name, other) if x in readers]
+                if name in origins or (len(paths) == 2 and modules.share(*paths)):
                     yield helper.make_node("Identity", [other], [name])
                     break
             elif value.ndim == 2 and np.array_equal(value, weights[other].T):
                 yield helper.make_node("Transpose", [other], [name], perm=[1, 0])
                 break
         else:
-            kept.append(name)
+            kept.setdefault(place, name)
 
 
 def _expansions(
-    graph: onnx.GraphProto, weights: dict[str, np.ndarray], origins: _Origins
+    graph: onnx.GraphProto, weights: dict[str, np.ndarray], origins: Origins
 ) -> Iterator[onnx.NodeProto]:
     """Likewise for a copy that is broadcast, as the bias is in an unrolled RNN's first step."""
     taken = names_defined(graph)
@@ -81,7 +87,7 @@ def _expansions(
                 break
 
 
-def _is_folded(name: str, origins: _Origins) -> bool:
+def _is_folded(name: str, origins: Origins) -> bool:
     if name in origins:
         return bool(origins[name] - {name})
     return bool(FOLDED_BY_TORCHSCRIPT.fullmatch(name))

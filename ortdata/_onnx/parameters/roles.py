@@ -1,84 +1,167 @@
-"""What a file shows of its weights' roles: where operators take them, and what torch records."""
+"""The role of each stored array, as the place where it meets the data shows."""
 
-import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from ortdata._onnx.model import names_read, standard_op
-
-# The inputs at which an operator takes what a layer learns.
-WEIGHT_INPUTS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(["Conv", "ConvTranspose", "BatchNormalization"], (1, 2)),
-    **dict.fromkeys(["GroupNormalization", "InstanceNormalization", "LayerNormalization"], (1, 2)),
-    **dict.fromkeys(["GRU", "RNN"], (1, 2, 3)),
-    **dict.fromkeys(["PRelu", "RMSNormalization"], (1,)),
-    "Gather": (0,),
-    "Gemm": (0, 1, 2),
-    "LSTM": (1, 2, 3, 7),
-    "MatMul": (0, 1),
-}
-STATISTIC_INPUTS = (3, 4)
-
-_TORCH_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-_TORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
-_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+from ortdata._ir import Kind, is_float, operator_of
+from ortdata._onnx.model import constant_value, flattened, names_read, standard_op
+from ortdata._onnx.parameters.values import is_filled, is_per_feature
 
 
-class TorchInput(NamedTuple):
-    kind: str
-    name: str
+class Role(IntEnum):
+    """An array that is used in several ways has the last of its roles."""
+
+    # No gradient reaches it, as with a quantizer's scale.
+    SETTING = 0
+    NONE = 1
+    STATISTIC = 2
+    # The scale or bias of a normalisation that is decomposed into arithmetic.
+    AFFINE = 3
+    # A layer's bias, or any parameter of a normalisation, an activation or a recurrent layer.
+    BIAS = 4
+    # That of a matmul, a convolution or an embedding.
+    WEIGHT = 5
 
 
-def is_filled(array: np.ndarray) -> bool:
-    # The first test spares a pass over every large weight.
-    return bool(array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all())
-
-
-def is_fresh(array: np.ndarray) -> bool:
-    """Whether two weights may be equal to this one by chance, as new biases and scales are."""
-    if array.size != 1:
-        return is_filled(array)
-    # One number fills its array whatever it is, so it must be one that a person would write.
-    return bool(array == np.array(float(f"{array.item():.3g}"), array.dtype))
+class Use(NamedTuple):
+    role: Role
+    node: onnx.NodeProto
 
 
 def varying_names(graph: onnx.GraphProto, weights: Mapping[str, np.ndarray]) -> set[str]:
     """The values that depend on what the inputs hold, and not only on their shapes."""
-    varying = {port.name for port in graph.input if port.name not in weights}
-    for node in graph.node:
-        if standard_op(node) not in ("Shape", "Size") and varying.intersection(names_read(node)):
+    return _depending({port.name for port in graph.input if port.name not in weights}, graph.node)
+
+
+def _depending(inputs: set[str], nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    varying = set(inputs)
+    for node in nodes:
+        if operator_of(node).kind is not Kind.SHAPE and not varying.isdisjoint(names_read(node)):
             varying.update(node.output)
-    return varying
+    return varying - {""}
 
 
-def properties(message: Any) -> dict[str, str]:
-    return {each.key: each.value for each in message.metadata_props}
+def is_arithmetic(node: onnx.NodeProto) -> bool:
+    return standard_op(node) in ("Add", "Div", "Mul", "Sub")
 
 
-def torch_inputs(graph: onnx.GraphProto) -> dict[str, TorchInput]:
-    """The parameters and buffers that torch.export lists, by their names in its own graph."""
-    listing = properties(graph).get(_TORCH_SIGNATURE, "")
-    found = re.findall(r"(\w+): (\w+) target='([^']*)'", listing)
-    return {placeholder: TorchInput(kind, name) for placeholder, kind, name in found}
+def is_view(node: onnx.NodeProto) -> bool:
+    """Whether the node gives its first input in another layout or type."""
+    return operator_of(node).converts or operator_of(node).kind in Kind.VIEW
 
 
-def torch_origins(graph: onnx.GraphProto) -> dict[str, frozenset[str]]:
-    """For values whose origin torch.export records, the parameters that they hold."""
-    parameters = {each.name for each in torch_inputs(graph).values() if each.kind == "PARAMETER"}
-    origins = {name: frozenset([name]) for name in parameters}
-    for value in graph.value_info if parameters else ():
-        notes = properties(value)
-        if _FOLDED_FROM in notes:
-            sources = parameters.intersection(re.findall(r"'([^']*)'", notes[_FOLDED_FROM]))
-            origins.setdefault(value.name, frozenset(sources))
-        elif notes.get(_TORCH_KIND) in ("BUFFER", "CONSTANT_TENSOR"):
-            origins.setdefault(value.name, frozenset())
-    return origins
+class Dataflow:
+    """Follows a graph's data, through the bodies of If, Loop and Scan too.
 
+    Attributes
+    ----------
+    arrays : dict
+        The float initializers, and the float Constant nodes of the main graph.
+    nodes : list
+        Those that read data.
+    uses : dict
+        For each array that reaches one of those, the use that says most of it.
+    """
 
-def torch_layer(node: onnx.NodeProto) -> str:
-    """TorchScript names a node for its module, and numbers the module's later calls."""
-    return re.sub(r"_\d+(?=/|$)", "", node.name)
+    def __init__(self, graph: onnx.GraphProto, weights: Mapping[str, np.ndarray]) -> None:
+        held = (node for node in graph.node if standard_op(node) == "Constant")
+        arrays = {**weights, **{node.output[0]: constant_value(node) for node in held}}
+        self.arrays = {name: x for name, x in arrays.items() if is_float(x.dtype)}
+        self.inputs = [port for port in graph.input if port.name not in weights]
+        nodes = list(flattened(graph.node))
+        self.varying = _depending({port.name for port in self.inputs}, nodes)
+        self.nodes: list[onnx.NodeProto] = []
+        self.uses: dict[str, Use] = {}
+        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        self._writers = {name: node for node in nodes for name in node.output}
+        # For each value that is not data, its arrays, and whether they were only moved about.
+        self._sources = {name: {name: True} for name in self.arrays}
+        # What has been divided by a spread, and has not yet had a bias added.
+        self._normalised: set[str] = set()
+        for node in nodes:
+            if self.varying.isdisjoint(node.output):
+                self._pass_sources_on(node)
+            else:
+                self._meet(node)
+
+    def data(self, node: onnx.NodeProto) -> list[str]:
+        return [name for name in node.input if name in self.varying]
+
+    def operands(self, node: onnx.NodeProto) -> list[str]:
+        """The arrays of rank 1 or more behind a node's other inputs."""
+        found = (name for each in node.input for name in self._sources.get(each, ()))
+        return [name for name in found if self.arrays[name].ndim]
+
+    def producer(self, name: str) -> onnx.NodeProto | None:
+        """The node that computed a value, whatever changed its layout or type since."""
+        while (node := self._writers.get(name)) is not None and is_view(node):
+            name = node.input[0]
+        return node
+
+    def _pass_sources_on(self, node: onnx.NodeProto) -> None:
+        row, found = operator_of(node), dict[str, bool]()
+        moves = row.converts or row.kind in Kind.MOVEMENT
+        for name in node.input[: 1 if moves and row.kind is not Kind.CONCATENATION else None]:
+            found |= self._sources.get(name, {})
+        if found and row.kind is not Kind.SHAPE:
+            self._sources |= dict.fromkeys(
+                node.output, found if moves else dict.fromkeys(found, False)
+            )
+
+    def _meet(self, node: onnx.NodeProto) -> None:
+        self.nodes.append(node)
+        is_biased = False
+        for index, name in enumerate(node.input):
+            self.readers[name].append(node)
+            for array, is_moved in self._sources.get(name, {}).items():
+                role = self._role(node, index, self.arrays[array], is_moved)
+                is_biased |= role is Role.AFFINE and node.op_type != "Mul"
+                if array not in self.uses or role > self.uses[array].role:
+                    self.uses[array] = Use(role, node)
+        if self._normalises(node) or (self._stays_normalised(node) and not is_biased):
+            self._normalised.add(node.output[0])
+
+    def _role(self, node: onnx.NodeProto, index: int, array: np.ndarray, is_moved: bool) -> Role:
+        row, op = operator_of(node), standard_op(node)
+        if index in row.statistics:
+            return Role.STATISTIC
+        if index in row.settings or (row.converts and index):
+            return Role.SETTING
+        if index in row.parameters and is_moved:
+            is_weight = row.kind in Kind.LINEAR | Kind.SELECTION and row.parameters[index] != "bias"
+            return Role.WEIGHT if is_weight else Role.BIAS
+        if is_arithmetic(node) and array.ndim and (is_per_feature(array) or is_filled(array)):
+            before = self.producer(self.data(node)[0])
+            if op == "Add" and is_moved and before is not None and self._lacks_bias(before):
+                return Role.BIAS
+            if op != "Div" and array.size > 1 and not self._normalised.isdisjoint(node.input):
+                return Role.AFFINE
+        return Role.NONE
+
+    def _lacks_bias(self, node: onnx.NodeProto) -> bool:
+        is_linear = operator_of(node).kind in Kind.LINEAR and not any(node.input[2:])
+        return is_linear and not self.varying.issuperset(node.input[:2])
+
+    def _stays_normalised(self, node: onnx.NodeProto) -> bool:
+        if self._normalised.isdisjoint(node.input):
+            return False
+        is_kept = is_view(node) or node.op_type in ("Clip", "Expand", "Max", "Reciprocal")
+        return is_kept or is_arithmetic(node)
+
+    def _normalises(self, node: onnx.NodeProto) -> bool:
+        """Whether this is a normalisation with no bias of its own, or the root of a mean."""
+        op = standard_op(node)
+        if node.op_type.endswith("Normalization"):
+            # Exporters write a group normalisation as this operator, with ones and zeros.
+            return op == "InstanceNormalization" or not any(node.input[2:])
+        if op not in ("Pow", "Sqrt"):
+            return op == "ReduceL2"
+        before = self.producer(node.input[0])
+        while before is not None and (is_arithmetic(before) or operator_of(before).picks):
+            before = self.producer(next(iter(self.data(before)), ""))
+        return before is not None and operator_of(before).kind in Kind.REDUCTION | Kind.POOLING

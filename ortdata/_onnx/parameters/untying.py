@@ -1,164 +1,224 @@
-"""Gives each layer its own copy of a weight that an exporter shared because it was equal.
-
-Only weights filled with one value, as fresh biases and scales are, can be equal by chance.
-Others that are shared are taken to be tied on purpose.
-"""
+"""Gives each layer its own copy of an array that an exporter shared because it was equal."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from ortdata._ir import is_float
+from ortdata._ir import Kind, is_float, operator_of
 from ortdata._onnx.model import (
     add_weight,
-    copy_of,
     names_defined,
     names_read,
     replace_all,
     standard_op,
     unused_name,
 )
-from ortdata._onnx.parameters.retying import FOLDED_BY_TORCHSCRIPT
-from ortdata._onnx.parameters.roles import (
-    STATISTIC_INPUTS,
-    WEIGHT_INPUTS,
-    is_filled,
-    is_fresh,
-    properties,
-    torch_inputs,
-    torch_layer,
-    varying_names,
-)
+from ortdata._onnx.parameters import records
+from ortdata._onnx.parameters.modules import ModulePath, Modules
+from ortdata._onnx.parameters.names import is_made_up, role_at
+from ortdata._onnx.parameters.records import leaf
+from ortdata._onnx.parameters.roles import varying_names
+from ortdata._onnx.parameters.values import is_fresh
 
-_Use = tuple[onnx.NodeProto, int]
-_SLOTS: dict[str, Container[int]] = {
-    **WEIGHT_INPUTS,
-    "Add": (0, 1),
-    "Mul": (0, 1),
-    "Concat": range(2**31),
-    "BatchNormalization": (1, 2, *STATISTIC_INPUTS),
-}
-# The owner of the ones and zeros that an exporter gives to a normalisation with no weights.
-_NOBODY = object()
-_TORCH_CALL = "pkg.torch.onnx.fx_node"
+_Read = tuple[onnx.NodeProto, int]
 
 
-def untie(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> set[str]:
-    """Gives the names of the copies that belong to no layer, and so are constants."""
-    _replace_identities(graph, weights)
-    owners, taken = _Owners(graph, weights), names_defined(graph)
-    constants = set()
-    for name, uses in _uses_of_filled(graph, weights).items():
-        groups: dict[Hashable, list[_Use]] = defaultdict(list)
-        for use in uses:
-            groups[owners.of(*use)].append(use)
-        del groups[name if name in groups else next(iter(groups))]
+class _Owner(NamedTuple):
+    """Reads with equal owners share an array."""
+
+    # The parameters that it holds, where torch.export records that. A constant holds none.
+    parameters: frozenset[str] | None
+    place: Hashable = None
+
+
+_NOBODY = _Owner(frozenset())
+
+
+def untie(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> dict[str, str]:
+    """Gives the name of each copy, with that of the array that it was made from."""
+    graph = model.graph
+    copies = _replace_aliases(model, weights)
+    # TorchScript leaves an alias for each array that it merges, so other sharing is the user's.
+    is_intact = copies or records.is_as_torchscript_wrote(model)
+    if (
+        is_intact
+        and model.producer_name == "pytorch"
+        and any(map(records.is_torchscript_node, graph.node))
+    ):
+        return copies
+    reads: dict[str, list[_Read]] = defaultdict(list)
+    for node in graph.node:
+        for index, name in enumerate(node.input):
+            if name in weights and is_float(weights[name].dtype):
+                reads[name].append((node, index))
+    owners, taken, edits = _Owners(graph, weights), names_defined(graph), []
+    for name in (name for name, found in reads.items() if len(found) > 1):
+        groups = owners.grouped(name, reads[name])
         for owner, group in groups.items():
-            copy = unused_name(owner if isinstance(owner, str) else name, taken)
+            # The name of a parameter promises its layout, which a folded matrix may not have.
+            is_whole = name in owners.parameters or weights[name].ndim < 2
+            is_named = is_whole and owner.place is None and len(owner.parameters or ()) == 1
+            copy = unused_name(min(owner.parameters or ()) if is_named else name, taken)
             taken.add(copy)
-            add_weight(graph, weights, copy, weights[name])
-            if owner is _NOBODY:
-                constants.add(copy)
-            elif not isinstance(owner, str):
-                _copy_description(graph, name, copy)
-            for node, index in group:
-                node.input[index] = copy
-    return constants
+            edits.append((name, copy, owner, group))
+    for name, copy, owner, group in edits:
+        add_weight(graph, weights, copy, weights[name])
+        copies[copy] = name
+        if owner.parameters is not None and copy not in owner.parameters:
+            element, shape = graph.initializer[-1].data_type, weights[name].shape
+            graph.value_info.append(onnx.helper.make_tensor_value_info(copy, element, shape))
+            records.record_origin(graph.value_info[-1], owner.parameters)
+        for node, index in group:
+            node.input[index] = copy
+    return copies
 
 
-def _may_be_merged(weight: np.ndarray) -> bool:
-    return is_float(weight.dtype) and weight.ndim > 0 and is_filled(weight)
+def _replace_aliases(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> dict[str, str]:
+    """TorchScript keeps a merged array's name, as an Identity of the one that it kept.
 
-
-def _replace_identities(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
-    """TorchScript's exporter keeps a merged weight's name, as an Identity of the one it kept."""
-    readers = Counter(name for node in graph.node for name in names_read(node))
-    norms = [node for node in graph.node if standard_op(node) == "BatchNormalization"]
-    statistics = {node.input[index] for node in norms for index in STATISTIC_INPUTS}
+    It does the same to each folded use of one parameter, and `retie` joins those again.
+    """
+    graph, copies = model.graph, {}
+    aliases = [n for n in graph.node if standard_op(n) == "Identity" and n.input[0] in weights]
+    readers: dict[str, list[_Read]] = defaultdict(list)
+    for node in graph.node if aliases else ():
+        for index, name in enumerate(names_read(node)):
+            readers[name].append((node, index))
     outputs = {port.name for port in graph.output}
-    kept = []
-    for node in graph.node:
-        if standard_op(node) == "Identity" and node.input[0] in weights:
-            source, name = node.input[0], node.output[0]
-            is_apart = is_fresh(weights[source]) or not FOLDED_BY_TORCHSCRIPT.fullmatch(name)
-            is_merged = readers[source] > 1 and _may_be_merged(weights[source]) and is_apart
-            if name not in outputs and (is_merged or name in statistics):
-                add_weight(graph, weights, name, weights[source])
-                continue
-        kept.append(node)
-    if len(kept) < len(graph.node):
-        replace_all(graph.node, kept)
-
-
-def _uses_of_filled(
-    graph: onnx.GraphProto, weights: dict[str, np.ndarray]
-) -> dict[str, list[_Use]]:
-    varying, uses = varying_names(graph, weights), defaultdict(list)
-    for node in graph.node:
-        if varying.intersection(node.input):
-            for index, name in enumerate(node.input):
-                if name in weights and index in _SLOTS.get(standard_op(node), ()):
-                    uses[name].append((node, index))
-    return {n: found for n, found in uses.items() if len(found) > 1 and _may_be_merged(weights[n])}
-
-
-def _copy_description(graph: onnx.GraphProto, name: str, copy: str) -> None:
-    for described in [copy_of(value) for value in graph.value_info if value.name == name]:
-        described.name = copy
-        graph.value_info.append(described)
+    for alias in aliases:
+        source, name = alias.input[0], alias.output[0]
+        is_merged = weights[source].ndim > 0 and is_fresh(weights[source])
+        is_merged &= len(readers[source]) > 1
+        if model.producer_name == "pytorch" and re.fullmatch(r"Identity_\d+", alias.name):
+            is_folded = records.FOLDED_BY_TORCHSCRIPT.fullmatch(name)
+            is_merged |= not is_folded or any(n.name.startswith("/") for n, _ in readers[name])
+        is_merged |= any(index in operator_of(n).statistics for n, index in readers[name])
+        if is_merged and name not in outputs and is_float(weights[source].dtype):
+            add_weight(graph, weights, name, weights[source])
+            copies[name] = source
+    if copies:
+        replace_all(graph.node, [n for n in graph.node if copies.keys().isdisjoint(n.output)])
+    return copies
 
 
 class _Owners:
-    """Recognises a layer that is applied more than once, whose weights stay shared."""
+    """Says whose an array is at each node that reads it."""
 
-    def __init__(self, graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> None:
-        self._weights = weights
-        self._torch_inputs = torch_inputs(graph)
-        self._writers = {name: node for node in graph.node for name in node.output}
+    def __init__(self, graph: onnx.GraphProto, weights: Mapping[str, np.ndarray]) -> None:
+        self._graph, self._weights = graph, weights
+        self._inputs, self._origins = records.torch_inputs(graph), records.torch_origins(graph)
+        self.parameters = {name for kind, name in self._inputs.values() if kind == "PARAMETER"}
+        self._modules = Modules(graph, weights, self._sources)
 
-    def of(self, node: onnx.NodeProto, index: int) -> Hashable:
-        """The weight's own name if the file records it, else a key that its equals share."""
-        if self._is_bare_normalisation(node, index):
-            return _NOBODY
-        if node.op_type == "Concat":
-            # Fresh tokens stand side by side. One token may well be put before several inputs.
-            return ("Concat", node.input[:index].count(node.input[index]))
-        sources, name = list(self._torch_sources(node)), node.input[index]
-        if len(sources) <= 1 and not is_fresh(self._weights[name]):
-            return sources[0] if sources else name
-        if sources:
-            if len(sources) == len(node.input) - 1 and node.op_type not in ("Add", "Mul"):
-                return sources[index - 1]
-            if node.op_type == "Add" and sources[-1].endswith("bias"):
-                return sources[-1]
-            return (node.op_type, index, *sources)
-        if node.name.startswith("/"):
-            return (index, torch_layer(node))
-        return (index, *(self._distinct_weights(node) or node.output))
+    def grouped(self, name: str, reads: list[_Read]) -> dict[_Owner, list[_Read]]:
+        """The reads that need a copy, by owner. The others keep the array."""
+        groups: dict[_Owner, list[_Read]] = defaultdict(list)
+        own, first = _Owner(self._origins.get(name)), reads[0][0]
+        for node, index in reads:
+            owner = self._recorded(node, index, own) or self._inferred(node, index, own, first)
+            groups[owner or own].append((node, index))
+        owned = [each for each in groups if each.parameters == own.parameters]
+        del groups[own if own in groups else next(iter(owned or groups))]
+        return groups
 
-    def _is_bare_normalisation(self, node: onnx.NodeProto, index: int) -> bool:
-        call = properties(node).get(_TORCH_CALL)
-        if not call or not node.op_type.endswith("Normalization") or index in STATISTIC_INPUTS:
-            return False
+    def _recorded(self, node: onnx.NodeProto, index: int, own: _Owner) -> _Owner | None:
+        """By the call that torch.export records for the node."""
+        call, row = records.torch_call(node), operator_of(node)
         # A GroupNorm's own weights are applied after this node.
-        is_helper = node.op_type == "InstanceNormalization" and "group_norm.default" in call
-        return is_helper or not any(self._torch_sources(node))
+        if node.op_type == "InstanceNormalization" and "group_norm" in call.target:
+            return _NOBODY
+        if sources := self._sources(node, index):
+            if index in row.statistics:
+                return _Owner(frozenset(), sources)
+            return own if sources & (own.parameters or set()) else _Owner(sources & self.parameters)
+        # Any other argument that is not data may be what this input was folded from.
+        others = [each for each in call.arguments if each not in self._inputs]
+        data = sum(name in self._varying for name in node.input)
+        is_plain = len(others) <= data or self._varying.issuperset(others)
+        return (
+            _NOBODY
+            if call.target and is_plain and (row.parameters or others == call.arguments)
+            else None
+        )
 
-    def _torch_sources(self, node: onnx.NodeProto) -> Iterator[str]:
-        call = properties(node).get(_TORCH_CALL, "")
-        for placeholder in re.findall(r"%(\w+)", call):
-            if placeholder in self._torch_inputs:
-                yield self._torch_inputs[placeholder].name
+    def _sources(self, node: onnx.NodeProto, index: int) -> frozenset[str]:
+        """The parameters or buffers, among those of the node's call, that this input stands for."""
+        arguments, role = records.torch_call(node).arguments, role_at(node, index)
+        sources = [self._inputs[each].name for each in arguments if each in self._inputs]
+        if fitting := frozenset(name for name in sources if role and role in leaf(name)):
+            return fitting
+        places = [at for at, name in enumerate(node.input) if self._is_float_weight(name)]
+        has_other_role = role and any(name.endswith(("weight", "bias")) for name in sources)
+        is_in_order = len(places) == len(sources) and not (has_other_role and len(arguments) > 2)
+        return frozenset([sources[places.index(index)]] if is_in_order and index in places else ())
 
-    def _distinct_weights(self, node: onnx.NodeProto) -> list[str]:
-        """The layer's other weights: its own, or those of the product to which it adds."""
+    def _inferred(
+        self, node: onnx.NodeProto, index: int, own: _Owner, first: onnx.NodeProto
+    ) -> _Owner | None:
+        """By the node's module, or else by the other weights of its layer."""
+        name, path = node.input[index], self._modules.path(node)
+        array, row = self._weights[name], operator_of(node)
+        if own == _NOBODY or (own.parameters is None and not is_fresh(array)):
+            return None
+        if own.parameters:
+            if not is_fresh(array) and self._modules.share(self._modules.path(first), path):
+                return None
+            found = (
+                self._folded_in(path, own.parameters)
+                if path or node.metadata_props
+                else own.parameters
+            )
+            if not found or set(map(leaf, found)) == {leaf(name)} or not is_fresh(array):
+                return _Owner(found if is_fresh(array) else found or own.parameters)
+            return _Owner(found, (path, index, *self._other_weights(node)))
+        is_slot = index in row.parameters or index in row.statistics
+        is_slot |= node.op_type in ("Add", "Concat", "Mul")
+        is_named = node.name.startswith("/") and not is_made_up(name)
+        if not is_slot or not (array.ndim or is_named) or self._varying.isdisjoint(node.input):
+            return None
+        if row.kind is Kind.CONCATENATION:
+            # Fresh tokens stand side by side. One token may well be put before several inputs.
+            return _Owner(None, node.input[:index].count(name))
+        layer = [path] if node.name.startswith("/") else self._other_weights(node) or node.output
+        return _Owner(None, (node.op_type, index, *layer))
+
+    def _folded_in(self, path: ModulePath, like: frozenset[str]) -> frozenset[str]:
+        """What an input may have been computed from, in the nearest module that has any such."""
+        for end in range(len(path), -1, -1):
+            module = ".".join(path[:end])
+            if held := self._unread[module] | {n for n in like if n.rpartition(".")[0] == module}:
+                return frozenset({n for n in held if leaf(n) in map(leaf, like)} or held)
+        return frozenset()
+
+    def _other_weights(self, node: onnx.NodeProto) -> list[str]:
+        """The weights that are not fresh, of the node or of the matmul that it adds to."""
         before = [self._writers[name] for name in node.input if name in self._writers]
-        layer = [
-            node,
-            *(each for each in before if (node.op_type, each.op_type) == ("Add", "MatMul")),
-        ]
+        layer = [node, *(n for n in before if (node.op_type, n.op_type) == ("Add", "MatMul"))]
         names = [name for each in layer for name in each.input if name in self._weights]
         return [name for name in names if not is_fresh(self._weights[name])]
+
+    def _is_float_weight(self, name: str) -> bool:
+        return name in self._weights and is_float(self._weights[name].dtype)
+
+    @cached_property
+    def _unread(self) -> dict[str, set[str]]:
+        """By module, the parameters that no recorded call reads as they are."""
+        calls = (records.torch_call(node).arguments for node in self._graph.node)
+        read = {self._inputs[each].name for call in calls for each in call if each in self._inputs}
+        found = defaultdict(set)
+        for name in self.parameters - read:
+            found[name.rpartition(".")[0]].add(name)
+        return found
+
+    @cached_property
+    def _varying(self) -> set[str]:
+        return varying_names(self._graph, self._weights)
+
+    @cached_property
+    def _writers(self) -> dict[str, onnx.NodeProto]:
+        return {name: node for node in self._graph.node for name in node.output}

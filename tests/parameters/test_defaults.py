@@ -1,12 +1,15 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
 import torch
 from onnx import helper
+from scipy import fft, signal
 from torch import nn
 
 from ortdata import Trainer
+from ortdata._onnx.parameters.values import formula
 from tests.exported.torch_oracle import EXPORTERS, export
 from tests.importer.files import assert_trains, normal, parse
 
@@ -106,13 +109,13 @@ NORMS = {
 @pytest.mark.parametrize("before", ["Z = MatMul(X, W)", "Z = Identity(X)"])
 @pytest.mark.parametrize("in_nodes", [(), ("W", "V")])
 @pytest.mark.parametrize("norm", NORMS)
-def test_a_spelt_out_norm_trains_its_constant_nodes_but_no_scalar(norm, in_nodes, before):
+def test_a_decomposed_norm_trains_its_constant_nodes_but_no_scalar(norm, in_nodes, before):
     values = {"G": ZEROS + 1, "B": ZEROS, "eps": np.float32([0.01]), "last": [-1]}
     values |= {"two": np.float32(2), "root": np.float32(-0.5)}
     model = parse(f"{before} {NORMS[norm]} Y = MatMul(H, V)", W=(3, 3), V=(3, 2), **values)
     trainer = assert_trains(as_constant_nodes(model, *values, *in_nodes), X)
     assert set(trainer.trainable) - {"W"} == {"B", "G", "V"}
-    assert "Uncertain" not in trainer.summary()
+    assert "ONNX does not mark" not in trainer.summary()
 
 
 def test_a_constant_node_outside_layers_trains_only_where_the_layers_are_constant_nodes():
@@ -197,3 +200,146 @@ def test_one_feature_is_standardised_by_single_numbers():
         "(float[N, 1] X) => (float[N, 1] Y)",
     )
     assert Trainer(parse(body, ports, a=(1, 1), b=(1, 1), W=(1, 1), B=(1,))).trainable == ["W", "B"]
+
+
+def hann(taps, width):
+    return np.pad(signal.get_window("hann", taps), (width - taps) // 2)
+
+
+def fourier(width, window):
+    return np.fft.rfft(np.eye(width)).T * window
+
+
+def constant_q(bins=24, width=256):
+    bank = np.zeros((bins, width))
+    for row, rate in zip(bank, 0.07 * 2 ** (np.arange(bins) / 12), strict=True):
+        taps = int(16.8 / rate)
+        wave = np.cos(2 * np.pi * rate * (np.arange(taps) - taps // 2))
+        row[(width - taps) // 2 :][:taps] = signal.get_window("hann", taps) * wave / taps
+    return bank
+
+
+def mel(bins=257, bands=32):
+    edges = 700 * (np.geomspace(1, 1 + 8000 / 700, bands + 2) - 1)
+    hertz = np.linspace(0, 8000, bins)
+    return np.stack([np.interp(hertz, edges[k : k + 3], [0, 1, 0]) for k in range(bands)])
+
+
+FILTERS = {
+    "cosines under a short window": fourier(512, hann(400, 512)).real,
+    "sines under a short window": fourier(512, hann(400, 512)).imag,
+    "no window": fourier(64, 1).imag,
+    "hamming": fourier(128, np.pad(np.hamming(100), (0, 28))).real,
+    "kaiser": fourier(256, np.kaiser(256, 12)).imag,
+    "povey": fourier(400, np.hanning(400) ** 0.85).real,
+    "float16": fourier(512, hann(400, 512)).real.astype(np.float16),
+    "constant Q": constant_q(),
+    "mel": mel(),
+    "narrow mel": mel(201, 80),
+    "DCT": fft.dct(np.eye(40), axis=0, norm="ortho")[:13],
+    "low pass": signal.firwin(63, 0.5)[None],
+    "ramp": np.arange(16.0)[None],
+}
+
+
+def filtered(bank, op):
+    """A layer before the bank, so that only its values show what it is."""
+    count, width = bank.shape
+    body = "f = MatMul(h, F)"
+    if op == "Conv":
+        body = "u = Unsqueeze(h, one) c = Conv(u, F) f = Flatten(c)"
+    weights = {"F": np.float32(bank.T if op == "MatMul" else bank[:, None]), "one": [1]}
+    body = f"h = MatMul(X, A) {body} Y = Gemm(f, W, B)"
+    return parse(body, A=(3, width), W=(count, 2), B=np.zeros(2, "f"), **weights)
+
+
+@pytest.mark.parametrize("op", ["Conv", "MatMul"])
+@pytest.mark.parametrize("name", FILTERS)
+def test_computed_filters_stay_fixed_and_the_same_filters_train_once_tuned(name, op):
+    bank = FILTERS[name]
+    trainer = Trainer(filtered(bank, op))
+    assert trainer.trainable == ["A", "W", "B"]
+    assert "F is fixed: it " in trainer.summary()
+    trainer.trainable = ["F"]
+    assert trainer.trainable == ["F"]
+    tuned = bank + normal(*bank.shape) * bank.std() / 50
+    assert "F" in Trainer(filtered(tuned, op)).trainable
+
+
+def test_no_random_weight_looks_computed():
+    rng = np.random.RandomState(0)
+    for _ in range(1500):
+        shape = rng.choice([1, 1, 2, 3, 5, 8, 9, 16, 40], rng.randint(1, 5))
+        x = rng.normal(size=shape) if rng.rand() < 0.5 else rng.uniform(size=shape)
+        changes = [x, x * (rng.rand(*shape) < 0.5), 1 + x / 20, x / 1e4, (x * 50).round() / 50]
+        # A few sparse or quantized numbers are symmetric by chance.
+        x = changes[rng.choice(5 if x.size > 200 else [0, 2, 3])].astype(rng.choice(["f2", "f4"]))
+        assert x.size < 8 or formula(x) is None, x
+        # As an optimizer pads a bias to its processor's block of channels.
+        assert formula(np.pad(abs(rng.normal(size=rng.randint(2, 8))), (0, 12))) is None
+
+
+@pytest.mark.parametrize("bins", [4, 16])
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_the_bins_of_a_box_stay_fixed(exporter, bins):
+    module = nn.Sequential(nn.Conv1d(3, bins, 1), nn.Softmax(1), nn.Conv1d(bins, 1, 1, bias=False))
+    module[2].weight.data[:] = torch.arange(bins).view(1, bins, 1)
+    trainer = assert_trains(export(module.eval(), torch.randn(2, 3, 5), exporter), normal(2, 3, 5))
+    assert trainer.trainable == ["0.weight", "0.bias"]
+    assert trainer.get_parameters()["2.weight"].ravel().tolist() == list(range(bins))
+
+
+def test_the_zero_bias_that_a_converter_gives_to_a_fixed_filter_stays_zero():
+    body = "a = Conv(X, blur, zero) b = Conv(a, W, zero) Y = Flatten(b)"
+    weights = {"blur": np.float32([[[1, 2, 1]]]) / 4, "W": (1, 1, 3), "zero": np.float32([0])}
+    trainer = Trainer(parse(body, "(float[N, 1, 9] X) => (float[N, M] Y)", **weights))
+    assert trainer.trainable == ["W", "zero_1"]
+    assert "zero is fixed: it is the zero bias of a fixed filter" in trainer.summary()
+
+
+def test_a_file_of_nothing_but_filters_says_how_to_train_them():
+    model = parse("Y = MatMul(X, F)", "(float[N, 257] X) => (float[N, M] Y)", F=np.float32(mel().T))
+    with pytest.raises(ValueError, match="'F' is fixed, as it is a filter bank"):
+        Trainer(model)
+    assert Trainer(model, trainable=["F"]).trainable == ["F"]
+
+
+RAMP = np.linspace(1, 2, 12, dtype="f")
+
+
+@pytest.mark.parametrize(
+    ("step", "value", "trains"),
+    [
+        # The role comes before the values.
+        ("Add(h, C)", RAMP, True),
+        ("LayerNormalization(h, C)", RAMP, True),
+        ("Mul(t, C)", RAMP, False),
+        ("Mul(t, C)", np.repeat(np.float32([8, 16, 32]), [7, 3, 2]), False),
+        ("Mul(t, C)", np.hanning(12).astype("f"), False),
+        ("Mul(t, C)", np.ones(12, "f"), True),
+        ("Mul(t, C)", np.float32([15**-0.5]), False),
+        ("Max(t, C)", np.float32([[-0.4]]), False),
+        ("Mul(t, C)", np.float32([2.4807408]), True),
+        ("Mul(t, C)", np.float32(2.4807408), False),
+    ],
+)
+def test_an_array_outside_a_layer_is_judged_by_its_values(step, value, trains):
+    model = parse(f"h = MatMul(X, W) t = Tanh(h) Y = {step}", W=(3, 12), C=value)
+    trainer = Trainer(model)
+    assert trainer.trainable == ["W", "C"][: 1 + trains]
+    assert trains or re.search("C is fixed|literals of formulas: 'C'", trainer.summary())
+
+
+def test_what_dynamo_records_comes_before_the_values():
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decay = nn.Parameter(torch.from_numpy(RAMP))
+            self.register_buffer("noise", torch.randn(12, 12))
+
+        def forward(self, x):
+            return (x @ self.noise).tanh() * self.decay
+
+    trainer = Trainer(export(Gate().eval(), torch.randn(2, 12), "dynamo"))
+    assert trainer.trainable == ["decay"]
+    assert "noise is fixed: it is a buffer" in trainer.summary()
