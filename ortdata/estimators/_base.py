@@ -15,9 +15,9 @@ from ortdata._runtime import check_threads
 from ortdata.estimators import _pickling
 from ortdata.estimators._epochs import EpochFit, Progress
 from ortdata.estimators._inputs import CONVERSION, check_verbose, is_plain, samples_of
-from ortdata.estimators._model import Model
+from ortdata.estimators._model import EstimatorModel
 from ortdata.estimators._tasks import Classification, Regression, Task, r2
-from ortdata.loader import check_sparse
+from ortdata.loader import check_sparse, unmasked
 from ortdata.training import DivergenceError
 
 
@@ -88,7 +88,7 @@ class Estimator(_Record, BaseEstimator):
         """
         return self._learn(X, y, sample_weight, partial=False)
 
-    def _model(self) -> Model:
+    def _model(self) -> EstimatorModel:
         return self._kind_of_model(self)
 
     def _task(self) -> Task:
@@ -158,6 +158,7 @@ class Estimator(_Record, BaseEstimator):
         fits = is_plain(X) and X.shape[1] == getattr(self, "n_features_in_", None)
         if fits and not hasattr(self, "feature_names_in_"):
             return X
+        X = unmasked(X, "X")
         if self._model().takes_any_rank and np.ndim(X) != 2:
             # Only the model knows which of the other axes may vary.
             validate_data(self, X, reset=reset, skip_check_array=True, ensure_2d=False)
@@ -165,7 +166,7 @@ class Estimator(_Record, BaseEstimator):
         check_sparse(X, "X")
         return validate_data(self, X, reset=reset, **CONVERSION)
 
-    def _fitted(self) -> tuple[Task, Model]:
+    def _fitted(self) -> tuple[Task, EstimatorModel]:
         if not (model := self._model()).is_started:
             check_is_fitted(self)
         return self._task(), model
@@ -192,7 +193,7 @@ class Classifier(ClassifierMixin, Estimator):
         return tags
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
-        """Train for one epoch, going on from the current weights and optimizer state.
+        """Train for one epoch, continuing from the current weights and optimizer state.
 
         The first call needs `classes`: every label that any call will have. See also `fit`.
         """
@@ -229,7 +230,7 @@ class Regressor(RegressorMixin, Estimator):
     _y_form = "vector"
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train for one epoch, going on from the current weights and optimizer state.
+        """Train for one epoch, continuing from the current weights and optimizer state.
 
         The arguments are `fit`'s.
         """
@@ -241,7 +242,7 @@ class Regressor(RegressorMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, averaged over the outputs."""
-        return r2(np.asarray(y), self.predict(X), sample_weight)
+        return r2(np.asarray(unmasked(y, "y")), self.predict(X), sample_weight)
 
     def to_onnx(self) -> onnx.ModelProto:
         """The fitted model. Its one output, ``"prediction"``, is what `predict` gives."""
@@ -259,6 +260,6 @@ class Regressor(RegressorMixin, Estimator):
 def _checked_y(y: Any, any_rank: bool) -> Any:
     if type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuU":
         return y
-    check_sparse(y, "y")
+    check_sparse(unmasked(y, "y"), "y")
     y = check_array(y, "csr", dtype=None, ensure_2d=False, allow_nd=any_rank, input_name="y")
     return column_or_1d(y, warn=True) if y.shape[1:] == (1,) and not any_rank else y

@@ -11,7 +11,7 @@ from sklearn.model_selection import train_test_split
 
 from ortdata.callbacks import Callback, Run
 from ortdata.estimators._inputs import Order, Samples, Weights
-from ortdata.estimators._model import Model
+from ortdata.estimators._model import EstimatorModel
 from ortdata.estimators._tasks import Task
 from ortdata.training import DivergenceError, Trainer, model_of
 
@@ -37,7 +37,7 @@ class EpochFit(Callback):
         self,
         estimator: Any,
         task: Task,
-        model: Model,
+        model: EstimatorModel,
         rng: np.random.RandomState,
         partial: bool,
         progress: Progress,

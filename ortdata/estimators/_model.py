@@ -21,7 +21,7 @@ RunEpochs = Callable[[Trainer, Samples], None]
 _idle_trainers: "WeakKeyDictionary[Any, list[tuple[Hashable, Trainer]]]" = WeakKeyDictionary()
 
 
-class Model(Protocol):
+class EstimatorModel(Protocol):
     """A perceptron or a user's file, seen through an estimator's settings and learned attributes.
 
     It holds nothing itself, since users may change either between any two calls.

@@ -19,7 +19,7 @@ from ortdata.estimators._inputs import Weights
 ACTIVATIONS = {"identity": None, "logistic": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}
 SCORES = "scores"
 # What the input X is: whole rows, the columns that a batch uses, or rows times the first layer.
-Entry = Literal["rows", "narrowed", "product"]
+Entry = Literal["rows", "narrowed", "projected"]
 
 # Rows are scored a part at a time, so that the activations stay in cache.
 _PART_ELEMENTS = 2**18
@@ -43,8 +43,8 @@ class Network:
             for kind, shape in (("coefs", pair), ("intercepts", pair[1:]))
         }
 
-    def draw(self, rng: np.random.RandomState) -> Weights:
-        """Starting weights, by Glorot and Bengio's rule."""
+    def initial_weights(self, rng: np.random.RandomState) -> Weights:
+        """By Glorot and Bengio's rule."""
         gain = 2 if self.activation == "logistic" else 6
         bounds = np.repeat([math.sqrt(gain / sum(pair)) for pair in pairwise(self.units)], 2)
         return {
@@ -64,7 +64,7 @@ class Network:
     def scores(self, weights: Weights, X: Any, device: Any, threads: int | None) -> np.ndarray:
         feeds = {name: np.ascontiguousarray(value, self.dtype) for name, value in weights.items()}
         first = feeds.pop("coefs_0") if sparse.issparse(X) else None
-        session = self._session("rows" if first is None else "product", device, threads)
+        session = self._session("rows" if first is None else "projected", device, threads)
         parts = []
         for rows in self.parts(X.shape[0]):
             part = X[rows] if first is None else X[rows] @ first
@@ -84,7 +84,7 @@ class Network:
 
     def _model_of_inputs(self, entry: Entry) -> onnx.ModelProto:
         graph = Graph()
-        width = {"rows": self.units[0], "narrowed": None, "product": self.units[1]}[entry]
+        width = {"rows": self.units[0], "narrowed": None, "projected": self.units[1]}[entry]
         x = graph.input("X", self.dtype, ["rows", width])
         columns = graph.input("columns", np.int64, ["rows", None])
         coefs, intercepts, *rest = (
@@ -92,7 +92,7 @@ class Network:
         )
         if entry == "narrowed":
             coefs = coefs.op("Gather", columns.reshape([-1]))
-        x = x + intercepts if entry == "product" else x.op("Gemm", coefs, intercepts)
+        x = x + intercepts if entry == "projected" else x.op("Gemm", coefs, intercepts)
         for coefs, intercepts in zip(rest[::2], rest[1::2], strict=True):
             if op := ACTIVATIONS[self.activation]:
                 x = x.op(op)

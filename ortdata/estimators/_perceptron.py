@@ -25,7 +25,7 @@ _OUTPUT_ACTIVATIONS = {"squared_error": "identity", "poisson": "exp"}
 
 
 class Perceptron:
-    """A `Model` that is scikit-learn's multi-layer perceptron, to rounding."""
+    """An `EstimatorModel` that is scikit-learn's multi-layer perceptron, to rounding."""
 
     takes_any_rank = shows_bar = False
     advice = "Lower learning_rate_init, or scale the data."
@@ -80,7 +80,7 @@ class Perceptron:
         units = (samples.X.shape[1], *map(int, self._hidden_sizes()), mlp.n_outputs_)
         dtype = np.dtype(np.float32 if samples.X.dtype == np.float32 else np.float64)
         mlp.n_layers_, mlp.n_iter_, mlp.t_ = len(units), 0, 0
-        self.update(Network(units, mlp.activation, dtype).draw(rng))
+        self.update(Network(units, mlp.activation, dtype).initial_weights(rng))
 
     def train(self, task: Task, samples: Samples, partial: bool, run: RunEpochs) -> None:
         mlp, network = self._mlp, self._network()

@@ -32,7 +32,7 @@ class FittedFile:
 
 
 class UserModel:
-    """A `Model` that a `Trainer` both trains and runs. It keeps a `FittedFile` in the estimator."""
+    """An `EstimatorModel` that a `Trainer` trains and runs, from the estimator's `FittedFile`."""
 
     takes_any_rank = shows_bar = True
     advice = "Lower the optimizer's learning rate, scale the data, or use optim.ClipByGlobalNorm."

@@ -179,7 +179,7 @@ class Feed:
         """
         data, sources, batches = self._data, [], self._known
         if isinstance(data, Dataset):
-            sources, batches = [0], [*islice(data._peek(), 1)]
+            sources, batches = [data._source_checksum()], [*islice(data._peek(), 1)]
         elif not batches:
             rest = iter(data) if afresh and self.can_repeat else self._iterated()
             batches = [*islice(rest, 1)]

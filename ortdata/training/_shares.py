@@ -47,5 +47,5 @@ def _counts(batches: Batches, term: Term | None = None) -> list[float]:
     if term is not None and ignored is not None:
         y = source.split(arrays)[1]
         labels = term.loss._labels((y[term.output] if isinstance(y, dict) else y)[positions])
-        weights = weights * (labels != ignored).reshape(len(positions), -1).sum(axis=1)
+        weights = weights * (labels != ignored).sum(axis=tuple(range(1, labels.ndim)))
     return np.reshape(weights, (-1, rows)).sum(axis=1).tolist()

@@ -107,3 +107,26 @@ def test_metrics_name_their_output():
 def test_what_does_not_fit_is_named(loss, y, message):
     with pytest.raises(ValueError, match=message):
         Trainer(MODEL, loss).step(X, y)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("weights", [None, np.linspace(0.5, 3, 24)])
+def test_an_epochs_loss_counts_each_terms_own_labels(device, accumulate, weights):
+    w, a, b = map(torch.tensor, WEIGHTS.values())
+    code, shares = (torch.tensor(X) @ w).tanh(), np.ones(24) if weights is None else weights
+    kinds = functional.cross_entropy(code @ a, torch.tensor(LABELS), reduction="none")
+    wanted = np.average(kinds, weights=shares * (LABELS != -100))
+    wanted += 0.25 * np.average(abs((code @ b).numpy().ravel() - Y["size"]), weights=shares)
+    penalty = losses.L2(0.01, ["a"])
+    trainer = Trainer(MODEL, LOSS, optim.SGD(0.0), penalty=penalty, device=device)
+    rows = OrtDataLoader(X, Y, weights, batch_size=5, random_iter=False)
+    history = trainer.fit(rows, validation=rows, accumulate=accumulate)
+    assert history["val_loss"] == pytest.approx([wanted], rel=1e-5)
+    assert history["loss"] == pytest.approx([wanted + 0.01 * a.square().sum().item()], rel=1e-5)
+
+
+def test_a_batch_in_which_no_term_counts_a_label_makes_no_update():
+    loss = dict.fromkeys(["kind", "code"], LOSS["kind"])
+    trainer, labels = Trainer(MODEL, loss), dict.fromkeys(loss, LABELS)
+    trainer.fit(OrtDataLoader(X, labels, batch_size=6, random_iter=False))
+    assert trainer.steps == 3

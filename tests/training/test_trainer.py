@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from ortdata import OrtDataLoader, Trainer, callbacks, data, optim
+from ortdata import LoRA, OrtDataLoader, Trainer, callbacks, data, layers, optim
 from ortdata._runtime.devices import SIMULATED
 from tests.models import assert_same_parameters, blobs, linear, mlp, parse
 
@@ -252,3 +252,26 @@ def test_a_real_interrupt_leaves_a_whole_number_of_steps(new_trainer):
             threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
             trainer.fit(rows, epochs=10**6)
         assert trainer.get_parameters()["w"].item() == -trainer.steps
+
+
+@pytest.mark.parametrize("options", [{}, {"trainable": ["3.*"]}, {"adapter": LoRA(2)}], ids=str)
+def test_another_trainers_parameters_give_its_model(options):
+    def trainer(seed):
+        stack = [layers.Linear(8), layers.BatchNorm(), layers.ReLU(), layers.Linear(3)]
+        model = layers.sequential(stack, 4, seed=seed)
+        return Trainer(model, "cross_entropy", optim.Adam(0.1), seed=seed, **options)
+
+    (rows, labels), a, b = blobs(), trainer(0), trainer(1)
+    a.fit([(3 * rows + 5, labels)], 4)
+    b.set_parameters(a.get_parameters())
+    np.testing.assert_array_equal(b.predict(rows), a.predict(rows))
+
+
+def test_a_weight_that_only_another_trainer_trains_can_be_set():
+    body = "g (float[n, 1] X) => (float[n, 1] out) { h = MatMul(X, w) out = Mul(h, half) }"
+    model = parse(body, w=np.ones((1, 1), "f"), half=np.float32(0.5))
+    a, b, c = Trainer(model, trainable=["half"]), Trainer(model), Trainer(model)
+    a.step([[1.0]], [9.0])
+    b.set_parameters(a.get_parameters())
+    c.set_parameters(b.get_parameters())
+    assert c.predict([[1.0]]) == a.predict([[1.0]]) != 0.5
