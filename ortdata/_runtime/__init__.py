@@ -1,6 +1,6 @@
 """Devices, sessions and bindings: the only importer of onnxruntime."""
 
-from ortdata._runtime.adapters import write_adapter
+from ortdata._runtime.adapters import read_adapter, write_adapter
 from ortdata._runtime.arrays import DeviceArray, Scratch, address_of
 from ortdata._runtime.bindings import Binding, DeviceBinding
 from ortdata._runtime.cuda import DeviceError, load_kernels, require_nvrtc
@@ -39,6 +39,7 @@ __all__ = [
     "load_kernels",
     "ortvalue_view",
     "parse_device",
+    "read_adapter",
     "require_device",
     "require_nvrtc",
     "require_training",

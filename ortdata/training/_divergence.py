@@ -65,8 +65,8 @@ def divergence(
         advice = f"The batch holds {again.largest_input:.3g}: mend such rows, or scale the inputs."
     elif again and not again.is_update and not state.steps:
         advice = (
-            "This happens with the starting weights too, so no other learning rate helps. Look for inputs that "
-            "are undefined or too large there, or scale the inputs."
+            "This happens with the starting weights too, so no other learning rate helps. Look for "
+            "inputs that are undefined or too large there, or scale the inputs."
         )
     finding = "" if math.isfinite(loss) else f"the loss is {loss}"
     finding = ", and ".join(filter(None, [finding, origin and origin.place]))

@@ -16,6 +16,7 @@ from ortdata._step import Objective, Recipe, StateLayout, resolve, slot_name, up
 from ortdata.loader import check_seed, unmasked
 from ortdata.training._checkpoints.base_file import BaseFile
 from ortdata.training._conversion import InputConverter
+from ortdata.training._exporting import LoadedAdapter, Trained
 from ortdata.training._ranks import Ranks, SharedError
 from ortdata.training._settings import TrainerSettings
 from ortdata.training._validation import InputValidator
@@ -33,17 +34,22 @@ class TrainableModel:
 
     def __init__(
         self,
-        source: ModelSource,
+        source: ModelSource | Model,
         settings: TrainerSettings,
         ranks: Ranks,
         first_steps: Mapping[str, int] | None = None,
+        saved: Arrays | None = None,
     ) -> None:
+        """The `saved` weights of a checkpoint or an adapter say which adapters to attach."""
         self.ranks, self._given = ranks, settings
         self._device, seed = require_device(settings.device), check_seed(settings.seed)
         self._library = settings.library()
-        self.base_file = BaseFile.of(source) if settings.adapter else None
-        model = settings.imported(source)
-        self._file = replace(model, weights={})
+        self.base_file: BaseFile | None = None
+        if isinstance(source, Model):
+            model = source
+        else:
+            self.base_file = BaseFile.of(source) if settings.adapter else None
+            model = settings.imported(source)
         objective = resolve(
             model,
             settings.loss,
@@ -52,13 +58,13 @@ class TrainableModel:
             settings.penalty,
             adapter=settings.adapter,
             seed=seed,
+            saved=saved,
         )
-        del model
         _check_finite({name: objective.model.weights[name] for name in objective.trainable})
         # The weights that may differ from the file's.
         self.changed: set[str] = set()
-        self._notes = {stub.name: stub.doc_string for stub in self._file.skeleton.graph.initializer}
-        for name in () if self.is_seeded else objective.adapter_parameters:
+        self._notes = {stub.name: stub.doc_string for stub in model.skeleton.graph.initializer}
+        for name in () if self.is_seeded else objective.model.weights.keys() - model.weights.keys():
             self._notes[name] = unseeded_note(objective.model.weights[name])
         recipe = self._recipe_for(objective, seed, first_steps or {})
         with ranks.together("Trainer()"):
@@ -88,6 +94,11 @@ class TrainableModel:
         return self._given.seed is not None
 
     @property
+    def trains_defaults(self) -> bool:
+        """Whether the user left `trainable` out."""
+        return self._given.trainable is None
+
+    @property
     def settings(self) -> TrainerSettings:
         """Those that make this model again, with no default or pattern left to resolve."""
         objective = self.objective
@@ -105,9 +116,9 @@ class TrainableModel:
     @property
     def file_model(self) -> Model:
         """The model without adapters. Its trained weights are placeholders."""
-        model, adapters = self.objective.model, set(self.objective.adapter_parameters)
-        weights = {name: x for name, x in model.weights.items() if name not in adapters}
-        return replace(self._file, weights=weights)
+        model, adaptation = self.objective.model, self.objective.adaptation
+        file = adaptation.base if adaptation else model
+        return replace(file, weights={name: model.weights[name] for name in file.weights})
 
     @property
     def first_steps(self) -> dict[str, int]:
@@ -118,6 +129,10 @@ class TrainableModel:
     def weights(self) -> dict[str, np.ndarray]:
         """Every weight as it is now. Only the trained ones are copies."""
         return self.objective.model.weights | self.state.read()
+
+    def trained(self) -> Trained:
+        objective = self.objective
+        return Trained(objective.model, objective.adaptation, self.weights(), self.changed)
 
     def slots(self) -> dict[str, np.ndarray]:
         """A copy of the optimizer's state."""
@@ -191,13 +206,26 @@ class TrainableModel:
         self.state.epochs, self.state.rate_scale = before.epochs, before.rate_scale
         self.backend.programs.recall_shapes(shapes)
 
-    def for_model(self, source: ModelSource) -> "TrainableModel":
-        """Another at the same step, with the settings that this one was given."""
-        other = TrainableModel(source, self._given, self.ranks)
-        other.state.load(self.state.steps, {})
-        other.state.rate_scale = self.state.rate_scale
+    def for_stored(self, source: ModelSource | Model, saved: Arrays) -> "TrainableModel":
+        """Another with the same settings, for the model and adapters of a checkpoint."""
+        other = self._continued_by(TrainableModel(source, self._given, self.ranks, saved=saved))
         # Its weights say nothing of where its fit began.
         other._notes = {name: unseeded_note(x) for name, x in other.state.read().items()}
+        return other
+
+    def with_adapter(self, loaded: LoadedAdapter) -> "TrainableModel":
+        """Another that has this adapter, and starts its optimizer afresh."""
+        settings = replace(self._given, adapter=loaded.lora, trainable=loaded.trainable)
+        first_steps = dict.fromkeys([*loaded.weights, *loaded.trainable], self.state.steps)
+        other = TrainableModel(loaded.base, settings, self.ranks, first_steps, loaded.weights)
+        other.set_parameters(loaded.weights)
+        other.set_constants({}, self.recipe.seed)
+        return self._continued_by(other)
+
+    def _continued_by(self, other: "TrainableModel") -> "TrainableModel":
+        other.state.load(self.state.steps, {})
+        other.state.epochs, other.state.rate_scale = self.state.epochs, self.state.rate_scale
+        other.base_file = self.base_file
         return other
 
     def _recipe_for(

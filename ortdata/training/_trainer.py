@@ -264,12 +264,12 @@ class Trainer:
         An adapter is merged into a float weight, and kept beside a quantized one. With
         `adapter_inputs` it is left out, and the model takes any ``.onnx_adapter`` as it runs.
         """
-        return _exporting.inference_model(self._model, adapter_inputs)
+        return _exporting.inference_model(self._model.trained(), adapter_inputs)
 
     def save_onnx(self, path: str | os.PathLike[str], *, adapter_inputs: bool = False) -> None:
         """Write what `to_onnx` gives, atomically. Past 2 GB, the weights go to ``<path>.data``."""
         if self._ranks.is_leader:
-            _exporting.save_model(self._model, path, adapter_inputs)
+            _exporting.save_model(self._model.trained(), path, adapter_inputs)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Write the adapter, and whatever else has trained, without the base model.
@@ -279,7 +279,19 @@ class Trainer:
         model that ``save_onnx(adapter_inputs=True)`` writes.
         """
         if self._ranks.is_leader:
-            _exporting.save_adapter(self._model, path)
+            _exporting.save_adapter(self._model.trained(), path)
+
+    def load_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Replace the trainer's adapter, if it has one, with what `save_adapter` or peft wrote.
+
+        `path` is peft's folder, its safetensors file, or an ``.onnx_adapter``. The adapter keeps
+        its own ranks and targets, and the optimizer's state starts afresh.
+        """
+        self._refuse_during_fit("The adapter")
+        loaded = _exporting.load_adapter(self._model.trained(), path, self.trainable)
+        self._model = self._model.with_adapter(loaded)
+        # A saved fit's callbacks may hold weights of the old adapter.
+        self._record.progress = None
 
     def export_step(self, folder: str | os.PathLike[str]) -> None:
         """Write the training step as plain ONNX, for any runtime to continue from here.
@@ -307,7 +319,8 @@ class Trainer:
             model, record = self._model, self._record
             now = record if self._loop is None else replace(record, progress=self._loop.progress())
             fingerprint = rerun.fingerprint(model)
-            archive.write(path, plain_values.capture(model, now, may_refer=True), fingerprint)
+            stored = plain_values.capture(model, now, may_refer=True)
+            archive.write(path, stored, fingerprint, keep=model.objective.model.files)
             record.note_checkpoint(path, fingerprint)
 
     @classmethod
@@ -390,10 +403,7 @@ class Trainer:
 
     @trainable.setter
     def trainable(self, patterns: Sequence[str] | None) -> None:
-        if self._loop is not None:
-            raise ValueError(
-                "`trainable` cannot change during a fit. Call fit once for each stage."
-            )
+        self._refuse_during_fit("`trainable`")
         self._model.choose(patterns)
 
     @property
@@ -422,6 +432,10 @@ class Trainer:
         if not (scheduled := self._recipe.optimizer.learning_rate(self.steps)):
             raise ValueError("The optimizer's own rate is now 0, so it cannot be scaled.")
         self._state.rate_scale = float(rate) / scheduled
+
+    def _refuse_during_fit(self, subject: str) -> None:
+        if self._loop is not None:
+            raise ValueError(f"{subject} cannot change during a fit. Call fit once for each stage.")
 
     @property
     def _ranks(self) -> Ranks:

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -14,14 +14,13 @@ import numpy as np
 import safetensors.numpy
 
 from ortdata import losses, optim
-from ortdata._disk import replacing
+from ortdata._disk import FilePath, replacing
 from ortdata._excerpts import shorten
 from ortdata._formats import CHECKPOINT
 from ortdata._migrations.checkpoint import migrated
 from ortdata._passes.adapters import LoRA
 from ortdata.training._checkpoints.plain_values import Stored
 
-FilePath = str | os.PathLike[str]
 Arrays = dict[str, np.ndarray]
 
 _FORMAT = "ortdata checkpoint"
@@ -53,14 +52,14 @@ class Outline(NamedTuple):
     identity: dict[str, Any] | None
 
 
-def write(path: FilePath, stored: Stored, fingerprint: str) -> None:
-    """The old file stays whole until the new one is on the disk."""
+def write(path: FilePath, stored: Stored, fingerprint: str, keep: Sequence[Path]) -> None:
+    """The old file stays whole until the new one is on the disk. It may not be one to `keep`."""
     described = {"format": _FORMAT, "fingerprint": fingerprint, **stored}
     model, large = described.pop("model"), stored["large"]
     settings = _without_code(stored["settings"])
     text, arrays = _to_json(described | {"settings": settings, "large": list(large)})
     try:
-        with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
+        with replacing(path, keep) as draft, zipfile.ZipFile(draft, "x") as archive:
             archive.writestr(_JSON, text)
             if model is not None:
                 archive.writestr(_MODEL, model)

@@ -35,7 +35,8 @@ def write(folder: str | os.PathLike[str], model: TrainableModel) -> None:
     # No file replaces an older one until all four are written.
     with ExitStack() as drafts:
         for name, content in files.items():
-            drafts.enter_context(replacing(Path(folder, name))).write_bytes(content)
+            draft = replacing(Path(folder, name), keep=model.objective.model.files)
+            drafts.enter_context(draft).write_bytes(content)
 
 
 def load_state(source: Mapping[str, Any] | str | os.PathLike[str], model: TrainableModel) -> None:

@@ -30,20 +30,19 @@ def capture(model: TrainableModel, record: FitRecord, *, may_refer: bool = False
         "settings": vars(model.settings).copy(),
         "state": _state(model, record) | {"shapes": model.backend.programs.shapes_seen()},
     }
-    if may_refer and base is not None and base.is_unchanged:
+    file, changed, large = model.file_model, {}, {}
+    if adaptation := model.objective.adaptation:
+        # The base keeps the file's own values, for `adapter_inputs` and for other adapters.
         changed = {name: weights[name] for name in sorted(model.changed)}
+        weights = adaptation.base.weights
+    if may_refer and base is not None and base.is_unchanged:
         return stored | {"model": None, "base": base.reference(), "weights": changed, "large": {}}
-    file, large = model.file_model, {}
     if sum(weights[name].nbytes for name in file.weights) > _MAX_EMBEDDED:
         stubs = (stub.name for stub in file.skeleton.graph.initializer)
         large = {n: x for n in stubs if is_plain(x := weights[n]) and x.nbytes > _SMALL}
     emptied = {name: np.empty(0, x.dtype) for name, x in large.items()}
-    return stored | {
-        "model": with_weights(file, weights | emptied).SerializeToString(),
-        "base": None,
-        "weights": {name: weights[name] for name in model.objective.adapter_parameters},
-        "large": large,
-    }
+    content = with_weights(file, weights | emptied).SerializeToString()
+    return stored | {"model": content, "base": None, "weights": changed, "large": large}
 
 
 def source_of(stored: Stored, moved_to: ModelSource | None = None) -> ModelSource:
@@ -64,7 +63,7 @@ def rebuild(
 ) -> tuple[TrainableModel, FitRecord]:
     settings = TrainerSettings.restored(stored["settings"], kernels)
     state, source = stored["state"], source_of(stored, moved_to)
-    model = TrainableModel(source, settings, ranks, state["first_steps"])
+    model = TrainableModel(source, settings, ranks, state["first_steps"], stored["weights"])
     shapes = {name: x.shape for name, x in model.objective.model.weights.items()}
     if any(shapes.get(name) != x.shape for name, x in stored["weights"].items()):
         raise ValueError("its weights are not those of its model")

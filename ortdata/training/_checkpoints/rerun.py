@@ -71,22 +71,28 @@ def as_stored(model: TrainableModel, record: FitRecord, folders: Iterable[Path])
     stored = model.ranks.from_leader(newest and _imported_otherwise(model, record, newest))
     if stored is None:
         return model
-    other = model.for_model(plain_values.source_of(stored))
+    adaptation = model.objective.adaptation
+    source = adaptation.base if adaptation else plain_values.source_of(stored)
+    other = model.for_stored(source, stored["weights"])
     return other if other.settings.trainable == stored["settings"]["trainable"] else model
 
 
 def _imported_otherwise(
     model: TrainableModel, record: FitRecord, newest: archive.Outline
 ) -> plain_values.Stored | None:
-    """The checkpoint, if it holds the model's own file under other guesses."""
-    if model.objective.adaptation or newest.first_step != model.state.steps:
+    """The checkpoint, if it holds the model's own file with other parameters."""
+    if newest.first_step != model.state.steps or newest.fingerprint in record.fingerprints:
         return None
-    if newest.fingerprint in {own := fingerprint(model), *record.fingerprints}:
+    has_adapter, own = model.objective.adaptation is not None, fingerprint(model)
+    # A fingerprint leaves out the adapters, whose default targets have changed.
+    if newest.identity if has_adapter else newest.fingerprint == own:
         return None
     # `take_over` says what is wrong with a file.
     with suppress(OSError, ValueError):
         stored = archive.read(newest.path)
         _check_settings(stored["settings"], model)
+        if has_adapter:
+            return stored if stored["settings"]["trainable"] != model.settings.trainable else None
         trained = {*stored["settings"]["trainable"], *model.objective.changing}
         start = {name: x for name, x in model.weights().items() if name in trained}
         afresh = _imported_afresh(plain_values.source_of(stored), start)

@@ -1,1 +1,0 @@
-from ortdata.training._model import TrainableModel as Learner  # noqa: F401
