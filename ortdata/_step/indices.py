@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 
 from ortdata._autodiff import Mode
-from ortdata._ir import Dim, Graph, Node, Tensor, computing, reads, unaliased
+from ortdata._ir import Dim, Graph, Kind, Node, Tensor, computing, reads, unaliased
 from ortdata._step.forward import batch_inputs, forward_all
 from ortdata._step.graphs import Built, Recipe, state_inputs, unpacked_weights
 from ortdata._step.signature import Signature
 
 # What follows these is an activation, even where the weights are frozen.
-_LAYERS = ("Conv", "Einsum", "GRU", "Gemm", "LSTM", "Loop", "MatMul", "RNN", "Random", "Scan")
-# The input that holds each sequence's length.
-_LENGTHS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
+_LAYERS = Kind.LINEAR | Kind.RECURRENT
 
 
 def lookup_graph(recipe: Recipe, signature: Signature, outputs: Sequence[str]) -> Built:
@@ -34,7 +32,8 @@ def lookup_graph(recipe: Recipe, signature: Signature, outputs: Sequence[str]) -
         return x in known or (x.node is None and x.value is not None)
 
     for node in computing(x for site in sites for x in site[1:]):
-        if not node.op.startswith(_LAYERS) and all(map(is_known, reads(node))):
+        is_layer = node.operator.kind in _LAYERS or node.op in ("Loop", "Scan")
+        if not (is_layer or node.operator.is_random) and all(map(is_known, reads(node))):
             known.update(node.outputs)
     sites = [site for site in sites if all(is_known(unaliased(x)) for x in site[1:])]
     named = ((label, x) for label, *tensors in sites for x in tensors)
@@ -45,13 +44,14 @@ def _limits(node: Node) -> tuple[Tensor, list[Dim], list[Dim]] | None:
     """The node's indices, and the bounds along their last axis."""
     if node.domain or not node.inputs or (shape := node.inputs[0].known_shape) is None:
         return None
-    if node.op in _LENGTHS and (lengths := node.input(_LENGTHS[node.op])) is not None:
+    row = node.operator
+    if row.lengths is not None and (lengths := node.input(row.lengths)) is not None:
         return lengths, [0], [shape[node["time_axis"] or 0]]
-    if node.op in ("Gather", "GatherElements", "ScatterElements"):
+    if row.indices is None:
+        return None
+    if node["axis"] is not None:
         axes = [shape[node["axis"]]]
-    elif node.op in ("GatherND", "ScatterND") and isinstance(
-        depth := node.inputs[1].shape[-1], int
-    ):
+    elif isinstance(depth := node.inputs[1].shape[-1], int):
         axes = list(shape[node["batch_dims"] or 0 :][:depth])
     else:
         return None

@@ -1,6 +1,7 @@
 """Turns any data that `fit` or `evaluate` takes into blocks of batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -177,15 +178,22 @@ class Feed:
 
         A Dataset adds one of its sources. With `afresh`, the first batch is read once more.
         """
-        data, sources, batches = self._data, [], self._known
+        if afresh and self.can_repeat:
+            self._begun = None
+        columns = zip(*(rows.arrays for rows in self._known or self.first_batch()), strict=False)
+        sources = [self._data._source_checksum()] if isinstance(self._data, Dataset) else []
+        return sources + [checksum(np.array([*map(_checksum, x)], np.int64)) for x in columns]
+
+    def first_batch(self) -> list[Rows]:
+        """None or one, without advancing the data. A loader's is its first rows as stored."""
+        if isinstance(data := self._data, OrtDataLoader):
+            arrays = tuple(array[: data.batch_size] for array in data._rows.arrays)
+            return [replace(data._rows, arrays=arrays)]
         if isinstance(data, Dataset):
-            sources, batches = [data._source_checksum()], [*islice(data._peek(), 1)]
-        elif not batches:
-            rest = iter(data) if afresh and self.can_repeat else self._iterated()
-            batches = [*islice(rest, 1)]
-            self._begun = chain(batches, rest)
-        columns = zip(*(self._rows_of(batch).arrays for batch in batches), strict=False)
-        return sources + [checksum(np.array([*map(_checksum, each)], np.int64)) for each in columns]
+            return [*map(self._rows_of, islice(data._peek(), 1))]
+        first = [*islice(rest := self._iterated(), 1)]
+        self._begun = chain(first, rest)
+        return [*map(self._rows_of, first)]
 
     def _new_pass(self) -> Iterator[Batches]:
         if isinstance(self._data, OrtDataLoader):

@@ -110,7 +110,9 @@ def test_another_start_is_refused(tmp_path):
     for other in (trainer(network(seed=1)), trainer(tuned), edited):
         assert_refused(tmp_path, "began from other weights", trainer=other)
     (slower := trainer(network(seed=None))).learning_rate /= 2
-    assert_refused(tmp_path, "another `learning_rate`", trainer=slower)
+    assert_refused(
+        tmp_path, "learning_rate=0.001, but this fit has learning_rate=0.0005", trainer=slower
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,3 +137,14 @@ def test_two_fits_may_share_an_iterator(tmp_path):
     with pytest.raises(KilledError):
         program(tmp_path / "broken", KillAt(11))
     assert_same_run(program(tmp_path / "broken"), program(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_loss_function_is_refused(kind, tmp_path):
+    def parts(power):
+        trainer = Trainer(network(), lambda z, y: abs(z - y) ** power, seed=0)
+        return {"data": KINDS[kind](X, X[:, :3], WEIGHTS), "trainer": trainer}
+
+    first = fit(tmp_path, **parts(2))
+    assert_refused(tmp_path, "its loss gave", **parts(3))
+    assert_same_run(fit(tmp_path, **parts(2)), first)

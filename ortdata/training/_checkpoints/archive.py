@@ -137,10 +137,10 @@ def _opened(path: FilePath) -> Iterator[tuple[zipfile.ZipFile, bytes]]:
 
 def _without_code(settings: Stored) -> Stored:
     """A loss or an optimizer with a user's code in it is left out, to be given to `load` again."""
-    return settings | {name: None for name in ("loss", "optimizer") if _has_code(settings[name])}
+    return settings | {name: None for name in ("loss", "optimizer") if has_code(settings[name])}
 
 
-def _has_code(value: Any) -> bool:
+def has_code(value: Any) -> bool:
     try:
         _to_json(value)
     except TypeError:

@@ -41,6 +41,21 @@ def write(folder: str | os.PathLike[str], model: TrainableModel) -> None:
 
 def load_state(source: Mapping[str, Any] | str | os.PathLike[str], model: TrainableModel) -> None:
     name, given = ("The state", source) if isinstance(source, Mapping) else _read(Path(source))
+    weights, statistics = model.objective.model.weights, model.objective.statistics
+    # An earlier release may have had other defaults, so a fresh trainer takes on the step's.
+    held = [each for each in weights if each in given and each not in statistics]
+    adopts = model.trains_defaults and not model.state.steps and held
+    try:
+        if adopts and set(held) != set(model.objective.trainable):
+            model.choose(held)
+        _load(name, given, model)
+    except ValueError:
+        if adopts:
+            model.choose(None)
+        raise
+
+
+def _load(name: str, given: Mapping[str, Any], model: TrainableModel) -> None:
     wanted = _arrays(model)
     if strange := sorted(given.keys() ^ wanted.keys()):
         raise ValueError(
