@@ -109,8 +109,7 @@ class Loop(Run):
             self._steps(stepper)
             stepper.finish(self.stopped)
             if stepper.has_diverged():
-                kept = f"from before epoch {self.epoch + 1}"
-                raise divergence(self._model, [*stepper.recent], self._loss.total, restore, kept)
+                raise divergence(stepper, restore, f"from before epoch {self.epoch + 1}")
         if not any(self._ranks.gather(self.batch)):
             raise SharedError(NO_BATCHES)
         # A few steps of a stream may well meet no weight, but not a whole pass or a whole fit.

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +24,11 @@ class Stepper:
 
     def __init__(self, model: TrainableModel, loss: RunningLoss, accumulate: int = 1) -> None:
         check_reduction(model.objective, accumulate, model.ranks.size)
-        self._model, self._backend, self._ranks = model, model.backend, model.ranks
-        self._loss, self._parts, self._accumulate = loss, model.objective.parts, accumulate
+        self.model, self._backend, self._ranks = model, model.backend, model.ranks
+        self.loss, self._parts, self._accumulate = loss, model.objective.parts, accumulate
         self._reduces = accumulate > 1 or model.ranks.comm is not None
         # Of the step under way: how many batches it has had, and the shares of those that count.
-        self._batches, self._shares = 0, list[tuple[float, ...]]()
+        self._batches, self._shares = 0, list[list[float]]()
         self._agreed_rate_scale = 1.0
         self._is_sound, self._is_stopped = True, False
         # The latest blocks, in which the cause of a divergence lies.
@@ -41,48 +42,44 @@ class Stepper:
     @property
     def is_halted(self) -> bool:
         """Whether a step has diverged, or rank 0 has ended the epoch."""
-        return self._is_stopped or not (self._is_sound and math.isfinite(self._loss.total))
+        return self._is_stopped or not (self._is_sound and math.isfinite(self.loss.total))
 
     def has_diverged(self) -> bool:
-        is_sound = self._is_sound and math.isfinite(self._loss.total)
+        is_sound = self._is_sound and math.isfinite(self.loss.total)
         return not (is_sound and self._backend.state.is_finite())
 
     def run(self, batches: Batches) -> None:
         kind = GraphKind.SUMS if self._reduces else GraphKind.STEP
-        program = self._model.prepare(kind, batches) if batches.block.rows else None
+        program = self.model.prepare(kind, batches) if batches.block.rows else None
         self.recent.append(batches)
-        if not self._reduces:
-            batches, shares = weighed(batches, self._parts)
-            self._loss.last = 0.0
-            if len(batches.block.starts):
-                self._is_sound = self._backend.take_steps(
-                    program, batches.block, shares, self._loss
-                )
-            return
-        for start, *shares in zip(
-            batches.block.starts, *shares_of(batches, self._parts), strict=True
-        ):
+        (self._reduce if self._reduces else self._take_steps)(program, batches)
+
+    def _take_steps(self, program: Any, batches: Batches) -> None:
+        (block, *_), shares = weighed(batches, self._parts)
+        self.loss.last = 0.0
+        if len(block.starts):
+            self._is_sound = self._backend.take_steps(program, block, shares, self.loss)
+
+    def _reduce(self, program: Any, batches: Batches) -> None:
+        block, columns = batches.block, shares_of(batches, self._parts)
+        for start, *shares in zip(block.starts, *columns, strict=True):
             if self.is_halted:
                 return
             if shares[0]:
                 self._check_range(shares[0])
                 place = self._batches * self._ranks.size + self._ranks.rank
                 counter = self._backend.state.steps + place * _COUNTERS_APART
-                batch = batches.block._replace(starts=[start])
+                batch = block._replace(starts=[start])
                 self._backend.add_gradients(program, batch, counter, is_first=not self._shares)
-                self._shares.append(tuple(shares))
+                self._shares.append(shares)
             self._batches += 1
             if self._batches == self._accumulate:
                 self.end_step()
 
     def end_step(self, *, has_batch: bool = True, stop: bool = False) -> bool:
         """Sum over the ranks, and update from the batches so far. Says whether any rank had one."""
-        backend, ranks, sums, state = (
-            self._backend,
-            self._ranks,
-            self._backend.sums,
-            self._backend.state,
-        )
+        backend, ranks = self._backend, self._ranks
+        sums, state = backend.sums, backend.state
         if self._shares:
             backend.collect_sums(ranks.size > 1)
             sums.shares[:] = [*map(sum, zip(*self._shares, strict=True))]
@@ -97,9 +94,9 @@ class Stepper:
             state.rate_scale = self._agreed_rate_scale = ranks.from_leader(state.rate_scale)
         if sums.shares[0] and not self._is_stopped:
             losses, self._is_sound = backend.update(ranks.size > 1)
-            self._loss.add([[each] for each in losses], sums.shares[:, None].tolist())
+            self.loss.add([[each] for each in losses], sums.shares[:, None].tolist())
         elif has_batch:
-            self._loss.last = 0.0
+            self.loss.last = 0.0
         return any_batch
 
     def finish(self, stop: bool) -> None:

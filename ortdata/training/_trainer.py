@@ -209,7 +209,7 @@ class Trainer:
         if stepper.has_diverged():
             # The side that the step has read is still whole.
             rewind = partial(setattr, model.state, "steps", steps)
-            raise divergence(model, [*stepper.recent], loss.last, rewind, "from before this step")
+            raise divergence(stepper, rewind, "from before this step")
         return loss.last
 
     def gradients(
