@@ -46,9 +46,7 @@ class GradientSums:
         self.buffer = np.zeros(sum(sizes), recipe.layout.dtype)
         # The last two are the stepper's: the step's shares of the running loss, and ranks' votes.
         *parts, self.shares, self.votes = np.split(self.buffer, [*accumulate(sizes[:-1])])
-        self.views = {
-            n: x.reshape(shape) for (n, shape), x in zip(shapes.items(), parts, strict=True)
-        }
+        self.views = {name: x.reshape(shapes[name]) for name, x in zip(shapes, parts, strict=True)}
 
 
 class Backend(ABC):
@@ -149,12 +147,10 @@ class Backend(ABC):
     def _scalar_table(self) -> ScalarTable:
         return ScalarTable(self.recipe.optimizer, self.recipe.layout)
 
-    def _session_for(self, compiled: Serialized, **options: Any) -> Session:
+    def _bound(
+        self, built: Built, signature: Signature, compiled: Serialized, **options: Any
+    ) -> BoundProgram:
         threads = self.threads or (1 if compiled.largest <= _ONE_THREAD_UP_TO else None)
         with runtime_errors("load the model"):
-            return self.session(compiled.model.SerializeToString(), threads=threads, **options)
-
-    def _bound(
-        self, built: Built, signature: Signature, compiled: Serialized, session: Session
-    ) -> BoundProgram:
+            session = self.session(compiled.model.SerializeToString(), threads=threads, **options)
         return BoundProgram(built, signature, compiled.model, session, self.state, self.lock)

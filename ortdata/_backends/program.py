@@ -55,7 +55,7 @@ class BoundProgram(Program):
         lock: RLock,
     ) -> None:
         super().__init__(built, signature, model)
-        self._state, self._lock, self._device = state, lock, session.device
+        self.session, self._state, self._lock = session, state, lock
         self._written = {port.name for port in model.graph.output}
         kind = DeviceBinding if session.device.has_own_memory else Binding
         self.bindings = [kind(session), kind(session)]
@@ -76,7 +76,8 @@ class BoundProgram(Program):
 
     def each(self, block: Block, resident: Sequence[Any] | None = None) -> Iterator[list[Any]]:
         """The outputs for each batch. `resident` is the block's arrays on some device."""
-        arrays = resident if resident and resident[0].device == self._device else block.arrays
+        is_here = resident and resident[0].device == self.session.device
+        arrays: Any = resident if is_here else block.arrays
         for start in block.starts:
             with self._lock, runtime_errors(RUNNING):
                 batch = self.batch(arrays, start, block.rows)

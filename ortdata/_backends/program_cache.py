@@ -97,6 +97,5 @@ def _lengths(signature: Signature) -> list[Any]:
 
 def _shortened(general: Field, exact: Field) -> Field:
     pairs: Any = zip(general.shape, exact.shape, strict=True)
-    return exact._replace(
-        shape=tuple(min(n, _SHORT) if isinstance(d, str) else n for d, n in pairs)
-    )
+    shape = tuple(min(length, _SHORT) if isinstance(dim, str) else length for dim, length in pairs)
+    return exact._replace(shape=shape)

@@ -11,14 +11,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ortdata._runtime.cuda import CUDA_PROVIDER, RUNTIME_ERRORS, DeviceError, shared_arena, using
+from ortdata._runtime.cuda import CUDA_PROVIDER, DeviceError, shared_arena, using
 from ortdata._runtime.denormals import flush_in_pool, flushing_denormals
 from ortdata._runtime.devices import CPU, Device
 from ortdata._runtime.flavour import ort
 from ortdata._runtime.optimizers import restrict_optimizers
 from ortdata._runtime.threads import default_threads
-
-__all__ = ["RUNTIME_ERRORS", "Session", "SessionCache"]
 
 T = TypeVar("T")
 
@@ -72,7 +70,7 @@ class Session:
             )
         self.native.disable_fallback()
         _live.add(self)
-        # The runtime only warns when CUDA does not start, and goes on with the CPU.
+        # The runtime only warns when CUDA does not start, and continues on the CPU.
         if device.is_cuda and CUDA_PROVIDER not in self.native.get_providers():
             raise DeviceError(
                 f"onnxruntime-gpu could not start on {device}. Check the driver and the CUDA and "

@@ -30,8 +30,8 @@ def penalised(
                 continue
             if penalty._per_sample_weight:
                 strength = strength / sample_weight.cast(group.dtype)
-            value, slope = _norm(state[group.name], strength, penalty._degree)
-            grads[index] += slope
+            value, derivative = _norm(state[group.name], strength, penalty._degree)
+            grads[index] += derivative
             loss = value.cast(loss.dtype) + loss
     return grads, loss.reshape([])
 

@@ -124,13 +124,12 @@ class EpochFit(Callback):
         return rows, samples.take(others)
 
     def _load_state(self, trainer: Trainer) -> None:
-        """Only `partial_fit` goes on with the optimizer's state, and only with one of its kind."""
+        """Only `partial_fit` continues with the optimizer's state, if that is of its kind."""
         state, saved = model_of(trainer).state, self.progress.optimizer
         if not (self._partial and saved and saved["slots"] == list(state.layout.slots)):
             saved = {"arrays": {}, "steps": 0, "rate": 1.0}
-        state.load(
-            saved["steps"], state.layout.initial_slots() | saved["arrays"] | self._model.weights
-        )
+        slots = state.layout.initial_slots() | saved["arrays"]
+        state.load(saved["steps"], slots | self._model.weights)
         state.rate_scale = saved["rate"]
 
     def _save_state(self, trainer: Trainer) -> None:

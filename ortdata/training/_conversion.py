@@ -34,11 +34,9 @@ class InputConverter:
     def __call__(self, X: Any, y: Any = None, sample_weight: Any = None) -> Rows:
         if self._is_plain or is_sparse(X):
             return ingest(X, y, sample_weight)
-        X = (
-            {k: unmasked(x, f"X[{k!r}]") for k, x in X.items()}
-            if isinstance(X, Mapping)
-            else unmasked(X, "X")
-        )
+        # Before anything below makes an array of it, which would drop a mask.
+        for value in X.values() if isinstance(X, Mapping) else [X]:
+            unmasked(value, "X")
         given = self._encoded(X, self._text) if self._text else X
         named = given if isinstance(given, Mapping) else dict.fromkeys(self._first, given)
         arrays = {name: self._shaped(name, value) for name, value in named.items()}

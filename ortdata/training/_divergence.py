@@ -51,7 +51,7 @@ class _Origin(NamedTuple):
 def divergence(stepper: Stepper, restore: Callable[[], None], kept: str) -> DivergenceError:
     """Go back to finite weights by `restore`, and give the error to raise."""
     model, loss, state = stepper.model, stepper.loss.total, stepper.model.state
-    search = partial(_search, stepper, cache(partial(_Probe, model.recipe)))
+    search = partial(_search, stepper, cache(partial(_ProbedStep, model.recipe)))
     try:
         rate, steps, is_finite = model.learning_rate, state.steps, state.is_finite()
         origin = search() if is_finite else _in_state(model.recipe, state.on_host())
@@ -79,7 +79,7 @@ def _other_advice(origin: _Origin | None, steps: int) -> str:
     return "" if steps else _FROM_THE_START
 
 
-def _search(stepper: Stepper, probe: Callable[[Signature], "_Probe"]) -> _Origin | None:
+def _search(stepper: Stepper, probe: Callable[[Signature], "_ProbedStep"]) -> _Origin | None:
     """The first of the latest batches on which a step from the current state fails."""
     model = stepper.model
     (record,) = model.backend.next_scalars(1)
@@ -97,7 +97,7 @@ def _search(stepper: Stepper, probe: Callable[[Signature], "_Probe"]) -> _Origin
     return None
 
 
-class _Probe:
+class _ProbedStep:
     """A step that also gives the L1 norm of every value that it computes."""
 
     def __init__(self, recipe: Recipe, signature: Signature) -> None:
@@ -126,12 +126,10 @@ class _Probe:
         if not failed.startswith(LOSS):
             names = (name for name, _, _ in self._recipe.layout.entries())
             return _in_state(self._recipe, {name: results[next_name(name)] for name in names})
-        sources = (
-            x.node.source for x in path if x.node and x.node.source and math.isfinite(norms[x])
-        )
-        return next(
-            (_Origin(f"it is computed from the output of {each}") for each in sources), None
-        )
+        for value in path:
+            if value.node and value.node.source and math.isfinite(norms[value]):
+                return _Origin(f"it is computed from the output of {value.node.source}")
+        return None
 
 
 def _worst_path(value: Tensor, norms: Mapping[Tensor, float]) -> Iterator[Tensor]:

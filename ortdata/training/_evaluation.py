@@ -61,17 +61,15 @@ class Evaluator:
     def __init__(self, model: TrainableModel, metrics: MetricsSource = ()) -> None:
         self._model, self._objective = model, model.objective
         measured, output = list(self._objective.measured), self._objective.output
+        default = output if output in measured else measured[0]
         # Each with the output that it reads.
-        self.metrics = named_metrics(
-            metrics, measured, output if output in measured else measured[0]
-        )
+        self.metrics = named_metrics(metrics, measured, default)
         self._kind = GraphKind.METRICS if self.metrics else GraphKind.LOSS
 
     def check_ahead(self, feed: Feed) -> None:
         """Find a fault in validation data now, and not after an epoch has changed the weights."""
-        filled = (
-            (batches for batches in feed.plain() if batches.block.rows) if feed.can_repeat else ()
-        )
+        blocks = feed.plain() if feed.can_repeat else ()
+        filled = (batches for batches in blocks if batches.block.rows)
         for batches in islice(filled, 1):
             first = batches.block.starts[: 1 if self.metrics else 0]
             self._add(batches.only(first), RunningLoss(), defaultdict(list))
@@ -102,9 +100,8 @@ class Evaluator:
         for start, outputs in zip(batches.block.starts, found, strict=True):
             losses.append([each.item() for each in outputs[: len(shares) // 2]])
             if self.metrics:
-                shown = self._shown(
-                    batches, start, dict(zip(program.outputs, outputs, strict=True))
-                )
+                named = dict(zip(program.outputs, outputs, strict=True))
+                shown = self._shown(batches, start, named)
                 for name, (metric, output) in self.metrics.items():
                     collected[name].append(metric.collect(shown[output]))
         if losses:

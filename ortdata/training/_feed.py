@@ -162,7 +162,7 @@ class Feed:
             self._position.done, self._pass, self._begun = 0, None, None
         if unread := state["taken"] - self._position.done:
             batches = self._iterated()
-            # Now, since a later fit may go on with the same iterator.
+            # Now, since a later fit may continue with the same iterator.
             next(islice(batches, unread, unread), None)
             self._position.done, self._pass = state["taken"], self._counted(batches)
 
@@ -265,12 +265,8 @@ def scoring_feed(data: Any, convert: Convert = ingest) -> Feed:
 
 def check_batched(data: Any) -> None:
     is_pair = isinstance(data, tuple) and len(data) > 1 and hasattr(data[0], "shape")
-    if (
-        is_pair
-        or _is_array(data)
-        or isinstance(data, str | bytes)
-        or not isinstance(data, Iterable)
-    ):
+    is_iterable = isinstance(data, Iterable) and not isinstance(data, str | bytes)
+    if is_pair or _is_array(data) or not is_iterable:
         raise TypeError(
             f"data is of type {type(data).__name__}, but must be an OrtDataLoader, a batched "
             "Dataset or an iterable of batches. For arrays, give OrtDataLoader(X, y)."

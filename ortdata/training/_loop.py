@@ -24,7 +24,7 @@ from ortdata.training._record import FitRecord
 from ortdata.training._shares import NO_WEIGHT
 from ortdata.training._stepper import Stepper
 
-# Bounds how far a diverged run goes on, and how stale a progress bar gets.
+# Bounds how far a diverged run continues, and how stale a progress bar gets.
 _MAX_BLOCK = 256
 
 
@@ -86,9 +86,8 @@ class Loop(Run):
         self.history["learning_rate"].append(self._first_rate)
         self.history["loss"].append(self._loss.mean())
         if self._validates:
-            for name, value in self._plan.evaluator.score(
-                self._plan.validation, self._ranks
-            ).items():
+            scores = self._plan.evaluator.score(self._plan.validation, self._ranks)
+            for name, value in scores.items():
                 self.history[f"val_{name}"].append(value)
         state.epochs += 1
         self._positions.mark()
@@ -124,13 +123,13 @@ class Loop(Run):
         for batches in self._plan.feed.epoch(count, self._block_limit):
             stepper.run(batches)
             self.batch += len(batches.block.starts)
-            if not self._goes_on(stepper):
+            if not self._continues(stepper):
                 return
         if stepper.is_inside_step:
             stepper.end_step()
-            self._goes_on(stepper)
+            self._continues(stepper)
 
-    def _goes_on(self, stepper: Stepper) -> bool:
+    def _continues(self, stepper: Stepper) -> bool:
         """Tell the callbacks of a sound update, and say whether the epoch may continue."""
         if self._plan.verbose and (obstacle := self._model.backend.obstacle) not in self._explained:
             self._explained.add(obstacle)

@@ -24,12 +24,12 @@ class RankPositions:
         """Take rank 0's seeds. Continue inside a pass if the last fit ended there, at `left_at`."""
         feed = self._feed
         leader, *others = self._ranks.gather(feed.state_dict())
-        goes_on = self._spans_passes and leader == left_at
-        if any(position != leader for position in others) and (feed.shard or not goes_on):
+        continues = self._spans_passes and leader == left_at
+        if any(position != leader for position in others) and (feed.shard or not continues):
             refusal = self._refusal(lambda: feed.follow(leader))
             if refusal and feed.shard:
                 raise SharedError(f"The ranks' loaders differ in more than the shard. {refusal}")
-        if goes_on:
+        if continues:
             feed.load_state_dict(feed.state_dict())
 
     def mark(self) -> None:

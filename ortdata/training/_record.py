@@ -15,7 +15,7 @@ class FitRecord:
     history: History = field(default_factory=lambda: History(loss=[]))
     # Where the last fit left its data.
     position: Any = None
-    # A saved fit to go on with.
+    # A saved fit to resume.
     progress: dict[str, Any] | None = None
     # These tell the trainer's own checkpoints from another's of the same model.
     folders: set[Path] = field(default_factory=set)

@@ -28,7 +28,6 @@ from ortdata.training._gradient_check import check_gradient
 from ortdata.training._shares import weighed
 
 _ELEMENTS_AT_ONCE = 2**17
-_HANDLE_NAN = frozenset({"Imputer", "IsNaN"})
 _PADDING = " For padding, use CrossEntropy(ignore_index=-100), or 'next_token' for a decoder."
 _MASK = Domain(
     0,
@@ -46,7 +45,7 @@ class InputValidator:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._objective = backend, backend.recipe.objective
         model, terms = self._objective.model, self._objective.terms
-        self._allows_nan = any(node.op_type in _HANDLE_NAN for node in model.nodes)
+        self._allows_nan = any(operator_of(node).takes_missing for node in model.nodes)
         self._target_types = {term.target: model.outputs[term.output].dtype for term in terms}
         self._masks = _summed_masks(model)
         self._misuse = MisuseCheck(self._objective)

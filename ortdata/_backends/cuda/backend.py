@@ -1,13 +1,14 @@
 """The back end of a GPU. The host fills a few small tables for a block, and then only replays."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+import onnx
 
 from ortdata._backends.base import Backend
 from ortdata._backends.cuda.compiling import compiled_for_device
@@ -17,7 +18,7 @@ from ortdata._backends.cuda.staging import Staging
 from ortdata._backends.cuda.state import DeviceState
 from ortdata._backends.program import EMBED_UP_TO, RUNNING, Program, runtime_errors
 from ortdata._backends.serializing import Serialized
-from ortdata._runtime import DeviceArray, Replayer, Wiring
+from ortdata._runtime import DeviceArray, Replayer, Session, Wiring
 from ortdata._step import (
     BUILDERS,
     CURSOR,
@@ -50,12 +51,23 @@ _MAX_STEPS, _MAX_NODES, _MAX_WEIGHTS = 15, 1500, 2**20
 class ReplayedProgram(Program):
     """A program that runs as CUDA graphs, one for each wiring."""
 
-    replayer: Replayer
-    constants: Arrays
-    nodes: int
+    def __init__(
+        self,
+        built: Built,
+        signature: Signature,
+        model: onnx.ModelProto,
+        constants: Arrays,
+        session: Callable[..., Session],
+    ) -> None:
+        super().__init__(built, signature, model)
+        self.nodes, self._constants = len(model.graph.node), constants
+        is_dynamic = any(isinstance(field.shape[0], str) for field in signature)
+        obstacle = "the batches have too many different shapes" if is_dynamic else None
+        with runtime_errors("load the model"):
+            self.replayer = Replayer(partial(session, model.SerializeToString()), obstacle)
 
     def wiring(self, inputs: Arrays, outputs: Arrays) -> Wiring:
-        offered = {**self.constants, **inputs}
+        offered = {**self._constants, **inputs}
         return Wiring.of({name: x for name, x in offered.items() if name in self.inputs}, outputs)
 
     def pools(self, block: Block) -> dict[str, DeviceArray]:
@@ -98,15 +110,13 @@ class CudaBackend(Backend):
     def take_steps(
         self, program: ReplayedProgram, block: Block, shares: Shares, loss: RunningLoss
     ) -> bool:
-        block, lines = (
-            self._staging.pooled(block),
-            np.clip(_MAX_NUMBERS // block.rows, 1, _MAX_LINES),
-        )
+        block = self._staging.pooled(block)
+        lines = min(max(_MAX_NUMBERS // block.rows, 1), _MAX_LINES)
         loss.widen(len(shares))
         for first in range(0, len(block.starts), lines):
             part = block._replace(starts=block.starts[first : first + lines])
             weights = [column[first : first + lines] for column in shares]
-            tables = self._tables(part, weights, int(lines))
+            tables = self._tables(part, weights, lines)
             loss.advance(*self._replay_steps(program, part, tables, loss.totals), weights)
         return True
 
@@ -118,7 +128,7 @@ class CudaBackend(Backend):
         tables = {ROWS: _row_numbers(batch)[0], PART: part}
         inputs = {name: self._staging.table(name, values) for name, values in tables.items()}
         inputs |= program.pools(batch) | self.state.current | earlier
-        self._replay(program, program.wiring(inputs, _as_next(following)))
+        self._replay(program, inputs, _as_next(following))
         self._device_sums.reverse()
 
     def collect_sums(self, is_shared: bool) -> None:
@@ -131,13 +141,10 @@ class CudaBackend(Backend):
             self._device_sums[0][name].write(view)
         (record,) = self.next_scalars(1)
         inputs = {name: table(name, record[name]) for name in record.dtype.names}
-        losses = {
-            name: table(name, np.zeros((), program.outputs[LOSS])) for name in self._loss_names
-        }
-        outputs = _as_next(state.sides[1 - state.side]) | losses
-        self._replay(
-            program, program.wiring(inputs | state.current | self._device_sums[0], outputs)
-        )
+        zero = np.zeros((), program.outputs[LOSS])
+        losses = {name: table(name, zero) for name in self._loss_names}
+        inputs |= state.current | self._device_sums[0]
+        self._replay(program, inputs, _as_next(state.sides[1 - state.side]) | losses)
         state.steps += 1
         return [loss.read().item() for loss in losses.values()], True
 
@@ -181,9 +188,9 @@ class CudaBackend(Backend):
             return 1
         return max(min(_MAX_STEPS, _MAX_NODES // single.nodes) - 1, 0) | 1
 
-    def _replay(self, program: ReplayedProgram, wiring: Wiring) -> None:
+    def _replay(self, program: ReplayedProgram, inputs: Arrays, outputs: Arrays) -> None:
         with runtime_errors(RUNNING):
-            program.replayer.run(wiring)
+            program.replayer.run(program.wiring(inputs, outputs))
         self.obstacle = program.replayer.obstacle or self.obstacle
 
     @cached_property
@@ -204,25 +211,16 @@ class CudaBackend(Backend):
 
     def _load(self, kind: GraphKind, built: Built, signature: Signature) -> Program:
         compiled = self.compile(built, signature)
-        graph, shares_arena = compiled.model.graph, can_share_arena(compiled.model.graph)
+        model, shares_arena = compiled.model, can_share_arena(compiled.model.graph)
         constants = {name: self._upload(array) for name, array in compiled.constants.items()}
-        if kind not in (GraphKind.STEP, GraphKind.SUMS, GraphKind.UPDATE):
-            session = self._session_for(compiled, shares_arena=shares_arena)
-            warn_of_cpu(graph, session.nodes_on_cpu())
-            bound = self._bound(built, signature, compiled, session)
-            bound.share(constants)
-            return bound
-        program = ReplayedProgram(built, signature, compiled.model)
-        program.constants, program.nodes = constants, len(graph.node)
-        is_dynamic = any(isinstance(field.shape[0], str) for field in signature)
-        with runtime_errors("load the model"):
-            program.replayer = Replayer(
-                partial(
-                    self.session, compiled.model.SerializeToString(), shares_arena=shares_arena
-                ),
-                "the batches have too many different shapes" if is_dynamic else None,
-            )
-        warn_of_cpu(graph, program.replayer.nodes_on_cpu())
+        if kind in (GraphKind.STEP, GraphKind.SUMS, GraphKind.UPDATE):
+            session = partial(self.session, shares_arena=shares_arena)
+            replayed = ReplayedProgram(built, signature, model, constants, session)
+            warn_of_cpu(model.graph, replayed.replayer.nodes_on_cpu())
+            return replayed
+        program = self._bound(built, signature, compiled, shares_arena=shares_arena)
+        warn_of_cpu(model.graph, program.session.nodes_on_cpu())
+        program.share(constants)
         return program
 
     def _upload(self, array: np.ndarray) -> DeviceArray:

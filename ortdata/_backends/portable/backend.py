@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,7 @@ from ortdata._backends.base import Backend
 from ortdata._backends.program import EMBED_UP_TO, RUNNING, BoundProgram, runtime_errors
 from ortdata._backends.serializing import Serialized, serialize
 from ortdata._backends.state import State
-from ortdata._step import (
-    LOSS,
-    RNG_COUNTER,
-    Built,
-    GraphKind,
-    RunningLoss,
-    Shares,
-    Signature,
-)
+from ortdata._step import LOSS, RNG_COUNTER, Built, GraphKind, RunningLoss, Shares, Signature
 from ortdata.loader import Block, row_bytes
 
 
@@ -75,9 +68,7 @@ class PortableBackend(Backend):
         scalars, losses, found = self._scalars.view(np.uint8).data, program.losses.data, []
         records = self.next_scalars(len(starts)).view(f"V{len(scalars)}").tolist()
         with runtime_errors(RUNNING):
-            for step, (start, record) in enumerate(
-                zip(starts, records, strict=True), self.state.steps
-            ):
+            for step, start, record in zip(count(self.state.steps), starts, records):
                 bind, binding = sides[step & 1]
                 for name, dtype, shape, address, stride in inputs:
                     bind(name, host, dtype, shape, address + start * stride)
@@ -107,7 +98,7 @@ class PortableBackend(Backend):
 
     def _load(self, kind: GraphKind, built: Built, signature: Signature) -> BoundProgram:
         compiled = self.compile(built, signature)
-        program = self._bound(built, signature, compiled, self._session_for(compiled))
+        program = self._bound(built, signature, compiled)
         program.share(compiled.constants)
         if kind in (GraphKind.SUMS, GraphKind.UPDATE):
             program.share(self.sums.views)

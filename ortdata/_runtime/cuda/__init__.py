@@ -6,16 +6,3 @@ from ortdata._runtime.cuda.faults import RUNTIME_ERRORS, DeviceError
 from ortdata._runtime.cuda.gate import alone, thread_serial, using
 from ortdata._runtime.cuda.nvrtc import require_nvrtc
 from ortdata._runtime.cuda.startup import CUDA_PROVIDER, start
-
-__all__ = [
-    "CUDA_PROVIDER",
-    "RUNTIME_ERRORS",
-    "DeviceError",
-    "alone",
-    "load_kernels",
-    "require_nvrtc",
-    "shared_arena",
-    "start",
-    "thread_serial",
-    "using",
-]

@@ -1,6 +1,6 @@
 """One arena on each GPU for the activations of every program.
 
-A captured graph goes on using the memory that the arena has taken back. So the sessions that share
+A captured graph keeps using the memory that the arena has taken back. So the sessions that share
 it run one at a time, and keep nothing in it from one run to the next.
 """
 

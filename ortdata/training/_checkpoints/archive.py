@@ -26,6 +26,7 @@ Arrays = dict[str, np.ndarray]
 _FORMAT = "ortdata checkpoint"
 _JSON, _MODEL, _ARRAYS = "checkpoint.json", "model.onnx", "state.safetensors"
 _LARGE = "large/{}.npy"
+_OWN_FILES = ("step-*[0-9].ckpt", "best.ckpt")
 _CANNOT_HOLD = "A checkpoint holds JSON values and arrays of numbers, and cannot hold {}."
 # Each file holds the whole history, and as text that would make a long fit's saves ever slower.
 _MOST_FLOATS_AS_TEXT = 32
@@ -93,9 +94,7 @@ def read_outline(path: FilePath) -> Outline:
 def newest(folders: Iterable[Path]) -> Outline | None:
     """Of the files that Checkpoint callbacks have left. Resuming says what is wrong with one."""
     with suppress(OSError, ValueError):
-        paths = (
-            p for each in folders for name in ("step-*", "best") for p in each.glob(f"{name}.ckpt")
-        )
+        paths = [path for each in folders for name in _OWN_FILES for path in each.glob(name)]
         return max(map(read_outline, paths), key=lambda outline: outline.steps)
     return None
 

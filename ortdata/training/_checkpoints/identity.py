@@ -76,9 +76,8 @@ def _other_start(saved: Identity, model: TrainableModel, plan: FitPlan) -> str |
     was, checksums = saved["loss"], saved["data"][0]["training"]["checksums"]
     if was is None or others or plan.feed.checksums() != checksums:
         return None
-    if (loss := _own_loss(model, plan.feed)) is not None and abs(loss - was) > _TOLERANCE * abs(
-        was
-    ):
+    loss = _own_loss(model, plan.feed)
+    if loss is not None and abs(loss - was) > _TOLERANCE * abs(was):
         return f"its loss gave {was:.4g} on the first batch, but this one gives {loss:.4g}"
     return None
 
