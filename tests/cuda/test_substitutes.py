@@ -53,7 +53,7 @@ def test_an_index_past_its_table_is_refused_before_any_step(code, accelerator):
     trainer = Trainer(model, "cross_entropy", device=accelerator)
     X[10, 1], X[0, 1] = code, -13
     loader = OrtDataLoader(X, models.LABELS, None, 5, accelerator)
-    message = rf"of X give the model's Gather the index {code + 3}, but it takes -10 to 9\."
+    message = rf"of X give the Gather of node 'out' the index {code + 3}, but it takes -10 to 9\."
     for call in (
         lambda: trainer.fit(loader),
         lambda: trainer.fit(loader, accumulate=2),
@@ -70,7 +70,7 @@ def test_an_index_past_its_table_is_refused_before_any_step(code, accelerator):
 def test_a_length_past_the_sequence_is_refused(accelerator):
     model, X = models.recurrent("GRU")
     X["lengths"][3] = 5
-    with pytest.raises(ValueError, match="GRU the index 5, but it takes 0 to 4"):
+    with pytest.raises(ValueError, match="GRU of node 'y' the index 5, but it takes 0 to 4"):
         Trainer(model, "cross_entropy", device=accelerator).predict(X)
 
 
@@ -78,5 +78,5 @@ def test_each_axis_of_a_gather_by_tuples_is_checked(accelerator):
     graph = "g (int64[n, 2] X) => (float[n] out) { out = GatherND(w, X) }"
     trainer = Trainer(parse(graph, w=models.floats(5, 3)), device=accelerator)
     assert trainer.predict(np.array([[4, 2], [-5, -3]])).shape == (2,)
-    with pytest.raises(ValueError, match="GatherND the index 4, but it takes -3 to 2"):
+    with pytest.raises(ValueError, match=r"GatherND of .* index 4, but it takes -3 to 2"):
         trainer.predict(np.array([[4, 2], [2, 4]]))

@@ -65,7 +65,7 @@ def test_other_tools_read_each_part(trainer, saved):
     assert described["state"]["steps"] == 6
     onnx.checker.check_model(model := onnx.load_from_string(found["model.onnx"]))
     weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
-    assert_same_parameters({name: weights[name] for name in trainer.trainable}, trainer)
+    assert_same_parameters({name: weights[name] for name in trainer.get_parameters()}, trainer)
     arrays = safetensors.numpy.load(found["state.safetensors"])
     slots = {name: arrays[slot["$array"]] for name, slot in described["state"]["slots"].items()}
     assert len(slots) == 2 * len(trainer.trainable)

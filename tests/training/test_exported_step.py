@@ -139,3 +139,21 @@ def test_a_name_that_safetensors_keeps_is_refused(tmp_path):
     model.graph.initializer[0].name = model.graph.node[0].input[1] = "__metadata__"
     with pytest.raises(ValueError, match="Rename it"):
         Trainer(model).export_step(tmp_path)
+
+
+def test_a_fresh_trainer_takes_on_the_parameters_that_a_step_trained(tmp_path):
+    """As when an earlier release, with other defaults, exported it."""
+    earlier, fresh, refusing = (
+        Trainer(mlp(), "cross_entropy", optim.Adam(0.01), trainable=names)
+        for names in (["0.bias", "2.*"], None, ["2.*"])
+    )
+    earlier.step(X, LABELS)
+    earlier.export_step(tmp_path)
+    with pytest.raises(ValueError, match="of shape"):
+        fresh.load_state(Client(tmp_path).state | {"2.bias": np.zeros(9)})
+    assert len(fresh.trainable) == 4
+    fresh.load_state(tmp_path)
+    assert [fresh.step(X, LABELS) for _ in range(3)] == [earlier.step(X, LABELS) for _ in range(3)]
+    assert_same_parameters(fresh, earlier)
+    with pytest.raises(ValueError, match=r"only one of the two has '0\.bias'"):
+        refusing.load_state(tmp_path)
