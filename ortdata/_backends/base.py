@@ -57,6 +57,8 @@ class Backend(ABC):
     """
 
     builders: Mapping[GraphKind, Builder] = BUILDERS
+    # Whether `take_steps` and `update` find every state that is not finite.
+    checks_each_block = True
     # Why the latest step ran more slowly than this back end can.
     obstacle: str | None = None
 

@@ -10,7 +10,7 @@ from ortdata._step.cursor import (
     CursorGraph,
     running_sums_graph,
 )
-from ortdata._step.forward import batch_inputs, model_inputs
+from ortdata._step.forward import batch_inputs, items_per_row, model_inputs
 from ortdata._step.graphs import (
     ENGINES,
     LOSS,
@@ -37,8 +37,7 @@ from ortdata._step.signature import (
     Signature,
     Specialiser,
     fitted_shape,
-    input_names,
-    require_inputs,
+    prediction_names,
     scoring_names,
 )
 from ortdata._step.split import sum_shapes

@@ -44,8 +44,8 @@ class RunningLoss:
         return means[1] if by_rows else means[0] - sum(means[2::2]) + sum(means[3::2])
 
     def widen(self, columns: int) -> None:
-        for sums in (self.totals, self.weights):
-            sums += [0.0] * (columns - len(sums))
+        while len(self.totals) < columns:
+            self.totals, self.weights = [*self.totals, 0.0], [*self.weights, 0.0]
 
     def add(self, losses: Sequence[Sequence[float]], shares: Shares) -> None:
         """`losses` has a value for each batch under each name. Later batches have not run."""

@@ -69,7 +69,7 @@ class BatchParts(Protocol):
     has_weight: bool
 
 
-def input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[str]) -> list[str]:
+def _input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[str]) -> list[str]:
     """The model's input for each array of X, whose keys are None if it is a plain array."""
     names = needed[:1] if keys is None else list(keys)
     if unknown := [
@@ -82,14 +82,21 @@ def input_names(objective: Objective, keys: Sequence[Any] | None, needed: list[s
     return names
 
 
+def prediction_names(objective: Objective, rows: BatchParts) -> list[str]:
+    """The graph's input for each of X's arrays."""
+    names = _input_names(objective, rows.keys, objective.output_inputs)
+    _require_inputs(names, objective.output_inputs)
+    return names
+
+
 def scoring_names(objective: Objective, rows: BatchParts) -> list[str]:
     """The graph's input for each of X's arrays, y's and the weights."""
-    names = input_names(objective, rows.keys, objective.scored_inputs)
+    names = _input_names(objective, rows.keys, objective.scored_inputs)
     if objective.loss_is_output:
         names += _fed_by_target(objective, rows, names)
     else:
         names += _target_names(objective.terms, rows)
-    require_inputs(names, objective.scored_inputs)
+    _require_inputs(names, objective.scored_inputs)
     return names + [WEIGHT] * rows.has_weight
 
 
@@ -126,7 +133,7 @@ def _target_names(terms: list[Term], rows: BatchParts) -> list[str]:
     return [takers[key] for key in keys]
 
 
-def require_inputs(names: Sequence[str], needed: list[str]) -> None:
+def _require_inputs(names: Sequence[str], needed: list[str]) -> None:
     if missing := _unfed(names, needed):
         raise ValueError(
             f"Nothing feeds the model's input {some_of(missing)}. Give X as a dict with an array "
@@ -162,7 +169,7 @@ class Specialiser:
     """Chooses the signature to build a graph for, so that a few graphs serve any stream of shapes.
 
     A graph for exact shapes is the fastest, and a loader needs two: a full batch and a short one.
-    Past that, each axis that has varied is left free. Axes that have always been equal share a
+    Past that, each axis that has varied is dynamic. Axes that have always been equal share a
     name, so a signature never claims more than the batches have shown.
     """
 

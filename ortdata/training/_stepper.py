@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from ortdata._step import GraphKind, RunningLoss, check_reduction
+from ortdata.loader import Block
 from ortdata.training._feed import Batches
 from ortdata.training._model import TrainableModel
 from ortdata.training._shares import shares_of, weighed
 
 # Each batch of a step gets dropout masks of its own, by an RNG counter this far from the next's.
 _COUNTERS_APART = 2**32
+# The root of the largest float of so many bytes.
+_LIMITS = {size: math.sqrt(np.finfo(f"f{size}").max) for size in (2, 4, 8)}
 
 
 class Stepper:
@@ -45,8 +48,8 @@ class Stepper:
         return self._is_stopped or not (self._is_sound and math.isfinite(self.loss.total))
 
     def has_diverged(self) -> bool:
-        is_sound = self._is_sound and math.isfinite(self.loss.total)
-        return not (is_sound and self._backend.state.is_finite())
+        is_finite = self._backend.checks_each_block or self._backend.state.is_finite()
+        return not (is_finite and self._is_sound and math.isfinite(self.loss.total))
 
     def run(self, batches: Batches) -> None:
         kind = GraphKind.SUMS if self._reduces else GraphKind.STEP
@@ -69,7 +72,7 @@ class Stepper:
                 self._check_range(shares[0])
                 place = self._batches * self._ranks.size + self._ranks.rank
                 counter = self._backend.state.steps + place * _COUNTERS_APART
-                batch = block._replace(starts=[start])
+                batch = Block(block.arrays, [start], block.rows)
                 self._backend.add_gradients(program, batch, counter, is_first=not self._shares)
                 self._shares.append(shares)
             self._batches += 1
@@ -107,7 +110,7 @@ class Stepper:
 
     def _check_range(self, weight: float) -> None:
         """The gradients are summed times this weight, in the type of the model."""
-        limit = math.sqrt(np.finfo(self._backend.sums.buffer.dtype).max)
+        limit = _LIMITS[self._backend.sums.buffer.itemsize]
         if not 1 / limit < weight < limit:
             raise ValueError(
                 f"A batch's sample weights sum to {weight:g}, but with accumulate or comm must sum "

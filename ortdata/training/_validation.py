@@ -17,8 +17,7 @@ from ortdata._step import (
     MisuseCheck,
     Placement,
     Signature,
-    input_names,
-    require_inputs,
+    prediction_names,
     scoring_names,
 )
 from ortdata.loader import Rows, ingest, is_sparse
@@ -47,6 +46,7 @@ class InputValidator:
         model, terms = self._objective.model, self._objective.terms
         self._allows_nan = any(operator_of(node).takes_missing for node in model.nodes)
         self._target_types = {term.target: model.outputs[term.output].dtype for term in terms}
+        self._names: dict[object, list[str]] = {}
         self._masks = _summed_masks(model)
         self._misuse = MisuseCheck(self._objective)
         self._trusts_gradients = backend.recipe.autodiff == "ortdata"
@@ -56,7 +56,11 @@ class InputValidator:
         backend, signature = self._backend, self.signature(kind, batches)
         program = backend.program(kind, signature)
         for data in batches.unchecked:
-            own = self.signature(kind, Batches(batches.block._replace(arrays=data.arrays), data))
+            own = signature
+            if data is not batches.source:
+                own = self.signature(
+                    kind, Batches(batches.block._replace(arrays=data.arrays), data)
+                )
             if kind is not GraphKind.PREDICTION:
                 arrays = {field.name: x for field, x in zip(own, data.arrays, strict=False)}
                 self._misuse(arrays, self._predict, shuffles_rows=batches.splits_pairs)
@@ -71,14 +75,13 @@ class InputValidator:
 
     def signature(self, kind: GraphKind, batches: Batches) -> Signature:
         """The graph's input for each array of a batch, with its type and exact shape."""
-        (arrays, _, rows), objective = batches.block, self._objective
-        if kind is GraphKind.PREDICTION:
-            names = input_names(objective, batches.source.keys, objective.output_inputs)
-            require_inputs(names, objective.output_inputs)
-        else:
-            names = scoring_names(objective, batches.source)
-        pairs = zip(names, arrays, strict=False)
-        return tuple(Field(name, x.dtype, (rows, *x.shape[1:])) for name, x in pairs)
+        (arrays, _, rows), data = batches.block, batches.source
+        key = kind, data.keys, data.target_keys, data.has_target, data.has_weight
+        if key not in self._names:
+            find = prediction_names if kind is GraphKind.PREDICTION else scoring_names
+            self._names[key] = find(self._objective, data)
+        pairs = zip(self._names[key], arrays, strict=False)
+        return tuple([Field(name, x.dtype, (rows, *x.shape[1:])) for name, x in pairs])
 
     def _predict(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         batches = whole(ingest(dict(inputs)))

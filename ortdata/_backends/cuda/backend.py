@@ -81,6 +81,7 @@ class CudaBackend(Backend):
     """
 
     builders = BUILDERS | {GraphKind.STEP: CursorGraph(1), GraphKind.SUMS: running_sums_graph}
+    checks_each_block = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

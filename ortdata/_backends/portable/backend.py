@@ -40,8 +40,8 @@ class PortableBackend(Backend):
             self._earlier = None
         elif self._earlier is None:
             self._earlier = self.sums.buffer.copy()
-        inputs = program.batch(batch.arrays, batch.starts[0], batch.rows)
-        program.run(inputs | {RNG_COUNTER: np.array(rng_counter, np.float64)})
+        self._scalars[RNG_COUNTER] = rng_counter
+        program.run(program.batch(batch.arrays, batch.starts[0], batch.rows))
         if self._earlier is not None:
             self._earlier += self.sums.buffer
 
@@ -90,7 +90,7 @@ class PortableBackend(Backend):
 
     @cached_property
     def _scalars(self) -> Any:
-        """Where steps and updates read their scalars."""
+        """Where the programs that train read their scalars."""
         return self.next_scalars(1).copy()
 
     def _new_state(self, weights: Mapping[str, np.ndarray]) -> State:
@@ -106,5 +106,6 @@ class PortableBackend(Backend):
             names = self._loss_names
             program.losses = np.zeros(len(names), program.outputs[LOSS])
             program.share({name: program.losses[at, ...] for at, name in enumerate(names)})
+        if kind in (GraphKind.STEP, GraphKind.SUMS, GraphKind.UPDATE):
             program.share({n: self._scalars[n].reshape(()) for n in self._scalars.dtype.names})
         return program
