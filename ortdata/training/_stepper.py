@@ -1,7 +1,6 @@
 """Turns batches into updates."""
 
 import math
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -34,8 +33,8 @@ class Stepper:
         self._batches, self._shares = 0, list[list[float]]()
         self._agreed_rate_scale = 1.0
         self._is_sound, self._is_stopped = True, False
-        # The latest blocks, in which the cause of a divergence lies.
-        self.recent: deque[Batches] = deque(maxlen=accumulate + 1)
+        # The blocks of the step under way and the one before, where a divergence has its cause.
+        self.recent: list[Batches] = []
 
     @property
     def is_inside_step(self) -> bool:
@@ -59,7 +58,7 @@ class Stepper:
 
     def _take_steps(self, program: Any, batches: Batches) -> None:
         (block, *_), shares = weighed(batches, self._parts)
-        self.loss.last = 0.0
+        self.loss.last, self.recent = 0.0, self.recent[-2:]
         if len(block.starts):
             self._is_sound = self._backend.take_steps(program, block, shares, self.loss)
 
@@ -100,6 +99,7 @@ class Stepper:
             self.loss.add([[each] for each in losses], sums.shares[:, None].tolist())
         elif has_batch:
             self.loss.last = 0.0
+        self.recent = self.recent if self.is_halted else self.recent[-1:]
         return any_batch
 
     def finish(self, stop: bool) -> None:
