@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._onnx.model import Port, TextEncoder, axis_labels, batch_axes
+from ortdata._onnx.model import Port, TextEncoder, axis_labels
 from ortdata._onnx.parameters import some_of
+from ortdata._onnx.tracing import batch_axes
 from ortdata._runtime import RUNTIME_ERRORS, Session, SessionCache
 from ortdata._step import Objective, Placement, fitted_shape
 from ortdata.loader import Rows, ingest, is_sparse, unmasked

@@ -8,8 +8,8 @@ import numpy as np
 
 from ortdata._backends import Backend, CudaBackend, NativeBackend, PortableBackend, State
 from ortdata._checksums import unseeded_note
-from ortdata._ir import is_float
-from ortdata._onnx.model import Model, ModelSource
+from ortdata._ir import is_float, operator_of
+from ortdata._onnx.model import Model, ModelSource, all_nodes
 from ortdata._onnx.parameters import some_of
 from ortdata._runtime import require_device
 from ortdata._step import Objective, Recipe, StateLayout, resolve, slot_name, update_plan
@@ -17,6 +17,7 @@ from ortdata.loader import check_seed, unmasked
 from ortdata.training._checkpoints.base_file import BaseFile
 from ortdata.training._conversion import InputConverter
 from ortdata.training._exporting import LoadedAdapter, Trained
+from ortdata.training._file_check import FileCheck
 from ortdata.training._ranks import Ranks, SharedError
 from ortdata.training._settings import TrainerSettings
 from ortdata.training._validation import InputValidator
@@ -50,6 +51,7 @@ class TrainableModel:
         else:
             self.base_file = BaseFile.of(source) if settings.adapter else None
             model = settings.imported(source)
+        self._file_check, model = FileCheck(model), replace(model, original=None)
         objective = resolve(
             model,
             settings.loss,
@@ -141,7 +143,10 @@ class TrainableModel:
 
     def get_parameters(self) -> dict[str, np.ndarray]:
         objective, current = self.objective, self.state.read()
-        weights, names = objective.model.weights, [*objective.parameters, *objective.statistics]
+        weights, nodes = objective.model.weights, all_nodes(objective.model.nodes)
+        # No gradient reaches those of a layer in inference mode, but they belong to it too.
+        statistics = (node.input[at] for node in nodes for at in operator_of(node).statistics)
+        names = [*objective.parameters, *filter(weights.__contains__, statistics)]
         names += sorted(self.changed.difference(names))
         return {name: current[name] if name in current else weights[name].copy() for name in names}
 
@@ -218,6 +223,7 @@ class TrainableModel:
         settings = replace(self._given, adapter=loaded.lora, trainable=loaded.trainable)
         first_steps = dict.fromkeys([*loaded.weights, *loaded.trainable], self.state.steps)
         other = TrainableModel(loaded.base, settings, self.ranks, first_steps, loaded.weights)
+        other._file_check = other.validator.file_check = self._file_check
         other.set_parameters(loaded.weights)
         other.set_constants({}, self.recipe.seed)
         return self._continued_by(other)
@@ -249,7 +255,7 @@ class TrainableModel:
         # The state now holds the trained weights, and the model needs only their shapes and types.
         for name in objective.trainable:
             weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)
-        self.backend, self.validator = backend, InputValidator(backend)
+        self.backend, self.validator = backend, InputValidator(backend, self._file_check)
         self.prepare, self.convert = self.validator.prepare, InputConverter(objective)
         self.changed.update(objective.changing, objective.adapter_parameters)
 

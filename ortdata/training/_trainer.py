@@ -49,8 +49,8 @@ class Trainer:
         By default ``optim.Adam()``.
     trainable : list of str, optional
         Names or glob patterns, of initializers or of the source names that `summary` shows.
-        ``"!pattern"`` takes matches out again. By default every float initializer of rank 1 or
-        more that reaches the loss, less normalisation statistics.
+        ``"!pattern"`` takes matches out again. By default the model's learned parameters,
+        and not its statistics, filters or tables: `summary` lists what stays fixed, and why.
     output : str, optional
         The output to train and predict. By default the first of floats.
     penalty : losses.L1, losses.L2, or a list of them, optional

@@ -23,6 +23,7 @@ from ortdata._step import (
 from ortdata.loader import Rows, ingest, is_sparse
 from ortdata.losses import ANY_NUMBER, Domain
 from ortdata.training._feed import Batches, whole
+from ortdata.training._file_check import FileCheck
 from ortdata.training._gradient_check import check_gradient
 from ortdata.training._shares import weighed
 
@@ -41,8 +42,9 @@ _DIFFERENTIATING = (GraphKind.STEP, GraphKind.SUMS, GraphKind.GRADIENT)
 class InputValidator:
     """Stands between batches and a back end's programs."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, file_check: FileCheck) -> None:
         self._backend, self._objective = backend, backend.recipe.objective
+        self.file_check = file_check
         model, terms = self._objective.model, self._objective.terms
         self._allows_nan = any(operator_of(node).takes_missing for node in model.nodes)
         self._target_types = {term.target: model.outputs[term.output].dtype for term in terms}
@@ -66,6 +68,8 @@ class InputValidator:
                 self._misuse(arrays, self._predict, shuffles_rows=batches.splits_pairs)
             self._check_values(data, own, program.domains)
             backend.check_indices(kind, data, own)
+        for start in batches.block.starts[:1] if self.file_check.is_due else ():
+            self.file_check(self._objective, batch_arrays(signature, batches, start))
         if not self._trusts_gradients and kind in _DIFFERENTIATING:
             for start in weighed(batches, self._objective.parts)[0].block.starts[:1]:
                 point = batch_arrays(signature, batches, start) | backend.state.on_host()

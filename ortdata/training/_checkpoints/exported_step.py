@@ -42,6 +42,7 @@ def write(folder: str | os.PathLike[str], model: TrainableModel) -> None:
 def load_state(source: Mapping[str, Any] | str | os.PathLike[str], model: TrainableModel) -> None:
     name, given = ("The state", source) if isinstance(source, Mapping) else _read(Path(source))
     weights, statistics = model.objective.model.weights, model.objective.statistics
+    given = _untied(given, model)
     # An earlier release may have had other defaults, so a fresh trainer takes on the step's.
     held = [each for each in weights if each in given and each not in statistics]
     adopts = model.trains_defaults and not model.state.steps and held
@@ -53,6 +54,16 @@ def load_state(source: Mapping[str, Any] | str | os.PathLike[str], model: Traina
         if adopts:
             model.choose(None)
         raise
+
+
+def _untied(given: Mapping[str, Any], model: TrainableModel) -> dict[str, Any]:
+    """Earlier releases trained weights that an exporter had merged as one. Each starts from it."""
+    arrays, slots = dict(given), [None, *model.recipe.layout.slots]
+    for copy, original in model.objective.model.copies.items():
+        for slot in slots if copy not in given else ():
+            if (key := slot_name(original, slot)) in given:
+                arrays[slot_name(copy, slot)] = given[key]
+    return arrays
 
 
 def _load(name: str, given: Mapping[str, Any], model: TrainableModel) -> None:
