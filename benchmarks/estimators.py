@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks import mlp_peers as peers
 from benchmarks.harness import OURS, race, report
 from examples.fashion_mnist import load
-from ortdata._backends import NATIVE, Options, choose_library, serialize
+from ortdata._backends import NATIVE, CompileOptions, choose_library, serialize
 from ortdata._ir import Graph
 from ortdata._runtime import Session
 
@@ -60,7 +60,7 @@ def products(work: peers.Work, threads: int, batch: np.ndarray) -> Callable[[], 
         x, w, g = (graph.input(f"{k}{layer}", np.float32, dims) for k, dims in shapes.items())
         results += [x @ w, x.op("Gemm", g, transA=1)] + [g.op("Gemm", w, transB=1)] * (layer > 0)
     outputs = {f"out{index}": x for index, x in enumerate(results)}
-    model = serialize(outputs, NATIVE, Options(threads)).model.SerializeToString()
+    model = serialize(outputs, NATIVE, CompileOptions(threads)).model.SerializeToString()
     session = Session(model, threads=threads, library=choose_library("native").path).native
     binding = session.io_binding()
     arrays = {x.name: np.ones(x.shape, np.float32) for x in graph.inputs} | {"x0": batch}

@@ -1,10 +1,10 @@
 """The back ends. Each has its passes, a place for the state, and a way to run a block of steps."""
 
 from ortdata._backends.base import Backend
+from ortdata._backends.compilation import CompileOptions
 from ortdata._backends.cuda.backend import CudaBackend
 from ortdata._backends.cuda.passes import CUDA, NATIVE_CUDA
 from ortdata._backends.cuda.placement import warn_of_cpu
-from ortdata._backends.draft import Options
 from ortdata._backends.native.backend import NativeBackend
 from ortdata._backends.native.commit import BOUNDS, COUNTERS
 from ortdata._backends.native.library import Library, check_kernels, choose_library, cuda_headers
@@ -25,11 +25,11 @@ __all__ = [
     "STANDARD_CPU",
     "STARTS",
     "Backend",
+    "CompileOptions",
     "CudaBackend",
     "GraphFunction",
     "Library",
     "NativeBackend",
-    "Options",
     "PortableBackend",
     "State",
     "check_kernels",

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ortdata._backends.draft import Draft, Options, Target
+from ortdata._backends.compilation import Compilation, CompileOptions, Target
 from ortdata._backends.portable.passes import PORTABLE
 from ortdata._ir import (
     COMPOSITE_DOMAIN,
@@ -43,29 +43,29 @@ class Serialized:
 def serialize(
     outputs: Mapping[str, Tensor],
     target: Target = PORTABLE,
-    options: Options | None = None,
+    options: CompileOptions | None = None,
     *,
     keep_inputs: Sequence[Tensor] = (),
     embed_up_to: float = inf,
 ) -> Serialized:
     """Unused inputs are left out, unless kept. Constants over `embed_up_to` bytes become inputs."""
     graph = next(iter(outputs.values())).graph
-    draft = Draft(graph, outputs, options or Options())
+    unit = Compilation(graph, outputs, options or CompileOptions())
     with graph.reverting():
         for run_pass in target:
-            draft = run_pass(draft)
-        return _written(draft, keep_inputs, embed_up_to)
+            unit = run_pass(unit)
+        return _written(unit, keep_inputs, embed_up_to)
 
 
-def _written(draft: Draft, keep_inputs: Sequence[Tensor], embed_up_to: float) -> Serialized:
-    graph, outputs = draft.graph, draft.outputs
-    nodes = computing(outputs.values()) if draft.nodes is None else list(draft.nodes)
+def _written(unit: Compilation, keep_inputs: Sequence[Tensor], embed_up_to: float) -> Serialized:
+    graph, outputs = unit.graph, unit.outputs
+    nodes = computing(outputs.values()) if unit.nodes is None else list(unit.nodes)
     used = dict.fromkeys(
         [*map(unaliased, outputs.values()), *(x for node in nodes for x in reads(node))]
     )
     constants = {x: x.value for x in used if x.node is None and x.value is not None}
     large = {x: value for x, value in constants.items() if value.nbytes > embed_up_to}
-    inputs = [x for x in (*graph.inputs, *draft.parts) if x in used or x in keep_inputs]
+    inputs = [x for x in (*graph.inputs, *unit.parts) if x in used or x in keep_inputs]
     proto = _Writer().graph([*inputs, *large], nodes, outputs)
     proto.initializer.extend(
         numpy_helper.from_array(value, x.name) for x, value in constants.items() if x not in large
@@ -78,8 +78,8 @@ def _written(draft: Draft, keep_inputs: Sequence[Tensor], embed_up_to: float) ->
         opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
     )
     arrays = {x.name: np.ascontiguousarray(value) for x, value in large.items()}
-    largest = draft.largest or max(map(_elements, used))
-    return Serialized(model, arrays, largest, draft.kernels)
+    largest = unit.largest or max(map(_elements, used))
+    return Serialized(model, arrays, largest, unit.kernels)
 
 
 def _domains(graph: onnx.GraphProto) -> list[str]:

@@ -1,6 +1,5 @@
 """The graph: tensors, shapes, the table of operators, and the analyses over them."""
 
-from ortdata._ir.autocast import Precision
 from ortdata._ir.axes import Place, carried_axes, divides, places_in
 from ortdata._ir.encoded import Encoding
 from ortdata._ir.graph import Graph
@@ -86,7 +85,6 @@ __all__ = [
     "Operator",
     "OutputKind",
     "Place",
-    "Precision",
     "Readers",
     "RowAnalysis",
     "Shape",

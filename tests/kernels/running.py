@@ -1,13 +1,13 @@
 """Runs a graph's outputs on a target."""
 
-from ortdata._backends import NATIVE, Options, choose_library, serialize
+from ortdata._backends import NATIVE, CompileOptions, choose_library, serialize
 from tests.kernels.engines import InRuntime
 
 
 def written(outputs, target=NATIVE, **options):
     named = {f"y{index}": y for index, y in enumerate(outputs)}
     # With this grain, even the smallest work is shared between the threads.
-    return serialize(named, target, Options(grain=1, **options)).model
+    return serialize(named, target, CompileOptions(grain=1, **options)).model
 
 
 def run(outputs, feeds, target=NATIVE):

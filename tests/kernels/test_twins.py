@@ -48,7 +48,7 @@ def outputs_of(case, dtype, rows=None):
     floats = {name: graph.input(name, dtype, x) for name, x in shapes_of(case, rows).items()}
     arrays = {n: x for n, x in case.values.items() if isinstance(x, np.ndarray)}
     others = {name: graph.input(name, x.dtype, x.shape) for name, x in arrays.items()}
-    mode = Mode(training=True, draw=graph.constant(0.0))
+    mode = Mode(True, 0, graph.constant(0.0))
     (y,) = trace(model_of(case, dtype), ["y"], floats | others, mode)
     if case.kernels == "cross_entropy":
         y, _ = losses.CrossEntropy()._values(y, graph.input("labels", np.int64, [y.shape[0]]))

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from ortdata._backends.compilation import CompileOptions
 from ortdata._backends.cuda.passes import CUDA, NATIVE_CUDA
 from ortdata._backends.cuda.selection import has_fixed_shapes
-from ortdata._backends.draft import Options
 from ortdata._backends.native.library import Library, cuda_headers
 from ortdata._backends.serializing import Serialized, serialize
 from ortdata._ir import Tensor
@@ -19,7 +19,7 @@ def compiled_for_device(
 ) -> Serialized:
     if library is None or not has_fixed_shapes(list(outputs.values())):
         return serialize(outputs, CUDA, embed_up_to=embed_up_to)
-    options = Options(device=str(device))
+    options = CompileOptions(device=str(device))
     serialized = serialize(outputs, NATIVE_CUDA, options, embed_up_to=embed_up_to)
     kernels = serialized.kernels
     if not _loaded.issuperset((library, device, name) for name in kernels):

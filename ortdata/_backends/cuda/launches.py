@@ -8,12 +8,12 @@ from itertools import accumulate
 from onnx import helper
 
 from ortdata._backends.cuda import elements, teams
-from ortdata._backends.cuda.stages import THREADS, Stage, parameter
+from ortdata._backends.cuda.stages import THREADS, LaunchPart, parameter
 from ortdata._backends.native.assembler import Instruction
 from ortdata._backends.native.buffers import Buffer
 from ortdata._ir import is_static, product
 
-STAGES: dict[str, Callable[..., list[Stage]]] = {
+STAGES: dict[str, Callable[..., list[LaunchPart]]] = {
     "chain": elements.chain,
     "copy": elements.copy,
     "cross_entropy": teams.by_rows("cross_entropy", [2, 3]),
@@ -32,7 +32,7 @@ _MAX_ARGUMENTS = 1024
 class Launch:
     """One kernel, which gives each stage a range of its blocks."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[LaunchPart]) -> None:
         used = dict.fromkeys(x for stage in stages for x in stage.buffers)
         written = {x for stage in stages for x in stage.written}
         self.inputs, self.outputs = ([x for x in used if (x in written) == w] for w in (0, 1))
@@ -75,7 +75,7 @@ def launches(instructions: Sequence[Instruction]) -> list[Launch]:
     stages = [stage for each in instructions for stage in STAGES[each.kernel](*each.arguments)]
     # For each buffer, how many launches must follow the one that writes it.
     lead: dict[Buffer, int] = defaultdict(int)
-    waves: dict[int, list[Stage]] = defaultdict(list)
+    waves: dict[int, list[LaunchPart]] = defaultdict(list)
     for stage in reversed(stages):
         wave = max(lead[x] for x in stage.written)
         waves[wave].append(stage)
@@ -84,12 +84,12 @@ def launches(instructions: Sequence[Instruction]) -> list[Launch]:
     return [Launch(part) for wave in sorted(waves)[::-1] for part in _parts(waves[wave][::-1])]
 
 
-def _parts(stages: Sequence[Stage]) -> list[list[Stage]]:
+def _parts(stages: Sequence[LaunchPart]) -> list[list[LaunchPart]]:
     """Cut where the arguments grow too many, but not between the writers of one buffer."""
-    together: dict[frozenset[Buffer], list[Stage]] = defaultdict(list)
+    together: dict[frozenset[Buffer], list[LaunchPart]] = defaultdict(list)
     for stage in stages:
         together[frozenset(stage.written)].append(stage)
-    parts: list[list[Stage]] = [[]]
+    parts: list[list[LaunchPart]] = [[]]
     used: set[Buffer] = set()
     for writers in together.values():
         own = {x for stage in writers for x in stage.buffers}

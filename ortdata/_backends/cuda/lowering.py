@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ortdata._backends.compilation import Compilation
 from ortdata._backends.cuda.launches import Launch, launches
 from ortdata._backends.cuda.selection import CudaSelection
-from ortdata._backends.draft import Draft
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.fusion import fuse
 from ortdata._backends.native.regions import Regions
@@ -15,15 +15,15 @@ from ortdata._backends.native.selection import Selection
 from ortdata._ir import COMPOSITE_DOMAIN, RUNTIME_DOMAIN, Graph, Node, Tensor
 
 
-def lower_to_launches(draft: Draft) -> Draft:
-    selection = CudaSelection(list(draft.outputs.values()))
+def lower_to_launches(unit: Compilation) -> Compilation:
+    selection = CudaSelection(list(unit.outputs.values()))
     fuse(selection)
-    regions = _LaunchedRegions(draft.graph, selection)
+    regions = _LaunchedRegions(unit.graph, selection)
     for node in selection.nodes:
         regions.add(node)
-    outputs = {name: regions.export(x) for name, x in draft.outputs.items()}
-    nodes, kernels = regions.launched(draft.options.device)
-    return replace(draft, outputs=outputs, nodes=nodes, kernels=kernels)
+    outputs = {name: regions.export(x) for name, x in unit.outputs.items()}
+    nodes, kernels = regions.launched(unit.options.device)
+    return replace(unit, outputs=outputs, nodes=nodes, kernels=kernels)
 
 
 class _LaunchedRegions(Regions):

@@ -51,7 +51,7 @@ def _is_fixed(x: Tensor) -> bool:
 def _has_kernel(node: Node) -> bool:
     data = operands(node)[node.op == "Lookup" :]
     kind = node.operator.kind
-    moves = kind in Kind.MOVEMENT or node.op in ("Fused", "Lookup")
+    moves = kind in Kind.MOVEMENT or node.op == "Lookup"
     if moves and kind is not Kind.CONCATENATION and node.operator.indices is None:
         data = data[:1]
     tensors: list[Any] = [*data, *node.outputs]

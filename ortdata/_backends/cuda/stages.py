@@ -22,7 +22,7 @@ _TYPES = {
 
 
 @dataclass(eq=False)
-class Stage:
+class LaunchPart:
     """Its lines name each buffer by its place in `buffers`, as `p0` and so on."""
 
     blocks: int = 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortdata._backends.draft import Draft
+from ortdata._backends.compilation import Compilation
 from ortdata._backends.fusion import scale_of
 from ortdata._ir import RUNTIME_DOMAIN, Node, Tensor, computing, reads, rewrite
 
@@ -20,9 +20,9 @@ class _Operand(NamedTuple):
     moves_first_axis: bool = False
 
 
-def read_operands_in_place(draft: Draft) -> Draft:
-    rewrite(computing(draft.outputs.values()), _strided)
-    return draft
+def read_operands_in_place(unit: Compilation) -> Compilation:
+    rewrite(computing(unit.outputs.values()), _strided)
+    return unit
 
 
 def _strided(node: Node) -> list[Tensor] | None:

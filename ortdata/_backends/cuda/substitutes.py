@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ortdata._backends.draft import Draft
+from ortdata._backends.compilation import Compilation
 from ortdata._ir import Body, Node, Tensor, computing, rewrite, unaliased
 
 # The provider refuses to capture a wider Concat.
@@ -13,15 +13,15 @@ _MAX_CONCAT_INPUTS = 32
 _MAX_UNROLLED_NODES = 10_000
 
 
-def substitute(draft: Draft) -> Draft:
+def substitute(unit: Compilation) -> Compilation:
     def substituted(node: Node) -> list[Tensor] | None:
         rule = None if node.domain else _SUBSTITUTES.get(node.op)
         return rule(node) if rule else None
 
     # A substitute may hold such nodes itself.
-    while rewrite(computing(draft.outputs.values()), substituted):
+    while rewrite(computing(unit.outputs.values()), substituted):
         pass
-    return draft
+    return unit
 
 
 def _softmax(node: Node) -> list[Tensor] | None:

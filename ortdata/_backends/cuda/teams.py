@@ -7,7 +7,7 @@ from typing import Any
 
 from ortdata._backends.cuda.stages import (
     THREADS,
-    Stage,
+    LaunchPart,
     blocks_for,
     c_type,
     literal,
@@ -23,13 +23,13 @@ _FEWEST_TERMS, _MOST_TERMS = 4, 32
 _ENOUGH_BLOCKS = 512
 
 
-def by_rows(function: str, written: Sequence[int]) -> Callable[..., list[Stage]]:
+def by_rows(function: str, written: Sequence[int]) -> Callable[..., list[LaunchPart]]:
     """Calls a function of rows.cuh, which writes to the arguments at these places."""
 
-    def stages(*arguments: Any) -> list[Stage]:
+    def stages(*arguments: Any) -> list[LaunchPart]:
         (rows, length), given = arguments[0].shape, []
         team = power_of_two(length / _FEWEST_TERMS)
-        stage = Stage(blocks_for(rows, THREADS // team))
+        stage = LaunchPart(blocks_for(rows, THREADS // team))
         for place, x in enumerate(arguments):
             name = stage.target if place in written else stage.pointer
             given.append(name(x) if isinstance(x, Strided) else literal(x))
@@ -39,7 +39,7 @@ def by_rows(function: str, written: Sequence[int]) -> Callable[..., list[Stage]]
     return stages
 
 
-def summed(x: Strided, factor: Strided | None, result: Strided) -> list[Stage]:
+def summed(x: Strided, factor: Strided | None, result: Strided) -> list[LaunchPart]:
     """Over the axes where the result has a length of one."""
     order = x.memory_order()
     operands = [each.transposed(order) for each in (x, factor) if each is not None]
@@ -55,13 +55,13 @@ def product(
     beta: float,
     relu: bool,
     _: bool,
-) -> list[Stage]:
+) -> list[LaunchPart]:
     """A sum along one further axis, over which both operands are spread."""
     shape = (*result.shape, a.shape[-1])
     left = replace(a, shape=shape, strides=(*a.strides[:-1], 0, a.strides[-1]))
     right = replace(b, shape=shape, strides=(*b.strides[:-2], 0, b.strides[-1], b.strides[-2]))
 
-    def finish(stage: Stage) -> list[str]:
+    def finish(stage: LaunchPart) -> list[str]:
         lines = [f"total *= T({literal(alpha)});"] * (alpha != 1)
         if addend is not None:
             lines.append(f"total += T({literal(beta)}) * {stage.load(addend, 'item')};")
@@ -74,8 +74,8 @@ def product(
 def _reduction(
     operands: Sequence[Strided],
     result: Strided,
-    finish: Callable[[Stage], list[str]] = lambda _: [],
-) -> list[Stage]:
+    finish: Callable[[LaunchPart], list[str]] = lambda _: [],
+) -> list[LaunchPart]:
     """The sum of the operands' products. A long one with few results is summed in parts first."""
     shape: Any = operands[0].shape
     kept = [axis for axis, length in enumerate(result.shape) if length != 1]
@@ -91,7 +91,7 @@ def _reduction(
     spare = _ENOUGH_BLOCKS // blocks_for(items, THREADS // team)
     parts = max(min(blocks_for(length, team * _MOST_TERMS), spare), 1)
     each = blocks_for(length, parts)
-    stage = Stage(blocks_for(items * parts, THREADS // team))
+    stage = LaunchPart(blocks_for(items * parts, THREADS // team))
     terms = (
         f"{stage.pointer(x)}[{offset(x, 'item', kept)} + {offset(x, 'k', along)}]" for x in operands
     )

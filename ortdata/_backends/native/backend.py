@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._backends.draft import Options
+from ortdata._backends.compilation import CompileOptions
 from ortdata._backends.native.lowering import NATIVE, STARTS
 from ortdata._backends.native.state import InPlaceState
 from ortdata._backends.portable.backend import PortableBackend
@@ -24,7 +24,7 @@ class NativeBackend(PortableBackend):
     def compile(self, built: Built, signature: Signature) -> Serialized:
         assert self.library is not None
         updates = all(next_name(name) in built.outputs for name in self.state.current)
-        options = Options(
+        options = CompileOptions(
             self.threads or default_threads(),
             in_place=self.state.update if updates else None,
             paging=self._paging(built, signature) if updates else {},
@@ -55,6 +55,9 @@ class NativeBackend(PortableBackend):
     def _commit(self, step: int, loss: float) -> bool:
         """The library has counted the step, unless it has refused it."""
         return self.state.steps > step
+
+    def _is_sound(self, steps: int) -> bool:
+        return self.state.steps == steps
 
     def _new_state(self, weights: Mapping[str, np.ndarray]) -> InPlaceState:
         return InPlaceState(self.recipe.layout, weights)

@@ -8,13 +8,13 @@ import numpy as np
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.expressions import Expression
 from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.table import FORMULAS, working_type
-from ortdata._backends.native.terms import Term
 from ortdata._ir import Node, Tensor, typical
 
 # They leave each element in its place, so a chain passes through them.
-_TRANSPARENT = ("Reshape", "Fused")
+_TRANSPARENT = ("Reshape",)
 # Up to this size, it is quicker to read a transposed input where it lies than to copy it first.
 _SMALL = 1024
 # A chain's numbers are doubles.
@@ -53,11 +53,11 @@ class Chains:
 
     def terms(
         self, last: Node, assembler: Assembler, view_of: Callable[[Tensor], Strided]
-    ) -> list[Term]:
+    ) -> list[Expression]:
         """The outputs of the chain that ends in this node."""
-        computed: dict[Tensor, Term] = {}
+        computed: dict[Tensor, Expression] = {}
 
-        def term(x: Tensor | None, node: Node) -> Term | None:
+        def term(x: Tensor | None, node: Node) -> Expression | None:
             if x is None:
                 return None
             source = self._selection.resolve(x)
@@ -66,10 +66,10 @@ class Chains:
             if source.scalar is not None and (
                 source.is_float or abs(source.scalar) <= _EXACT_UP_TO
             ):
-                return Term(float(source.scalar))
+                return Expression(float(source.scalar))
             view = view_of(x)
             view = view if typical(view.size) <= _SMALL else assembler.plain_rows(view)
-            return Term(assembler.broadcast(view, node.output.shape))
+            return Expression(assembler.broadcast(view, node.output.shape))
 
         for node in self._members[last]:
             operands: list[Any] = [term(x, node) for x in self._selection.data(node)]

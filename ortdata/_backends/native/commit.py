@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._backends.draft import InPlace
+from ortdata._backends.compilation import InPlace
 from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.expressions import Chain
 from ortdata._backends.native.regions import Regions
-from ortdata._backends.native.terms import Chain
 from ortdata._ir import COMPOSITE_DOMAIN, Node, Tensor
 
 # The steps taken, and those refused.

@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from ortdata._backends.draft import Draft, Target
+from ortdata._backends.compilation import Compilation, Target
 from ortdata._backends.native.commit import commit, store_node
 from ortdata._backends.native.fusion import fuse, use_bfloat16
 from ortdata._backends.native.regions import Regions
@@ -18,9 +18,9 @@ STARTS = "ortdata:starts"
 _REPEAT_UP_TO = 2**22
 
 
-def lower_to_regions(draft: Draft) -> Draft:
-    graph, options, plan = draft.graph, draft.options, draft.options.in_place
-    outputs, stores = dict(draft.outputs), []
+def lower_to_regions(unit: Compilation) -> Compilation:
+    graph, options, plan = unit.graph, unit.options, unit.options.in_place
+    outputs, stores = dict(unit.outputs), []
     for group in plan.groups if plan else ():
         stores.append(store_node([outputs.pop(name) for name in group.values()]))
     selection = Selection([*outputs.values(), *(x for store in stores for x in store.outputs)])
@@ -40,20 +40,20 @@ def lower_to_regions(draft: Draft) -> Draft:
         outputs = {name: regions.export(x) for name, x in outputs.items()}
     views = [x for region in regions.assembler.regions for each in region for x in each.views]
     sizes = [x.size if isinstance(x.size, int) else inf for x in views]
-    draft = replace(
-        draft, outputs=outputs, largest=max(sizes) if sizes and regions.is_one_node else inf
+    unit = replace(
+        unit, outputs=outputs, largest=max(sizes) if sizes and regions.is_one_node else inf
     )
     if plan and options.paging and regions.is_one_node and sum(sizes) <= _REPEAT_UP_TO:
-        return _repeating(draft, regions)
-    return replace(draft, nodes=regions.nodes(options, {}, None))
+        return _repeating(unit, regions)
+    return replace(unit, nodes=regions.nodes(options, {}, None))
 
 
-def _repeating(draft: Draft, regions: Regions) -> Draft:
+def _repeating(unit: Compilation, regions: Regions) -> Compilation:
     """The step's one node, with whole blocks of rows for inputs, and each output for each step."""
-    graph = draft.graph
-    paging = {**draft.options.paging, **{x.name: "step" for x in draft.outputs.values()}}
+    graph = unit.graph
+    paging = {**unit.options.paging, **{x.name: "step" for x in unit.outputs.values()}}
     starts = graph.input(STARTS, np.int64, ["steps"])
-    (node,) = regions.nodes(draft.options, paging, starts)
+    (node,) = regions.nodes(unit.options, paging, starts)
 
     def paged(x: Tensor) -> Tensor:
         if x.name not in paging:
@@ -65,8 +65,8 @@ def _repeating(draft: Draft, regions: Regions) -> Draft:
         node, inputs=[inputs.get(x, x) for x in node.inputs], outputs=[*outputs.values()]
     )
     return replace(
-        draft,
-        outputs={name: outputs[x] for name, x in draft.outputs.items()},
+        unit,
+        outputs={name: outputs[x] for name, x in unit.outputs.items()},
         nodes=[node],
         parts=[x for x in inputs.values() if x.name in paging],
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from ortdata._backends.draft import Options
+from ortdata._backends.compilation import CompileOptions
 from ortdata._backends.native.assembler import Instruction
 from ortdata._backends.native.buffers import Buffer, Strided
 from ortdata._backends.native.lengths import Lengths
@@ -29,7 +29,7 @@ class ProgramText:
         self._unknowns: dict[Unknown, str] = {}
 
     def write(
-        self, instructions: Sequence[Instruction], options: Options, starts: Tensor | None
+        self, instructions: Sequence[Instruction], options: CompileOptions, starts: Tensor | None
     ) -> str:
         calls = []
         for source, same in groupby(instructions, lambda each: each.source):

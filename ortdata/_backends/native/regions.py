@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ortdata._backends.draft import Options
+from ortdata._backends.compilation import CompileOptions
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Buffer, Strided
 from ortdata._backends.native.chains import Chains, chain_type
+from ortdata._backends.native.expressions import Chain
 from ortdata._backends.native.program_text import ProgramText
 from ortdata._backends.native.selection import Selection, holds_lengths
 from ortdata._backends.native.table import FORMULAS, KERNELS
-from ortdata._backends.native.terms import Chain
 from ortdata._ir import COMPOSITE_DOMAIN, Graph, Node, Shape, Tensor, unaliased
 
 
@@ -72,7 +72,7 @@ class Regions:
         return tensor
 
     def nodes(
-        self, options: Options, paging: Mapping[str, str], starts: Tensor | None
+        self, options: CompileOptions, paging: Mapping[str, str], starts: Tensor | None
     ) -> list[Node]:
         regions, nodes = self.assembler.regions, []
         for index, instructions in enumerate(regions):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._backends.draft import InPlace
+from ortdata._backends.compilation import InPlace
 from ortdata._backends.native.commit import BOUNDS, COUNTERS
 from ortdata._backends.state import State
 from ortdata._step import LOSS, StateLayout, next_name

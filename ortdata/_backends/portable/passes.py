@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from ortdata._backends.draft import Draft, Target
+from ortdata._backends.compilation import Compilation, Target
 from ortdata._backends.fusion import fuse_matmuls
 from ortdata._ir import Node, Readers, computing, reads, unaliased
 
 
-def fuse_for_runtime(draft: Draft) -> Draft:
-    outputs = draft.outputs.values()
+def fuse_for_runtime(unit: Compilation) -> Compilation:
+    outputs = unit.outputs.values()
     nodes = computing(outputs)
     fuse_matmuls(nodes, Readers(nodes, outputs, reads, unaliased), _can_fuse)
-    return draft
+    return unit
 
 
 def _can_fuse(matmul: Node, node: Node) -> bool:

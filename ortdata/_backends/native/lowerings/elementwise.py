@@ -4,6 +4,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from ortdata._backends.native.expressions import Expression, apply, apply_for_several
 from ortdata._backends.native.table import (
     ALL_TYPES,
     BFLOAT16,
@@ -12,7 +13,6 @@ from ortdata._backends.native.table import (
     decomposition,
     formula,
 )
-from ortdata._backends.native.terms import Term, apply, apply_for_several
 from ortdata._ir import Node, Tensor
 
 _AS_THEY_ARE = {
@@ -22,7 +22,7 @@ _AS_THEY_ARE = {
 }
 
 
-def _same(node: Node, *terms: Term) -> Term:
+def _same(node: Node, *terms: Expression) -> Expression:
     return apply(node.op, *terms)
 
 
@@ -38,52 +38,55 @@ def _is_float_or_shift(node: Node) -> bool:
     )
 
 
-def _divide(node: Node, a: Term, b: Term) -> Term:
+def _divide(node: Node, a: Expression, b: Expression) -> Expression:
     if node.output.is_float:
         return a / b
     return apply("DivByPowerOfTwo", a, node.inputs[1].scalar.bit_length() - 1)
 
 
-def _cast(node: Node, x: Term) -> Term:
+def _cast(node: Node, x: Expression) -> Expression:
     if node.output.dtype == BFLOAT16:
         return apply("RoundToBfloat16", x)
     # Any other conversion happens as the chain loads its input.
     return 1 - apply("Equal", x, 0) if node.output.dtype == bool else x
 
 
-def _power(node: Node, base: Term, exponent: Term) -> Term:
+def _power(node: Node, base: Expression, exponent: Expression) -> Expression:
     match node.inputs[1].scalar:
         case 0.5:
             return apply("Sqrt", base)
         case -1:
             return apply("Div", 1, base)
         case 2 | 3 | 4 as count:
-            return reduce(Term.__mul__, [base] * int(count))
+            return reduce(Expression.__mul__, [base] * int(count))
     return apply("Pow", base, exponent)
 
 
 def _clip(
-    _: object, x: Term, low: Term | float | None = None, high: Term | float | None = None
-) -> Term:
+    _: object,
+    x: Expression,
+    low: Expression | float | None = None,
+    high: Expression | float | None = None,
+) -> Expression:
     x = x if low is None else apply("Max", x, low)
     return x if high is None else apply("Min", x, high)
 
 
-def _if_positive(x: Term, above: Term, below: Term) -> Term:
+def _if_positive(x: Expression, above: Expression, below: Expression) -> Expression:
     return apply("Where", apply("Greater", x, 0), above, below)
 
 
-def _elu(node: Node, x: Term) -> Term:
+def _elu(node: Node, x: Expression) -> Expression:
     result = _if_positive(x, x, (apply("Exp", x) - 1) * node["alpha"])
     return result * node["gamma"] if node.op == "Selu" else result
 
 
-def _gelu(node: Node, x: Term) -> Term:
+def _gelu(node: Node, x: Expression) -> Expression:
     name = "GeluTanh" if node["approximate"] == "tanh" else "Gelu"
     return apply(f"{name}Slope" if node.op == "GeluSlope" else name, x)
 
 
-def _extreme(node: Node, *terms: Term) -> Term:
+def _extreme(node: Node, *terms: Expression) -> Expression:
     return reduce(partial(apply, node.op), terms)
 
 
@@ -99,8 +102,8 @@ formula("And", lambda _, a, b: a * b)
 formula("Or", lambda _, a, b: apply("Max", a, b))
 formula("Xor", lambda _, a, b: 1 - apply("Equal", a, b))
 formula("IsNaN", lambda _, x: 1 - apply("Equal", x, x))
-formula("Sum", lambda _, *terms: reduce(Term.__add__, terms))
-formula("Mean", lambda _, *terms: reduce(Term.__add__, terms) / len(terms))
+formula("Sum", lambda _, *terms: reduce(Expression.__add__, terms))
+formula("Mean", lambda _, *terms: reduce(Expression.__add__, terms) / len(terms))
 formula("Reciprocal", lambda _, x: apply("Div", 1, x))
 formula("Pow", _power)
 formula("LeakyRelu", lambda node, x: _if_positive(x, x, x * node["alpha"]))

@@ -4,8 +4,8 @@ import numpy as np
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.expressions import Chain, Expression
 from ortdata._backends.native.table import ALL_TYPES, kernel
-from ortdata._backends.native.terms import Chain, Term
 from ortdata._ir import Node
 
 
@@ -13,7 +13,7 @@ def as_indices(assembler: Assembler, x: Strided) -> Strided:
     """A contiguous vector of int64."""
     if x.dtype != np.int64:
         wide = assembler.empty(np.int64, x.shape)
-        assembler.call("chain", *Chain(wide.dtype, [(Term(x), wide)]).arguments())
+        assembler.call("chain", *Chain(wide.dtype, [(Expression(x), wide)]).arguments())
         x = wide
     return assembler.flatten(x)
 

@@ -17,7 +17,7 @@ def _has_known_settings(node: Node) -> bool:
     return all(x is None or x.value is not None for x in node.inputs[1:])
 
 
-@moving("Reshape", "Squeeze", "Unsqueeze", "Identity", "Fused", reads=1, when=_has_known_settings)
+@moving("Reshape", "Squeeze", "Unsqueeze", "Identity", reads=1, when=_has_known_settings)
 def _reshape(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
     return [assembler.reshape(x, node.output.shape)]
 

@@ -20,7 +20,7 @@ class InPlace:
 
 
 @dataclass(frozen=True)
-class Options:
+class CompileOptions:
     threads: int = 1
     # The fewest processor cycles that are worth a task. Handing one out costs about a tenth.
     grain: int = 30_000
@@ -32,10 +32,10 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Draft:
+class Compilation:
     graph: Graph
     outputs: Mapping[str, Tensor]
-    options: Options
+    options: CompileOptions
     # In order. None stands for the standard operators that compute the outputs.
     nodes: Sequence[Node] | None = None
     # Inputs besides the graph's own.
@@ -46,6 +46,6 @@ class Draft:
     kernels: Mapping[str, str] = field(default_factory=dict)
 
 
-Pass = Callable[[Draft], Draft]
+Pass = Callable[[Compilation], Compilation]
 # From a graph's outputs to the nodes that one runtime runs.
 Target = Sequence[Pass]

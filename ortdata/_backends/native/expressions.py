@@ -13,46 +13,46 @@ from ortdata._backends.native.buffers import Strided
 @dataclass(eq=False)
 class Step:
     op: str
-    operands: list["Term"]
-    results: list["Term"] = field(default_factory=list)
+    operands: list["Expression"]
+    results: list["Expression"] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Term:
+class Expression:
     """An element of a view, a number, or a step's result. Its operators make further terms."""
 
     origin: Strided | float | Step
 
-    def __add__(self, other: "Term | float") -> "Term":
+    def __add__(self, other: "Expression | float") -> "Expression":
         return apply("Add", self, other)
 
-    def __sub__(self, other: "Term | float") -> "Term":
+    def __sub__(self, other: "Expression | float") -> "Expression":
         return apply("Sub", self, other)
 
-    def __rsub__(self, other: float) -> "Term":
+    def __rsub__(self, other: float) -> "Expression":
         return apply("Sub", other, self)
 
-    def __mul__(self, other: "Term | float") -> "Term":
+    def __mul__(self, other: "Expression | float") -> "Expression":
         return apply("Mul", self, other)
 
-    def __truediv__(self, other: "Term | float") -> "Term":
+    def __truediv__(self, other: "Expression | float") -> "Expression":
         return apply("Div", self, other)
 
 
-def apply(op: str, *operands: Term | float) -> Term:
+def apply(op: str, *operands: Expression | float) -> Expression:
     return apply_for_several(op, 1, *operands)[0]
 
 
-def apply_for_several(op: str, count: int, *operands: Term | float) -> list[Term]:
-    step = Step(op, [x if isinstance(x, Term) else Term(float(x)) for x in operands])
-    step.results = [Term(step) for _ in range(count)]
+def apply_for_several(op: str, count: int, *operands: Expression | float) -> list[Expression]:
+    step = Step(op, [x if isinstance(x, Expression) else Expression(float(x)) for x in operands])
+    step.results = [Expression(step) for _ in range(count)]
     return step.results
 
 
 class Chain:
     """Computes each term into its view, which may be one that the chain reads."""
 
-    def __init__(self, dtype: np.dtype, stores: Sequence[tuple[Term, Strided]]) -> None:
+    def __init__(self, dtype: np.dtype, stores: Sequence[tuple[Expression, Strided]]) -> None:
         self._dtype, self.outputs = dtype, [view for _, view in stores]
         # Stores come last, so an input that is stored as it is must be read before them.
         results = [x if isinstance(x.origin, Step) else apply("Identity", x) for x, _ in stores]
@@ -72,12 +72,12 @@ class Chain:
         return [*listed, len(self._steps), *(word for step in self._steps for word in step)]
 
     def _with_stores(
-        self, steps: list[Step], results: list[Term]
-    ) -> tuple[list[Step], dict[Term, int]]:
+        self, steps: list[Step], results: list[Expression]
+    ) -> tuple[list[Step], dict[Expression, int]]:
         """A step writes straight to an output, unless a later one still reads what was there."""
         place: dict[object, int] = {step: index for index, step in enumerate(steps)}
         read_at = {x.origin: index for index, step in enumerate(steps) for x in step.operands}
-        outputs: dict[Term, int] = {}
+        outputs: dict[Expression, int] = {}
         for index, (term, view) in enumerate(zip(results, self.outputs, strict=True)):
             last_read = max((at for x, at in read_at.items() if _overlap(x, view)), default=0)
             if term in outputs or place[term.origin] < last_read:
@@ -87,7 +87,7 @@ class Chain:
             outputs[term] = index
         return steps, outputs
 
-    def _allocated(self, steps: list[Step], outputs: Mapping[Term, int]) -> list[list[Any]]:
+    def _allocated(self, steps: list[Step], outputs: Mapping[Expression, int]) -> list[list[Any]]:
         """Each step with its slots. A slot is used again once its value is no longer read."""
         leaves = {key: slot for slot, key in enumerate([*self.inputs, *self._constants])}
         slots = {term: len(leaves) + index for term, index in outputs.items()}
@@ -110,7 +110,7 @@ def _overlap(origin: object, view: Strided) -> bool:
     return isinstance(origin, Strided) and origin.buffer is view.buffer
 
 
-def _steps_for(results: Sequence[Term]) -> list[Step]:
+def _steps_for(results: Sequence[Expression]) -> list[Step]:
     """Each after those that it reads."""
     ordered: dict[Step, None] = {}
     pending = [x.origin for x in reversed(results) if isinstance(x.origin, Step)]
@@ -123,12 +123,12 @@ def _steps_for(results: Sequence[Term]) -> list[Step]:
     return list(ordered)
 
 
-def _are_same(a: Term, b: Term) -> bool:
+def _are_same(a: Expression, b: Expression) -> bool:
     """One step may have several results, so its terms are not told by their origin."""
     return a is b or (isinstance(a.origin, Strided) and a.origin == b.origin)
 
 
-def _contracted(steps: list[Step], results: Sequence[Term]) -> list[Step]:
+def _contracted(steps: list[Step], results: Sequence[Expression]) -> list[Step]:
     """With a product that is only added, and a square, each as one operation."""
     reads = Counter([*results, *(x for step in steps for x in step.operands)])
     for step in steps:
