@@ -21,6 +21,7 @@ from ortdata._autodiff.rules import (
 )
 from ortdata._autodiff.rules.activations import softplus
 from ortdata._autodiff.rules.losses import cross_entropy, one_hot
+from ortdata._autodiff.rules.ragged_attention import ragged_attention
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._autodiff.user_code import UserTensor, call_user
 
@@ -45,6 +46,7 @@ __all__ = [
     "one_hot",
     "own_rule",
     "pull_back",
+    "ragged_attention",
     "scanned",
     "scanned_by_row",
     "softplus",

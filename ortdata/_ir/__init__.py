@@ -15,6 +15,7 @@ from ortdata._ir.links import (
     softplus_input,
     varies_in_kind,
 )
+from ortdata._ir.local import local
 from ortdata._ir.operators import Kind, Operator, operator, operator_of, operators
 from ortdata._ir.recursion import recursive
 from ortdata._ir.rewriting import Readers, rewrite
@@ -53,7 +54,16 @@ from ortdata._ir.subgraphs import (
     scan,
     scan_body,
 )
-from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, ShapeError, Source, Tensor, is_float
+from ortdata._ir.tensor import (
+    ALIAS,
+    COMPOSITE_DOMAIN,
+    Node,
+    ShapeError,
+    Source,
+    Tensor,
+    is_float,
+    same_gradient,
+)
 from ortdata._ir.walk import (
     Edges,
     all_reads,
@@ -114,6 +124,7 @@ __all__ = [
     "larger",
     "length_of",
     "listed",
+    "local",
     "loop",
     "may_equal",
     "operands",
@@ -131,6 +142,7 @@ __all__ = [
     "rearranges",
     "recursive",
     "rewrite",
+    "same_gradient",
     "scan",
     "scan_body",
     "schema_of",

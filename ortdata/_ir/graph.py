@@ -13,7 +13,7 @@ from ortdata._ir.folding import fold
 from ortdata._ir.inference import PartialShape, TensorType, infer
 from ortdata._ir.simplify import simplify
 from ortdata._ir.sizes import Dim, Size, Unknown, is_static, length_of
-from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, Source, Tensor
+from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, Source, Tensor, same_gradient
 
 _MAX_SHARED_CONSTANT = 256
 
@@ -64,7 +64,7 @@ class Graph:
 
     def replace(self, old: Tensor, new: Tensor) -> None:
         """Make `old` an alias of `new`, for all that reads it. Passes call this by `rewrite`."""
-        alias = self.alias(new, [new], lambda _, grad: (grad,)).node
+        alias = self.alias(new, [new], same_gradient).node
         assert alias is not None
         self._replaced.append((old, old.node))
         alias.outputs, old.node = [old], alias

@@ -21,6 +21,8 @@ _MAX_ELEMENTS_TO_SHOW = 64
 
 def infer(node: Node, count: int) -> list[TensorType]:
     ranks_known = all(x is None or x.known_shape is not None for x in node.inputs)
+    if ranks_known and node.op == "Split" and (parts := _split(node, count)):
+        return [(node.inputs[0].dtype, shape) for shape in parts]
     if ranks_known and not node.domain and (shape_of := _OWN_SHAPES.get(node.op)):
         shape = shape_of(node)
         if shape is not None:
@@ -106,6 +108,14 @@ def _concat(node: Node) -> PartialShape | None:
         return None
     rest = rests.pop()
     return [*rest[:axis], sum(x.shape[axis] for x in node.inputs), *rest[axis:]]
+
+
+def _split(node: Node, count: int) -> list[PartialShape] | None:
+    shape, lengths = node.inputs[0].shape, listed(node.input(1))
+    if lengths is None or len(lengths) != count or is_static([*lengths, shape[node["axis"]]]):
+        return None
+    axis = node["axis"] % len(shape)
+    return [[*shape[:axis], length, *shape[axis + 1 :]] for length in lengths]
 
 
 def _pad(node: Node) -> PartialShape | None:

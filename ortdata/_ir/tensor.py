@@ -43,6 +43,19 @@ class Source(NamedTuple):
         return f"the gradient of {where}" if self.is_backward else where
 
 
+class Local(NamedTuple):
+    """How to build again an alias or a composite that mixes its operands along some axes alone."""
+
+    operands: Sequence[Tensor]
+    mixed: set[int]
+    build: Callable[..., Tensor]
+
+
+def same_gradient(_: Node, grad: Tensor) -> tuple[Tensor]:
+    """The rule of a node whose value is that of its one input."""
+    return (grad,)
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """One operator. An optional input that is left out is None."""
@@ -60,6 +73,7 @@ class Node:
     expansion: Sequence[Tensor | None] = ()
     rule: Callable[..., Any] | None = None
     source: Source | None = None
+    local: Local | None = None
 
     @property
     def operator(self) -> Operator:
@@ -282,7 +296,7 @@ class Tensor:
         """The same value, with lengths that inference could not prove."""
         if self.known_shape == tuple(shape):
             return self
-        return self.graph.alias(self, [self], lambda _, grad: (grad,), shape)
+        return self.graph.alias(self, [self], same_gradient, shape)
 
     def detach(self) -> Tensor:
         """The same value, through which no gradient flows."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ortdata._ir import Tensor
+from ortdata._passes.compaction import compact
 from ortdata._passes.forward import Forward, Precision
 from ortdata._passes.links import binary_logits, class_logits
 from ortdata._passes.precision import autocast
@@ -10,7 +11,7 @@ from ortdata._passes.recompute import recompute
 
 __all__ = ["PASSES", "Forward", "Precision", "binary_logits", "class_logits", "run_passes"]
 
-PASSES: Sequence[Callable[[Forward], Forward]] = (autocast, recompute)
+PASSES: Sequence[Callable[[Forward], Forward]] = (compact, autocast, recompute)
 
 
 def run_passes(forward: Forward) -> Sequence[Tensor]:

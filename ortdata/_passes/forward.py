@@ -23,3 +23,5 @@ class Forward:
     weights: Sequence[Tensor] = ()
     precision: Precision | None = None
     recomputes: bool = False
+    # Whether the back end gains from shapes that depend on the batch's values.
+    skips_work: bool = False

@@ -90,13 +90,11 @@ def batch_loss(
     return loss_of(objective, batch, outputs, settings)
 
 
-def loss_of(
-    objective: Objective, batch: Tensors, outputs: Tensors, settings: Forward | None = None
-) -> BatchLoss:
+def loss_of(objective: Objective, batch: Tensors, outputs: Tensors, settings: Forward) -> BatchLoss:
     """The weighted sum of the terms, after the passes. Several count their batch by its rows."""
     found = [_term_loss(term, batch, outputs[term.output]) for term in objective.terms]
-    means = run_passes(replace(settings or Forward(()), outputs=[each.mean for each in found]))
-    found = [replace(each, mean=mean) for each, mean in zip(found, means, strict=True)]
+    means = run_passes(replace(settings, outputs=[*(x.mean for x in found), *settings.outputs]))
+    found = [replace(each, mean=mean) for each, mean in zip(found, means, strict=False)]
     by_output = dict(zip(objective.scored_outputs, found, strict=True))
     dtype = np.result_type(*(each.mean.dtype for each in found))
 

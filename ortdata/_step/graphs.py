@@ -1,13 +1,13 @@
 """The graphs that a trainer runs. Each takes a batch and the state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ortdata._autodiff import Mode, gradients
 from ortdata._ir import Graph, Tensor
-from ortdata._passes import Forward, Precision
+from ortdata._passes import Forward, Precision, run_passes
 from ortdata._step.forward import BatchLoss, batch_inputs, batch_loss, forward
 from ortdata._step.layout import StateLayout, next_name
 from ortdata._step.objective import Objective
@@ -38,6 +38,12 @@ class Recipe:
     autodiff: str = "ortdata"
     precision: Precision | None = None
     recompute: bool = False
+    # Whether the back end gains from leaving out the positions that no output needs.
+    skips_work: bool = False
+
+    def inference(self, weights: Mapping[str, Tensor], outputs: Iterable[Tensor]) -> Forward:
+        """What the passes are given of a graph that trains nothing."""
+        return Forward([*outputs], [*weights.values()], skips_work=self.skips_work)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,8 @@ def prediction_graph(recipe: Recipe, signature: Signature) -> Built:
     graph, objective = Graph(), recipe.objective
     batch = batch_inputs(graph, signature)
     weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
-    return Built({PREDICTION: forward(objective, objective.output, batch, weights, Mode())})
+    prediction = forward(objective, objective.output, batch, weights, Mode())
+    return Built({PREDICTION: run_passes(recipe.inference(weights, [prediction]))[0]})
 
 
 def loss_names(objective: Objective) -> list[str]:
@@ -128,7 +135,7 @@ def training_pass(
     """The loss, and the next value of each group of running statistics."""
     mode = Mode(True, recipe.seed, counter)
     trained = [weights[name] for name in recipe.objective.trainable]
-    settings = Forward((), trained, recipe.precision, recipe.recompute)
+    settings = Forward((), trained, recipe.precision, recipe.recompute, recipe.skips_work)
     loss = batch_loss(recipe.objective, batch, weights, mode, settings)
     groups = recipe.layout.statistics
     return loss, {group.name: group.pack(weights | mode.statistics) for group in groups}

@@ -34,7 +34,8 @@ def _scored(recipe: Recipe, signature: Signature, measured: dict[str, Term]) -> 
     batch = batch_inputs(graph, signature)
     weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
     values = forward_all(objective, [*objective.scored_outputs, *measured], batch, weights, Mode())
-    loss = loss_of(objective, batch, values)
+    read = recipe.inference(weights, [values[name] for name in measured])
+    loss = loss_of(objective, batch, values, read)
     outputs = loss_outputs(loss.mean, loss)
     for name, term in measured.items():
         outputs[f"{PREDICTION}:{name}"] = values[name]

@@ -244,6 +244,8 @@ class TrainableModel:
             weights, objective.trainable, objective.statistics, plan, inputs=inputs
         )
         recipe = Recipe(objective, plan, layout, seed, given.autodiff, recompute=given.recompute)
+        is_native_cpu = self._library is not None and not self._device.has_own_memory
+        recipe = replace(recipe, skips_work=is_native_cpu)
         return given.with_precision(recipe, self._device)
 
     def _start(self, recipe: Recipe) -> None:

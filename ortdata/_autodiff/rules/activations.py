@@ -3,11 +3,12 @@
 import math
 
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._ir import Node, Tensor
+from ortdata._ir import Node, Tensor, local
 
 _TANH_SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
+@local()
 def softplus(x: Tensor) -> Tensor:
     """log(1 + exp(x)), also in float64, for which the runtime has no kernel."""
     value = x.op("Softplus") if x.dtype.itemsize < 8 else x.op("Relu") + (1 + (-abs(x)).exp()).log()

@@ -39,13 +39,20 @@ def _attention(call: Call) -> list[Tensor] | None:
     return None
 
 
+def attended(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, spares: bool
+) -> Tensor:
+    """Attention in standard operators."""
+    scores = q @ k * scale
+    scores = scores if bias is None else (scores + bias).assuming(scores.shape)
+    return (softmax_sparing(scores, -1) if spares else scores.op("Softmax", axis=-1)) @ v
+
+
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, spares: bool
 ) -> list[Tensor]:
     def expand(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> list[Tensor]:
-        scores = q @ k * scale
-        scores = scores if bias is None else (scores + bias).assuming(scores.shape)
-        return [(softmax_sparing(scores, -1) if spares else scores.op("Softmax", axis=-1)) @ v]
+        return [attended(q, k, v, bias, scale, spares)]
 
     settings = {"scale": scale, "spares_masked_rows": spares}
     return differentiable(

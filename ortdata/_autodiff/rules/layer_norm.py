@@ -2,9 +2,10 @@
 
 from ortdata._autodiff.rules.reductions import one_for_zero
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
-from ortdata._ir import Node, Tensor
+from ortdata._ir import Node, Tensor, local
 
 
+@local(lambda x, axis, *_, **__: range(axis % x.rank, x.rank))
 def standardised(x: Tensor, axis: int, epsilon: float, *, centre: bool = True) -> Tensor:
     """x with a mean square of one, and a mean of zero if centred, over the axes from `axis` on."""
     axes = range(axis % x.rank, x.rank)

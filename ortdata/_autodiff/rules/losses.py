@@ -3,7 +3,7 @@
 import numpy as np
 
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._ir import Tensor
+from ortdata._ir import Tensor, local
 
 
 def cross_entropy(
@@ -17,10 +17,18 @@ def cross_entropy(
 
     The target holds int64 indices in that shape, or probabilities in the shape of the logits.
     """
+    if class_weights is None or target.is_float or smoothing > 0:
+        return _cross_entropy(logits, target, axis, class_weights, smoothing)
+    return _cross_entropy(logits, target, axis, None, 0) * class_weights.op("Gather", target)
+
+
+@local(lambda _, __, axis, *rest: [axis])
+def _cross_entropy(
+    logits: Tensor, target: Tensor, axis: int, class_weights: Tensor | None, smoothing: float
+) -> Tensor:
     graph, log_probabilities = logits.graph, logits.op("LogSoftmax", axis=axis)
     wanted = target.cast(logits.dtype) if target.is_float else one_hot(target, logits, axis)
-    is_dense = target.is_float or smoothing > 0
-    if is_dense:
+    if target.is_float or smoothing > 0:
         even = smoothing / graph.constant(logits.shape[axis], logits.dtype)
         wanted = wanted.assuming(logits.shape) * (1 - smoothing) + even
         if class_weights is not None:
@@ -32,8 +40,7 @@ def cross_entropy(
         expansion = [chosen * -1, log_probabilities.exp() - wanted]
         settings = {"axis": axis}
         loss, derivative = graph.composite("CrossEntropy", [logits, target], settings, expansion)
-    loss = graph.alias(loss, [logits], lambda _, grad: (derivative * grad,))
-    return loss if is_dense or class_weights is None else loss * class_weights.op("Gather", target)
+    return graph.alias(loss, [logits], lambda _, grad: (derivative * grad,))
 
 
 def one_hot(indices: Tensor, like: Tensor, axis: int) -> Tensor:

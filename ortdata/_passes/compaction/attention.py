@@ -1,0 +1,108 @@
+"""Attention, the one operator that mixes positions and still shows which of them it needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Self
+
+import numpy as np
+
+from ortdata._autodiff import ragged_attention
+from ortdata._ir import Dim, Node, Tensor, product
+from ortdata._passes.compaction.layouts import Factor, PositionLayout
+from ortdata._passes.compaction.packing import Packing
+
+# A score this far below its query's best has no share. The mildest masks in use subtract 10,000.
+_OUT_OF_SIGHT = 9000
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """A DotProductAttention node, whose batch axes are the rows and then the heads."""
+
+    node: Node
+    layout: PositionLayout
+    rows: Dim
+    # The summands of its bias that are known before the model runs.
+    masks: tuple[Tensor, ...]
+
+    @classmethod
+    def of(
+        cls, node: Node, layout: PositionLayout, is_early: Callable[[Tensor], bool]
+    ) -> Self | None:
+        *batch, steps, width = node.output.shape
+        rows = layout.positions // steps
+        heads = product(batch) // rows
+        wanted = PositionLayout.along((rows, heads, steps, width), [0, 2])
+        if steps == 1 or rows * heads != product(batch):
+            return None
+        if wanted.reshaped(node.output.shape) != layout or node.inputs[1].shape[-1] == 1:
+            return None
+        return cls(node, layout, rows, tuple(_early_summands(node.input(3), is_early)))
+
+    @property
+    def steps(self) -> Dim:
+        return self.node.output.shape[-2]
+
+    @property
+    def keys(self) -> Dim:
+        return self.node.inputs[1].shape[-1]
+
+    def operands(self) -> list[tuple[Tensor, PositionLayout]]:
+        """The queries, keys and values. Keys have their steps last."""
+        q, k, v = self.node.inputs[:3]
+        batch = [[self._of_keys(each) for each in axis] for axis in self.layout.axes[:-2]]
+        steps = [Factor(self.keys, 1)]
+        return [
+            (q, PositionLayout.of([*self.layout.axes[:-1], [Factor(q.shape[-1])]])),
+            (k, PositionLayout.of([*batch, [Factor(k.shape[-2])], steps])),
+            (v, PositionLayout.of([*batch, steps, [Factor(v.shape[-1])]])),
+        ]
+
+    def _of_keys(self, factor: Factor) -> Factor:
+        return factor._replace(stride=factor.stride and factor.stride // self.steps * self.keys)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """The sum of the masks, as (rows, heads, queries, keys), of which any may be 1."""
+        zero = self.node.graph.constant(0, self.node.output.dtype)
+        return self._by_head(reduce(Tensor.__add__, self.masks, zero))
+
+    def visible(self, mask: Tensor) -> Tensor:
+        """A query that is masked from every key sees them all."""
+        return mask >= mask.reduce("ReduceMax", 3, keepdims=True) - _OUT_OF_SIGHT
+
+    def seen_by(self, queries: Tensor) -> Tensor:
+        """The mask over the keys' positions, from that over the queries'."""
+        with queries.graph.within(None, order=0):
+            asking = queries.reshape([self.rows, 1, self.steps, 1])
+            seen = (asking & self.visible(self.mask)).cast(np.float32).sum([1, 2]) > 0
+            return seen.expand([self.rows, self.keys]).reshape([self.rows * self.keys])
+
+    def build(self, q: Tensor, k: Tensor, v: Tensor, queries: Packing, keys: Packing) -> Tensor:
+        node, bias = self.node, self.node.input(3)
+        heads = product(self.layout.features[:-2])
+        q, k, v = (x.reshape([x.shape[0], heads, product(x.shape[-2:])]) for x in (q, k, v))
+        lists = [(each.index, each.rows) for each in (queries, keys)]
+        bias = None if bias is None else self._by_head(bias)
+        shape = self.rows, self.steps, self.keys
+        y = ragged_attention(q, k, v, bias, *lists, shape, **node.attributes)
+        return y.reshape([queries.count, *self.layout.features])
+
+    def _by_head(self, bias: Tensor) -> Tensor:
+        *batch, _, _ = self.node.output.shape
+        *given, queries, keys = (1,) * (len(batch) + 2 - bias.rank) + bias.shape
+        if product(given) == 1:
+            return bias.reshape([1, 1, queries, keys])
+        if batch[0] == self.rows and product(given[1:]) in (1, product(batch[1:])):
+            return bias.reshape([given[0], product(given[1:]), queries, keys])
+        whole = bias.expand([*batch, queries, keys])
+        return whole.reshape([self.rows, product(batch) // self.rows, queries, keys])
+
+
+def _early_summands(bias: Tensor | None, is_early: Callable[[Tensor], bool]) -> list[Tensor]:
+    """A learned bias, as of relative positions, is small beside a mask."""
+    if bias is None or is_early(bias):
+        return [] if bias is None else [bias]
+    node = bias.made_by("Add")
+    return [x for part in node.inputs for x in _early_summands(part, is_early)] if node else []
