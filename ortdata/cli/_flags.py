@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,64 +13,24 @@ _TYPES = ("number", "text", "date", "time", "file")
 
 def train(parser: argparse.ArgumentParser) -> None:
     """Train a model that predicts columns of a table from the others."""
-    add = parser.add_argument
-    add(
-        "--target",
-        required=True,
-        action="append",
-        metavar="COLUMN",
-        help="a column to predict; may be repeated",
-    )
-    add("--out", required=True, type=Path, metavar="MODEL.onnx", help="where to write the model")
-    add("--model", type=Path, metavar="START.onnx", help="fine-tune this model")
+    add, path, many = _adders(parser)
+    count = partial(add, type=_number(int, 1), metavar="N")
+    many("--target", required=True, help="a column to predict; may be repeated")
+    path("--out", required=True, metavar="MODEL.onnx", help="where to write the model")
+    path("--model", metavar="START.onnx", help="fine-tune this model")
     add("--task", choices=["regression", "classification"], help="default: as the target suggests")
-    add(
-        "--type",
-        action="append",
-        default=[],
-        type=_column_type,
-        metavar="COLUMN=TYPE",
-        help=f"state a column's type: {', '.join(_TYPES)}; may be repeated",
-    )
-    add(
-        "--epochs",
-        type=_number(int, 1),
-        metavar="N",
-        help="at most this many (default: 4 to 300, by the number of rows; 200 with --model)",
-    )
-    add(
-        "--batch-size",
-        type=_number(int, 1),
-        metavar="N",
-        help="default: 16 to 512, by the number of rows",
-    )
-    add(
-        "--learning-rate",
-        type=_number(float, 1e-12),
-        metavar="RATE",
-        help="the highest rate (default: 0.01 or 0.006; with --model, 0.001 or less by a trial)",
-    )
-    add(
-        "--validation",
-        type=_number(float, 0, 1),
-        metavar="SHARE",
-        help="the share of rows to keep from all training (default: none, or 0.2 with --model)",
-    )
+    about = f"state a column's type: {', '.join(_TYPES)}; may be repeated"
+    many("--type", default=[], type=_column_type, metavar="COLUMN=TYPE", help=about)
+    count("--epochs", help="at most this many (default: 4 to 300, by the rows; 200 with --model)")
+    count("--batch-size", help="default: 16 to 512, by the rows")
+    about = "the highest rate (default: 0.01 or 0.006, by the rows; 0.001 or less with --model)"
+    add("--learning-rate", type=_number(float, 1e-12), metavar="RATE", help=about)
+    about = "the share of rows to keep from all training (default: none, or 0.2 with --model)"
+    add("--validation", type=_number(float, 0, 1), metavar="SHARE", help=about)
     _add_seed(parser)
-    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    add(
-        "--plot",
-        type=Path,
-        metavar="FILE.png",
-        help="save the loss curves, and the confusion matrix or the residuals",
-    )
-    add("--cache", type=Path, metavar="FOLDER", help="keep the parsed table there for later runs")
-    add(
-        "--checkpoint",
-        type=Path,
-        metavar="FOLDER",
-        help="save there as training goes; the same command then resumes",
-    )
+    path("--plot", metavar="FILE.png", help="save the loss, and the confusion matrix or residuals")
+    path("--cache", metavar="FOLDER", help="keep the parsed table there for later runs")
+    path("--checkpoint", metavar="FOLDER", help="save the run there; the same command resumes it")
     add("--quiet", action="store_true", help="show no progress")
     _add_choice(parser, "what trains, with --model")
     _add_table(parser)
@@ -77,27 +38,20 @@ def train(parser: argparse.ArgumentParser) -> None:
 
 def predict(parser: argparse.ArgumentParser) -> None:
     """Write a table's rows with a model's prediction beside each."""
-    add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="an ONNX file")
-    add("--out", required=True, type=Path, metavar="FILE.csv", help="where to write the rows")
+    add, path, _ = _adders(parser)
+    path("model", metavar="MODEL", help="an ONNX file")
+    path("--out", required=True, metavar="FILE.csv", help="where to write the rows")
     add("--probabilities", action="store_true", help="add a column for each class's probability")
-    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     _add_table(parser)
 
 
 def evaluate(parser: argparse.ArgumentParser) -> None:
     """Score a model on a table that has its target, beside a constant baseline."""
-    add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="an ONNX file")
-    add(
-        "--target",
-        action="append",
-        metavar="COLUMN",
-        help="the column of true values; may be repeated (default: the one that the model learnt)",
-    )
+    add, path, many = _adders(parser)
+    path("model", metavar="MODEL", help="an ONNX file")
+    many("--target", help="the column of true values; may be repeated (default: as in training)")
     add("--importance", action="store_true", help="list what shuffling each column costs")
-    add("--plot", type=Path, metavar="FILE.png", help="save the confusion matrix or the residuals")
-    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    path("--plot", metavar="FILE.png", help="save the confusion matrix or the residuals")
     _add_table(parser)
 
 
@@ -110,25 +64,23 @@ def inspect(parser: argparse.ArgumentParser) -> None:
 
 def export_step(parser: argparse.ArgumentParser) -> None:
     """Write a model's training step as plain ONNX, which any runtime can train with."""
-    add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="an ONNX file")
-    add("--out", required=True, type=Path, metavar="FOLDER", help="where to write the files")
-    add(
-        "--loss",
-        metavar="NAME",
-        help="such as cross_entropy, or an output that is the loss (default: as the model ends)",
-    )
-    add(
-        "--optimizer",
-        type=str.lower,
-        choices=[name.lower() for name in OPTIMIZERS],
-        default="adam",
-        help="default: adam",
-    )
+    add, path, _ = _adders(parser)
+    path("model", metavar="MODEL", help="an ONNX file")
+    path("--out", required=True, metavar="FOLDER", help="where to write the files")
+    about = "such as cross_entropy, or an output that is the loss (default: as the model ends)"
+    add("--loss", metavar="NAME", help=about)
+    names = [name.lower() for name in OPTIMIZERS]
+    add("--optimizer", type=str.lower, choices=names, default="adam", help="default: adam")
     add("--learning-rate", type=_number(float, 1e-12), metavar="RATE", help="default: PyTorch's")
     _add_output(parser)
     _add_seed(parser)
     _add_choice(parser, "what trains")
+
+
+def _adders(group: Any) -> tuple[Callable[..., Any], ...]:
+    """Functions that add any flag, a path, and a flag that may be repeated."""
+    add = group.add_argument
+    return add, partial(add, type=Path), partial(add, action="append", metavar="COLUMN")
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -158,53 +110,33 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_choice(parser: argparse.ArgumentParser, title: str) -> None:
-    add = parser.add_argument_group(f"{title}; any --lora flag turns adapters on").add_argument
-    add(
-        "--trainable",
-        action="append",
-        metavar="PATTERN",
-        help="train only the parameters that match, less any '!PATTERN'; may be repeated",
-    )
+    add, _, many = _adders(parser.add_argument_group(f"{title}; any --lora flag turns adapters on"))
+    about = "train only the parameters that match, less any '!PATTERN'; may be repeated"
+    many("--trainable", metavar="PATTERN", help=about)
     add("--lora-rank", type=_number(int, 1), metavar="N", help="default: 8")
     add("--lora-alpha", type=_number(float, 1e-12), metavar="ALPHA", help="default: 16")
-    add(
-        "--lora-target",
-        action="append",
-        metavar="PATTERN",
-        help="the weights to adapt; may be repeated (default: those of all matmuls)",
-    )
+    about = "the weights to adapt; may be repeated (default: those of the matmuls)"
+    many("--lora-target", metavar="PATTERN", help=about)
 
 
 def _add_table(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, _, many = _adders(parser)
     add("data", metavar="DATA", nargs="+", help="table files, or a pattern")
-    add(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="COLUMN",
-        help="keep a column from the model; may be repeated",
-    )
-    add = parser.add_argument_group(
-        "reading DATA, where the file alone does not settle it"
-    ).add_argument
+    many("--ignore", default=[], help="keep a column from the model; may be repeated")
+    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    add, _, many = _adders(parser.add_argument_group("reading DATA, where the file leaves it open"))
     add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
-    add(
-        "--delimiter",
-        type=lambda text: "\t" if text in ("tab", r"\t") else text,
-        metavar="CHAR",
-        help="one character, or 'tab'",
-    )
+    add("--delimiter", type=_delimiter, metavar="CHAR", help="one character, or 'tab'")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
     add("--date-order", choices=["dmy", "mdy", "ymd"], help="how to read a date such as 01/02/2024")
-    add(
-        "--missing",
-        action="append",
-        metavar="TEXT",
-        help="a spelling of no value, in place of NA, null and the like; may be repeated",
-    )
+    about = "a spelling of no value, in place of NA, null and the like; may be repeated"
+    many("--missing", metavar="TEXT", help=about)
     add("--header", type=_number(int, 0), metavar="LINE", help="the line of names, or 0 for none")
     add("--skip-lines", type=_lines, action="extend", metavar="LINE,...", help="lines to leave out")
+
+
+def _delimiter(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text
 
 
 def _lines(text: str) -> list[int]:

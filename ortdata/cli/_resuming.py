@@ -51,7 +51,7 @@ class RunFolder:
         self.rate, self._settings = saved.pop("rate", None), _settings(arguments, data)
         if changed := [n for n in saved | self._settings if self._settings.get(n) != saved.get(n)]:
             raise ValueError(f"The run in {folder} differs in {' and '.join(changed)}. {_ADVICE}")
-        note(f"Going on from the checkpoint in {folder}.")
+        note(f"Resuming from the checkpoint in {folder}.")
 
     def save(self, rate: float | None) -> None:
         record = {"version": self.format, "rate": rate} | self._settings

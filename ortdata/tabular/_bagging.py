@@ -57,7 +57,7 @@ def penalty(members: int, rows: int) -> losses.L1:
 
 
 def _averaging_interval(steps: int) -> int:
-    """The average spans more steps as a run goes on, so the weights are read less often."""
+    """The average spans more steps as a run gets longer, so the weights are read less often."""
     return int(np.clip(2 ** steps.bit_length() // 512, 4, 64))
 
 

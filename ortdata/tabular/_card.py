@@ -14,7 +14,7 @@ from ortdata._migrations import table_model
 from ortdata._onnx.model import Port
 from ortdata.data import NA_WORDS, Column, Reading
 from ortdata.tabular._encoding.categories import Codebook, as_texts
-from ortdata.tabular._encoding.dates import read_times
+from ortdata.tabular._encoding.dates import check_times
 
 KEY = "ortdata.table"
 
@@ -154,7 +154,7 @@ class Card:
         """With each category in the one spelling that the graph of every format knows."""
         values = regular(column, name)
         if self.types[name] == "time":
-            read_times(values, name, self.missing)
+            check_times(values, name, self.missing)
         if name in self.categories:
             texts = values.tolist() if values.dtype == object else as_texts(values.tolist())
             known = {text: self.codebooks[name].respelt(text) for text in set(texts)}

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -49,8 +49,8 @@ _PARAMETERS = """
         By default 16 to 512, by the number of rows.
     types : dict, optional
         "number", "text", "date" or "time" by column, where the column's own type misleads.
-    date_order : {"dmy", "mdy", "ymd"}, optional
-        How to read a text such as 01/02/2024, if no other in its column shows that.
+    missing, decimal, date_order : optional
+        How to read texts, as in `data.read_csv`. The model remembers them.
     warm_start : bool
         Whether `fit` trains a fitted model further, with its encoding and classes as they are.
         It keeps its weights if no epoch lowers the loss on a fifth of the rows.
@@ -78,6 +78,8 @@ class _TableEstimator(BaseEstimator):
     learning_rate: float | None = None
     batch_size: int | None = None
     types: Mapping[str, str] | None = None
+    missing: Sequence[str] | None = None
+    decimal: str | None = None
     date_order: str | None = None
     warm_start: bool = False
     random_state: Any = None
@@ -98,7 +100,7 @@ class _TableEstimator(BaseEstimator):
             examples.hold_out(VALIDATION_SHARE, options.seed)
             start = TableModel.open(self.to_onnx())
         else:
-            columns, known = frame.columns(self.types or {}, self.date_order)
+            columns, known = frame.columns(self.types or {}, self._table_options())
             targets = {unused_name(name, columns): values for name, values in targets.items()}
             classes = {name: self._classes(values) for name, values in targets.items()}
             examples = Examples.of_columns(columns | _storable(targets), weights)
@@ -169,7 +171,6 @@ class _TableEstimator(BaseEstimator):
                 check_number(name, count, 1, whole=True)
         if self.learning_rate is not None:
             check_number("learning_rate", self.learning_rate, above=True)
-        TableOptions(date_order=self.date_order)
         types = {} if self.types is None else self.types
         if not isinstance(types, Mapping) or any(kind not in _TYPES for kind in types.values()):
             raise ValueError(f"types is {types!r:.80}, but must map columns to one of {_TYPES}.")
@@ -184,6 +185,15 @@ class _TableEstimator(BaseEstimator):
             require_device(self.device),
             self.threads,
             [callbacks.ProgressBar()] if self.verbose else [],
+        )
+
+    def _table_options(self) -> TableOptions:
+        words = None if self.missing is None else np.array(self.missing, object, ndmin=1)
+        return TableOptions(
+            missing=None if words is None else tuple(map(str, words)),
+            decimal=self.decimal,
+            date_order=self.date_order,
+            infer_durations=True,
         )
 
     def _target_columns(self, y: Any, frame: Frame) -> Columns:
@@ -211,7 +221,7 @@ class _TableEstimator(BaseEstimator):
                 f"X has {frame.width} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input."
             )
-        return frame.select(self._model.card, order)
+        return frame.select(self._model.card, order, self._table_options())
 
     def _as_known(self, targets: Columns) -> Columns:
         """Under the names that the model has for them."""

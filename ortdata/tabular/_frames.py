@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,38 +45,36 @@ class Frame:
             raise ValueError(f"X has several columns named {repeated[0]!r}. Rename them.")
 
     def columns(
-        self, types: Mapping[Any, str], date_order: str | None
+        self, types: Mapping[Any, str], options: TableOptions
     ) -> tuple[Columns, ColumnOptions]:
         """All the columns, to train on, and what is known of them."""
+        missing = None if options.missing is None else list(options.missing)
         if self.names is None and not types and self._is_numeric():
-            return {MATRIX: _matrix(self._frame, Reading("number"))}, ColumnOptions()
+            return {MATRIX: _matrix(self._frame, options)}, ColumnOptions(missing=missing)
         names, types = self.names or _default_names(self.width), {str(k): types[k] for k in types}
         if unknown := [name for name in types if name not in names]:
             raise ValueError(f"types has {unknown[0]!r}, but X has no such column.")
-        columns, readings, options = (
-            {},
-            {},
-            TableOptions(date_order=date_order, infer_durations=True),
-        )
+        columns, readings = {}, {}
         for name, (_, column) in zip(names, self._frame.items(), strict=True):
             if column.dtype == "category":
                 types.setdefault(name, "text")
             stated = Reading(types[name]) if name in types else None
             columns[name], readings[name] = _converted(column, name, stated, options)
-        return columns, ColumnOptions(types, readings)
+        return columns, ColumnOptions(types, readings, missing)
 
-    def select(self, card: Card, order: list[str] | None) -> Columns:
+    def select(self, card: Card, order: list[str] | None, options: TableOptions) -> Columns:
         """The columns that a model reads: by name, or else by place in training's `order`."""
+        if card.missing is not None:
+            options = replace(options, missing=(*card.missing, *(options.missing or ())))
         frame, names, numbers = self._frame, self.names, list(map(str, range(self.width)))
         if not self._is_array and {*(names or numbers)} == {*(order or numbers)} == {*numbers}:
             # Both tables' columns are numbered from 0, but maybe not in one order.
             frame, names = frame.set_axis(names or numbers, axis=1)[order or numbers], order
         if order is None and list(card.types) == [MATRIX]:
-            return {MATRIX: _matrix(frame, card.reading(MATRIX))}
+            return {MATRIX: _matrix(frame, options)}
         names = _default_names(self.width) if order is None else names or order
         places, columns = {name: [place] for place, name in enumerate(names)}, {}
         header = None if places.keys() >= card.types.keys() else Header(names, Path("X"))
-        options = TableOptions(missing=None if card.missing is None else tuple(card.missing))
         for name, kind in card.types.items():
             reading = Reading(kind) if kind == "time" else card.reading(name)
             own = header.find(name).positions if header and name not in places else places[name]
@@ -89,11 +88,11 @@ class Frame:
         )
 
 
-def _matrix(frame: pd.DataFrame, reading: Reading) -> np.ndarray:
+def _matrix(frame: pd.DataFrame, options: TableOptions) -> np.ndarray:
     if (array := frame.to_numpy()).dtype.kind in "biuf":
         return array
     pairs = zip(_default_names(frame.shape[1]), frame.items(), strict=True)
-    return np.column_stack([_converted(x, n, reading, TableOptions())[0] for n, (_, x) in pairs])
+    return np.column_stack([_converted(x, n, Reading("number"), options)[0] for n, (_, x) in pairs])
 
 
 def _default_names(count: int) -> list[str]:
@@ -127,23 +126,22 @@ def _converted(
         raise ValueError(f"Complex data not supported: {name!r} holds complex numbers.")
     if found == "period" and kind != "text":
         column, found = column.dt.to_timestamp(), "datetime64"
-    is_id = found == "integer" and not kind and are_long_ids(np.array(column.dropna().tolist()))
-    if kind == "text" or is_id:
-        return _texts(column, name), Reading("text")
+    if kind == "text" or (found == "integer" and not kind and _are_long_ids(column.dropna())):
+        return _texts(column, name, options), Reading("text")
     if found in _MOMENTS and kind in (None, "date", "time"):
         moments = pd.to_datetime(column, utc=True).dt.tz_localize(None)
         if kind == "time":
-            return _texts(moments.dt.time, name), Reading("text")
+            return _texts(moments.dt.time, name, options), Reading("text")
         return moments.to_numpy("datetime64[us]"), Reading("date", date_order=options.date_order)
     if kind == "time":
-        return _texts(column, name), Reading("text")
+        return _texts(column, name, options), Reading("text")
     if found.startswith("timedelta") and (kind in (None, "duration") or due == Reading("number")):
         return pd.to_timedelta(column).dt.total_seconds().to_numpy(), Reading("duration")
     if found in _NUMBERS and kind != "date":
         return _floats(column), Reading("number")
     if found in ("mixed", "unknown-array") and np.ndim(next(iter(column.dropna()), 0)):
         return _vectors(column, name), Reading("number")
-    texts = _texts(column, name)
+    texts = _texts(column, name, options)
     values, reading = (
         read_column(texts, name, due, options) if due else _infer(texts, name, options)
     )
@@ -162,7 +160,7 @@ def _infer(texts: np.ndarray, name: str, options: TableOptions) -> tuple[np.ndar
         try:
             values, reading = read_column(texts, name, None, options)
         except ValueError:
-            if not are_few or dates.are_mostly("date", texts.tolist(), None):
+            if not are_few or dates.are_mostly("date", texts.tolist(), options.missing):
                 raise
         else:
             if reading.kind in ("date", "duration") or reading.unit:
@@ -221,7 +219,15 @@ def _series(column: pa.ChunkedArray) -> pd.Series:
     return series.astype("category") if is_coded else series
 
 
-def _texts(column: pd.Series, name: str) -> np.ndarray:
+def _are_long_ids(integers: pd.Series) -> bool:
+    return (
+        len(integers) > 0
+        and abs(integers).max() >= 2**53
+        and are_long_ids(np.array(integers.tolist()))
+    )
+
+
+def _texts(column: pd.Series, name: str, options: TableOptions) -> np.ndarray:
     codes, found = pd.factorize(column)
     values = np.asarray(found)
     if values.dtype.kind == "f" and ((np.spacing(abs(values)) > 1) & (abs(values) < 2**64)).any():
@@ -229,11 +235,13 @@ def _texts(column: pd.Series, name: str) -> np.ndarray:
             f"{name!r} holds whole numbers that are too long for {values.dtype}, and may have lost "
             "digits. Read them as integers or as text."
         )
-    return np.array([*as_texts(found.tolist()), ""], object)[codes]
+    texts = ("" if text in (options.missing or ()) else text for text in as_texts(found.tolist()))
+    return np.array([*texts, ""], object)[codes]
 
 
 def _floats(column: pd.Series) -> np.ndarray:
-    return pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    numbers = pd.to_numeric(column, errors="coerce") if column.dtype.kind == "O" else column
+    return numbers.to_numpy(np.float64, na_value=np.nan)
 
 
 def _vectors(column: pd.Series, name: str) -> np.ndarray:

@@ -127,7 +127,7 @@ class Ensemble:
         return x.transpose(0, 2, 1)
 
     def _from_plain(self, columns: Tensor, w: Mapping[str, Tensor]) -> Tensor:
-        """The scale goes on the weights, so all members share one input and one product."""
+        """The scale goes on the weights, so all members share one input and one matmul."""
         parts = []
         if self._numbers:
             bounded = (columns.slice(0, 0, self._numbers) * (1 / _BOUND)).op("Tanh")

@@ -3,7 +3,7 @@ import pandas as pd
 
 
 def orders(rows, seed=0):
-    """The price needs every column: a far-off number, a gap, a category and the weekday."""
+    """The price needs a far-off number, a missing value, a category and the weekday."""
     rng = np.random.default_rng(seed)
     weight = rng.standard_normal(rows).round(2)
     rating = np.where(rng.random(rows) < 0.3, np.nan, rng.integers(1, 6, rows))

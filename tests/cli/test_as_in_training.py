@@ -168,6 +168,7 @@ def test_prediction_writes_a_row_for_each_row(ortdata, train):
         [f"user{n % 95}@example.org" for n in range(100)],
         [f"user{n % 25}@example.org" for n in range(100)],
         [f"user{n if n < 70 else n % 3}@example.org" for n in range(100)],
+        [f"example.org {n % 25}" for n in range(100)],
         ["oak", "elm"] * 48 + ["user0@example.org"] * 4,
     ],
 )

@@ -62,7 +62,7 @@ def test_keeps_the_inputs_notation(ortdata, trained):
     assert Path("u2.csv").read_bytes().startswith(b"\xef\xbb\xbfweight;")
 
 
-def test_unseen_categories_gaps_and_formulas(ortdata, trained):
+def test_unseen_categories_missing_values_and_formulas(ortdata, trained):
     texts = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x", "\t=A1"]
     lines = [f"{text},,-1.5,,-" for text in texts]
     Path("t.csv").write_text("\n".join(["wood,weight,rating,day,=prediction", *lines]))

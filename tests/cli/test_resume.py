@@ -47,7 +47,7 @@ def test_a_killed_run_ends_with_the_unbroken_runs_bits(ortdata, monkeypatch):
     assert resumed.err.splitlines()[-1] == unbroken.err.splitlines()[-1]
 
 
-def test_more_epochs_go_on_to_the_same_early_stop(ortdata, monkeypatch):
+def test_more_epochs_continue_to_the_same_early_stop(ortdata, monkeypatch):
     monkeypatch.setattr(_examples, "_SMALL_BYTES", 0)
     orders(100).to_csv("t.csv", index=False)
     line = TRAIN + "--batch-size 2 --learning-rate 0.03 "
@@ -94,7 +94,7 @@ def test_another_starting_model_is_refused(ortdata):
     assert "differs in --model" in ortdata.error(line)
 
 
-def test_a_run_in_format_1_goes_on_with_its_own_network(ortdata):
+def test_a_run_in_format_1_resumes_with_its_own_network(ortdata):
     shutil.copytree(ROOT / "tests/stored/table-run-1", ".", dirs_exist_ok=True)
     line = TRAIN + "--out m.onnx --checkpoint run --epochs "
     assert "differs in --seed" in ortdata.error(line + "6 --seed 1")

@@ -1,5 +1,6 @@
 import datetime
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -216,3 +217,29 @@ def test_a_stored_pickle_opens_with_its_model_of_format_2():
     stored = Path(__file__).parents[1] / "stored" / "OrtTableClassifier-1.pkl"
     table = pd.DataFrame({"wood": ["oak", "elm", "elm"], "a": [1, 1, 9]})
     assert pickle.loads(stored.read_bytes()).predict(table).tolist() == ["hard", "soft", "hard"]
+
+
+def test_many_small_categories_are_learnt_but_no_stray_word_or_telephone_number():
+    codes = np.arange(300) % 100
+    X = pd.DataFrame(
+        {"shop": [f"shop_{n}" for n in codes], "phone": [f"555-01{n:02}" for n in codes]}
+    )
+    X["wood"] = ["oak", "elm", "elm"] * 99 + ["hunter2"] * 3
+    with pytest.warns(UserWarning, match="'phone' is left out"):
+        model = OrtTableRegressor(epochs=30, random_state=0).fit(X, y := np.sin(codes))
+    assert model.score(X, y) > 0.9
+    assert not re.search(b"555-01|hunter2", pickle.dumps(model))
+
+
+def test_the_options_that_a_message_names_settle_a_column():
+    numbers = np.arange(40) * 50 + 1000.0
+    X = pd.DataFrame({"x": [f"{x:,.0f}" for x in numbers[1:]] + ["tbd"], "z": numbers % 7})
+    model = OrtTableRegressor(epochs=1, random_state=0)
+    for option, value in [("missing", ["tbd"]), ("decimal", ".")]:
+        with pytest.raises(ValueError, match=re.escape(f"{option}={value!r}")):
+            model.fit(X, X.z + numbers % 3)
+        model.set_params(**{option: value})
+    loaded = tabular.load(model.fit(X, X.z + numbers % 3).to_onnx())
+    np.testing.assert_array_equal(
+        loaded.predict(X), model.predict(X.assign(x=[*numbers[1:], None]))
+    )

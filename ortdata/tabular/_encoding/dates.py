@@ -1,15 +1,13 @@
 """Reads dates and times of day from text, inside the model."""
 
 import re
-from collections.abc import Collection, Sequence
-from functools import cache
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ortdata._backends import serialize
 from ortdata._excerpts import quote
-from ortdata._ir import Graph, Tensor
-from ortdata._runtime import Session
+from ortdata._ir import Tensor
 from ortdata.data import MISSING_WORDS
 from ortdata.tabular._encoding import strings
 from ortdata.tabular._encoding.categories import PRINTED_MISSING, tidy
@@ -29,8 +27,8 @@ _NUMERIC = rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]{_YEAR}"
 _NAMED = rf"\d\d?\.?[- ]{_MONTH}[- ]{_YEAR}|{_MONTH} \d\d?,? \d{{4}}"
 _DATE = rf"(?:{_NUMERIC}|{_NAMED})(?:(?:t|,? ){_CLOCK}{_ZONE})?"
 _PATTERNS = {"date": _DATE, "time": _CLOCK}
-# A column with this share of times of day is one of times, whose other cells are then refused.
-_MOSTLY = 0.95
+# In a column of times, under this share of other texts are slips. More make it a column of text.
+_SLIPS = 0.05
 
 
 def missing_words(missing: Sequence[str] | None) -> list[str]:
@@ -39,31 +37,25 @@ def missing_words(missing: Sequence[str] | None) -> list[str]:
     return sorted({tidy(word).lower() for word in words})
 
 
-def are_mostly(kind: str, texts: Collection[str], missing: Sequence[str] | None) -> bool:
-    """Whether nearly all of these texts are of the kind "date", or "time"."""
-    form, absent = re.compile(_PATTERNS[kind], re.ASCII), set(missing_words(missing))
-    spelt = {text: tidy(text).lower() for text in set(texts)}
-    fits = {text: bool(form.fullmatch(own)) for text, own in spelt.items() if own not in absent}
-    return bool(fits) and bool(np.mean([fits[text] for text in texts if text in fits]) >= _MOSTLY)
+def unreadable(kind: str, texts: Iterable[str], missing: Sequence[str] | None) -> list[str]:
+    """The distinct texts that have the form of no "date", or no "time", and are not missing."""
+    form, absent = re.compile(_PATTERNS[kind], re.ASCII), missing_words(missing)
+    spelt = {text: tidy(text).lower() for text in dict.fromkeys(texts)}
+    return [text for text, own in spelt.items() if not form.fullmatch(own) and own not in absent]
 
 
-def read_times(texts: np.ndarray, name: str, missing: Sequence[str] | None) -> np.ndarray:
-    """Seconds since midnight, as the model reads them. A text that is no time is refused."""
-    found = _time_reader().run({"texts": texts})[0]
-    for text in dict.fromkeys(texts[np.isnan(found)].tolist()):
-        if tidy(text).lower() not in missing_words(missing):
-            raise ValueError(
-                f"{name!r} holds times of day, such as 09:30, but {quote(text)} is none. Correct "
-                "the cell, or train with the column's type as text."
-            )
-    return found
+def are_mostly(kind: str, texts: Sequence[str], missing: Sequence[str] | None) -> bool:
+    absent, counts = missing_words(missing), Counter(texts)
+    given = sum(n for text, n in counts.items() if tidy(text).lower() not in absent)
+    return sum(counts[text] for text in unreadable(kind, counts, missing)) < given * _SLIPS
 
 
-@cache
-def _time_reader() -> Session:
-    texts = Graph().input("texts", strings.TEXT, ["rows"])
-    model = serialize({"seconds": seconds(texts, "time", None, None)[0]}).model
-    return Session(model.SerializeToString(), threads=1)
+def check_times(texts: np.ndarray, name: str, missing: Sequence[str] | None) -> None:
+    if wrong := unreadable("time", texts.tolist(), missing):
+        raise ValueError(
+            f"{name!r} holds times of day, such as 09:30, but {quote(wrong[0])} is none. Correct "
+            "the cell, or train with the column's type as text."
+        )
 
 
 def seconds(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ortdata._formats import TABLE_RUN
-from ortdata.data import Column, Reading
+from ortdata.data import Column, Reading, read_column
 from ortdata.tabular._card import regular
 from ortdata.tabular._encoding import dates
 from ortdata.tabular._encoding.categories import (
@@ -21,9 +21,12 @@ from ortdata.tabular._encoding.categories import (
 from ortdata.tabular._wording import Tell
 
 MAX_CATEGORIES = 1_000
-# The model's file spells out its categories, so a text in fewer rows, which may be one person's,
-# is none. It takes more among names or addresses, where most rows have a text of their own.
-LEAST_ROWS, _LEAST_AMONG_NAMES = 5, 20
+# The model's file spells out its categories, so a text in few rows, which may be one person's, is
+# none. It takes more rows in a column where most rows have a text of their own, such as a name, and
+# fewer for one of many codes, whose rare ones hold much of what there is to learn.
+LEAST_ROWS, _LEAST_AMONG_NAMES, _LEAST_AMONG_CODES, _MANY_CODES = 5, 20, 3, 20
+# One short word, with too few digits for a telephone number.
+_CODE = re.compile(r"(?!(.*\d){6})[\w-]{1,12}")
 # Past this many distinct values the rarer half is forgotten, which bounds the memory.
 _MAX_COUNTED = 50_000
 _ROW_LABEL = re.compile(r"(row[ _]?)?(id|index|no\.?|nr\.?|number)|row|unnamed: 0|column_1", re.I)
@@ -158,7 +161,9 @@ class Dates:
 
     def add(self, values: np.ndarray) -> None:
         if self.type == "time":
-            days = dates.read_times(values, self.name, self._missing) / dates.DAY
+            dates.check_times(values, self.name, self._missing)
+            reading = Reading("time", missing=tuple(self._missing) if self._missing else None)
+            days = read_column(values, self.name, reading)[0] / np.timedelta64(1, "D")
         else:
             days = (values - np.datetime64(0, "s")) / np.timedelta64(1, "D")
         self.moments.add(days)
@@ -191,13 +196,19 @@ class Categories:
     def categories(self) -> list[str]:
         """The commonest. A rare text counts as unseen, which teaches the model those."""
         given = self._rows - self._counts[""]
-        repeated = sum(n for text, n in self._counts.items() if text and n > 1)
-        least = _LEAST_AMONG_NAMES if 2 * repeated < given else min(LEAST_ROWS, given / LEAST_ROWS)
-        return sorted(
-            text
-            for text, n in self._counts.most_common(MAX_CATEGORIES)
-            if n > 1 and (n >= least or not text or self._run_format < 3)
-        )
+        repeated = [n for text, n in self._counts.items() if text and n > 1]
+        are_names = 2 * sum(repeated) < given
+
+        def least(text: str) -> float:
+            if not text or self._run_format < 3:
+                return 2
+            if are_names:
+                return _LEAST_AMONG_NAMES
+            if len(repeated) > _MANY_CODES and _CODE.fullmatch(text):
+                return _LEAST_AMONG_CODES
+            return max(min(LEAST_ROWS, given / LEAST_ROWS), 2)
+
+        return sorted(t for t, n in self._counts.most_common(MAX_CATEGORIES) if n >= least(t))
 
     def flaw(self, tell: Tell) -> str | None:
         if self._run_format > 1:
