@@ -31,7 +31,8 @@ DATASET_STATE = Format(1)
 ESTIMATOR_PICKLE = Format(1)
 EXPORTED_STEP = Format(1)
 # What the model in a checkpoint or a pickle records of its parameters.
-MODEL_NOTES = Format(2)
+# Version 3 adds scalars that are parameters, and the copies that untying made.
+MODEL_NOTES = Format(3)
 LOADER_PICKLE = Format(1)
 LOADER_STATE = Format(1)
 TABLE_ESTIMATOR_PICKLE = Format(1)
