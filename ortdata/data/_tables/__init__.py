@@ -1,38 +1,24 @@
 """Reads tables: CSV, JSON Lines, Parquet, Feather and `.npy` files."""
 
 from ortdata._migrations.dataset import TABLE_NAMES, supply_old_names
-from ortdata.data._tables.formats import open_table
 from ortdata.data._tables.header import Header, loosely
 from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading
-from ortdata.data._tables.source import TableSource, read_csv, read_parquet, read_table
-from ortdata.data._tables.spelling import (
-    MISSING_WORDS,
-    NA_WORDS,
-    NUMBERS,
-    is_missing,
-    is_number,
-    spelling_of,
-)
+from ortdata.data._tables.source import TableSource, open_table, read_csv, read_parquet, read_table
+from ortdata.data._tables.spelling import MISSING_WORDS, NA_WORDS, is_number
 from ortdata.data._tables.survey import read_column
 from ortdata.data._tables.table import Table, TableSlice, expand
-
-Options, is_gap = TableOptions, is_missing
 
 __all__ = [
     "MISSING_WORDS",
     "NA_WORDS",
-    "NUMBERS",
     "Header",
-    "Options",
     "Reading",
     "Table",
     "TableOptions",
     "TableSlice",
     "TableSource",
     "expand",
-    "is_gap",
-    "is_missing",
     "is_number",
     "loosely",
     "open_table",
@@ -40,7 +26,6 @@ __all__ = [
     "read_csv",
     "read_parquet",
     "read_table",
-    "spelling_of",
 ]
 
 supply_old_names(TABLE_NAMES)

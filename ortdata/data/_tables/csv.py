@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from ortdata.data._tables.ahead import map_ahead
 from ortdata.data._tables.dialect import find_dialect
+from ortdata.data._tables.evidence import Evidence
 from ortdata.data._tables.header import Header
 from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading
-from ortdata.data._tables.records import RecordParser, Records, Rows
+from ortdata.data._tables.records import RecordParser, Records, RowTexts
 from ortdata.data._tables.spelling import (
     MAY_SHOW,
     MISSING,
@@ -24,7 +25,7 @@ from ortdata.data._tables.spelling import (
     shape_of,
     spelling_of,
 )
-from ortdata.data._tables.survey import Evidence, settle
+from ortdata.data._tables.survey import settle
 from ortdata.data._tables.table import Chunk, TableFile, cells_of
 from ortdata.data._tables.text import Piece, TextFile
 from ortdata.data._tables.totals import TOTAL, is_row_of_totals
@@ -81,9 +82,6 @@ class CsvFile(TableFile):
     def files_in_first_row(self) -> set[int]:
         return {n for row in self._dialect.sample[:1] for n, c in enumerate(row) if is_file(c)}
 
-    def first_rows(self, count: int) -> list[list[str]]:
-        return self._dialect.sample[:count]
-
     def chunks(self, with_cells: bool = False) -> Iterator[Chunk]:
         kept, self._kept = self._kept, []
         if kept and not with_cells:
@@ -116,7 +114,7 @@ class CsvFile(TableFile):
         (found,) = self._parser.split([piece._replace(lines=lines)], self._skipped)
         return self._chunk(found.take(ranks * _ROWS_PER_MARK + rows % _ROWS_PER_MARK))
 
-    def _chunk(self, rows: Rows, with_cells: bool = False) -> Chunk:
+    def _chunk(self, rows: RowTexts, with_cells: bool = False) -> Chunk:
         chunk = self._converted(self._parser.parse(rows, self.readings, self._forms))
         return chunk._replace(cells=lambda: cells_of(self._texts(rows))()) if with_cells else chunk
 
@@ -125,10 +123,10 @@ class CsvFile(TableFile):
         columns = {n: self.values(cells, n, lines) for n, cells in records.columns.items()}
         return Chunk(columns, lines, tuple)
 
-    def _texts(self, rows: Rows) -> list[pa.StringArray]:
+    def _texts(self, rows: RowTexts) -> list[pa.StringArray]:
         return list(self._parser.parse(rows, range(len(self.header.cells)), {}).columns.values())
 
-    def _each(self, work: Callable[[Rows], T]) -> Iterator[T]:
+    def _each(self, work: Callable[[RowTexts], T]) -> Iterator[T]:
         """What `work` makes of each piece's rows, on several threads."""
         above = self._dialect.lines_above
         pieces = (
@@ -149,7 +147,7 @@ class CsvFile(TableFile):
         shapes = {n: {shape_of(row[n]) for row in sample if n < len(row)} for n in evidence}
         self._guess(evidence, lambda n: set(map(spelling_of, shapes[n])))
 
-        def parse(rows: Rows) -> tuple[Rows, Records]:
+        def parse(rows: RowTexts) -> tuple[RowTexts, Records]:
             return rows, self._parser.parse(rows, evidence, self._forms)
 
         self.n_rows, self._kept, marks, rows = 0, [], [], None
@@ -173,7 +171,7 @@ class CsvFile(TableFile):
             notes.append(f"{self.path}, {which}: what stands above the header is left out.")
         return list(evidence.values())
 
-    def _is_sum(self, end: Rows) -> bool:
+    def _is_sum(self, end: RowTexts) -> bool:
         """Whether the last of these rows, with which the file ends, is a row of totals."""
         last = end.take(np.array([len(end.lines) - 1]))
         line, hint = int(last.lines[0]), self.options.hint

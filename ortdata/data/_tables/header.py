@@ -16,7 +16,7 @@ _ELEMENT = re.compile(r"(.+)__([0-9]{1,9})")
 _COMMENT = re.compile(r"#(\S.*)?")
 
 
-class Field(NamedTuple):
+class HeaderField(NamedTuple):
     """One column, or the columns of a vector in order."""
 
     name: str
@@ -47,9 +47,11 @@ class Header:
         self.fields = _fields(self.names)
         has_labels = any(map(_LABELLED.fullmatch, texts))
         self._has_comments = has_labels or any(field.is_vector for field in self.fields)
-        self._exact: dict[str, list[Field]] = defaultdict(list)
-        self._loose: dict[str, list[Field]] = defaultdict(list)
-        elements = [Field(self.names[n], [n]) for f in self.fields if f.is_vector for n in f[1]]
+        self._exact: dict[str, list[HeaderField]] = defaultdict(list)
+        self._loose: dict[str, list[HeaderField]] = defaultdict(list)
+        elements = [
+            HeaderField(self.names[n], [n]) for f in self.fields if f.is_vector for n in f[1]
+        ]
         for field in self.fields + elements:
             aliases = {field.name} if field.is_vector else {field.name, texts[field.positions[0]]}
             for alias in aliases:
@@ -77,7 +79,7 @@ class Header:
     def __contains__(self, name: str) -> bool:
         return loosely(name) in self._loose
 
-    def find(self, name: str) -> Field:
+    def find(self, name: str) -> HeaderField:
         """Letter case and spaces matter only between columns that differ in nothing else."""
         found = self._exact.get(name) or self._loose.get(loosely(name))
         if not found:
@@ -109,17 +111,17 @@ def _unlabelled(texts: list[str]) -> list[str]:
     return [name if counts[name] == 1 else text for name, text in zip(names, texts, strict=True)]
 
 
-def _fields(names: list[str]) -> list[Field]:
+def _fields(names: list[str]) -> list[HeaderField]:
     """Elements make a vector if they count 0, 1, 2 and so on, and no column has its name."""
     elements: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for position, name in enumerate(names):
         if match := _ELEMENT.fullmatch(name):
             elements[match[1]].append((int(match[2]), position))
-    fields = {position: Field(name, [position]) for position, name in enumerate(names)}
+    fields = {position: HeaderField(name, [position]) for position, name in enumerate(names)}
     for name in elements.keys() - set(names):
         indices, positions = zip(*sorted(elements[name]), strict=True)
         if indices == tuple(range(len(indices))):
             for position in positions:
                 del fields[position]
-            fields[min(positions)] = Field(name, list(positions), is_vector=True)
+            fields[min(positions)] = HeaderField(name, list(positions), is_vector=True)
     return [fields[position] for position in sorted(fields)]

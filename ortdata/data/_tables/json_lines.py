@@ -36,7 +36,7 @@ class JsonLinesFile(TypedFile):
     def _outline(self) -> tuple[pa.Schema, list[int]]:
         self._text = TextFile(self.path, self.options)
         self._places: list[tuple[int, int, int]] = []
-        schema, blanks, sizes, long = pa.schema([]), [], [], set()
+        schema, blanks, sizes, long = pa.schema([]), [], [], set[str]()
         for piece in self._text.pieces(_PIECE_BYTES):
             rows = dict(self._rows(piece))
             lines = list(rows)

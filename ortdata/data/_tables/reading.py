@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -41,46 +41,47 @@ class Reading(NamedTuple):
 
 
 class BadCell(ValueError):
-    """The cell in this row has the shape of a value, but is none."""
-
-    def __init__(self, row: int, reason: str) -> None:
-        super().__init__(reason)
-        self.row = row
+    """Its arguments are the row of a cell that only looks like a value, and what is wrong."""
 
 
 @dataclass(frozen=True)
 class Alike:
-    """The cells of one shape, their rows, and a pattern's match of that shape."""
+    """The cells of one shape, as a matrix of bytes; their rows; and a match of that shape."""
 
-    cells: pa.StringArray
+    codes: np.ndarray
     rows: np.ndarray
     match: re.Match[str]
 
     def __getitem__(self, part: str) -> str:
         return self.match.groupdict("").get(part, "")
 
-    def text(self, part: str) -> pa.StringArray:
-        return pc.utf8_slice_codeunits(self.cells, *self.match.span(part))
+    def places(self, part: str) -> range:
+        """The bytes of each cell that a part of the match stands for."""
+        if not self[part]:
+            return range(0)
+        return range(*(len(self.match.string[:end].encode()) for end in self.match.span(part)))
 
     def number(self, part: str) -> np.ndarray:
         """A part's value in each cell, or 0 if the shape lacks it."""
-        return self.text(part).cast(pa.int64()).to_numpy() if self[part] else 0 * self.rows
+        value = np.zeros(len(self.rows), np.int64)
+        for place in self.places(part):
+            value = value * 10 + (self.codes[:, place] - ord("0"))
+        return value
 
     def require(self, holds: np.ndarray, reason: str) -> None:
         if not holds.all():
             raise BadCell(int(self.rows[holds.argmin()]), reason)
 
 
-def by_shape(
-    cells: pa.StringArray, match: Callable[[str], re.Match[str] | None]
-) -> Iterator[Alike]:
-    cells = pc.utf8_trim_whitespace(map_non_ascii(cells, spelling.tidy))
-    encoded = spelling.shapes(cells).dictionary_encode()
-    codes = encoded.indices.to_numpy().astype(np.min_scalar_type(len(encoded.dictionary)))
-    groups = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
-    for shape, rows in zip(encoded.dictionary.to_pylist(), groups, strict=False):
-        if found := match(shape):
-            yield Alike(cells.take(rows), rows, found)
+def by_shape(cells: pa.StringArray, *patterns: re.Pattern[str]) -> Iterator[Alike]:
+    """The cells of each shape that matches one of the patterns."""
+    cells = map_non_ascii(cells, spelling.tidy)
+    encoded = spelling.shapes(cells, keep_zeros=False).dictionary_encode()
+    numbers = encoded.indices.to_numpy()
+    for number, shape in enumerate(encoded.dictionary.to_pylist()):
+        if match := spelling.first_match(patterns, shape):
+            rows = np.flatnonzero(numbers == number)
+            yield Alike(raw_bytes(cells.take(rows))[0].reshape(len(rows), -1), rows, match)
 
 
 def without_missing(cells: pa.StringArray, missing: Collection[str] | None) -> pa.StringArray:
@@ -109,35 +110,32 @@ def convert(cells: pa.Array, reading: Reading) -> np.ndarray:
 
 
 def numbers(cells: pa.StringArray, decimal: str, dtype: pa.DataType) -> np.ndarray:
-    """NaN where a cell is no number under this decimal mark."""
+    """NaN where a cell is no number. Any other mark between digits groups thousands."""
     if decimal == ".":
         with suppress(pa.ArrowInvalid):
+            # A cast is slow to fail, so the first cells are tried alone.
+            cells[:32].cast(dtype)
             return cells.cast(dtype).to_numpy()
     values = np.full(len(cells), 0 if dtype == pa.int64() else np.nan)
-    misfits = spelling.SHOWS[spelling.OTHER_MARK[decimal]]
-    for alike in by_shape(cells, re.compile(".+").match):
-        shape = alike.match[0]
-        form = spelling.spelling_of(shape).form
-        if form == spelling.Form.BOOLEAN:
-            values[alike.rows] = BOOLEANS[shape.lower()]
-        elif spelling.INFINITY.fullmatch(shape):
-            values[alike.rows] = float(shape)
-        elif form in spelling.NUMBERS - misfits and (match := spelling.NUMBER.fullmatch(shape)):
-            sizes = replace(alike, match=match).text("size")
-            for mark in set(match["digits"]) - {"0", "9", decimal}:
-                sizes = pc.replace_substring(sizes, mark, "")
-            sizes = pc.replace_substring(sizes, ",", ".") if decimal == "," else sizes
-            signs = match.group("bracket", "sign", "late_sign", "last_sign")
-            values[alike.rows] = sizes.cast(dtype).to_numpy() * (-1 if {"(", "-"} & {*signs} else 1)
+    for alike in by_shape(cells, spelling.NUMBER, spelling.WORD):
+        shape = alike.match.string
+        if not alike["digits"]:
+            values[alike.rows] = BOOLEANS[shape.strip().lower()] if alike["truth"] else float(shape)
+        elif alike["digits"].count(decimal) < 2:
+            kept = [n for n in alike.places("digits") if chr(shape.encode()[n]) in "9" + decimal]
+            codes = alike.codes.take([*kept, *alike.places("exponent")], axis=1)
+            codes[codes == ord(",")] = ord(".")
+            bounds = np.arange(0, codes.size + 1, codes.shape[1], np.int32)
+            bare = pa.StringArray.from_buffers(len(codes), *map(pa.py_buffer, (bounds, codes)))
+            signs = alike.match.group("bracket", "sign", "late_sign", "last_sign")
+            values[alike.rows] = bare.cast(dtype).to_numpy() * (-1 if {"(", "-"} & {*signs} else 1)
     return values
 
 
 def _dates(cells: pa.StringArray, order: str) -> np.ndarray:
     """In UTC where a cell names a zone, and NaT where it has no date's shape."""
-    with suppress(pa.ArrowInvalid):
-        return cells.cast(pa.timestamp("us")).to_numpy()
     moments = np.full(len(cells), "NaT", "datetime64[us]")
-    for alike in by_shape(cells, spelling.match_date):
+    for alike in by_shape(cells, *spelling.DATE_PATTERNS):
         days, is_day = days_of(alike, order)
         alike.require(is_day, "is not a date")
         ahead = (alike.number("zone") * 60 + alike.number("zone_minute")).view("timedelta64[m]")
@@ -156,16 +154,18 @@ def days_of(alike: Alike, order: str) -> tuple[np.ndarray, np.ndarray]:
         month = month + MONTHS.index(alike["name"].lower()) + 1
     if (digits := len(alike[parts["y"]])) == 2:
         year = _FIRST_SHORT_YEAR + (year - _FIRST_SHORT_YEAR) % 100
-    months = ((year - 1970) * 12 + month - 1).view("datetime64[M]")
-    days = months.astype("datetime64[D]") + (day - 1).view("timedelta64[D]")
-    is_day = (month > 0) & (month <= 12) & (days.astype(months.dtype) == months)
+    months = (year - 1970) * 12 + month - 1
+    # numpy is slow to turn months into days, so each is turned once.
+    starts = np.arange(least := months.min(), months.max() + 2).view("M8[M]").astype("M8[D]")
+    days = starts[months - least] + (day - 1).view("timedelta64[D]")
+    is_day = (month > 0) & (month <= 12) & (day > 0) & (days < starts[months - least + 1])
     return days, is_day & (digits > 1)
 
 
 def _durations(cells: pa.StringArray, kind: str) -> np.ndarray:
     """A "time" counts from midnight. In a "duration", two numbers are minutes and seconds."""
     spans = np.full(len(cells), "NaT", "timedelta64[us]")
-    for alike in by_shape(cells, spelling.CLOCK.fullmatch):
+    for alike in by_shape(cells, spelling.CLOCK):
         if kind == "time":
             spans[alike.rows] = _time_of_day(alike)
         else:

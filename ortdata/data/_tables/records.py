@@ -28,15 +28,15 @@ _SCAN_BYTES = 2**17
 _QUOTE, _QUOTED = ord('"'), '"(?:[^"]++|"")*+"'
 
 
-class Rows(NamedTuple):
+class RowTexts(NamedTuple):
     """Each row's text with its line ending, its first line, and its offset in the file."""
 
     texts: pa.LargeBinaryArray
     lines: np.ndarray
     offsets: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Rows":
-        return Rows(self.texts.take(rows), self.lines[rows], self.offsets[rows])
+    def take(self, rows: np.ndarray) -> "RowTexts":
+        return RowTexts(self.texts.take(rows), self.lines[rows], self.offsets[rows])
 
 
 class Records(NamedTuple):
@@ -61,11 +61,12 @@ class RecordParser:
         self._row = re.compile(f"{cell}(?:{mark}{cell})*+(?:\r\n?|\n)")
         self._cell = re.compile(f"(^|{mark}) *+({_QUOTED}|[^{mark}]*+)")
         mark, blank = f"\\x{ord(self._mark):02x}", r'[\s\xa0\xc2]|"\s*"'
+        self._opening_quote = f'(^|[{mark}\r\n]) *"'
         self._blank = f"^(?:{mark}|{blank})*$"
         if options.keep_empty_rows:
             self._blank = f"^(?:[^{mark}\\S]|[\r\n])*$" if self._names[1:] else "^$"
 
-    def split(self, pieces: Iterable[Piece], skipped: list[int]) -> Iterator[Rows]:
+    def split(self, pieces: Iterable[Piece], skipped: list[int]) -> Iterator[RowTexts]:
         """The rows of consecutive pieces, any of which may end inside a quoted cell."""
         held = None
         for piece in pieces:
@@ -73,7 +74,9 @@ class RecordParser:
                 piece = Piece.of(held.data + piece.data, held.offset, held.lines[0])
             texts, firsts = self._plain_rows(piece) or self._any_rows(piece)
             held = piece.tail(firsts[-1]) if firsts[-1] < len(piece.lines) else None
-            rows = Rows(texts, piece.lines[firsts[:-1]], piece.offset + piece.bounds[firsts[:-1]])
+            rows = RowTexts(
+                texts, piece.lines[firsts[:-1]], piece.offset + piece.bounds[firsts[:-1]]
+            )
             if len((rows := self._wanted(rows, skipped)).lines):
                 yield rows
             if held and len(held.data) > MAX_LINE:
@@ -84,7 +87,7 @@ class RecordParser:
                 'cell. Write a quote inside a quoted cell as "".'
             )
 
-    def parse(self, rows: Rows, positions: Iterable[int], forms: Mapping[int, int]) -> Records:
+    def parse(self, rows: RowTexts, positions: Iterable[int], forms: Mapping[int, int]) -> Records:
         """The columns at these positions. One is left as text unless all its cells fit its form."""
         positions, data = list(positions), _joined(rows.texts)
         if any(map(is_value, self._options.missing or ())) and (data == ord(" ")).any():
@@ -104,7 +107,7 @@ class RecordParser:
         return Records(columns, {n: forms[n] for n in forms.keys() - inexact}, rows.lines)
 
     def _plain_rows(self, piece: Piece) -> tuple[pa.LargeBinaryArray, np.ndarray] | None:
-        """If every quote is at a cell's edge, a row ends after an even number of them.
+        """If every quote is at a cell's edge, or none opens a cell, it is plain where rows end.
 
         It gives the rows' texts, the index of each one's first line, and then that of the rest.
         """
@@ -115,14 +118,15 @@ class RecordParser:
             codes = np.frombuffer(piece.data, np.uint8)
             quotes = np.flatnonzero(codes == _QUOTE)
             outside = codes[np.append(quotes[::2] - 1, quotes[1::2] + 1)]
-            if not self._is_edge[outside].all():
+            if self._is_edge[outside].all():
+                firsts = np.flatnonzero(quotes.searchsorted(piece.bounds) % 2 == 0)
+            elif pc.match_substring_regex(pa.scalar(piece.data), self._opening_quote).as_py():
                 return None
-            firsts = np.flatnonzero(quotes.searchsorted(piece.bounds) % 2 == 0)
         buffers = [None, pa.py_buffer(piece.bounds[firsts]), pa.py_buffer(piece.data)]
         return pa.Array.from_buffers(pa.large_binary(), len(firsts) - 1, buffers), firsts
 
     def _any_rows(self, piece: Piece) -> tuple[pa.LargeBinaryArray, np.ndarray]:
-        """The same a row at a time, for quotes inside a bare cell, or spaces before a quote."""
+        """The same a row at a time, for spaces before a quote, or quotes of both kinds."""
         text, texts, ends, place = piece.data.decode(), [], [0], 0
         while match := self._row.match(text, place):
             row, place = match[0], match.end()
@@ -132,7 +136,7 @@ class RecordParser:
             texts.append(row)
         return pa.array(texts, pa.large_binary()), piece.bounds.searchsorted(ends)
 
-    def _wanted(self, rows: Rows, skipped: list[int]) -> Rows:
+    def _wanted(self, rows: RowTexts, skipped: list[int]) -> RowTexts:
         is_unwanted = np.isin(rows.lines, skipped)
         starts = np.frombuffer(rows.texts.buffers()[1], np.int64, len(rows.lines))
         leads = _joined(rows.texts)[starts]
@@ -186,7 +190,7 @@ class RecordParser:
         arrays = (c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns)
         return dict(zip(positions, arrays, strict=True))
 
-    def _fitted(self, rows: Rows) -> Rows:
+    def _fitted(self, rows: RowTexts) -> RowTexts:
         """A delimiter at the end of a line, or of the header alone, makes no column."""
         ragged: list[csv.InvalidRow] = []
 

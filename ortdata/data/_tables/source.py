@@ -14,16 +14,28 @@ from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._dataset import Dataset
 from ortdata.data._stage import Source, offsets
-from ortdata.data._tables.binary import ParquetFile
-from ortdata.data._tables.formats import open_table
+from ortdata.data._tables.binary import FeatherFile, NpyFile, ParquetFile
+from ortdata.data._tables.csv import CsvFile
+from ortdata.data._tables.json_lines import JsonLinesFile
 from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading
 from ortdata.data._tables.table import Paths, Table, TableFile, expand
+from ortdata.data._tables.text import DECOMPRESSORS
 from ortdata.data._trees import Tree
 
 # It rises whenever what a survey finds changes. The results of another are not used.
 _SURVEY_VERSION = 3
 _CHOICES = ("columns", "decode", "normalize")
+_BY_SUFFIX: dict[str, type[TableFile]] = {
+    **dict.fromkeys([".parquet", ".parq", ".pq"], ParquetFile),
+    **dict.fromkeys([".feather", ".arrow", ".ipc"], FeatherFile),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], JsonLinesFile),
+    ".npy": NpyFile,
+}
+_NOT_TABLES = (
+    *(".xlsx", ".xls", ".ods", ".numbers", ".npz", ".tar", ".tgz", ".7z", ".rar"),
+    *(".pkl", ".pickle", ".h5", ".hdf5", ".orc", ".sqlite", ".db"),
+)
 
 
 def read_csv(
@@ -122,6 +134,15 @@ def read_table(path: Paths, **options: Any) -> Dataset:
     return read_csv(path, **options)
 
 
+def open_table(path: Path, options: TableOptions) -> TableFile:
+    """A file of any supported kind, by its suffix. Its header is known, but not yet its types."""
+    is_compressed = path.suffix.lower() in DECOMPRESSORS
+    suffix = Path(path.stem if is_compressed else path).suffix.lower()
+    if suffix in _NOT_TABLES:
+        raise ValueError(f"{path} is not a text file. Unpack it, or save it as CSV.")
+    return _BY_SUFFIX.get(suffix, CsvFile)(path, options)
+
+
 def _read(
     kind: Callable[[Path, TableOptions], TableFile],
     path: Paths,
@@ -160,7 +181,9 @@ class TableSource(Source, kind="table"):
         tell: Callable[[str], None] = _warn,
     ) -> None:
         self._opener, self.paths, self.options, self.tell = kind, paths, options, tell
-        self.choices = {"columns": columns, "decode": decode, "normalize": normalize}
+        self.choices: dict[str, Any] = dict(
+            zip(_CHOICES, (columns, decode, normalize), strict=True)
+        )
         self._stamps, self._is_surveyed = stamps(paths), False
         self._stored_survey: dict[str, Any] | None = None
 

@@ -5,7 +5,7 @@ have their parts at the same places, so Python looks at each shape and Arrow at 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
@@ -79,12 +79,12 @@ _TO_ASCII = _FULL_WIDTH | str.maketrans("\u2212\u2013\u2014\xa0\u202f\u2009\u201
 
 NUMBER = re.compile(
     rf"""(?P<bracket>\()? (?P<sign>[-+])? (?:(?P<before>[{CURRENCIES}])\ ?(?P<late_sign>-)?)?
-    (?P<size>(?P<digits>[.,]?\d(?:[\d.,'\ ]*\d)?\.?) (?P<exponent>[eE][-+]?\d+)?) (?P<last_sign>-)?
+    (?P<digits>[.,]?\d(?:[\d.,'\ ]*\d)?\.?) (?P<exponent>[eE][-+]?\d+)? (?P<last_sign>-)?
     (?P<after>\ ?(?:[%{CURRENCIES}]|°[CF]?)|\ [^\W\d][^\s\d]{{0,9}}|[kmc]?[gm]|ml|lbs?)?
     (?(bracket)\))""",
     re.VERBOSE,
 )
-INFINITY = re.compile("[-+]?inf(inity)?", re.IGNORECASE)
+WORD = re.compile("(?P<truth>true|false)|[-+]?inf(inity)?", re.IGNORECASE | re.ASCII)
 _WITH_POINT = re.compile(r"(\d*|[1-9]\d{0,2}((,\d\d)*(,\d{3})+|([ ']\d{3})+))(\.\d*)?")
 _WITH_COMMA = re.compile(r"(\d*|[1-9]\d{0,2}((\.\d{3})+|([ ']\d{3})+))(,\d+)?")
 _BARE_NUMBER = re.compile(r" *-?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)? *")
@@ -97,7 +97,7 @@ _CLOCK = (
 )
 _ZONE = r" ?(?:z|utc|(?P<zone_sign>[-+])(?P<zone>\d\d):?(?P<zone_minute>\d\d)?)?"
 CLOCK = re.compile(_CLOCK, re.IGNORECASE | re.ASCII)
-_DATES = [
+DATE_PATTERNS = [
     re.compile(rf"{day}(?:(?:t|,? +){_CLOCK}{_ZONE})?", re.IGNORECASE | re.ASCII)
     for day in (
         r"(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
@@ -109,8 +109,10 @@ _DATES = [
 ]
 
 
-def match_date(text: str) -> re.Match[str] | None:
-    return next(filter(None, (pattern.fullmatch(text) for pattern in _DATES)), None)
+def first_match(patterns: Iterable[re.Pattern[str]], text: str) -> re.Match[str] | None:
+    """Of all the text but the spaces round it."""
+    start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
+    return next(filter(None, (pattern.fullmatch(text, start, stop) for pattern in patterns)), None)
 
 
 def spelling_of(cell: str) -> Spelling:
@@ -133,11 +135,6 @@ def is_number(cell: str) -> bool:
     return form in NUMBERS and not any(map(str.isalpha, unit))
 
 
-def is_missing(cell: str) -> bool:
-    """Whether the cell is a missing value, if it stands among numbers or dates."""
-    return spelling_of(cell).form in MISSING
-
-
 def tidy(cell: str) -> str:
     """Trimmed, with ASCII for the digits, signs and spaces of other scripts."""
     if not cell.isascii():
@@ -150,13 +147,14 @@ def shape_of(cell: str) -> str:
     return re.sub("[1-9]|(?<=[0-9])0", "9", cell)
 
 
-def shapes(cells: pa.StringArray) -> pa.StringArray:
-    """`shape_of` each cell."""
+def shapes(cells: pa.StringArray, keep_zeros: bool = True) -> pa.StringArray:
+    """`shape_of` each cell, or without `keep_zeros`, each with 9 for every digit."""
     data, bounds = raw_bytes(cells)
     nines = data - ord("0") < 10
-    follows_digit = np.append(False, nines)
-    follows_digit[bounds] = False
-    nines &= follows_digit[:-1] | (data != ord("0"))
+    if keep_zeros:
+        follows_digit = np.append(False, nines)
+        follows_digit[bounds] = False
+        nines &= follows_digit[:-1] | (data != ord("0"))
     shaped = np.maximum(data, nines.view(np.uint8) * np.uint8(ord("9")))
     return pa.StringArray.from_buffers(len(cells), pa.py_buffer(bounds), pa.py_buffer(shaped))
 
@@ -184,14 +182,12 @@ def _short_spelling(cell: str) -> Spelling | None:
     if _PLACEHOLDER.fullmatch(text):
         form = Form.NA if text in NA_WORDS else Form.PLACEHOLDER if text else Form.EMPTY
         return Spelling(form, "", cell in BARE_MISSING)
-    if text.lower() in BOOLEANS:
-        return Spelling(Form.BOOLEAN, "", cell in BOOLEANS)
-    if INFINITY.fullmatch(text):
-        return Spelling(Form.PLAIN, "", True)
+    if word := WORD.fullmatch(text):
+        return Spelling(Form.BOOLEAN if word["truth"] else Form.PLAIN, "", cell in BOOLEANS)
     if (number := NUMBER.fullmatch(text)) and (number_form := _number_form(number)):
         unit = ((number["before"] or "") + (number["after"] or "")).strip()
         return Spelling(number_form, unit, bool(_BARE_NUMBER.fullmatch(cell)))
-    if date := match_date(text):
+    if date := first_match(DATE_PATTERNS, text):
         form = Form.NUMERIC_DATE if "first" in date.re.groupindex else Form.DATE
         return Spelling(form, "", bool(_BARE_DATE.fullmatch(cell)))
     return Spelling(Form.CLOCK) if CLOCK.fullmatch(text) else None

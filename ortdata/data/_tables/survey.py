@@ -2,24 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from decimal import Decimal
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ortdata._excerpts import quote, shorten
 from ortdata.data._tables import spelling
+from ortdata.data._tables.evidence import MAX_PLACEHOLDERS, TEXT, Evidence, TableCell
 from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import (
-    ORDERS,
     BadCell,
     Reading,
-    by_shape,
     convert,
-    days_of,
     without_missing,
 )
 from ortdata.data._tables.spelling import (
@@ -45,166 +41,8 @@ _KINDS: dict[str, tuple[Collection[Form], str]] = {
 }
 # Up to this many odd cells, or this share of a column, are slips. More make it a text column.
 _SLIPS, _SHARE_OF_SLIPS = 2, 0.05
-# So many words may stand for no value, in a column that has more distinct values than codes do.
-_PLACEHOLDERS, _CODES = 2, 20
-_CELLS_TO_PROVE_TEXT = 16
-_TEXT = Spelling(Form.TEXT)
-_LONG_NUMBER = re.compile(rf"[-+]?\d{{{spelling.EXACT_DIGITS + 1},}}([.,]0*)?")
-# The days of the month on which monthly figures are dated.
-_MONTHLY_DAYS = {1, 15, 28, 29, 30, 31}
-
-
-class Cell(NamedTuple):
-    """A cell and its place, for messages."""
-
-    # Such as "t.csv, line".
-    source: str
-    line: int
-    column: str
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.source} {self.line}, column {quote(self.column)}: {quote(self.text)}"
-
-
-class _OrderEvidence:
-    """What a column's dates such as 01/02/24 show of the order of day, month and year."""
-
-    def __init__(self) -> None:
-        # By order, the first date that rules it out.
-        self.impossible: dict[str, Cell] = {}
-        self.day_is_month, self._has_points = True, False
-        self._firsts: set[int] = set()
-        self._lasts: set[int] = set()
-
-    def add(self, cells: pa.StringArray, cell_at: Callable[[int], Cell]) -> None:
-        for alike in by_shape(cells, spelling.match_date):
-            if alike["first"]:
-                first, following, last = map(alike.number, ("first", "next", "last"))
-                self._firsts.update(np.flatnonzero(np.bincount(first)).tolist())
-                self._lasts.update(np.flatnonzero(np.bincount(last)).tolist())
-                self.day_is_month &= bool((first == following).all())
-                self._has_points |= alike["mark"] == "."
-                for order in self.possible:
-                    for row in alike.rows[~days_of(alike, order)[1]][:1].tolist():
-                        self.impossible[order] = cell_at(row)
-
-    @property
-    def possible(self) -> set[str]:
-        return set(ORDERS) - self.impossible.keys()
-
-    @property
-    def likely(self) -> set[str]:
-        """No country puts the month first between points, and days spread further than years."""
-        spread = np.ptp([*self._firsts] or 0) - np.ptp([*self._lasts] or 0)
-        starts_with_day = spread >= (27 if self._lasts <= _MONTHLY_DAYS else 10)
-        return self.possible - {*["mdy"] * self._has_points, *["ymd"] * int(starts_with_day)}
-
-
-class Evidence:
-    """How often one column of one file has each spelling, and where it first does."""
-
-    # Whether the column stays `as_given`, if it is text.
-    keeps_text = True
-
-    def __init__(
-        self, source: str, name: str, stated: Reading | None, options: TableOptions
-    ) -> None:
-        self.source, self.name, self.stated, self.options = source, name, stated, options
-        has_own = stated is not None and stated.missing is not None
-        self.missing = tuple(stated.missing or ()) if stated and has_own else options.missing
-        self.counts: Counter[Spelling] = Counter()
-        self.firsts: dict[Spelling, Cell] = {}
-        self.is_text = stated is not None and stated.kind in ("text", "file")
-        self.is_empty = True
-        # The first cells, and the shapes of the first few distinct texts.
-        self.head: pa.Array | None = None
-        self.words: set[str] = set()
-        self.orders = _OrderEvidence()
-        self.overflows = self.rounds = self.passes_a_day = self.has_zero_after_point = False
-
-    @property
-    def may_be_parsed(self) -> bool:
-        """Whether a parser that knows only the table's missing values may give it its cells."""
-        return not self.is_text and self.missing == self.options.missing
-
-    def add(self, cells: pa.Array, lines: np.ndarray, form: int | None = None) -> None:
-        """Take in the cells that follow those added so far: texts, or values parsed by a form."""
-        if form:
-            return self._add_parsed(cells, Form(form), lines)
-        if self.is_empty:
-            self.is_empty = not pc.max(pc.binary_length(pc.utf8_trim_whitespace(cells))).as_py()
-        if self.head is None:
-            self.head, cut = cells, 2 * _CELLS_TO_PROVE_TEXT
-            self._count(cells[:cut], lines)
-            cells, lines = cells[cut:], lines[cut:]
-        return self._count(cells, lines)
-
-    def _add_parsed(self, values: pa.Array, form: Form, lines: np.ndarray) -> None:
-        self.head, self.is_empty = values if self.head is None else self.head, False
-        found, missing = Spelling(form, "", True), values.null_count
-        if missing:
-            self.counts[Spelling(Form.EMPTY, "", True)] += missing
-        if missing < len(values):
-            self.counts[found] += len(values) - missing
-            if found not in self.firsts:
-                row = values.is_valid().index(True).as_py() if missing else 0
-                text = str(values[row]).replace(".", "," if form == Form.COMMA else ".")
-                self.firsts[found] = Cell(self.source, int(lines[row]), self.name, text)
-
-    def first(self, forms: Collection[Form]) -> Cell | None:
-        return next((cell for found, cell in self.firsts.items() if found.form in forms), None)
-
-    def _count(self, cells: pa.StringArray, lines: np.ndarray) -> None:
-        if self.is_text or not len(cells):
-            return
-        cells = without_missing(cells, self.missing)
-        shaped, forms = spelling.shapes(cells), set()
-        distinct, counts = (part.to_pylist() for part in shaped.value_counts().flatten())
-        for shape, count in zip(distinct, counts, strict=True):
-            found = spelling_of(shape)
-            if self.missing is not None and found.form in (Form.NA, Form.PLACEHOLDER):
-                found = _TEXT
-            if found not in self.firsts:
-                self.firsts[found] = self._cell(cells, lines, shaped.index(shape).as_py())
-            if found == _TEXT and len(self.words) <= _PLACEHOLDERS:
-                self.words.add(shape.strip())
-            if not self.overflows and _LONG_NUMBER.fullmatch(spelling.tidy(shape)):
-                self._check_digits(cells.filter(pc.equal(shaped, shape)))
-            self.counts[found] += count
-            forms.add(found.form)
-        if Form.NUMERIC_DATE in forms:
-            self.orders.add(cells, lambda row: self._cell(cells, lines, row))
-        if Form.POINT_OR_GROUP in forms and not self.has_zero_after_point:
-            self.has_zero_after_point = _any_matches(cells, r"\.\d\d0\D*$")
-        if Form.CLOCK in forms and not self.passes_a_day:
-            self.passes_a_day = _any_matches(cells, r"^\s*(2[5-9]|[3-9]\d|\d{3,}):")
-        filled = sum(n for found, n in self.counts.items() if found.form not in MISSING)
-        is_mostly_text = self.counts[_TEXT] >= max(_CELLS_TO_PROVE_TEXT, filled / 2)
-        self.is_text = not self.stated and is_mostly_text and len(self.words) > _PLACEHOLDERS
-
-    def _cell(self, cells: pa.StringArray, lines: np.ndarray, row: int) -> Cell:
-        return Cell(self.source, int(lines[row]), self.name, cells[row].as_py().strip())
-
-    def _check_digits(self, cells: pa.StringArray) -> None:
-        """Whether a long whole number is too large for int64, or is rounded by float64."""
-        texts = pc.utf8_trim_whitespace(spelling.map_non_ascii(cells, spelling.tidy))
-        digits = pc.utf8_ltrim(texts, "+-")
-        if not digits[0].as_py().isdigit():
-            digits = pc.utf8_rtrim(pc.utf8_rtrim(digits, "0"), ".,")
-        try:
-            digits.cast(pa.int64())
-        except pa.ArrowInvalid:
-            self.overflows = True
-        # A float may be written exactly, or with the fewest digits that give it back.
-        self.rounds = self.rounds or any(
-            Decimal(text) not in (float(text), Decimal(repr(float(text))))
-            for text in map(pa.StringScalar.as_py, digits)
-        )
-
-
-def _any_matches(cells: pa.StringArray, pattern: str) -> bool:
-    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
+# A column of codes has no more distinct values than this.
+_CODES = 20
 
 
 def read_column(
@@ -239,9 +77,10 @@ def read_cells(
     try:
         return convert(cells, reading)
     except BadCell as error:
-        cell = Cell(source, int(lines[error.row]), name, cells[error.row].as_py().strip())
+        row, reason = error.args
+        cell = TableCell(source, int(lines[row]), name, cells[row].as_py().strip())
         order = f" in the order {reading.date_order}" * bool(reading.date_order)
-        raise ValueError(f"{cell} {error}{order}. Correct it.") from None
+        raise ValueError(f"{cell} {reason}{order}. Correct it.") from None
 
 
 def recorded(readings: Iterable[Reading]) -> Reading:
@@ -293,8 +132,8 @@ def _kind(column: Sequence[Evidence], notes: list[str]) -> Reading:
         notes.append(f"{first} and the like are read without the unit {unit!r}.")
     is_complete = filled.total() == counts.total()
     if stated:
-        pass
-    elif not forms:
+        return Reading(kind, unit=unit if kind == "number" else None)
+    if not forms:
         # In a CSV file, NA is missing among texts too.
         words = {Form.PLACEHOLDER, *[Form.NA] * column[0].keeps_text}
         kind = "text" if any(found.form in words for found in counts) else kind
@@ -342,7 +181,7 @@ def _report(
     if stated:
         raise ValueError(f"{first} is not {noun}. {fixes}or give {as_missing} if it has no value.")
     is_slip = 2 * count < total and count <= max(_SLIPS, _SHARE_OF_SLIPS * total)
-    if is_slip or (count < total and odd.keys() == {_TEXT} and _has_placeholders(column)):
+    if is_slip or (count < total and odd.keys() == {TEXT} and _has_placeholders(column)):
         raise ValueError(
             f"{first} is not {noun}, unlike {total - count} of the column's {total} values. {fixes}"
             f"give {as_missing} if it has no value, or "
@@ -359,7 +198,7 @@ def _has_placeholders(column: Sequence[Evidence]) -> bool:
     """Whether its only texts are a word or two, such as unknown or <0.5, among many values."""
     words = {word for each in column for word in each.words}
     return (
-        len(words) <= _PLACEHOLDERS
+        len(words) <= MAX_PLACEHOLDERS
         and all(re.fullmatch(r"[<>].*|\D*", word) for word in words)
         and any(each.head is not None and len(each.head.unique()) > _CODES for each in column)
     )

@@ -15,10 +15,11 @@ from ortdata._excerpts import quote, shorten
 from ortdata.data import _trees
 from ortdata.data._sources import images
 from ortdata.data._stage import next_chunk_size
-from ortdata.data._tables.header import Field, Header
+from ortdata.data._tables.evidence import Evidence
+from ortdata.data._tables.header import Header, HeaderField
 from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading
-from ortdata.data._tables.survey import Evidence, read_cells, recorded
+from ortdata.data._tables.survey import read_cells, recorded
 from ortdata.data._trees import Column
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -104,10 +105,6 @@ class TableFile:
     ) -> list[str]:
         """Settle how to read the columns at each file's `positions`, and give notes to the user."""
         raise NotImplementedError
-
-    def first_rows(self, count: int) -> list[list[str]]:
-        """The first rows' cells as the file spells them, if it is CSV. It needs no survey."""
-        return []
 
     def files_in_first_row(self) -> set[int]:
         """The positions at which the first row names a file. It needs no survey."""
@@ -240,7 +237,7 @@ class Table:
             for cell in chunk.columns[position]
         ]
 
-    def _find(self, header: Header) -> dict[str, Field]:
+    def _find(self, header: Header) -> dict[str, HeaderField]:
         first = self.files[0].header
         fields = {key: header.find(key) for key in self._keys}
         if header is first:

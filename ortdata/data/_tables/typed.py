@@ -12,11 +12,12 @@ import pyarrow as pa
 from ortdata._excerpts import quote, shorten
 from ortdata.data import _arrow
 from ortdata.data._stage import offsets
+from ortdata.data._tables.evidence import Evidence
 from ortdata.data._tables.header import Header, check_width
 from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading, composed
 from ortdata.data._tables.spelling import is_file
-from ortdata.data._tables.survey import Evidence, as_given, settle
+from ortdata.data._tables.survey import as_given, settle
 from ortdata.data._tables.table import Chunk, TableFile, cells_of
 from ortdata.data._trees import Column
 
@@ -95,8 +96,8 @@ class TypedFile(TableFile):
                 else:
                     file._types[position] = dtype
         readings = settle([[*own.values()] for own in evidence], [","] * len(files), notes)
-        for file, own, found in zip(files, evidence, readings, strict=True):
-            file.readings |= zip(own, found, strict=True)
+        for file, columns, settled in zip(files, evidence, readings, strict=True):
+            file.readings |= zip(columns, settled, strict=True)
         return notes
 
     def _refuse_times(self, position: int, given: Reading | None) -> None:
