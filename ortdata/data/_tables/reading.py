@@ -125,7 +125,7 @@ def numbers(cells: pa.StringArray, decimal: str, dtype: pa.DataType) -> np.ndarr
             kept = [n for n in alike.places("digits") if chr(shape.encode()[n]) in "9" + decimal]
             codes = alike.codes.take([*kept, *alike.places("exponent")], axis=1)
             codes[codes == ord(",")] = ord(".")
-            bounds = np.arange(0, codes.size + 1, codes.shape[1], np.int32)
+            bounds = np.arange(0, codes.size + 1, codes.shape[1], dtype=np.int32)
             bare = pa.StringArray.from_buffers(len(codes), *map(pa.py_buffer, (bounds, codes)))
             signs = alike.match.group("bracket", "sign", "late_sign", "last_sign")
             values[alike.rows] = bare.cast(dtype).to_numpy() * (-1 if {"(", "-"} & {*signs} else 1)
@@ -186,7 +186,8 @@ def _time_of_day(alike: Alike) -> np.ndarray:
 
 
 def _span(alike: Alike, hour: np.ndarray, minute: np.ndarray, second: np.ndarray) -> np.ndarray:
-    fraction = alike.number("fraction") * 10 ** (6 - len(alike["fraction"]))
+    nanoseconds = alike.number("fraction") * 10 ** (9 - len(alike["fraction"]))
+    fraction = np.rint(nanoseconds / 1000).astype(np.int64)
     return (((hour * 60 + minute) * 60 + second) * 10**6 + fraction).view("timedelta64[us]")
 
 

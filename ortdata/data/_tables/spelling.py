@@ -92,7 +92,7 @@ _BARE_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?", 
 
 _MONTH = rf"(?P<name>{'|'.join(MONTHS)})(?:r?uary|ch|il|e|y|ust|t|(?:t?em|o)?ber)?\.?"
 _CLOCK = (
-    r"(?P<hour>\d{1,6}):(?P<minute>\d\d)(?::(?P<second>\d\d))?(?:[.,](?P<fraction>\d{1,6})\d*)?"
+    r"(?P<hour>\d{1,6}):(?P<minute>\d\d)(?::(?P<second>\d\d))?(?:[.,](?P<fraction>\d{1,9})\d*)?"
     r" ?(?P<half>[ap]m)?"
 )
 _ZONE = r" ?(?:z|utc|(?P<zone_sign>[-+])(?P<zone>\d\d):?(?P<zone_minute>\d\d)?)?"
