@@ -70,7 +70,7 @@ def test_a_layer_equals_torchs_in_training_and_in_inference(layer, module, row):
     for name, parameter in network.named_parameters():
         np.testing.assert_allclose(torch_layout(name, grads[name]), parameter.grad, atol=1e-5)
     assert trainer.step(X, y) == pytest.approx(loss.item(), rel=1e-5)
-    trainer.set_parameters(weights)
+    trainer.set_parameters({name: weights[name] for name in trainer.trainable})
     expected = module(network.eval()[0](torch.from_numpy(X))).detach()
     np.testing.assert_allclose(run(trainer.to_onnx(), X)[0], expected, atol=1e-5)
 
