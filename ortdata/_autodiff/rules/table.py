@@ -6,7 +6,7 @@ a node of the user's model, as it is traced, in operators that have rules.
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from ortdata._ir import Graph, Tensor
@@ -32,14 +32,18 @@ class Mode:
     seed: int = 0
     # A float64 scalar that differs from one batch to the next. Random samples derive from it.
     draw: Tensor | None = None
-    # Whether the backward pass computes activations again, in place of keeping them.
-    recomputes: bool = False
     # The next value of each running statistic, by its initializer's name.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def is_seeded(self) -> bool:
         return self.training and self.draw is not None
+
+    def in_iteration(self, iteration: Tensor | None, stride: int) -> Self:
+        """With other random samples for each iteration of a loop."""
+        if self.draw is None or iteration is None:
+            return self
+        return replace(self, draw=self.draw + iteration.cast(self.draw.dtype) * stride)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from math import prod
@@ -215,11 +214,9 @@ class Replay:
 
     def _within_body(self, iteration: Tensor | None) -> "Replay":
         """A replay whose random samples differ from one iteration to the next."""
-        inner, draw = copy(self), self._mode.draw
-        if draw is not None and iteration is not None:
-            inner._mode = replace(
-                self._mode, draw=draw + (iteration + 1).cast(draw.dtype) * _ITERATIONS_APART
-            )
+        inner = copy(self)
+        if iteration is not None:
+            inner._mode = self._mode.in_iteration(iteration + 1, _ITERATIONS_APART)
         return inner
 
     def _standard(

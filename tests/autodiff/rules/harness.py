@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from ortdata._autodiff.backward import gradients
 from ortdata._autodiff.rules import Mode
-from ortdata._backends import NATIVE, STANDARD_CPU
+from ortdata._backends import NATIVE, PORTABLE
 from ortdata._ir.graph import Graph
 from ortdata._onnx.importer.importer import import_model
 from ortdata._onnx.tracing.replay import trace
@@ -138,7 +138,7 @@ def _ours(case, point, upstream, open_shapes):
     results = trace(model, [f"out{i}" for i in upstream], given, mode)
     loss = sum((y * weights).sum() for y, weights in zip(results, upstream.values(), strict=True))
     outputs = [*results, *gradients(loss, list(given.values()))]
-    found = [run(outputs, _single(point), target) for target in (STANDARD_CPU, NATIVE)]
+    found = [run(outputs, _single(point), target) for target in (PORTABLE, NATIVE)]
     return [(each[: len(results)], each[len(results) :]) for each in found]
 
 
