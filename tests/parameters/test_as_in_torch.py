@@ -7,11 +7,13 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 from ortdata import Trainer, optim
+from tests.exported.torch_oracle import export
 from tests.importer.files import run
 
 
@@ -117,3 +119,19 @@ def test_a_new_module_takes_torchs_steps(name):
         for each in (trainer, Trainer(tuned)):
             count = sum(each.get_parameters()[name].size for name in each.trainable)
             assert count == sum(p.numel() for p in module.parameters()), way
+
+
+def test_new_norms_that_an_optimizer_merged_are_untied_and_its_rotary_table_stays(tmp_path):
+    def forward(net, x):
+        angles = torch.arange(x.shape[1])[:, None] * 0.1 ** torch.arange(4.0)
+        x = net.second(net.first(x).tanh())
+        return x / x.norm(dim=-1, keepdim=True) * angles.cos()
+
+    module = Net(forward, first=nn.LayerNorm(4), second=nn.LayerNorm(4)).eval()
+    model = export(module, torch.randn(3, 6, 4), "torchscript", (0, 1))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "m.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    trainer = Trainer(tmp_path / "m.onnx")
+    assert len(trainer.trainable) == 4

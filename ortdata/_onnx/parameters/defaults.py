@@ -26,7 +26,7 @@ _NAMED_AS_BUFFER = re.compile(
 )
 # What remains of a constant once an optimizer has made an initializer of it.
 _NAMED_AS_CONSTANT = re.compile(
-    r"(/.*)?/Constant(OfShape)?(_\d+)?_output_0"
+    r"(/.*)?/Constant(OfShape)?(_\d+)?_output_0(_\d+)?"
     r"|(cos|full|masked_fill|ones|sin|tril|triu|where|zeros)(_\d+)?|.*/(ones|zeros)(_\d+)?:0"
 )
 
@@ -105,7 +105,7 @@ class Rule:
         if use.role is Role.BIAS and self._is_filler_of_filter(array, use.node):
             return Verdict(Status.FROZEN, "is the zero bias of a fixed filter")
         if use.role is Role.WEIGHT or use.role is Role.NONE:
-            before = self._flow.producer(self._flow.data(use.node)[0])
+            before = self._flow.source_of(use.node)
             if before is not None and before.op_type == "Softmax" and values.is_progression(array):
                 return Verdict(Status.FROZEN, "holds the bins of a distribution")
             return None

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 
+from ortdata._ir import is_float
 from ortdata._onnx.model import (
     Notes,
     add_weight,
@@ -11,7 +12,7 @@ from ortdata._onnx.model import (
     replace_all,
     standard_op,
 )
-from ortdata._onnx.parameters.defaults import Rule, Status, Verdict
+from ortdata._onnx.parameters.defaults import Rule, Status
 from ortdata._onnx.parameters.hoisting import hoist_weights
 from ortdata._onnx.parameters.restoring import restore_biases, restore_splits
 from ortdata._onnx.parameters.retying import retie
@@ -22,15 +23,13 @@ from ortdata._onnx.parameters.values import is_per_feature
 def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
     """Edits the model and the dict, and never an array."""
     hoist_weights(model.graph, weights)
-    verdicts, before = Rule(model, weights, set()).verdicts(), set(weights)
-    lifted = _lift(model.graph, weights, verdicts)
+    lifted = _lift(model, weights)
     restore_splits(model.graph, weights)
     copies = untie(model, weights)
     retie(model.graph, weights)
     restore_biases(model.graph, weights)
-    if weights.keys() != before:
-        lifted |= {copy for copy, name in copies.items() if name in lifted}
-        verdicts = Rule(model, weights, lifted).verdicts()
+    lifted |= {copy for copy, name in copies.items() if name in lifted}
+    verdicts = Rule(model, weights, lifted).verdicts()
     verdicts = {name: verdicts[name] for name in sorted(weights) if name in verdicts}
     constants, frozen, trained = (
         [name for name, verdict in verdicts.items() if verdict.status is status]
@@ -51,15 +50,15 @@ def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> N
     )
 
 
-def _lift(
-    graph: onnx.GraphProto, weights: dict[str, np.ndarray], verdicts: dict[str, Verdict]
-) -> set[str]:
+def _lift(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> set[str]:
     """Turn the Constant nodes that hold parameters or statistics into initializers."""
-    kept = {name for name, verdict in verdicts.items() if verdict.status is not Status.CONSTANT}
-    lifted = kept - weights.keys()
-    for node in graph.node if lifted else ():
-        if standard_op(node) == "Constant" and node.output[0] in lifted:
-            add_weight(graph, weights, node.output[0], constant_value(node))
+    graph = model.graph
+    held = {n.output[0]: constant_value(n) for n in graph.node if standard_op(n) == "Constant"}
+    held = {name: x for name, x in held.items() if is_float(x.dtype) and x.ndim}
+    verdicts = Rule(model, weights, set()).verdicts() if held else {}
+    lifted = [n for n in held if n in verdicts and verdicts[n].status is not Status.CONSTANT]
+    for name in lifted:
+        add_weight(graph, weights, name, held[name])
     if lifted:
-        replace_all(graph.node, [node for node in graph.node if lifted.isdisjoint(node.output)])
-    return lifted
+        replace_all(graph.node, [node for node in graph.node if node.output[0] not in weights])
+    return set(lifted)

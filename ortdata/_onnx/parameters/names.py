@@ -122,7 +122,6 @@ class _Clues:
     def __init__(self, model: Model) -> None:
         graph, self._weights = model.skeleton.graph, model.weights
         self._torch_inputs, self._origins = torch_inputs(graph), torch_origins(graph)
-        self._scalars = model.scalars
         self._is_tensorflow = model.skeleton.producer_name in ("tf2onnx", "keras2onnx")
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in all_nodes(graph.node):
@@ -130,7 +129,8 @@ class _Clues:
                 self._readers[name].append((node, index))
 
     def names(self, weight: str) -> Iterator[str]:
-        if not (self._weights[weight].ndim or weight in self._scalars):
+        if not self._weights[weight].ndim:
+            yield from sorted(self._origins.get(weight, ()))
             return
         plain = _QUANTIZED.sub("", weight)
         is_named = not self._is_tensorflow and not is_made_up(weight)

@@ -3,6 +3,7 @@
 import re
 from math import prod
 
+import numpy as np
 import onnx
 
 from ortdata._onnx.model import Port
@@ -39,13 +40,15 @@ def preprocessing(flow: Dataflow, literals: set[str]) -> dict[str, str]:
             elif role is Role.WEIGHT or is_progression(array):
                 if {each.op_type for each in _next(flow, node)} == {"Cos", "Sin"}:
                     found[name] = "gives the frequencies of Fourier features"
-                elif is_spectrum and array.min() == 0 and (array == 0).mean() > 0.5:
+                elif (
+                    is_spectrum and (array >= 0).all() and 2 * np.count_nonzero(array) < array.size
+                ):
                     found[name] = "is a filter bank"
             if name in found or role is Role.SETTING or (role is Role.NONE and array.size == 1):
                 continue
             why = formula(array)
             is_spectrum |= bool(why) and role is Role.WEIGHT
-            is_learned |= not why and (role is not Role.BIAS or array.any())
+            is_learned |= not why and (role is not Role.BIAS or bool(array.any()))
         if not is_learned:
             raw.update(node.output)
             standardised.update(node.output if is_prepared else ())

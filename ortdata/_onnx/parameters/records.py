@@ -76,5 +76,6 @@ def is_torchscript_node(node: onnx.NodeProto) -> bool:
 
 
 def is_as_torchscript_wrote(model: onnx.ModelProto) -> bool:
-    """Optimizers add inferred shapes, and merge arrays without a trace."""
-    return model.producer_name == "pytorch" and not model.graph.value_info
+    """Optimizers merge arrays without a trace. They add inferred shapes, or opsets of their own."""
+    is_plain = not model.graph.value_info and len(model.opset_import) == 1
+    return is_plain and model.producer_name == "pytorch"

@@ -78,9 +78,9 @@ class Dataflow:
         self.nodes: list[onnx.NodeProto] = []
         self.uses: dict[str, Use] = {}
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        self._writers = {name: node for node in nodes for name in node.output}
-        # For each value that is not data, its arrays, and whether they were only moved about.
-        self._sources = {name: {name: True} for name in self.arrays}
+        self._writers = {name: node for node in nodes for name in node.output if name}
+        # For each value that is not data, its arrays, and the last role that each can still have.
+        self._sources = {name: {name: Role.WEIGHT} for name in self.arrays}
         # What has been divided by a spread, and has not yet had a bias added.
         self._normalised: set[str] = set()
         for node in nodes:
@@ -97,47 +97,50 @@ class Dataflow:
         found = (name for each in node.input for name in self._sources.get(each, ()))
         return [name for name in found if self.arrays[name].ndim]
 
-    def producer(self, name: str) -> onnx.NodeProto | None:
-        """The node that computed a value, whatever changed its layout or type since."""
-        while (node := self._writers.get(name)) is not None and is_view(node):
-            name = node.input[0]
-        return node
+    def source_of(self, node: onnx.NodeProto) -> onnx.NodeProto | None:
+        """The node that computed this one's data, whatever changed its layout or type since."""
+        before = self._writers.get(next(iter(self.data(node)), ""))
+        while before is not None and is_view(before):
+            before = self._writers.get(before.input[0])
+        return before
 
     def _pass_sources_on(self, node: onnx.NodeProto) -> None:
-        row, found = operator_of(node), dict[str, bool]()
+        row = operator_of(node)
         moves = row.converts or row.kind in Kind.MOVEMENT
-        for name in node.input[: 1 if moves and row.kind is not Kind.CONCATENATION else None]:
-            found |= self._sources.get(name, {})
+        most = Role.WEIGHT if moves else Role.AFFINE if is_arithmetic(node) else Role.NONE
+        read = node.input[: 1 if moves and row.kind is not Kind.CONCATENATION else None]
+        found = {
+            x: min(role, most) for name in read for x, role in self._sources.get(name, {}).items()
+        }
         if found and row.kind is not Kind.SHAPE:
-            self._sources |= dict.fromkeys(
-                node.output, found if moves else dict.fromkeys(found, False)
-            )
+            self._sources |= dict.fromkeys(node.output, found)
 
     def _meet(self, node: onnx.NodeProto) -> None:
         self.nodes.append(node)
         is_biased = False
         for index, name in enumerate(node.input):
             self.readers[name].append(node)
-            for array, is_moved in self._sources.get(name, {}).items():
-                role = self._role(node, index, self.arrays[array], is_moved)
+            for array, most in self._sources.get(name, {}).items():
+                role = self._role(node, index, self.arrays[array])
+                role = role if role <= most else Role.NONE
                 is_biased |= role is Role.AFFINE and node.op_type != "Mul"
                 if array not in self.uses or role > self.uses[array].role:
                     self.uses[array] = Use(role, node)
         if self._normalises(node) or (self._stays_normalised(node) and not is_biased):
             self._normalised.add(node.output[0])
 
-    def _role(self, node: onnx.NodeProto, index: int, array: np.ndarray, is_moved: bool) -> Role:
+    def _role(self, node: onnx.NodeProto, index: int, array: np.ndarray) -> Role:
         row, op = operator_of(node), standard_op(node)
         if index in row.statistics:
             return Role.STATISTIC
         if index in row.settings or (row.converts and index):
             return Role.SETTING
-        if index in row.parameters and is_moved:
+        if index in row.parameters:
             is_weight = row.kind in Kind.LINEAR | Kind.SELECTION and row.parameters[index] != "bias"
             return Role.WEIGHT if is_weight else Role.BIAS
         if is_arithmetic(node) and array.ndim and (is_per_feature(array) or is_filled(array)):
-            before = self.producer(self.data(node)[0])
-            if op == "Add" and is_moved and before is not None and self._lacks_bias(before):
+            before = self.source_of(node)
+            if op == "Add" and before is not None and self._lacks_bias(before):
                 return Role.BIAS
             if op != "Div" and array.size > 1 and not self._normalised.isdisjoint(node.input):
                 return Role.AFFINE
@@ -161,7 +164,7 @@ class Dataflow:
             return op == "InstanceNormalization" or not any(node.input[2:])
         if op not in ("Pow", "Sqrt"):
             return op == "ReduceL2"
-        before = self.producer(node.input[0])
+        before = self.source_of(node)
         while before is not None and (is_arithmetic(before) or operator_of(before).picks):
-            before = self.producer(next(iter(self.data(before)), ""))
+            before = self.source_of(before)
         return before is not None and operator_of(before).kind in Kind.REDUCTION | Kind.POOLING

@@ -120,13 +120,17 @@ class _Owners:
         groups: dict[_Owner, list[_Read]] = defaultdict(list)
         own, first = _Owner(self._origins.get(name)), reads[0][0]
         for node, index in reads:
-            owner = self._recorded(node, index, own) or self._inferred(node, index, own, first)
+            owner = self._by_call(node, index, own)
+            if not owner and own.parameters:
+                owner = self._by_module(node, index, own.parameters, first)
+            elif not owner and own != _NOBODY:
+                owner = self._by_layer(node, index)
             groups[owner or own].append((node, index))
         owned = [each for each in groups if each.parameters == own.parameters]
         del groups[own if own in groups else next(iter(owned or groups))]
         return groups
 
-    def _recorded(self, node: onnx.NodeProto, index: int, own: _Owner) -> _Owner | None:
+    def _by_call(self, node: onnx.NodeProto, index: int, own: _Owner) -> _Owner | None:
         """By the call that torch.export records for the node."""
         call, row = records.torch_call(node), operator_of(node)
         # A GroupNorm's own weights are applied after this node.
@@ -157,34 +161,37 @@ class _Owners:
         is_in_order = len(places) == len(sources) and not (has_other_role and len(arguments) > 2)
         return frozenset([sources[places.index(index)]] if is_in_order and index in places else ())
 
-    def _inferred(
-        self, node: onnx.NodeProto, index: int, own: _Owner, first: onnx.NodeProto
+    def _by_module(
+        self, node: onnx.NodeProto, index: int, like: frozenset[str], first: onnx.NodeProto
     ) -> _Owner | None:
-        """By the node's module, or else by the other weights of its layer."""
+        """For an input that the dynamo exporter folded from a parameter, as it did those `like`."""
         name, path = node.input[index], self._modules.path(node)
-        array, row = self._weights[name], operator_of(node)
-        if own == _NOBODY or (own.parameters is None and not is_fresh(array)):
-            return None
-        if own.parameters:
-            if not is_fresh(array) and self._modules.share(self._modules.path(first), path):
-                return None
-            found = (
-                self._folded_in(path, own.parameters)
-                if path or node.metadata_props
-                else own.parameters
-            )
-            if not found or set(map(leaf, found)) == {leaf(name)} or not is_fresh(array):
-                return _Owner(found if is_fresh(array) else found or own.parameters)
-            return _Owner(found, (path, index, *self._other_weights(node)))
-        is_slot = index in row.parameters or index in row.statistics
-        is_slot |= node.op_type in ("Add", "Concat", "Mul")
-        is_named = node.name.startswith("/") and not is_made_up(name)
-        if not is_slot or not (array.ndim or is_named) or self._varying.isdisjoint(node.input):
+        found = self._folded_in(path, like) if node.metadata_props else like
+        if not is_fresh(self._weights[name]):
+            is_shared = self._modules.share(self._modules.path(first), path)
+            return None if is_shared else _Owner(found or like)
+        # The slices of one new bias are equal too, so each stays with its own layer.
+        is_whole = set(map(leaf, found)) <= {leaf(name)}
+        return _Owner(found, None if is_whole else (path, index, *self._other_weights(node)))
+
+    def _by_layer(self, node: onnx.NodeProto, index: int) -> _Owner | None:
+        """Where nothing is recorded, only the biases and scales of new layers are told apart."""
+        name, row = node.input[index], operator_of(node)
+        is_slot = index in (*row.parameters, *row.statistics) or node.op_type in (
+            "Add",
+            "Concat",
+            "Mul",
+        )
+        in_module = node.name.startswith("/")
+        is_literal = not self._weights[name].ndim and (is_made_up(name) or not in_module)
+        if not is_slot or is_literal or not is_fresh(self._weights[name]):
             return None
         if row.kind is Kind.CONCATENATION:
             # Fresh tokens stand side by side. One token may well be put before several inputs.
             return _Owner(None, node.input[:index].count(name))
-        layer = [path] if node.name.startswith("/") else self._other_weights(node) or node.output
+        if self._varying.isdisjoint(node.input):
+            return None
+        layer = self._modules.path(node) if in_module else self._other_weights(node) or node.output
         return _Owner(None, (node.op_type, index, *layer))
 
     def _folded_in(self, path: ModulePath, like: frozenset[str]) -> frozenset[str]:
