@@ -17,7 +17,7 @@ from ortdata._onnx.parameters.hoisting import hoist_weights
 from ortdata._onnx.parameters.restoring import restore_biases, restore_splits
 from ortdata._onnx.parameters.retying import retie
 from ortdata._onnx.parameters.untying import untie
-from ortdata._onnx.parameters.values import is_per_feature
+from ortdata._onnx.parameters.values import formula, is_per_feature
 
 
 def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
@@ -35,8 +35,8 @@ def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> N
         [name for name, verdict in verdicts.items() if verdict.status is status]
         for status in (Status.CONSTANT, Status.FROZEN, Status.TRAINS)
     )
-    # A model of nothing but a few vectors was made to train them.
-    if not trained and all(is_per_feature(weights[name]) for name in frozen):
+    # A model with nothing else was made to train these, unless it is a bank of filters.
+    if not trained and all(is_per_feature(weights[n]) or not formula(weights[n]) for n in frozen):
         frozen = []
     return Notes(
         constants=constants,
