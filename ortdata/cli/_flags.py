@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
-_TYPES = ("number", "text", "date", "time", "file")
+_TYPES = ("number", "text", "date", "time", "duration", "file")
 
 
 def train(parser: argparse.ArgumentParser) -> None:

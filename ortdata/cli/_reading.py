@@ -64,9 +64,7 @@ class TableArgument:
     def source(self, columns: list[str], stated: Mapping[str, str], **options: Any) -> TableSource:
         """A model's columns are read as in its training. `options` are more `TableOptions`."""
         # The model itself reads a time of day.
-        types: dict[str, Any] = {
-            n: "text" if kind == "time" else kind for n, kind in stated.items()
-        }
+        types = {name: Reading("text" if kind == "time" else kind) for name, kind in stated.items()}
         reading = replace(self._options, types=self._as_trained(columns) | types, **options)
         source = TableSource(open_table, self.paths, reading, columns, normalize=True, tell=note)
         for flag, path in self._outputs.items():

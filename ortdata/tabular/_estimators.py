@@ -31,7 +31,7 @@ from ortdata.tabular._predictor import Predictor
 from ortdata.tabular._report import Report, evaluate, permutation_importance
 from ortdata.tabular._targets import MAX_CLASSES
 
-_TYPES = ("number", "text", "date", "time")
+_TYPES = ("number", "text", "date", "time", "duration")
 # Outside the estimators, so that neither a pickle nor a prediction touches their attributes.
 _predictors: "WeakKeyDictionary[_TableEstimator, tuple[object, Predictor]]" = WeakKeyDictionary()
 
@@ -48,7 +48,7 @@ _PARAMETERS = """
     batch_size : int, optional
         By default 16 to 512, by the number of rows.
     types : dict, optional
-        "number", "text", "date" or "time" by column, where the column's own type misleads.
+        "number", "text", "date", "time" or "duration" by column, where its own type misleads.
     missing, decimal, date_order : optional
         How to read texts, as in `data.read_csv`. The model remembers them.
     warm_start : bool

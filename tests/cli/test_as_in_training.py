@@ -183,3 +183,10 @@ def test_no_rare_text_leaves_in_the_model(ortdata, monkeypatch, cells):
     for stored in (Path("m.onnx").read_bytes(), pickled):
         assert b"yew" in stored
         assert not any(b"example.org" in each for each in (stored, *files))
+
+
+def test_short_durations_can_be_stated(ortdata):
+    save("t.csv", x=[f"{n % 20}:{n:02}" for n in range(ROWS)], other=OTHER, y=NUMBERS)
+    ortdata("train t.csv --target y --out m.onnx --epochs 1 --type x=duration")
+    (expected,) = run_alone(onnx.load("m.onnx"), {"x": [1800], "other": [1]})
+    np.testing.assert_allclose(predictions(ortdata, ["30:00"]), expected, 1e-6)

@@ -54,7 +54,7 @@ def check_times(texts: np.ndarray, name: str, missing: Sequence[str] | None) -> 
     if wrong := unreadable("time", texts.tolist(), missing):
         raise ValueError(
             f"{name!r} holds times of day, such as 09:30, but {quote(wrong[0])} is none. Correct "
-            "the cell, or train with the column's type as text."
+            "the cell, or train with the column's type as duration or text."
         )
 
 
