@@ -200,6 +200,10 @@ def _fitted(columns: dict[str, np.ndarray], name: str, port: Port) -> np.ndarray
 def _as_input(array: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == "M":
         return np.where(np.isnat(array), "", np.datetime_as_string(array, "s")).astype(object)
-    if dtype.kind in "biu" and array.dtype.kind == "f" and not (array == np.floor(array)).all():
-        raise ValueError(f"The model takes {name!r} as {dtype}, but it has fractions or no value.")
+    is_cast = dtype.kind in "biu" and array.dtype.kind == "f"
+    if is_cast and not ((array == np.floor(array)) & (abs(array) < 2**53)).all():
+        raise ValueError(
+            f"The model takes {name!r} as {dtype}, but it has missing values, fractions or "
+            "numbers of more digits than are read exactly."
+        )
     return array.astype(dtype, copy=False)

@@ -178,7 +178,7 @@ def _fine_tune(
     with _explaining_divergence(trainer, rate, options, card):
         epochs = options.epochs or _EPOCHS
         history = trainer.fit(loader, epochs, validation=validation, callbacks=listeners)
-    if (after := trainer.evaluate(validation or training)) > before:
+    if (after := trainer.evaluate(validation or training)) > before or math.isnan(after):
         tell(
             f"The model keeps the weights that it began with, whose loss is {before:.4g}: the best "
             f"epoch's is {after:.4g}. A {options.rate_name} below {rate:g} may do better."
@@ -207,9 +207,8 @@ def _around(encoding: TableEncoding, network: onnx.ModelProto) -> TableModel:
     imported = import_model(network)
 
     def scores(features: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
-        return trace(
-            imported, [str(encoding.card.scores)], {FEATURES: features, **weights}, Mode()
-        )[0]
+        given = {FEATURES: features, **weights}
+        return trace(imported, [str(encoding.card.scores)], given, Mode())[0]
 
     return encoding.finished(scores, weights_of(network))
 

@@ -121,6 +121,14 @@ def test_a_fixed_batch_size(ortdata):
     assert pd.read_csv("p.csv").prediction.tolist() == [4, 5, 6]
 
 
+@pytest.mark.parametrize("cell", ["1.5", "NA", "9007199254740993"])
+def test_an_integer_input_is_never_rounded(ortdata, cell):
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (int64[N] a) => (int64[N] c) { c = Neg(a) }'
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    Path("t.csv").write_text(f"a\n1\n{cell}\n")
+    assert "takes 'a' as int64" in ortdata.error("predict m.onnx t.csv --out p.csv")
+
+
 def test_a_model_in_format_1(ortdata):
     Path("t.csv").write_text("wood,a\noak,1\nelm,1\nelm,9\n")
     ortdata(f"predict {STORED}/table-1.onnx t.csv --out p.csv")
