@@ -91,11 +91,11 @@ def _odd_words(call: Call, shape: Shape) -> Tensor:
 
 def _words(call: Call, count: Dim, stream: str = "") -> Tensor:
     """So many uniform 32-bit words, held in int64."""
-    assert call.mode.draw is not None
+    assert call.mode.counter is not None
     digest = hashlib.sha256(f"{call.mode.seed} {call.index}{stream}".encode()).digest()
     start, stride = struct.unpack("<2I", digest[:8])
     places = _low_word(call.graph.arange(count) * (stride >> 1 | 1) + start)
-    counter = call.mode.draw.cast(np.int64)
+    counter = call.mode.counter.cast(np.int64)
     key = _mix(_low_word(counter).op("BitwiseXor", _mix(counter / _WORD)))
     return _mix(places.op("BitwiseXor", key))
 

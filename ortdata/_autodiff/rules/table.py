@@ -39,6 +39,10 @@ class Mode:
     def is_seeded(self) -> bool:
         return self.training and self.draw is not None
 
+    @property
+    def counter(self) -> Tensor | None:
+        return self.draw
+
     def in_iteration(self, iteration: Tensor | None, stride: int) -> Self:
         """With other random samples for each iteration of a loop."""
         if self.draw is None or iteration is None:

@@ -30,7 +30,7 @@ class Traced:
             else:
                 constant = np.float32(x) if isinstance(x, float) else np.array(x)
                 model.graph.initializer.append(numpy_helper.from_array(constant, name))
-        mode = Mode(training, seed, graph.input("draw", np.float64, []))
+        mode = Mode(training, seed, graph.input("counter", np.float64, []))
         (y,) = trace(import_model(model), ["y"], given, mode)
         upstream = graph.input("upstream", y.dtype, [None] * y.rank).assuming(y.shape)
         floats = [x for x in given.values() if x.is_float]
@@ -43,10 +43,10 @@ class Traced:
             self._sessions.append(Session(written.SerializeToString(), threads=threads))
             self.operators.append([node.op_type for node in written.graph.node])
 
-    def value(self, draw=0):
-        return self._sessions[0].run(self.feeds | {"draw": np.array(float(draw))})[0]
+    def value(self, counter=0):
+        return self._sessions[0].run(self.feeds | {"counter": np.array(float(counter))})[0]
 
-    def gradients(self, upstream, draw=0):
+    def gradients(self, upstream, counter=0):
         return self._sessions[1].run(
-            self.feeds | {"draw": np.array(float(draw)), "upstream": upstream}
+            self.feeds | {"counter": np.array(float(counter)), "upstream": upstream}
         )
