@@ -21,7 +21,7 @@ from ortdata import LoRA, Trainer, losses, optim
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE, TUNED = Path("smollm-int4/model.onnx"), Path("smollm-dates.onnx")
-STEPS, BATCH_SIZE, LENGTH, HELD_OUT = 24, 3, 22, 20
+STEPS, BATCH_SIZE, LENGTH, HELD_OUT = 24, 3, 23, 20
 END, IGNORED = "<|im_end|>", -100
 
 
@@ -39,17 +39,15 @@ def questions_and_answers(count):
 
 
 def batch_of(pairs, encode):
-    """Each token predicts the next. Only the answers count, and the padding comes last."""
-    ids, labels = (
-        np.zeros((len(pairs), LENGTH + 1), np.int64),
-        np.full((len(pairs), LENGTH + 1), IGNORED),
-    )
+    """Only the answers count, and the padding comes last."""
+    ids = np.zeros((len(pairs), LENGTH), np.int64)
+    labels = np.full_like(ids, IGNORED)
     for row, (question, answer) in enumerate(pairs):
         asked, tokens = len(encode(question)), encode(question + answer + END)
         ids[row, : len(tokens)] = tokens
         labels[row, asked : len(tokens)] = tokens[asked:]
     # The key-value cache is left out, and so is empty.
-    return {"input_ids": ids[:, :-1], "attention_mask": np.ones_like(ids[:, 1:])}, labels[:, 1:]
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}, labels
 
 
 def generate(session, tokens, end, at_most=13):
@@ -92,9 +90,9 @@ def main():
 
     trainer = Trainer(
         BASE,
-        losses.CrossEntropy(ignore_index=IGNORED),
+        losses.NextToken(ignore_index=IGNORED),
         optim.Adam(optim.LinearDecay(1.5e-3, STEPS)),
-        adapter=LoRA(rank=8, targets=["model.layers.*"]),
+        adapter=LoRA(rank=8),
         seed=0,
     )
     trainer.fit([batch_of(pairs[at : at + BATCH_SIZE], encode) for at in starts], verbose=True)
