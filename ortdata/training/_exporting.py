@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,7 +18,7 @@ from ortdata._excerpts import shorten
 from ortdata._onnx.exporter import embed, for_inference, is_plain
 from ortdata._onnx.model import Model, widened
 from ortdata._passes import adapters
-from ortdata._runtime import write_adapter
+from ortdata._runtime import read_adapter, write_adapter
 
 # A protobuf message ends at 2 GiB, and the graph needs some of that.
 _MAX_EMBEDDED = 2**31 - 2**26
@@ -50,18 +50,12 @@ class LoadedAdapter(NamedTuple):
     trainable: list[str]
 
 
-def _plain(x: Any) -> Trained:
-    if isinstance(x, Trained):
-        return x
-    return Trained(x.objective.model, x.objective.adaptation, x.weights(), x.changed)
-
-
-def inference_model(trained: Any, adapter_inputs: bool) -> onnx.ModelProto:
+def inference_model(trained: Trained, adapter_inputs: bool) -> onnx.ModelProto:
     model = _deployed(trained, adapter_inputs)
     return for_inference(model, model.weights)
 
 
-def save_model(trained: Any, path: FilePath, adapter_inputs: bool) -> None:
+def save_model(trained: Trained, path: FilePath, adapter_inputs: bool) -> None:
     """One file where it fits, else with the weights in ``<path>.data``, which are not copied."""
     model, data_path = _deployed(trained, adapter_inputs), Path(f"{Path(path)}.data")
     # The source may be replaced as a whole, but must not lose its external data alone.
@@ -77,7 +71,7 @@ def save_model(trained: Any, path: FilePath, adapter_inputs: bool) -> None:
 
 def _deployed(trained: Trained, adapter_inputs: bool) -> Model:
     """The model with its current weights, and with any adapter in the form that is exported."""
-    model, adaptation, weights, changed = _plain(trained)
+    model, adaptation, weights, changed = trained
     if adaptation is None:
         if adapter_inputs:
             raise ValueError("adapter_inputs=True needs a trainer that has an `adapter`.")
@@ -110,8 +104,8 @@ def _append(file: BinaryIO, location: str, stub: onnx.TensorProto, value: np.nda
         stub.external_data.add(key=key, value=str(entry))
 
 
-def save_adapter(trained: Any, path: FilePath) -> None:
-    (model, adaptation, weights, changed), path = _plain(trained), Path(path)
+def save_adapter(trained: Trained, path: FilePath) -> None:
+    (model, adaptation, weights, changed), path = trained, Path(path)
     if adaptation is None:
         raise ValueError("This trainer has no adapter. Give it one as Trainer(adapter=LoRA()).")
     if path.suffix not in (".safetensors", ".onnx_adapter"):
@@ -132,8 +126,6 @@ def save_adapter(trained: Any, path: FilePath) -> None:
 
 def load_adapter(trained: Trained, path: FilePath, trainable: Sequence[str]) -> LoadedAdapter:
     """Read an adapter and check it against the model, which stays as it is."""
-    from ortdata._runtime import read_adapter  # type: ignore[attr-defined]
-
     model, adaptation, weights, _ = trained
     base = adaptation.base if adaptation else replace(model, weights=weights)
     lora = replace(adaptation.lora, targets=None) if adaptation else adapters.LoRA()

@@ -189,3 +189,13 @@ def test_a_fit_with_an_adapter_resumes_exactly(base, tmp_path):
     with pytest.raises(ValueError, match=r"trained with adapter=LoRA\(rank=2"):
         fit("cut", rank=3)
     assert_same_parameters(fit("cut"), fit("whole"))
+
+
+@pytest.mark.parametrize(("words", "adapted"), [(5, ["w"]), (3, ["w", "last"])])
+def test_a_head_is_known_by_its_shape_where_it_has_no_name(words, adapted):
+    shapes = {"table": (5, 4), "w": (4, 4), "last": (4, words)}
+    weights = {name: np.random.RandomState(0).randn(*x).astype("f4") for name, x in shapes.items()}
+    body = "i = Cast<to=7>(X) e = Gather(table, i) h = MatMul(e, w) out = MatMul(h, last)"
+    model = parse(f"m (int32[n] X) => (float[n, {words}] out) {{ {body} }}", **weights)
+    assert Trainer(model, adapter=LoRA()).trainable[::2] == [f"{x}.lora_A.weight" for x in adapted]
+    assert len(Trainer(model, adapter=LoRA(targets=["w", "last"])).trainable) == 4

@@ -130,3 +130,82 @@ def test_pefts_own_factors_keep_their_names_in_an_export(dropout):
     ours = Trainer(export(module, torch.randint(9, (5, 3)), "torchscript"), trainable=["*lora_*"])
     shown = {row.split()[0] for row in ours.summary().splitlines() if " yes" in row}
     assert shown == {name for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+class Folded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.normed, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.norm.running_var *= 3
+        self.scaled, self.uncalled, self.plain = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.late_norm, self.bare = nn.BatchNorm1d(4), nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, x):
+        x = self.norm(self.normed(x)).tanh()
+        x = nn.functional.linear(x, self.scaled.weight * 0.5, self.scaled.bias).tanh()
+        x = nn.functional.linear(x, self.uncalled.weight, self.uncalled.bias).tanh()
+        return self.late_norm((self.plain(x) * 0.5).tanh()) @ self.bare
+
+
+@pytest.fixture(scope="module", params=EXPORTERS)
+def folded(request):
+    torch.manual_seed(0)
+    module, x = Folded().eval(), torch.randn(5, 4)
+    return module, export(module, x, request.param), x, request.param
+
+
+@pytest.mark.parametrize(
+    ("target", "besides", "refusal"),
+    [
+        ("normed", [], "folded a BatchNorm"),
+        ("plain", ["normed.bias"], "folded a BatchNorm"),
+        ("scaled", [], "or a scale"),
+        ("uncalled", [], "without calling its module"),
+        ("bare", [], "does not show that of 'bare'"),
+        ("plain", ["bare"], "shows none that holds 'bare'"),
+        ("plain", ["plain"], "leaves it no adapter"),
+        ("plain", ["late_norm"], None),
+        ("plain", ["uncalled.weight", "plain.bias"], None),
+    ],
+    ids=str,
+)
+def test_pefts_model_is_equal_or_saving_is_refused(folded, target, besides, refusal, tmp_path):
+    import peft
+
+    module, model, x, exporter = folded
+    lora, path = LoRA(2, targets=[target]), tmp_path / "adapter_model.safetensors"
+    ours = Trainer(model, optimizer=optim.Adam(0.1), adapter=lora, trainable=besides)
+    # TorchScript leaves a BatchNorm after a Linear as it is.
+    if refusal and not (exporter == "torchscript" and "BatchNorm" in refusal):
+        with pytest.raises(ValueError, match=refusal):
+            ours.save_adapter(path)
+        assert not any(tmp_path.iterdir())
+        return
+    for _ in range(3):
+        ours.step(x.numpy(), x.numpy())
+    ours.save_adapter(path)
+    (loaded := Trainer(model)).load_adapter(tmp_path)
+    peft.PeftModel.from_pretrained(deepcopy(module), tmp_path).save_pretrained(tmp_path)
+    theirs = peft.PeftModel.from_pretrained(deepcopy(module), tmp_path)
+    if exporter == "torchscript":
+        loaded.load_adapter(tmp_path)
+    for found in (theirs(x).detach(), loaded.predict(x.numpy())):
+        np.testing.assert_allclose(found, ours.predict(x.numpy()), atol=1e-4)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_weight_that_two_modules_share_is_saved_for_both_and_not_adapted(exporter, tmp_path):
+    import peft
+
+    module, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).eval(), torch.randn(5, 4)
+    module[1].weight = module[0].weight
+    model, path = export(module, x, exporter), tmp_path / "adapter_model.safetensors"
+    with pytest.raises(ValueError, match="several modules share"):
+        Trainer(model, adapter=LoRA()).save_adapter(path)
+    ours = Trainer(
+        model, optimizer=optim.Adam(0.1), adapter=LoRA(targets="2"), trainable=["0", "1"]
+    )
+    ours.step(x.numpy(), x.numpy())
+    ours.save_adapter(path)
+    theirs = peft.PeftModel.from_pretrained(module, tmp_path)
+    np.testing.assert_allclose(theirs(x).detach(), ours.predict(x.numpy()), atol=1e-5)

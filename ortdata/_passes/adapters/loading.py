@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ortdata._onnx.model import Model
 from ortdata._onnx.parameters import some_of
 from ortdata._passes.adapters.lora import LoRA, Weights
-from ortdata._passes.adapters.peft import PREFIX, Modules, held_pair
+from ortdata._passes.adapters.peft import Modules, held_pair, is_inside
 from ortdata._passes.adapters.targets import FACTOR, Factors, Targets, unwrapped
 from ortdata._passes.adapters.torch_layout import FUSED, PACKED_ATTENTION, TorchLayout
 
@@ -19,6 +19,8 @@ _VARIANTS = re.compile(
     r"use_(?!rslora)\w+|(?!eva|runtime|megatron)\w+_config|alora_\w+|layer_replication|lora_bias"
     r"|target_parameters|trainable_token_indices"
 )
+# A counter, and the copies of a saved module's bias that bias="all" adds.
+_UNUSED = re.compile(r"\.(num_batches_tracked$|original_module\.|modules_to_save\.)")
 # The other ways to start, such as PiSSA, change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -51,13 +53,13 @@ def from_peft(
     _check_plain(config)
     layout, rank = TorchLayout(base), config["r"]
     lora = LoRA(rank, _scale(config, "", rank) * rank, dropout=config.get("lora_dropout") or 0.0)
-    named = {name.removeprefix(PREFIX): value for name, value in arrays.items()}
+    named = {name: value for name, value in arrays.items() if not _UNUSED.search(name)}
     modules: Modules = {}
     for name in [each for each in named if each.endswith(".lora_A.weight")]:
         path = name.removesuffix(".lora_A.weight")
         a, b, module = named.pop(name), named.pop(f"{path}.lora_B.weight"), unwrapped(path)
         # An attention's output projection has its parent's settings.
-        b = b * _scale(config, path.partition(".base_layer")[0], len(a))
+        b = b * _scale(config, unwrapped(path.partition(".base_layer")[0]), len(a))
         packed = module + PACKED_ATTENTION
         modules[packed if packed in layout.by_module else module] = a, b
     modules = _unfused(layout, modules) if layout.is_from_builder else modules
@@ -72,7 +74,7 @@ def from_peft(
             found |= _into_held(layout, factors, a, b)
         else:
             found |= {factors.a: a, factors.b: b * (lora.rank / lora.alpha)}
-    return lora, found | _whole_weights(layout, named)
+    return lora, found | _whole_weights(layout, named, config.get("modules_to_save") or ())
 
 
 def _check_plain(config: Mapping[str, Any]) -> None:
@@ -120,25 +122,25 @@ def _into_held(layout: TorchLayout, factors: Factors, a: np.ndarray, b: np.ndarr
     return {name: x if layout.sites[name][0].transposed else x.T for name, x in pairs.items()}
 
 
-def _whole_weights(layout: TorchLayout, named: Weights) -> dict[str, np.ndarray]:
+def _whole_weights(
+    layout: TorchLayout, named: Weights, saved: Collection[str]
+) -> dict[str, np.ndarray]:
     """The saved modules and biases, by initializer."""
-    given = {unwrapped(x): y for x, y in named.items() if not x.endswith("num_batches_tracked")}
+    given = {unwrapped(name): value for name, value in named.items()}
     # Exporters drop a bias of zeros.
     missing = (name for name in given if name not in layout.weights)
     _check_known([x for x in missing if not x.endswith("bias") or given[x].any()])
-    found = {}
-    for name in given.keys() & layout.weights.keys():
+    own, found = layout.model.weights, {}
+    values = {x: layout.turned(y, given[x]) for x, y in layout.weights.items() if x in given}
+    for name, value in values.items():
+        # peft also saves what has not trained, such as the weight of an adapted head.
         weight = layout.weights[name]
-        value, own = layout.turned(weight, given[name]), layout.model.weights[weight]
-        # peft saves an adapted embedding's weight, and every bias, whether they trained or not.
-        if name in named or not np.array_equal(value, own):
+        if is_inside(name, saved) or not np.array_equal(value, own[weight]):
             layout.check_weight(weight)
             found[weight] = value
     for name, weight in layout.weights.items():
-        if weight in found and not np.array_equal(
-            layout.turned(weight, given[name]) if name in given else layout.model.weights[weight],
-            found[weight],
-        ):
+        value = values.get(name, own[weight])
+        if weight in found and not np.array_equal(value, found[weight], equal_nan=True):
             raise ValueError(
                 f"it unties {some_of([name])}, which shares its weight in this model. Merge it "
                 "into its model with peft, and export that"

@@ -13,7 +13,7 @@ from ortdata._passes.adapters.torch_layout import FUSED, PACKED_ATTENTION, Torch
 
 # The factors A and B of each module.
 Modules = dict[str, tuple[np.ndarray, np.ndarray]]
-PREFIX = "base_model.model."
+_PREFIX = "base_model.model."
 
 
 def peft_files(
@@ -23,8 +23,12 @@ def peft_files(
     layout, lora, scale = TorchLayout(adaptation.base), adaptation.lora, adaptation.scale
     modules = _modules(layout, adaptation, weights)
     besides = set(trained).difference(adaptation.parameters)
+    # An export of peft's own model holds the copies that it has trained.
+    besides |= {
+        x for x in layout.weights.values() if ".modules_to_save." in layout.matcher.title(x)
+    }
     arrays, whole = _besides(layout, modules, weights, besides)
-    for module in [each for each in modules if _is_inside(each, whole)]:
+    for module in [each for each in modules if is_inside(each, whole)]:
         # peft cannot adapt what it saves whole, so the adapter goes into that copy.
         (a, b), (adapter, _) = modules.pop(module), layout.by_module[module]
         delta = b * scale @ a
@@ -47,7 +51,7 @@ def peft_files(
         path = _inside_wrappers(module, modules)
         arrays[f"{path}.lora_A.weight"], arrays[f"{path}.lora_B.weight"] = a, b
     ranks = {f"^{re.escape(x)}": len(a) for x, (a, _) in modules.items() if len(a) != lora.rank}
-    has_biases = any(x.endswith("bias") and not _is_inside(x, whole) for x in arrays)
+    has_biases = any(x.endswith("bias") and not is_inside(x, whole) for x in arrays)
     config = {
         "peft_type": "LORA",
         "r": int(lora.rank),
@@ -64,7 +68,7 @@ def peft_files(
     if attentions:
         # peft doubles the output projection's change in a file of an earlier or unknown version.
         config["peft_version"] = "0.22.0"
-    return config, {PREFIX + name: np.asarray(x, order="C") for name, x in sorted(arrays.items())}
+    return config, {_PREFIX + name: np.asarray(x, order="C") for name, x in sorted(arrays.items())}
 
 
 def held_pair(layout: TorchLayout, module: str) -> tuple[str, str, float]:
@@ -115,7 +119,7 @@ def _besides(
         return {x: layout.turned(layout.weights[x], weights[layout.weights[x]]) for x in names}
 
     def state_of(owner: str) -> dict[str, np.ndarray]:
-        return in_torch([name for name in layout.weights if _is_inside(name, [owner])])
+        return in_torch([name for name in layout.weights if is_inside(name, [owner])])
 
     names = [name for name, weight in layout.weights.items() if weight in besides]
     arrays = in_torch(names)
@@ -137,7 +141,7 @@ def _besides(
         else:
             raise ValueError(_NOT_KEPT.format(some_of([name])))
     # peft needs every entry of a saved module. Exporters drop a bias of zeros, and this counter.
-    for name in (x for x in layout.parameters if x not in arrays and _is_inside(x, whole)):
+    for name in (x for x in layout.parameters if x not in arrays and is_inside(x, whole)):
         if (weight := arrays.get(name.removesuffix("bias") + "weight")) is None:
             raise ValueError(_NOT_KEPT.format(some_of([name])))
         sites = layout.sites.get(layout.weights[name.removesuffix("bias") + "weight"])
@@ -153,7 +157,7 @@ _NOT_KEPT = (
 )
 
 
-def _is_inside(path: str, modules: Collection[str]) -> bool:
+def is_inside(path: str, modules: Collection[str]) -> bool:
     """As peft matches `modules_to_save`: at any depth."""
     return any(f".{module}." in f".{path}." for module in modules)
 

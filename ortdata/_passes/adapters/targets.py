@@ -145,5 +145,5 @@ class Targets:
 
 
 def unwrapped(path: str) -> str:
-    """peft moves what an adapted module holds into its `base_layer`."""
-    return path.replace(".base_layer", "")
+    """A module's or a weight's path as it is before peft wraps the model and its modules."""
+    return re.sub(r"^base_model\.model\.|\.base_layer|\.modules_to_save\.[^.]+", "", path)

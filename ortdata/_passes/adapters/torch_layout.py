@@ -49,9 +49,9 @@ class TorchLayout(Targets):
         """The initializer for each name in torch. A tied weight has two names."""
         arrays = (name for name, x in self.model.weights.items() if x.ndim)
         found = {self.title(name): name for name in arrays if name not in self.file_factors}
-        for module, (adapter, _) in self.by_module.items():
-            if self.is_tied(adapter.weight):
-                found.setdefault(f"{module}.weight", adapter.weight)
+        for weight in self.sites:
+            if len(owners := self._owners(weight)) > 1:
+                found |= {f"{module}.weight": weight for module in sorted(owners)}
         return found
 
     @cached_property
@@ -80,6 +80,8 @@ class TorchLayout(Targets):
             _refuse(f"the genai builder has renamed {{}}, as all of a {self.architecture}", title)
         if self._is_computed(weight):
             _refuse(_COMPUTED, title)
+        if len(self._owners(weight)) > 1 and len(adapter.sites) > 1:
+            _refuse("several modules share {}, of which peft would adapt one", title)
         matmul = self.values.writer(adapter.sites[0].y or "")
         is_packed = f"{module.removesuffix('.out_proj')}{PACKED_ATTENTION}" in self.weights
         is_packed = is_packed or module.endswith(PACKED_ATTENTION)
@@ -101,6 +103,12 @@ class TorchLayout(Targets):
             _refuse(_COMPUTED, title)
         if self._is_computed(weight):
             _refuse(_COMPUTED, title)
+
+    def _owners(self, weight: str) -> set[str]:
+        """The modules that use a weight. TorchScript numbers one module's later calls."""
+        scopes = {unwrapped(module_of(node)) for node in self.values.users(weight)} - {""}
+        firsts = {scope: re.sub(r"_\d+(?=\.|$)", "", scope) for scope in scopes}
+        return {first if first in scopes else scope for scope, first in firsts.items()}
 
     @cached_property
     def _has_modules(self) -> bool:

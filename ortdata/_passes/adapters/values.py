@@ -57,11 +57,19 @@ class Values:
             name = node.input[0]
         return (name, flipped) if name in self.weights and self.weights[name].ndim == 2 else None
 
+    def users(self, name: str) -> list[onnx.NodeProto]:
+        """The nodes that compute with this value, as it is or converted or transposed."""
+        return [node for x in self._forms(name) for node in self.readers(x) if not _carries(node)]
+
     def count_uses(self, name: str) -> int:
-        """How many nodes compute with this value, as it is or as a carrier hands it on."""
-        return (name in self._outputs) + sum(
-            self.count_uses(node.output[0]) if _carries(node) else 1 for node in self.readers(name)
-        )
+        """How many `users` and outputs it reaches."""
+        return len(self.users(name)) + len(self._outputs.intersection(self._forms(name)))
+
+    def _forms(self, name: str) -> list[str]:
+        forms = [name]
+        for form in forms:
+            forms += [node.output[0] for node in self.readers(form) if _carries(node)]
+        return forms
 
     def is_quantized(self, weight: str) -> bool:
         rounds = any(node.op_type == "QuantizeLinear" for node in self.readers(weight))
