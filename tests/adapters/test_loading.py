@@ -94,3 +94,11 @@ def test_pefts_bfloat16_adapter_loads(tmp_path):
     for name, x in narrow.items():
         found = trainer.get_parameters()[name.removeprefix("base_model.model.")]
         assert np.array_equal(found, x.float())
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_base_with_inputs_for_adapters_takes_one(name, tmp_path):
+    saved = trained(LoRA(2), trainable=["2.bias"])
+    saved.save_adapter(tmp_path / name)
+    (trainer := Trainer(saved.to_onnx(adapter_inputs=True))).load_adapter(tmp_path / name)
+    np.testing.assert_allclose(trainer.predict(X), saved.predict(X), atol=1e-5)

@@ -33,6 +33,10 @@ def from_runtime(base: Model, arrays: Weights, lora: LoRA) -> dict[str, np.ndarr
         for each in adapter.factors:
             # A joined matmul's arrays are named after the first of its modules that is adapted.
             down, up = f"{each.a}:down", f"{each.b}:up"
+            # A base with inputs for adapters has taken the first choice of names.
+            first = f"{each.module}.lora_A.weight:down"
+            if first in rest and first in base.weights and not base.weights[first].size:
+                down, up = first, f"{each.module}.lora_B.weight:up"
             if down in rest and up in rest:
                 a, b = rest.pop(down).T, rest.pop(up).T * (lora.rank / lora.alpha)
                 _check_shapes(each.module, a, b, adapter.sites[0].inputs, adapter.sites[0].outputs)
