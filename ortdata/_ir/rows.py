@@ -27,8 +27,9 @@ class RowAnalysis:
         self._found: dict[Tensor, RowAxis | None] = {
             x: RowAxis(Place(0), x.shape[0]) for x in inputs
         }
-        self.count: Any = next(iter(self._found)).shape[0]
-        self._unknowns = set(self.count.unknowns)
+        count = next(iter(self._found)).shape[0]
+        assert isinstance(count, Size)
+        self.count, self._unknowns = count, set(count.unknowns)
 
     def __getitem__(self, x: Tensor) -> RowAxis | None:
         """None for a tensor that does not depend on the batch. Raises MixedRowsError."""

@@ -313,7 +313,7 @@ def lengths(p):
         [
             lambda h: h.norm(2, -1, keepdim=True),
             lambda h: torch.cat([h, -h], -1).std(-1, keepdim=True),
-            lambda h: F.cosine_similarity(h, h.cos(), -1, eps=0.1).unsqueeze(-1),
+            lambda h: F.cosine_similarity(h, F.normalize(h.cos() + 2, dim=-1), -1, 1e-6)[..., None],
         ]
     )
     return lambda x: x + length(x * scale())

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnxruntime
 import torch
+from onnx import numpy_helper
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
@@ -141,6 +142,10 @@ def _exported(case, module):
 
 
 def _check_file(case, model):
+    tensors = [*model.graph.initializer, *(a.t for n in model.graph.node for a in n.attribute)]
+    held = _flat(numpy_helper.to_array(x) for x in tensors if x.data_type == x.FLOAT)
+    if not np.isin(parameters_to_vector(case.module().parameters()).detach(), held).all():
+        raise ExporterError("It has folded a parameter into other values.")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -84,7 +84,7 @@ def test_a_position_table_that_is_resized_between_two_transposes():
     class Positions(nn.Module):
         def __init__(self):
             super().__init__()
-            self.table = nn.Parameter(torch.tensor(np.float32(np.arange(36).reshape(1, 3, 3, 4))))
+            self.table = nn.Parameter(torch.randn(1, 3, 3, 4))
 
         def forward(self, x):
             planes = nn.functional.interpolate(

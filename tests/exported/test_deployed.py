@@ -165,10 +165,13 @@ def test_adapters_and_float_weights_train_and_the_loss_is_the_exported_files(
     assert_pickles(trainer, X, y)
 
 
-def test_a_pattern_warns_that_it_cannot_take_quantized_weights(plain, tmp_path):
+def test_a_pattern_is_refused_if_it_takes_quantized_weights(plain, tmp_path):
     model = through([dynamic], plain, tmp_path)
-    with pytest.warns(UserWarning, match=r"cannot take 'layers\.1\.query\.weight'.* LoRA"):
-        assert len(Trainer(model, trainable=["layers.1.*"]).trainable) == 10
+    with pytest.raises(ValueError, match=r"takes 'layers\.1\.query\.weight'.* LoRA"):
+        Trainer(model, trainable=["layers.1.*"])
+    patterns = ["layers.1.*", "!*.weight", "layers.1.*norm.weight"]
+    assert len(Trainer(model, trainable=patterns).trainable) == 10
+    assert Trainer(model, trainable=["*"]).trainable == Trainer(model).trainable
 
 
 def test_lora_on_a_fused_attention_is_lora_on_the_plain_file(plain, tmp_path):
@@ -258,7 +261,10 @@ def test_a_float_layer_before_quantized_convolutions_trains(
         assert np.linalg.norm(grad - wanted[name]) < 0.25 * np.linalg.norm(wanted[name]), name
 
 
-def test_a_pattern_warns_of_a_quantized_convolution_too(convolutional, tmp_path):
+def test_a_quantized_convolution_is_listed_and_refused_too(convolutional, tmp_path):
     model = through([dynamic], convolutional, tmp_path)
-    with pytest.warns(UserWarning, match=r"cannot take '1\.weight'\."):
-        assert Trainer(model, trainable=["1"]).trainable == ["1.bias"]
+    with pytest.raises(ValueError, match=r"takes '1\.weight'\."):
+        Trainer(model, trainable=["1"])
+    trainer = Trainer(model, trainable=["1", "!1.weight"])
+    assert trainer.trainable == ["1.bias"]
+    assert "1.weight [4, 2, 3, 3] quantized 72 no" in " ".join(trainer.summary().split())

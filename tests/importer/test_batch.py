@@ -187,6 +187,12 @@ def test_an_einsum_over_an_axis_of_one_does_not_sum_the_rows(equation):
     assert_frees(model, normal(3, 4))
 
 
+def test_the_rows_of_an_output_stay_its_first_axis():
+    body = "Z = MatMul(X, W) R = Reshape(Z, shape) Y = Transpose<perm = [1, 0, 2]>(R)"
+    model = parse(body, "(float[1, 4] X) => (float[1, 1, 2] Y)", shape=[1, 1, 2], W=(4, 2))
+    assert_frees(model, normal(3, 4))
+
+
 class LearntState(nn.Module):
     def __init__(self, kind, repeats):
         super().__init__()

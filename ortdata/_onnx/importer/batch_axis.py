@@ -56,7 +56,7 @@ _MAX_REPEATS = 24
 # The first opset with Expand.
 _EXPAND_OPSET = 8
 _NAMED_AS_REPEATED = re.compile(r"(broadcast_to|expand|expand_as|repeat|tile)(_\d+)?")
-_ARITHMETIC = {"Add": operator.add, "Div": operator.floordiv, "Max": max}
+_ARITHMETIC: dict[str, Any] = {"Add": operator.add, "Div": operator.floordiv, "Max": max}
 
 Reimport = Callable[[onnx.ModelProto, dict[str, np.ndarray]], Model]
 
@@ -115,7 +115,8 @@ def _edited(
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     skeleton, weights = copy_of(model.skeleton), dict(model.weights)
     graph = skeleton.graph
-    taken, read_before, nodes, new_names = names_defined(graph), names_used(graph), [], {}
+    taken, read_before, nodes = names_defined(graph), names_used(graph), []
+    new_names: dict[str, str] = {}
     for node in graph.node:
         read = repeats.keys() & names_read(node)
         for name in sorted(read.difference(new_names)):
@@ -176,6 +177,26 @@ class _Search:
         self.edits: dict[str, Edit] = {}
 
     def find(self) -> _Plan | None:
+        """Where it can be, every output has its rows first, and otherwise at least one."""
+        passable = None
+        for plan in self._plans():
+            axes, ports = self.output_axes(), self._model.outputs
+            are_first = [not at or (ports[n].shape or ())[:1] != (1,) for n, at in axes.items()]
+            if len(axes) == len(ports) and any(are_first):
+                if all(are_first):
+                    return plan
+                passable = passable or plan
+        if passable:
+            self._trace(passable, 0, [])
+        return passable
+
+    def output_axes(self) -> dict[str, int]:
+        """For each output that has one entry for each row."""
+        found = {name: self._rows[self._values[name]] for name in self._model.outputs}
+        return {n: r.place.axis for n, r in found.items() if r and r.length == self._rows.count}
+
+    def _plans(self) -> Iterator[_Plan]:
+        """Those under which every node passes. Each is given while its trace stands."""
         pending, last, stop = [_Plan({}, {})], _Plan({}, {}), 0
         furthest, retries, repaired = -1, 0, set()
         while pending and (retries := retries + 1) <= _MAX_RETRIES:
@@ -187,18 +208,11 @@ class _Search:
             if stop > furthest:
                 furthest, retries = stop, 0
             if stop == len(self._nodes):
-                if self.output_axes().keys() == self._model.outputs.keys():
-                    return plan
+                yield plan
             elif (attempt := (stop, *plan.skipped.items())) not in repaired:
                 repaired.add(attempt)
                 found = islice(self._repeats_for(self._nodes[stop][1], plan), _MAX_REPEATS)
                 pending += [_Plan(plan.skipped, plan.repeats | each) for each in found][::-1]
-        return None
-
-    def output_axes(self) -> dict[str, int]:
-        """For each output that has one entry for each row."""
-        found = {name: self._rows[self._values[name]] for name in self._model.outputs}
-        return {n: r.place.axis for n, r in found.items() if r and r.length == self._rows.count}
 
     def _trace(self, plan: _Plan, start: int, pending: list[_Plan]) -> int:
         """Gives the place of the first node that fails, and leaves other plans in `pending`."""
@@ -284,12 +298,14 @@ class _Search:
         if not (rows := self._rows[x]) or any(g is not None and g.value is None for g in given):
             return None
         shape: Any = [self._at_size(dim) for dim in x.shape]
-        settings = [None if each is None else self._fixed(each) for each in given]
-        axis, block = rows.place.axis, rows.place.inner * self._size
+        settings: Any = [None if each is None else self._fixed(each) for each in given]
+        axis = rows.place.axis
+        block: Any = rows.place.inner * self._size
         if not is_static([block, *shape[axis:], *chain(*filter(None, settings))]):
             return None
         if node.op_type == "Split":
-            along, parts = [attribute(node, "axis")], len(node.output)
+            along: Any = [attribute(node, "axis")]
+            parts = len(node.output)
             ends = list(accumulate(settings[0] or [-(-shape[axis] // parts)] * parts))
             bounds = list(zip([0, *ends], ends, strict=False))
         else:

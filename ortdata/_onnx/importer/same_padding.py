@@ -10,13 +10,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ortdata._ir import Kind, operator_of
 from ortdata._onnx.model import (
     all_nodes,
     attribute,
     inferred_shapes,
     label,
     pop_attribute,
-    standard_op,
 )
 
 
@@ -54,7 +54,7 @@ def _pads(node: onnx.NodeProto, shape: tuple[int | None, ...] | None) -> list[in
 
 
 def _is_dilated_same_pooling(node: onnx.NodeProto) -> bool:
-    if standard_op(node) not in ("AveragePool", "LpPool", "MaxPool"):
+    if operator_of(node).kind is not Kind.POOLING:
         return False
     is_dilated = max(attribute(node, "dilations") or [1]) > 1
     return is_dilated and attribute(node, "auto_pad").startswith("SAME")

@@ -1,6 +1,6 @@
 """A user's model in memory, and questions about its messages."""
 
-from ortdata._onnx.model.bodies import CONTROL_FLOW, flattened, invariant_states
+from ortdata._onnx.model.bodies import flattened, invariant_states
 from ortdata._onnx.model.classical import (
     adapt_nodes,
     is_zip_map,
@@ -9,7 +9,7 @@ from ortdata._onnx.model.classical import (
     write_coefficients,
 )
 from ortdata._onnx.model.functions import has_standard_body, inline_functions, standard_body
-from ortdata._onnx.model.inputs import axis_labels, batch_axes, empty_caches
+from ortdata._onnx.model.inputs import axis_labels, empty_caches
 from ortdata._onnx.model.model import Model, Port, TextEncoder
 from ortdata._onnx.model.notes import Notes, pop_notes
 from ortdata._onnx.model.opsets import OLDEST_OPSET, at_opset, opset_of
@@ -42,7 +42,6 @@ from ortdata._onnx.model.reference import difference_from_file, leave_training_m
 from ortdata._onnx.model.shapes import inferred_shapes
 
 __all__ = [
-    "CONTROL_FLOW",
     "OLDEST_OPSET",
     "Model",
     "ModelSource",
@@ -56,7 +55,6 @@ __all__ = [
     "at_opset",
     "attribute",
     "axis_labels",
-    "batch_axes",
     "constant_node",
     "constant_value",
     "copy_of",

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx
 from onnx import helper
 
+from ortdata._ir import Kind, operator_of
 from ortdata._onnx.model.protos import attribute, names_read, standard_op, subgraphs
-
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 
 def flattened(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -17,7 +16,7 @@ def flattened(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     on all that the loop reads, and its outputs on all that it carries.
     """
     for node in nodes:
-        if standard_op(node) not in CONTROL_FLOW:
+        if operator_of(node).kind is not Kind.CONTROL_FLOW:
             yield node
             continue
         bodies, carried = subgraphs(node), _carried(node)

@@ -60,7 +60,7 @@ def add_weight(
 
 def _title(source: ModelSource) -> str:
     is_path = isinstance(source, str | os.PathLike)
-    return repr(shorten(os.fspath(source))) if is_path else "The model"  # type: ignore[arg-type]
+    return repr(shorten(os.fspath(source))) if is_path else "The model"
 
 
 def _parse(source: ModelSource) -> onnx.ModelProto:

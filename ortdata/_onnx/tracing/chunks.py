@@ -1,7 +1,6 @@
 """Runs a model whose batch size is fixed on any number of rows, a batch at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from ortdata._autodiff import Call, Mode, Subgraph, scanned
 from ortdata._ir import Dim, ShapeError, Tensor, before_link
@@ -29,11 +28,8 @@ def trace_rows(
     links: list[Callable[[Tensor], Tensor]] = []
 
     def run(parts: Sequence[Tensor], captured: Sequence[Tensor], i: Tensor | None) -> list[Tensor]:
-        inner = mode
-        if mode.draw is not None and i is not None:
-            inner = replace(mode, draw=mode.draw + i.cast(mode.draw.dtype) * _ROWS_APART)
         values = dict(zip([*names, *weights], [*parts, *captured], strict=True))
-        results = trace(model, outputs, values, inner)
+        results = trace(model, outputs, values, mode.in_iteration(i, _ROWS_APART))
         if any(y.shape[:1] != (size,) for y in results):
             raise _wrong_size(rows, size)
         scores, links[:] = zip(*map(_unlinked, results), strict=True)

@@ -46,7 +46,7 @@ def batch_axes(model: Model) -> dict[str, int | None]:
 
 def _time_major(model: Model) -> set[str]:
     """The inputs whose second axis becomes the rows of a recurrent layer or a Scan."""
-    values = []
+    values: list[str] = []
     for node in model.nodes if model.skeleton.producer_name != "ortdata" else ():
         if operator_of(node).kind is Kind.RECURRENT and not attribute(node, "layout"):
             values += filter(None, (input_at(node, index) for index in (0, 5, 6)))

@@ -7,9 +7,8 @@ import onnx
 from onnx import defs, helper
 
 from ortdata._autodiff import DIFFERENTIABLE, LOWERINGS, RULES, SEQUENCE_OPERATORS
-from ortdata._ir import Kind, is_float, operator_of, schema_of
+from ortdata._ir import Kind, is_float, operator, operator_of, schema_of
 from ortdata._onnx.model import (
-    CONTROL_FLOW,
     Model,
     all_nodes,
     attribute,
@@ -50,8 +49,8 @@ def running_statistics(model: Model, output: str) -> list[str]:
     names = [
         name
         for _, node in needed_nodes(model, [output])
-        if node.op_type == "BatchNormalization" and attribute(node, "training_mode")
-        for name in node.input[3:5]
+        if operator_of(node).statistics and attribute(node, "training_mode")
+        for name in (node.input[index] for index in operator_of(node).statistics)
     ]
     return [name for name in dict.fromkeys(names) if name in model.weights]
 
@@ -77,8 +76,8 @@ def shape_conditions(model: Model) -> set[str]:
 def is_supported(op: str, domain: str = "") -> bool:
     if (domain, op) in LOWERINGS:
         return True
-    is_replaced = op in {*SEQUENCE_OPERATORS, *CONTROL_FLOW, "CastLike"} or is_expanded(op)
-    return not domain and (op in RULES or is_replaced)
+    is_replaced = op in SEQUENCE_OPERATORS or op == "CastLike" or is_expanded(op)
+    return not domain and (op in RULES or is_replaced or operator(op).kind is Kind.CONTROL_FLOW)
 
 
 @cache
