@@ -14,7 +14,7 @@ from ortdata._migrations import table_model
 from ortdata._onnx.model import Port
 from ortdata.data import NA_WORDS, Column, Reading
 from ortdata.tabular._encoding.categories import Codebook, as_texts
-from ortdata.tabular._encoding.dates import read_times
+from ortdata.tabular._encoding.dates import check_times
 
 KEY = "ortdata.table"
 
@@ -154,7 +154,7 @@ class Card:
         """With each category in the one spelling that the graph of every format knows."""
         values = regular(column, name)
         if self.types[name] == "time":
-            read_times(values, name, self.missing)
+            check_times(values, name, self.missing)
         if name in self.categories:
             texts = values.tolist() if values.dtype == object else as_texts(values.tolist())
             known = {text: self.codebooks[name].respelt(text) for text in set(texts)}
@@ -200,6 +200,10 @@ def _fitted(columns: dict[str, np.ndarray], name: str, port: Port) -> np.ndarray
 def _as_input(array: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == "M":
         return np.where(np.isnat(array), "", np.datetime_as_string(array, "s")).astype(object)
-    if dtype.kind in "biu" and array.dtype.kind == "f" and not (array == np.floor(array)).all():
-        raise ValueError(f"The model takes {name!r} as {dtype}, but it has fractions or no value.")
+    is_cast = dtype.kind in "biu" and array.dtype.kind == "f"
+    if is_cast and not ((array == np.floor(array)) & (abs(array) < 2**53)).all():
+        raise ValueError(
+            f"The model takes {name!r} as {dtype}, but it has missing values, fractions or "
+            "numbers of more digits than are read exactly."
+        )
     return array.astype(dtype, copy=False)

@@ -168,6 +168,7 @@ def test_prediction_writes_a_row_for_each_row(ortdata, train):
         [f"user{n % 95}@example.org" for n in range(100)],
         [f"user{n % 25}@example.org" for n in range(100)],
         [f"user{n if n < 70 else n % 3}@example.org" for n in range(100)],
+        [f"example.org {n % 25}" for n in range(100)],
         ["oak", "elm"] * 48 + ["user0@example.org"] * 4,
     ],
 )
@@ -182,3 +183,10 @@ def test_no_rare_text_leaves_in_the_model(ortdata, monkeypatch, cells):
     for stored in (Path("m.onnx").read_bytes(), pickled):
         assert b"yew" in stored
         assert not any(b"example.org" in each for each in (stored, *files))
+
+
+def test_short_durations_can_be_stated(ortdata):
+    save("t.csv", x=[f"{n % 20}:{n:02}" for n in range(ROWS)], other=OTHER, y=NUMBERS)
+    ortdata("train t.csv --target y --out m.onnx --epochs 1 --type x=duration")
+    (expected,) = run_alone(onnx.load("m.onnx"), {"x": [1800], "other": [1]})
+    np.testing.assert_allclose(predictions(ortdata, ["30:00"]), expected, 1e-6)

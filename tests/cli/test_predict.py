@@ -62,7 +62,7 @@ def test_keeps_the_inputs_notation(ortdata, trained):
     assert Path("u2.csv").read_bytes().startswith(b"\xef\xbb\xbfweight;")
 
 
-def test_unseen_categories_gaps_and_formulas(ortdata, trained):
+def test_unseen_categories_missing_values_and_formulas(ortdata, trained):
     texts = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x", "\t=A1"]
     lines = [f"{text},,-1.5,,-" for text in texts]
     Path("t.csv").write_text("\n".join(["wood,weight,rating,day,=prediction", *lines]))
@@ -119,6 +119,14 @@ def test_a_fixed_batch_size(ortdata):
     Path("t.csv").write_text("B,A\n1,5\n2,7\n3,9\n")
     ortdata("predict m.onnx t.csv --out p.csv")
     assert pd.read_csv("p.csv").prediction.tolist() == [4, 5, 6]
+
+
+@pytest.mark.parametrize("cell", ["1.5", "NA", "9007199254740993"])
+def test_an_integer_input_is_never_rounded(ortdata, cell):
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (int64[N] a) => (int64[N] c) { c = Neg(a) }'
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    Path("t.csv").write_text(f"a\n1\n{cell}\n")
+    assert "takes 'a' as int64" in ortdata.error("predict m.onnx t.csv --out p.csv")
 
 
 def test_a_model_in_format_1(ortdata):
