@@ -42,6 +42,10 @@ class FileCheck:
 
 
 def _fault(model: Model, objective: Objective, batch: Mapping[str, np.ndarray]) -> str | None:
+    lengths = {node.input[5] for node in model.nodes if node.op_type == "GroupQueryAttention"}
+    if lengths & batch.keys():
+        # Past a row's stated length, the runtime's values are arbitrary.
+        return None
     arrays = _few_rows(model, batch)
     graph = Graph()
     given = model_inputs(model, {n: graph.input(n, x.dtype, x.shape) for n, x in arrays.items()})

@@ -50,8 +50,10 @@ def _time_major(model: Model) -> set[str]:
     for node in model.nodes if model.skeleton.producer_name != "ortdata" else ():
         if operator_of(node).kind is Kind.RECURRENT and not attribute(node, "layout"):
             values += filter(None, (input_at(node, index) for index in (0, 5, 6)))
-        elif standard_op(node) == "Scan" and not any(attribute(node, "scan_input_axes") or ()):
-            values += node.input[-attribute(node, "num_scan_inputs") :]
+        # The Scan of opset 8, whose first input is left out, has its rows first.
+        elif standard_op(node) == "Scan" and node.input[0]:
+            is_plain = not any(attribute(node, "scan_input_axes") or ())
+            values += node.input[-attribute(node, "num_scan_inputs") :] if is_plain else []
     ports = {name: port for name, port in model.inputs.items() if port.shape is not None}
     found: set[str] = set()
     if values and len(ports) == len(model.inputs):
