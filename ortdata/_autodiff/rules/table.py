@@ -31,23 +31,19 @@ class Mode:
     training: bool = False
     seed: int = 0
     # A float64 scalar that differs from one batch to the next. Random samples derive from it.
-    draw: Tensor | None = None
+    counter: Tensor | None = None
     # The next value of each running statistic, by its initializer's name.
     statistics: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def is_seeded(self) -> bool:
-        return self.training and self.draw is not None
-
-    @property
-    def counter(self) -> Tensor | None:
-        return self.draw
+        return self.training and self.counter is not None
 
     def in_iteration(self, iteration: Tensor | None, stride: int) -> Self:
         """With other random samples for each iteration of a loop."""
-        if self.draw is None or iteration is None:
+        if self.counter is None or iteration is None:
             return self
-        return replace(self, draw=self.draw + iteration.cast(self.draw.dtype) * stride)
+        return replace(self, counter=self.counter + iteration.cast(self.counter.dtype) * stride)
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def test_the_mask_is_the_same_in_every_graph_and_release():
 
 def test_steps_nodes_and_seeds_are_uncorrelated():
     traced = dropout()
-    masks = [traced.value(draw) for draw in [0, 1, 2, 3, 2**32, 2**32 + 1, 2**53 - 1]]
+    masks = [traced.value(counter) for counter in [0, 1, 2, 3, 2**32, 2**32 + 1, 2**53 - 1]]
     masks += [dropout(seed=seed).value() for seed in (1, 2, 2**32)]
     masks += [dropout(nodes="z = Abs(x) y = Dropout(z, ratio, on)", seed=s).value() for s in (0, 1)]
     for index, mask in enumerate(masks):
@@ -58,7 +58,7 @@ def test_rows_and_columns_leave_no_pattern():
 
 def test_each_element_is_dropped_as_often_over_the_steps():
     traced = dropout(np.ones((16, 16), np.float32))
-    signs = np.stack([traced.value(draw) - 1 for draw in range(1024)])
+    signs = np.stack([traced.value(counter) - 1 for counter in range(1024)])
     assert 0.85 < signs.sum(0).std() / 32 < 1.15
     assert_fair(signs[1:] * signs[:-1])
 
