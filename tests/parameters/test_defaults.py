@@ -317,9 +317,7 @@ RAMP = np.linspace(1, 2, 12, dtype="f")
         ("Mul(t, C)", np.repeat(np.float32([8, 16, 32]), [7, 3, 2]), False),
         ("Mul(t, C)", np.hanning(12).astype("f"), False),
         ("Mul(t, C)", np.ones(12, "f"), True),
-        ("Mul(t, C)", np.float32([15**-0.5]), False),
-        ("Max(t, C)", np.float32([[-0.4]]), False),
-        ("Mul(t, C)", np.float32([2.4807408]), True),
+        ("Mul(t, C)", np.float32([0.5]), True),
         ("Mul(t, C)", np.float32(2.4807408), False),
     ],
 )
@@ -328,6 +326,16 @@ def test_an_array_outside_a_layer_is_judged_by_its_values(step, value, trains):
     trainer = Trainer(model)
     assert trainer.trainable == ["W", "C"][: 1 + trains]
     assert trains or re.search("C is fixed|literals of formulas: 'C'", trainer.summary())
+
+
+@pytest.mark.parametrize("name", ["const_fold_opt__286", "auto.cast.74"])
+@pytest.mark.parametrize(
+    ("value", "trains"), [([15**-0.5], False), ([[-0.4]], False), ([2.4807408], True)]
+)
+def test_a_number_that_a_converter_named_trains_only_if_it_looks_learned(name, value, trains):
+    model = parse("h = MatMul(X, W) Y = Mul(h, C)", W=(3, 3), C=np.float32(value))
+    model.graph.initializer[1].name = model.graph.node[1].input[1] = name
+    assert Trainer(model).trainable == ["W", name][: 1 + trains]
 
 
 def test_what_dynamo_records_comes_before_the_values():

@@ -142,9 +142,10 @@ class Rule:
 
     def _looks_written(self, name: str, array: np.ndarray, use: Use) -> bool:
         """A new parameter is often one round number throughout, so there the name must tell."""
+        is_unnamed = is_made_up(name) or self._producer == "tf2onnx"
+        is_literal = name in self._literals or (is_unnamed and not self._is_variable(name, use))
         if array.size == 1:
-            return not self._is_variable(name, use) and values.is_simple_number(array)
-        is_anonymous = name in self._literals or is_made_up(name)
+            return is_literal and values.is_simple_number(array)
         if values.is_filled(array):
-            return is_anonymous and not records.FOLDED_BY_TORCHSCRIPT.fullmatch(name)
-        return (is_anonymous or array.size >= values.ENOUGH) and values.is_round(array)
+            return is_literal and not records.FOLDED_BY_TORCHSCRIPT.fullmatch(name)
+        return (is_literal or array.size >= values.ENOUGH) and values.is_round(array)

@@ -21,7 +21,7 @@ from ortdata._onnx.parameters.roles import is_view
 # What exporters, optimizers and quantizers call a weight whose name they have lost.
 _MADE_UP = re.compile(
     r"onnx::|\d+($|_)|(val|_?v|permute|transpose|t|view|slice|cat|expand|unsqueeze)(_\d+)*($|_q)"
-    r"|\w*__\d+|\w*Attention_\d+_|/"
+    r"|\w*__\d+|\w*Attention_\d+_|/|(auto\.cast|helper|p2o)\.[\w.]*\d$"
 )
 # What quantizers append to a weight's name.
 _QUANTIZED = re.compile(r"(_Transposed)?(_quantized|(_DQ)?_Q\d\w*|_Bnb4)$")

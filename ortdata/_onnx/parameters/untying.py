@@ -45,11 +45,8 @@ def untie(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> dict[str, s
     copies = _replace_aliases(model, weights)
     # TorchScript leaves an alias for each array that it merges, so other sharing is the user's.
     is_intact = copies or records.is_as_torchscript_wrote(model)
-    if (
-        is_intact
-        and model.producer_name == "pytorch"
-        and any(map(records.is_torchscript_node, graph.node))
-    ):
+    is_torch = model.producer_name == "pytorch"
+    if is_intact and is_torch and any(map(records.is_torchscript_node, graph.node)):
         return copies
     reads: dict[str, list[_Read]] = defaultdict(list)
     for node in graph.node:
@@ -144,11 +141,8 @@ class _Owners:
         others = [each for each in call.arguments if each not in self._inputs]
         data = sum(name in self._varying for name in node.input)
         is_plain = len(others) <= data or self._varying.issuperset(others)
-        return (
-            _NOBODY
-            if call.target and is_plain and (row.parameters or others == call.arguments)
-            else None
-        )
+        is_unclaimed = row.parameters or others == call.arguments
+        return _NOBODY if call.target and is_plain and is_unclaimed else None
 
     def _sources(self, node: onnx.NodeProto, index: int) -> frozenset[str]:
         """The parameters or buffers, among those of the node's call, that this input stands for."""
@@ -177,11 +171,8 @@ class _Owners:
     def _by_layer(self, node: onnx.NodeProto, index: int) -> _Owner | None:
         """Where nothing is recorded, only the biases and scales of new layers are told apart."""
         name, row = node.input[index], operator_of(node)
-        is_slot = index in (*row.parameters, *row.statistics) or node.op_type in (
-            "Add",
-            "Concat",
-            "Mul",
-        )
+        is_slot = index in (*row.parameters, *row.statistics)
+        is_slot |= node.op_type in ("Add", "Concat", "Mul")
         in_module = node.name.startswith("/")
         is_literal = not self._weights[name].ndim and (is_made_up(name) or not in_module)
         if not is_slot or is_literal or not is_fresh(self._weights[name]):
