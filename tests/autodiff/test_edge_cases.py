@@ -77,7 +77,9 @@ def test_mean_variance_normalization_far_from_zero():
 def test_a_scattered_mean_counts_the_element_that_was_there():
     body = 'S = ScatterElements<reduction = "mean">(data, places, W) Y = Mul(X, S)'
     values = {"data": np.float32([1]), "places": [0, 0], "W": np.float32([2, 6])}
-    trainer = Trainer(parse(body, "(float[N, 1] X) => (float[N, 1] Y)", 29, **values))
+    trainer = Trainer(
+        parse(body, "(float[N, 1] X) => (float[N, 1] Y)", 29, **values), trainable=["data", "W"]
+    )
     loss, grads = trainer.gradients([[1.0]], [[0.0]])
     assert (loss, *grads["data"], *grads["W"]) == pytest.approx([9, 2, 2, 2])
 
