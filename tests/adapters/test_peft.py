@@ -209,3 +209,19 @@ def test_a_weight_that_two_modules_share_is_saved_for_both_and_not_adapted(expor
     ours.save_adapter(path)
     theirs = peft.PeftModel.from_pretrained(module, tmp_path)
     np.testing.assert_allclose(theirs(x).detach(), ours.predict(x.numpy()), atol=1e-5)
+
+
+def test_a_batch_norm_that_the_runtime_folded_in_is_refused(tmp_path):
+    import onnx
+    import onnxruntime
+
+    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 2)).eval()
+    for values in module[1].state_dict().values():
+        values += torch.randint(1, 9, values.shape)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path := tmp_path / "optimized.onnx")
+    model = onnx.shape_inference.infer_shapes(export(module, torch.randn(5, 4), "torchscript"))
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    with pytest.raises(ValueError, match="peft needs each weight's name and values"):
+        Trainer(path, adapter=LoRA()).save_adapter(tmp_path / "adapter_model.safetensors")
