@@ -25,7 +25,9 @@ class Graph:
     that ends up unused costs nothing at run time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, decodes_in_kernels: bool = False) -> None:
+        # Whether the back end's matmuls read a quantized weight as the file stores it.
+        self.decodes_in_kernels = decodes_in_kernels
         self.inputs: list[Tensor] = []
         self.opsets: dict[str, int] = {}
         # Given a new node and its number of outputs, it may give those in another way.

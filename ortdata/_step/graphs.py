@@ -41,6 +41,10 @@ class Recipe:
     # Whether the back end gains from leaving out the positions that no output needs.
     skips_work: bool = False
 
+    def new_graph(self) -> Graph:
+        """An empty graph for the back end that will run it."""
+        return Graph(decodes_in_kernels=self.skips_work)
+
     def inference(self, weights: Mapping[str, Tensor], outputs: Iterable[Tensor]) -> Forward:
         """What the passes are given of a graph that trains nothing."""
         return Forward([*outputs], [*weights.values()], skips_work=self.skips_work)
@@ -64,7 +68,7 @@ class Backward:
 
 def step_graph(recipe: Recipe, signature: Signature) -> Built:
     """One whole update: the loss before it, and the next value of every array of state."""
-    graph = Graph()
+    graph = recipe.new_graph()
     batch, state = batch_inputs(graph, signature), state_inputs(graph, recipe.layout)
     counter = graph.input(RNG_COUNTER, np.float64, [])
     found = backward(recipe, batch, state, counter)
@@ -76,7 +80,7 @@ def gradient_graph(recipe: Recipe, signature: Signature) -> Built:
     """The loss, then each trained group's gradient, both with the penalties."""
     # In full precision, where no gradient overflows.
     recipe = replace(recipe, layout=replace(recipe.layout, scaling={}), precision=None)
-    graph = Graph()
+    graph = recipe.new_graph()
     batch, state = batch_inputs(graph, signature), state_inputs(graph, recipe.layout)
     found = backward(recipe, batch, state, graph.input(RNG_COUNTER, np.float64, []))
     grads, loss = _with_penalties(recipe, state, found)
@@ -85,7 +89,7 @@ def gradient_graph(recipe: Recipe, signature: Signature) -> Built:
 
 
 def prediction_graph(recipe: Recipe, signature: Signature) -> Built:
-    graph, objective = Graph(), recipe.objective
+    graph, objective = recipe.new_graph(), recipe.objective
     batch = batch_inputs(graph, signature)
     weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
     prediction = forward(objective, objective.output, batch, weights, Mode())

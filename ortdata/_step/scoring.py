@@ -2,7 +2,7 @@
 
 from ortdata import losses
 from ortdata._autodiff import Mode
-from ortdata._ir import Graph, Tensor
+from ortdata._ir import Tensor
 from ortdata._passes import binary_logits, class_logits
 from ortdata._step.forward import Tensors, batch_inputs, forward_all, loss_of
 from ortdata._step.graphs import (
@@ -30,7 +30,7 @@ def metrics_graph(recipe: Recipe, signature: Signature) -> Built:
 
 
 def _scored(recipe: Recipe, signature: Signature, measured: dict[str, Term]) -> Built:
-    graph, objective = Graph(), recipe.objective
+    graph, objective = recipe.new_graph(), recipe.objective
     batch = batch_inputs(graph, signature)
     weights = unpacked_weights(recipe.layout, state_inputs(graph, recipe.layout))
     values = forward_all(objective, [*objective.scored_outputs, *measured], batch, weights, Mode())

@@ -41,7 +41,7 @@ def sum_shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
 
 def sums_graph(recipe: Recipe, signature: Signature) -> Built:
     """A batch's gradients, next statistics and loss, each times its weight, and that weight."""
-    graph = Graph()
+    graph = recipe.new_graph()
     return batch_sums(
         recipe, batch_inputs(graph, signature), graph.input(RNG_COUNTER, np.float64, [])
     )
