@@ -9,7 +9,7 @@ from scipy import special
 from ortdata._autodiff import Mode
 from ortdata._backends import GraphFunction
 from ortdata._ir import RUNTIME_DOMAIN, Graph, OutputKind, Tensor, output_kind
-from ortdata._onnx.model import Model, difference_from_file
+from ortdata._onnx.model import Model, difference_from_file, unrounded
 from ortdata._onnx.tracing import needed_inputs, trace
 from ortdata._passes import binary_logits, class_logits
 from ortdata._step import Objective, Placement, items_per_row, model_inputs
@@ -51,15 +51,20 @@ def _fault(model: Model, objective: Objective, batch: Mapping[str, np.ndarray]) 
     given = model_inputs(model, {n: graph.input(n, x.dtype, x.shape) for n, x in arrays.items()})
     wanted = dict.fromkeys([objective.output, *objective.scored_outputs])
     names = [name for name in wanted if given.keys() >= {*needed_inputs(model, name)}]
+    # A graph is freed only by a collection, so it must not hold the file's large arrays.
+    learnt = {name: x for name, x in model.weights.items() if model.is_parameter(name)}
+    rest = {name: x for name, x in model.weights.items() if name not in learnt}
+    bare = replace(model, nodes=unrounded(model.nodes), weights=rest, original=None)
+    inputs = given | {name: graph.input(name, x.dtype, x.shape) for name, x in learnt.items()}
     try:
-        outputs = dict(zip(names, trace(model, names, given, Mode()), strict=True))
-        outputs = {name: y for name, y in outputs.items() if y.is_float}
+        traced = trace(bare, names, inputs, Mode())
+        outputs = {name: y for name, y in zip(names, traced, strict=True) if y.is_float}
         logits = {f"{name}:{kind}": x for name, y in outputs.items() for kind, x in _logits(y)}
         tensors = given | outputs | logits
         numbered = {f"ortdata:result{at}": x for at, x in enumerate(tensors.values())}
-        values = dict(zip(tensors, GraphFunction(numbered)(arrays), strict=True))
+        values = dict(zip(tensors, GraphFunction(numbered)(arrays | learnt), strict=True))
     except ValueError:
-        # The trainer's own graph has run on its batch, so this model needs more rows than a few.
+        # The trainer's own graph was built for its batch, so this model needs more rows than a few.
         return None
     feeds, found = ({name: values[name] for name in each} for each in (given, outputs))
     rows = len(next(iter(arrays.values())))

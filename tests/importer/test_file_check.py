@@ -116,6 +116,15 @@ def test_chance_and_rounding_raise_no_alarm(before):
     assert np.isfinite(Trainer(einsum(before, huge=np.float32(1e7))).predict(X)).all()
 
 
+@pytest.mark.stock_only
+def test_activations_that_only_some_kernels_round_raise_no_alarm():
+    settings = "K = 64, N = 64, bits = 4, block_size = 32, accuracy_level = 4"
+    body = f"H = MatMul(X, W) Y = com.microsoft.MatMulNBits<{settings}>(H, Q, S)"
+    packed = np.random.RandomState(0).randint(256, size=(64, 2, 16)).astype(np.uint8)
+    model = parse(body, W=(3, 64), Q=packed, S=np.ones(128, "f"))
+    assert np.isfinite(Trainer(model).predict(X)).all()
+
+
 def test_a_model_is_ill_conditioned_only_if_the_runtime_differs_from_itself():
     model = einsum("H = MatMul(X, W) S = Mul(H, factor) Z = Sin(S)", factor=np.float32(1))
     for factor, is_refused in ((1, True), (1e7, False)):

@@ -38,7 +38,12 @@ from ortdata._onnx.model.protos import (
     walk_back,
 )
 from ortdata._onnx.model.reading import ModelSource, add_weight, read
-from ortdata._onnx.model.reference import difference_from_file, leave_training_mode, run_file
+from ortdata._onnx.model.reference import (
+    difference_from_file,
+    leave_training_mode,
+    run_file,
+    unrounded,
+)
 from ortdata._onnx.model.shapes import inferred_shapes
 
 __all__ = [
@@ -88,6 +93,7 @@ __all__ = [
     "standard_body",
     "standard_op",
     "subgraphs",
+    "unrounded",
     "unused_name",
     "walk_back",
     "widen_nodes",

@@ -1,6 +1,7 @@
 """The runtime's own results on a file, which whatever ortdata makes of that file must give too."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from ortdata._onnx.model.precision import widen_nodes
 from ortdata._onnx.model.protos import (
     all_graphs,
     all_nodes,
+    copy_of,
     drop_unread,
     is_plain,
     names_read,
@@ -27,8 +29,9 @@ from ortdata._runtime import RUNTIME_ERRORS, Session
 Arrays = Mapping[str, np.ndarray]
 # Larger weights are inputs, which the runtime reads where they lie.
 _MAX_EMBEDDED_BYTES = 1024
-# As shares of an output's largest value. Kernels for quantized weights round activations as well.
+# As shares of an output's largest value. A quantized activation may round a tie either way.
 _TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.1
+_ROUNDS_ACTIVATIONS = re.compile(r"Quantize(?!d)|QLinear")
 # Far more than rounding, so that it also tips any near tie that rounding could.
 _JITTER = 1e-4
 _JITTERED_RUNS = 4
@@ -42,7 +45,7 @@ def run_file(model: Model, outputs: Sequence[str], feeds: Arrays, rows: int) -> 
     names = [zipped.get(name, name) for name in outputs]
     nodes, read = walk_back(unfed, names, names_read)
     arrays = {name: x for name, x in {**model.weights, **feeds}.items() if name in read}
-    graph = helper.make_graph([node for _, node in nodes], "file", [], [])
+    graph = helper.make_graph(unrounded(node for _, node in nodes), "file", [], [])
     graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     for name, x in list(arrays.items()):
         if name in feeds or (x.nbytes > _MAX_EMBEDDED_BYTES and is_plain(x)):
@@ -50,6 +53,10 @@ def run_file(model: Model, outputs: Sequence[str], feeds: Arrays, rows: int) -> 
             graph.input.append(helper.make_tensor_value_info(name, element, [None] * x.ndim))
         else:
             graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
+    for node in graph.node:
+        # The runtime wants even an empty cache to have the heads' size, which a file may not state.
+        if node.op_type == "GroupQueryAttention" and not np.size(feeds.get(node.input[3], 0)):
+            node.input[3:5] = ["", ""]
     widen_nodes(graph.node)
     leave_training_mode(graph)
     proto = helper.make_model(graph, opset_imports=file.opset_import, ir_version=IR_VERSION)
@@ -65,11 +72,11 @@ def run_file(model: Model, outputs: Sequence[str], feeds: Arrays, rows: int) -> 
 
 def difference_from_file(file: Model, feeds: Arrays, rows: int, found: Arrays) -> str | None:
     """How outputs for these rows differ from the runtime's on the file, if that can be told."""
-    nodes = all_nodes(file.skeleton.graph.node)
+    nodes = list(all_nodes(file.skeleton.graph.node))
     if any(operator_of(node).is_random and node.op_type != "Dropout" for node in nodes):
         return None
     matrices = {name: x for name, x in file.weights.items() if x.ndim > 1}
-    is_quantized = any(x.itemsize == 1 and x.dtype != bool for x in matrices.values())
+    is_quantized = any(_ROUNDS_ACTIVATIONS.search(node.op_type) for node in nodes)
     share = _QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE
 
     def results(model: Model, given: Arrays) -> dict[str, np.ndarray]:
@@ -97,6 +104,14 @@ def difference_from_file(file: Model, feeds: Arrays, rows: int, found: Arrays) -
         return None
     wrong = (f"output {n!r:.200} is off by {gaps[n]:.3g}" for n in found if gaps[n] > limits[n])
     return next(wrong, None)
+
+
+def unrounded(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Copies in which MatMulNBits does not round its input, which only some kernels would do."""
+    copies = list(map(copy_of, nodes))
+    for node in all_nodes(copies):
+        pop_attribute(node, "accuracy_level")
+    return copies
 
 
 def leave_training_mode(outer: onnx.GraphProto) -> None:
