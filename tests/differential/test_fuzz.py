@@ -25,6 +25,10 @@ def test_more_modules_and_both_exporters(seed):
     assert outcome(Case.draw(seed)) in ("passed", "skipped")
 
 
+def test_a_layer_stays_one_if_it_is_applied_twice_after_another_of_its_name():
+    check(Case(0, (("convolution", 78), ("applied_twice", 147)), ((2, 6),) * 2, width=2))
+
+
 @pytest.mark.stock_only
 def test_a_wrong_rule_is_found_and_shrunk_to_its_block(monkeypatch):
     def fails(case):

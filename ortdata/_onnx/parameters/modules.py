@@ -55,8 +55,9 @@ class Modules:
         apart = [(x, y) for (one, x), (other, y) in pairs if one != other]
         if (pairs and not apart) or not all(np.array_equal(x, y) for x, y in apart):
             return False
-        # With nothing else to go by, the items of a list are copies.
-        are_items = all(_LATER_CALL.sub("", path[-1]).isdigit() for path in (a, b))
+        # With nothing else to go by, the items of a list are copies, and one item's calls are not.
+        items = [_LATER_CALL.sub("", path[-1]) for path in (a, b)]
+        are_items = all(map(str.isdigit, items)) and (bool(apart) or items[0] != items[1])
         return are_items or not all(is_fresh(x) for x, _ in apart)
 
     def _own(self, path: ModulePath) -> dict[Hashable, Hashable]:
