@@ -20,7 +20,7 @@ def _from_1(stored: Stored) -> Stored:
 
 
 def _from_2(stored: Stored) -> Stored:
-    """It named each graph after the function that built it, and kept no identity of its fit."""
+    """It named each graph after the function that built it, and had no identity and no untying."""
     state = dict(stored["state"])
     state["shapes"] = [
         [builder.removeprefix("running_").removesuffix("_graph"), fields]
@@ -31,4 +31,4 @@ def _from_2(stored: Stored) -> Stored:
         totals, weights = [old["total"], old["total_by_rows"]], [old["weight"], old["rows"]]
         loss = {"totals": totals, "weights": weights, "last": old["last"]}
         state["progress"] = progress | {"running_loss": loss, "identity": None}
-    return stored | {"state": state}
+    return stored | {"state": state, "settings": stored["settings"] | {"unties": False}}

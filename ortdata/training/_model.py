@@ -50,7 +50,7 @@ class TrainableModel:
             model = source
         else:
             self.base_file = BaseFile.of(source) if settings.adapter else None
-            model = settings.imported(source)
+            model = settings.imported(source, saved or ())
         self._file_check, model = FileCheck(model), replace(model, original=None)
         objective = resolve(
             model,
@@ -211,9 +211,10 @@ class TrainableModel:
         self.state.epochs, self.state.rate_scale = before.epochs, before.rate_scale
         self.backend.programs.recall_shapes(shapes)
 
-    def for_stored(self, source: ModelSource | Model, saved: Arrays) -> "TrainableModel":
+    def for_stored(self, source: ModelSource, saved: Arrays, unties: bool) -> "TrainableModel":
         """Another with the same settings, for the model and adapters of a checkpoint."""
-        other = self._continued_by(TrainableModel(source, self._given, self.ranks, saved=saved))
+        settings = replace(self._given, unties=unties)
+        other = self._continued_by(TrainableModel(source, settings, self.ranks, saved=saved))
         # Its weights say nothing of where its fit began.
         other._notes = {name: unseeded_note(x) for name, x in other.state.read().items()}
         return other
@@ -223,6 +224,7 @@ class TrainableModel:
         settings = replace(self._given, adapter=loaded.lora, trainable=loaded.trainable)
         first_steps = dict.fromkeys([*loaded.weights, *loaded.trainable], self.state.steps)
         other = TrainableModel(loaded.base, settings, self.ranks, first_steps, loaded.weights)
+        other.base_file = self.base_file
         other._file_check = other.validator.file_check = self._file_check
         other.set_parameters(loaded.weights)
         other.set_constants({}, self.recipe.seed)
@@ -231,7 +233,6 @@ class TrainableModel:
     def _continued_by(self, other: "TrainableModel") -> "TrainableModel":
         other.state.load(self.state.steps, {})
         other.state.epochs, other.state.rate_scale = self.state.epochs, self.state.rate_scale
-        other.base_file = self.base_file
         return other
 
     def _recipe_for(

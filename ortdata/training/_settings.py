@@ -1,7 +1,7 @@
 """The choices that a trainer is made with."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ortdata._backends import Library, check_kernels, choose_library
 from ortdata._onnx.importer import import_model, with_constants, with_text_encoded
-from ortdata._onnx.model import Model, ModelSource
+from ortdata._onnx.model import Model, ModelSource, copy_of, rename_values, replace_all
 from ortdata._options import check_flag
 from ortdata._passes import Precision
 from ortdata._passes.adapters import LoRA
@@ -51,6 +51,9 @@ class TrainerSettings:
     adapter: LoRA | None = None
     recompute: bool = False
     constants: Mapping[str, Any] | None = None
+    # No argument: whether weights that an exporter has merged are apart. A stored adapter needs to
+    # know, as its base file is imported again.
+    unties: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.precision, str | None) and self.precision in _PRECISIONS):
@@ -124,6 +127,20 @@ class TrainerSettings:
         layout = replace(recipe.layout, scaling=SCALING_SLOTS if precision == "float16" else {})
         return replace(recipe, layout=layout, precision=Precision(precision, device.is_cuda))
 
-    def imported(self, source: ModelSource) -> Model:
-        """The model as a trainer with these settings feeds it."""
-        return with_text_encoded(with_constants(import_model(source), self.constants or {}))
+    def imported(self, source: ModelSource, saved: Collection[str] = ()) -> Model:
+        """The model as a trainer with these settings feeds it. `saved` weights are never tied."""
+        model = import_model(source)
+        if model.copies and not self.unties:
+            model = _tied(model, {k: name for k, name in model.copies.items() if k not in saved})
+        return with_text_encoded(with_constants(model, self.constants or {}))
+
+
+def _tied(model: Model, originals: Mapping[str, str]) -> Model:
+    """The model with each of these copies replaced by its original."""
+    skeleton, nodes = copy_of(model.skeleton), [*map(copy_of, model.nodes)]
+    for node in (*skeleton.graph.node, *nodes):
+        rename_values(node, lambda name: originals.get(name, name))
+    stubs = skeleton.graph.initializer
+    replace_all(stubs, [stub for stub in stubs if stub.name not in originals])
+    weights = {name: x for name, x in model.weights.items() if name not in originals}
+    return replace(model, skeleton=skeleton, nodes=nodes, weights=weights, copies={})

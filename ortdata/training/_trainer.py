@@ -132,6 +132,7 @@ class Trainer:
             adapter=adapter,
             recompute=recompute,
             constants=constants,
+            unties=True,
         )
         self._model, self._record = TrainableModel(model, settings, Ranks(comm)), FitRecord()
         with self._ranks.together("Trainer()"):

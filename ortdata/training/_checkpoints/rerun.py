@@ -1,8 +1,9 @@
 """What a fit makes of the files in its Checkpoint's folder: its own past, or somebody else's."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,12 @@ from ortdata._onnx.exporter import as_exported
 from ortdata._onnx.importer import import_model
 from ortdata._onnx.model import Model, ModelSource
 from ortdata.training._checkpoints import archive, plain_values
-from ortdata.training._model import TrainableModel
+from ortdata.training._model import Arrays, TrainableModel
 from ortdata.training._record import FitRecord
 
 _ADVICE = "Give each fit a folder of its own"
 # A program that is run again may change the device and the threads, but none of these.
-_FIXED_SETTINGS = ("loss", "optimizer", "penalty", "output", "precision", "adapter")
+_FIXED_SETTINGS = ("loss", "optimizer", "penalty", "output", "precision", "adapter", "constants")
 
 
 def take_over(
@@ -68,39 +69,42 @@ def as_stored(model: TrainableModel, record: FitRecord, folders: Iterable[Path])
     Its fit continues with those.
     """
     newest = archive.newest(folders) if model.ranks.is_leader else None
-    stored = model.ranks.from_leader(newest and _imported_otherwise(model, record, newest))
-    if stored is None:
+    found = model.ranks.from_leader(newest and _imported_otherwise(model, record, newest))
+    if found is None:
         return model
-    adaptation = model.objective.adaptation
-    source = adaptation.base if adaptation else plain_values.source_of(stored)
-    other = model.for_stored(source, stored["weights"])
+    source, stored = found
+    other = model.for_stored(source, stored["weights"], stored["settings"]["unties"])
     return other if other.settings.trainable == stored["settings"]["trainable"] else model
 
 
 def _imported_otherwise(
     model: TrainableModel, record: FitRecord, newest: archive.Outline
-) -> plain_values.Stored | None:
-    """The checkpoint, if it holds the model's own file with other parameters."""
+) -> tuple[ModelSource, plain_values.Stored] | None:
+    """The checkpoint's model and values, if it found other parameters in the same file."""
     if newest.first_step != model.state.steps or newest.fingerprint in record.fingerprints:
         return None
-    has_adapter, own = model.objective.adaptation is not None, fingerprint(model)
-    # A fingerprint leaves out the adapters, whose default targets have changed.
-    if newest.identity if has_adapter else newest.fingerprint == own:
+    own, base = fingerprint(model), model.base_file
+    # A fingerprint leaves out the adapters, whose default targets have changed since format 2.
+    if newest.fingerprint == own and (newest.identity or not model.objective.adaptation):
         return None
     # `take_over` says what is wrong with a file.
     with suppress(OSError, ValueError):
         stored = archive.read(newest.path)
         _check_settings(stored["settings"], model)
-        if has_adapter:
-            return stored if stored["settings"]["trainable"] != model.settings.trainable else None
-        trained = {*stored["settings"]["trainable"], *model.objective.changing}
+        trainable = stored["settings"]["trainable"]
+        if newest.fingerprint == own and trainable == model.settings.trainable:
+            return None
+        source = plain_values.source_of(stored, base.files[0] if base else None)
+        trained = {*trainable, *model.objective.changing}
         start = {name: x for name, x in model.weights().items() if name in trained}
-        afresh = _imported_afresh(plain_values.source_of(stored), start)
-        return stored if _hash(afresh, model.objective.changing) == own else None
+        # A file that is named has shown its hash.
+        is_named = stored["base"] is not None and base is not None and newest.identity is None
+        if is_named or _hash(_imported_afresh(source, start), model.objective.changing) == own:
+            return source, stored
     return None
 
 
-def _imported_afresh(stored: ModelSource, start: Mapping[str, np.ndarray]) -> Model:
+def _imported_afresh(stored: ModelSource, start: Arrays) -> Model:
     """The stored model with its starting weights back, as this release reads such a file."""
     model = import_model(stored)
     before = {n: np.broadcast_to(start[n], x.shape) for n, x in model.weights.items() if n in start}
@@ -136,7 +140,8 @@ def _read_same_model(
     with archive.refusing(path):
         named = (stored["base"] or {}).get("sha256")
         moved_to = base.files[0] if base and base.sha256 == named else None
-        theirs = import_model(plain_values.source_of(stored, moved_to))
+        settings = replace(model.settings, unties=stored["settings"]["unties"])
+        theirs = settings.imported(plain_values.source_of(stored, moved_to), stored["weights"])
         theirs.weights.update({n: x for n, x in stored["weights"].items() if n in theirs.weights})
         if _hash(theirs, model.objective.changing) != own:
             raise ValueError(f"it is of another model, by its graph or frozen weights. {_ADVICE}")
