@@ -72,6 +72,8 @@ def _step(recipe: Recipe, rate_scale: float) -> tuple[dict[str, Tensor], dict[st
         "loss": _unused("loss", objective),
         "state": {name: next_name(name) for name in following},
     }
+    if objective.model.copies:
+        protocol["copies"] = objective.model.copies
     outputs = {protocol["loss"]: loss} | {next_name(name): x for name, x in following.items()}
     return outputs, protocol
 

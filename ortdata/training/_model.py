@@ -19,7 +19,7 @@ from ortdata.training._conversion import InputConverter
 from ortdata.training._exporting import LoadedAdapter, Trained
 from ortdata.training._file_check import FileCheck
 from ortdata.training._ranks import Ranks, SharedError
-from ortdata.training._settings import TrainerSettings
+from ortdata.training._settings import TrainerSettings, tied
 from ortdata.training._validation import InputValidator
 
 Arrays = Mapping[str, np.ndarray]
@@ -94,11 +94,6 @@ class TrainableModel:
     def is_seeded(self) -> bool:
         """Whether the user chose the seed."""
         return self._given.seed is not None
-
-    @property
-    def trains_defaults(self) -> bool:
-        """Whether the user left `trainable` out."""
-        return self._given.trainable is None
 
     @property
     def settings(self) -> TrainerSettings:
@@ -213,26 +208,50 @@ class TrainableModel:
 
     def for_stored(self, source: ModelSource, saved: Arrays, unties: bool) -> "TrainableModel":
         """Another with the same settings, for the model and adapters of a checkpoint."""
-        settings = replace(self._given, unties=unties)
-        other = self._continued_by(TrainableModel(source, settings, self.ranks, saved=saved))
+        other = self._successor(source, saved, unties=unties)
         # Its weights say nothing of where its fit began.
         other._notes = {name: unseeded_note(x) for name, x in other.state.read().items()}
         return other
 
+    def for_state(self, saved: Arrays, *, unties: bool) -> "TrainableModel":
+        """Another that trains the `saved` weights and adapters, where the user has not chosen."""
+        adaptation, weights = self.objective.adaptation, self.weights()
+        base = adaptation.base if adaptation else replace(self.objective.model, weights=weights)
+        held = [n for n in base.weights if n in saved and n not in self.objective.statistics]
+        other = self._successor(
+            base if unties else tied(base, saved),
+            saved if adaptation and adaptation.lora.targets is None else None,
+            trainable=held if self._given.trainable is None else self._given.trainable,
+            unties=unties and self._given.unties,
+        )
+        own = other.file_model.weights
+        other.set_parameters({name: weights[name] for name in self.changed if name in own})
+        return other
+
     def with_adapter(self, loaded: LoadedAdapter) -> "TrainableModel":
         """Another that has this adapter, and starts its optimizer afresh."""
-        settings = replace(self._given, adapter=loaded.lora, trainable=loaded.trainable)
-        first_steps = dict.fromkeys([*loaded.weights, *loaded.trainable], self.state.steps)
-        other = TrainableModel(loaded.base, settings, self.ranks, first_steps, loaded.weights)
-        other.base_file = self.base_file
-        other._file_check = other.validator.file_check = self._file_check
-        other.set_parameters(loaded.weights)
-        other.set_constants({}, self.recipe.seed)
-        return self._continued_by(other)
+        base, lora, weights, trainable = loaded
+        first_steps = dict.fromkeys([*weights, *trainable], self.state.steps)
+        other = self._successor(base, weights, first_steps, adapter=lora, trainable=trainable)
+        other.set_parameters(weights)
+        return other
 
-    def _continued_by(self, other: "TrainableModel") -> "TrainableModel":
+    def _successor(
+        self,
+        source: ModelSource | Model,
+        saved: Arrays | None,
+        first_steps: Mapping[str, int] | None = None,
+        **settings: Any,
+    ) -> "TrainableModel":
+        """Another at the same step and with the same seed, with some other settings."""
+        given = replace(self._given, **settings)
+        other = TrainableModel(source, given, self.ranks, first_steps, saved)
+        other.set_constants({}, self.recipe.seed)
         other.state.load(self.state.steps, {})
         other.state.epochs, other.state.rate_scale = self.state.epochs, self.state.rate_scale
+        if isinstance(source, Model):
+            other.base_file = self.base_file
+            other._file_check = other.validator.file_check = self._file_check
         return other
 
     def _recipe_for(

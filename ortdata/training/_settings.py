@@ -128,15 +128,16 @@ class TrainerSettings:
         return replace(recipe, layout=layout, precision=Precision(precision, device.is_cuda))
 
     def imported(self, source: ModelSource, saved: Collection[str] = ()) -> Model:
-        """The model as a trainer with these settings feeds it. `saved` weights are never tied."""
+        """The model as a trainer with these settings feeds it."""
         model = import_model(source)
-        if model.copies and not self.unties:
-            model = _tied(model, {k: name for k, name in model.copies.items() if k not in saved})
+        model = model if self.unties else tied(model, saved)
         return with_text_encoded(with_constants(model, self.constants or {}))
 
 
-def _tied(model: Model, originals: Mapping[str, str]) -> Model:
-    """The model with each of these copies replaced by its original."""
+def tied(model: Model, saved: Collection[str]) -> Model:
+    """The model as up to 0.1: each untied copy that is not `saved` is its original again."""
+    if not (originals := {copy: name for copy, name in model.copies.items() if copy not in saved}):
+        return model
     skeleton, nodes = copy_of(model.skeleton), [*map(copy_of, model.nodes)]
     for node in (*skeleton.graph.node, *nodes):
         rename_values(node, lambda name: originals.get(name, name))

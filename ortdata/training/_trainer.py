@@ -306,9 +306,10 @@ class Trainer:
     def load_state(self, state: Mapping[str, Any] | str | os.PathLike[str]) -> None:
         """Continue from a state that the exported step has trained elsewhere.
 
-        `state` is a safetensors file, the folder that holds it, or its arrays by name.
+        `state` is a safetensors file, the folder that holds it, or its arrays by name. A trainer
+        that has taken no step, and has the default `trainable`, takes on the step's.
         """
-        exported_step.load_state(state, self._model)
+        self._model = exported_step.load_state(state, self._model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint, atomically. Under MPI, only rank 0 does.

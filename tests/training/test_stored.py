@@ -1,13 +1,15 @@
 """Files of each format. They are never written again: they stand for those that users keep."""
 
+import json
 import pickle
 import pickletools
 import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
-from ortdata import OrtDataLoader, Trainer, callbacks, losses, optim
+from ortdata import LoRA, OrtDataLoader, Trainer, callbacks, losses, optim
 from ortdata._formats import CHECKPOINT
 from tests.importer.files import parse
 from tests.models import assert_same_parameters, linear
@@ -119,3 +121,49 @@ def test_a_fit_of_format_1_goes_on_with_the_parameters_and_shapes_that_it_stored
     (other := guessed_otherwise()).trainable = ["W"]
     with pytest.raises(ValueError, match="another model"):
         other.fit(whole_batches(), 4, callbacks=[callbacks.Checkpoint(tmp_path)])
+
+
+MERGED = STORED / "merged-2"
+
+
+def merged(**options):
+    """Two equal layers, which torch's exporter merged, and which format 2 trained as one."""
+    return Trainer(MERGED / "base.onnx", optimizer=optim.Adam(0.05), seed=0, threads=1, **options)
+
+
+def assert_is_released(trainer, stage):
+    wanted = json.loads((MERGED / "predictions.json").read_text())[stage]
+    np.testing.assert_allclose(trainer.predict(X), wanted, atol=1e-5)
+
+
+def test_an_adapter_of_format_2_still_serves_the_layers_that_were_merged(tmp_path):
+    assert len(merged(adapter=LoRA(1)).trainable) == 6
+    loaded = Trainer.load(MERGED / "lora.ckpt", model=MERGED / "base.onnx")
+    loaded.save(tmp_path / "again")
+    for trainer in (loaded, Trainer.load(tmp_path / "again"), pickle.loads(pickle.dumps(loaded))):
+        assert_is_released(trainer, "lora 1")
+    shutil.copy(MERGED / "lora.ckpt", tmp_path / "step-000000003.ckpt")
+    for epochs in (2, 3):
+        trainer = merged(adapter=LoRA(1))
+        trainer.fit(loader(), epochs, callbacks=[callbacks.Checkpoint(tmp_path)])
+    assert_is_released(trainer, "lora 3")
+
+
+@pytest.mark.parametrize("kind", ["plain", "lora"])
+def test_a_step_that_trained_merged_layers_as_one_continues_so(kind):
+    trainer = merged(adapter=LoRA(1) if kind == "lora" else None)
+    with pytest.raises(ValueError, match="only one of the two"):
+        trainer.load_state(safetensors.numpy.load_file(MERGED / kind / "state.safetensors"))
+    trainer.load_state(MERGED / kind)
+    assert_is_released(trainer, f"{kind} 1")
+    (rows := loader()).set_epoch(1)
+    trainer.fit(rows, 2)
+    assert_is_released(trainer, f"{kind} 3")
+
+
+def test_a_step_that_trained_one_of_two_merged_layers_leaves_the_other(tmp_path):
+    (first := merged(trainable=["0.*"])).fit(loader())
+    first.export_step(tmp_path)
+    for trainer in (merged(), merged(trainable=["0.*"])):
+        trainer.load_state(tmp_path)
+        np.testing.assert_array_equal(trainer.predict(X), first.predict(X))

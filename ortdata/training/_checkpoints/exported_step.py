@@ -1,9 +1,8 @@
 """The folder that `Trainer.export_step` writes, and the state that comes back from it."""
 
 import json
-import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from ortdata._backends import serialize
-from ortdata._disk import replacing
+from ortdata._disk import FilePath, replacing
 from ortdata._ir import Tensor
 from ortdata._onnx.model import rename_values
 from ortdata._onnx.parameters import some_of
@@ -21,7 +20,7 @@ from ortdata.training._model import TrainableModel
 _STATE_FILE = "state.safetensors"
 
 
-def write(folder: str | os.PathLike[str], model: TrainableModel) -> None:
+def write(folder: FilePath, model: TrainableModel) -> None:
     if "__metadata__" in model.objective.changing:
         raise ValueError("safetensors cannot hold a weight named '__metadata__'. Rename it.")
     exported = exported_graphs(model.recipe, model.state.rate_scale)
@@ -39,34 +38,16 @@ def write(folder: str | os.PathLike[str], model: TrainableModel) -> None:
             drafts.enter_context(draft).write_bytes(content)
 
 
-def load_state(source: Mapping[str, Any] | str | os.PathLike[str], model: TrainableModel) -> None:
-    name, given = ("The state", source) if isinstance(source, Mapping) else _read(Path(source))
-    weights, statistics = model.objective.model.weights, model.objective.statistics
-    given = _untied(given, model)
-    # An earlier release may have had other defaults, so a fresh trainer takes on the step's.
-    held = [each for each in weights if each in given and each not in statistics]
-    adopts = model.trains_defaults and not model.state.steps and held
-    try:
-        if adopts and set(held) != set(model.objective.trainable):
-            model.choose(held)
-        _load(name, given, model)
-    except ValueError:
-        if adopts:
-            model.choose(None)
-        raise
-
-
-def _untied(given: Mapping[str, Any], model: TrainableModel) -> dict[str, Any]:
-    """Earlier releases trained weights that an exporter had merged as one. Each starts from it."""
-    arrays, slots = dict(given), [None, *model.recipe.layout.slots]
-    for copy, original in model.objective.model.copies.items():
-        for slot in slots if copy not in given else ():
-            if (key := slot_name(original, slot)) in given:
-                arrays[slot_name(copy, slot)] = given[key]
-    return arrays
-
-
-def _load(name: str, given: Mapping[str, Any], model: TrainableModel) -> None:
+def load_state(source: Mapping[str, Any] | FilePath, model: TrainableModel) -> TrainableModel:
+    """The model with this state: itself, unless it is fresh and its defaults are not the step's."""
+    name, given, unties = (
+        ("The state", source, None) if isinstance(source, Mapping) else _read(source)
+    )
+    # Without step.json, nothing shows whether a weight stands for its copies too.
+    is_clear = unties is not None or given.keys() >= model.objective.model.copies.keys()
+    if is_clear and not model.state.steps and given.keys() != _arrays(model).keys():
+        with suppress(ValueError):
+            model = model.for_state(given, unties=unties is not False)
     wanted = _arrays(model)
     if strange := sorted(given.keys() ^ wanted.keys()):
         raise ValueError(
@@ -81,6 +62,7 @@ def _load(name: str, given: Mapping[str, Any], model: TrainableModel) -> None:
     if (steps := arrays.pop(counter_name(model.objective)).item()) < 0:
         raise ValueError(f"{name} counts {steps} steps.")
     model.state.load(steps, arrays)
+    return model
 
 
 def _standard(outputs: Mapping[str, Tensor], names: Mapping[str, str]) -> bytes:
@@ -104,9 +86,12 @@ def _arrays(model: TrainableModel) -> dict[str, np.ndarray]:
     return arrays | {counter_name(model.objective): np.array([model.state.steps], np.int64)}
 
 
-def _read(path: Path) -> tuple[str, Mapping[str, np.ndarray]]:
-    path = path / _STATE_FILE if path.is_dir() else path
+def _read(source: FilePath) -> tuple[str, Mapping[str, np.ndarray], bool | None]:
+    """The file's name and arrays, and whether its step untied merged weights, if that is known."""
+    path, unties = Path(source, _STATE_FILE) if Path(source).is_dir() else Path(source), None
+    with suppress(OSError, ValueError):
+        unties = "copies" in json.loads(path.with_name("step.json").read_bytes())
     try:
-        return repr(str(path)), safetensors.numpy.load(path.read_bytes())
+        return repr(str(path)), safetensors.numpy.load(path.read_bytes()), unties
     except safetensors.SafetensorError as error:
         raise ValueError(f"{str(path)!r} is not a whole safetensors file: {error}") from error
