@@ -10,7 +10,7 @@ from ortdata._step.cursor import (
     CursorGraph,
     running_sums_graph,
 )
-from ortdata._step.forward import batch_inputs, items_per_row, model_inputs
+from ortdata._step.forward import batch_inputs, compares_rows, items_per_row, model_inputs
 from ortdata._step.graphs import (
     ENGINES,
     LOSS,

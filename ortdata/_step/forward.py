@@ -46,14 +46,18 @@ def forward_all(
     """The model's outputs. For InfoNCE, a row may hold several items, which it takes one by one."""
     model, names = objective.model, [*dict.fromkeys(outputs)]
     inputs = {name: x for name, x in batch.items() if Placement.of(name).input in model.inputs}
-    compares_rows = any(isinstance(term.loss, InfoNCE) for term in objective.terms)
-    if items := items_per_row(model, inputs) if compares_rows else None:
+    if items := items_per_row(model, inputs) if compares_rows(objective) else None:
         rows = next(iter(inputs.values())).shape[0]
         batch = {name: x.reshape([rows * items, *x.shape[2:]]) for name, x in inputs.items()}
     results = trace_rows(model, names, dict(weights) | model_inputs(model, batch), mode)
     if items:
         results = [y.reshape([rows, items, *y.shape[1:]]) for y in results]
     return dict(zip(names, results, strict=True))
+
+
+def compares_rows(objective: Objective) -> bool:
+    """Whether a row's loss depends on the other rows of its batch."""
+    return any(isinstance(term.loss, InfoNCE) for term in objective.terms)
 
 
 def items_per_row(model: Model, inputs: Mapping[str, Any]) -> Dim | None:

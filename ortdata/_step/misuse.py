@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ortdata import losses
-from ortdata._step.forward import items_per_row
+from ortdata._step.forward import compares_rows, items_per_row
 from ortdata._step.objective import Objective
 from ortdata._step.terms import Term
 
@@ -20,7 +20,7 @@ _PAIRS_IN_ROWS = "Give each input the shape (rows, 2, ...), with a query and its
 
 def check_reduction(objective: Objective, accumulate: int, ranks: int) -> None:
     """Refuse to add up the gradients of parts of a batch, if the loss is no sum over its rows."""
-    if accumulate * ranks > 1 and any(isinstance(t.loss, losses.InfoNCE) for t in objective.terms):
+    if accumulate * ranks > 1 and compares_rows(objective):
         split = f"accumulate={accumulate}" if accumulate > 1 else f"{ranks} ranks"
         raise ValueError(
             f"InfoNCE takes a batch's other rows for negatives, so with {split} it would see only "

@@ -14,6 +14,7 @@ from ortdata._step import (
     RNG_COUNTER,
     GraphKind,
     RunningLoss,
+    compares_rows,
 )
 from ortdata.data import Dataset
 from ortdata.loader import OrtDataLoader, Rows
@@ -25,6 +26,10 @@ from ortdata.training._shares import NO_WEIGHT, weighed
 
 # For each metric, what it has kept of each batch.
 Collected = dict[str, list[tuple[np.ndarray, ...]]]
+
+
+def evaluation_feed(model: TrainableModel, data: Any) -> Feed:
+    return scoring_feed(data, model.convert, in_pairs=compares_rows(model.objective))
 
 
 def predict(model: TrainableModel, X: Any) -> np.ndarray:

@@ -64,11 +64,15 @@ class Feed:
     at a time. A loader and a Dataset know their position, and that of other data is a count.
     """
 
-    def __init__(self, data: Any, convert: Convert = ingest, stage: Any = None) -> None:
+    def __init__(
+        self, data: Any, convert: Convert = ingest, stage: Any = None, *, in_pairs: bool = False
+    ) -> None:
+        """`in_pairs` says that the loss may take neighbouring rows for a pair."""
         self._data, self._convert, self._stage = data, convert, stage
         self.can_repeat, self.is_endless = not isinstance(data, Iterator), False
         self.shard: tuple[int, int] | None = None
         self._is_counted = not isinstance(data, OrtDataLoader | Dataset)
+        self._splits_pairs = in_pairs and not self._is_counted and data._splits_pairs()
         self._position = DataPosition()
         # All the rows, if they are at hand, and those of them that no block has brought yet.
         self._known: list[Rows] = []
@@ -211,7 +215,7 @@ class Feed:
                 starts, left = left[: self._block_limit], left[self._block_limit :]
                 done += len(starts)
                 self._position.reach(epoch, done, loader._batch_count(epoch))
-                yield self._batches(Block(arrays, starts, size), rows, loader._splits_pairs())
+                yield self._batches(Block(arrays, starts, size), rows, self._splits_pairs)
 
     def _counted(self, batches: Iterable[Any]) -> Iterator[Batches]:
         for batch in batches:
@@ -231,8 +235,7 @@ class Feed:
         batches = whole(self._rows_of(batch))
         if self._known:
             return self._batches(batches.block, batches.source)
-        splits_pairs = isinstance(self._data, Dataset) and self._data._splits_pairs()
-        return batches._replace(splits_pairs=splits_pairs)
+        return batches._replace(splits_pairs=self._splits_pairs)
 
     def _batches(
         self, block: Block, source: Rows, splits_pairs: bool = False, resident: Any = None
@@ -253,12 +256,12 @@ class Feed:
         return self._convert(*map(_on_host, (*parts, None, None)[:3]))
 
 
-def scoring_feed(data: Any, convert: Convert = ingest) -> Feed:
+def scoring_feed(data: Any, convert: Convert = ingest, *, in_pairs: bool = False) -> Feed:
     """Anything that `fit` takes, or arrays as ``(X, y)`` or ``(X, y, sample_weight)``."""
     if isinstance(data, tuple) and len(data) in (2, 3) and _is_array(data[0]):
         return Feed(convert(*(*data, None)[:3]))
     check_batched(data)
-    if (feed := Feed(data, convert)).is_endless:
+    if (feed := Feed(data, convert, in_pairs=in_pairs)).is_endless:
         raise ValueError("The data to evaluate never ends. Cut it with `.take(n)`.")
     return feed
 

@@ -15,15 +15,15 @@ from ortdata._onnx.model import ModelSource
 from ortdata._options import check_number
 from ortdata._passes.adapters import LoRA
 from ortdata._runtime import check_threads, parse_device, require_device
-from ortdata._step import LossSource, PenaltySource, Recipe, RunningLoss, Summary
+from ortdata._step import LossSource, PenaltySource, Recipe, RunningLoss, Summary, compares_rows
 from ortdata.callbacks import Callback
 from ortdata.metrics import MetricsSource
 from ortdata.optim import Adam, Optimizer
 from ortdata.training import _exporting
 from ortdata.training._checkpoints import archive, exported_step, plain_values, rerun
 from ortdata.training._divergence import divergence
-from ortdata.training._evaluation import Evaluator, gradients, predict
-from ortdata.training._feed import Feed, check_batched, scoring_feed, whole
+from ortdata.training._evaluation import Evaluator, evaluation_feed, gradients, predict
+from ortdata.training._feed import Feed, check_batched, whole
 from ortdata.training._history import History
 from ortdata.training._loop import Loop
 from ortdata.training._model import TrainableModel
@@ -184,9 +184,10 @@ class Trainer:
         with self._ranks.together("fit"):
             callbacks = listed_callbacks(callbacks, verbose)
             model = rerun.as_stored(self._model, self._record, checkpoint_folders(callbacks))
+            in_pairs = compares_rows(model.objective)
             plan = FitPlan(
-                Feed(data, model.convert, model.backend.staged),
-                None if validation is None else scoring_feed(validation, model.convert),
+                Feed(data, model.convert, model.backend.staged, in_pairs=in_pairs),
+                None if validation is None else evaluation_feed(model, validation),
                 Evaluator(model, metrics),
                 callbacks,
                 epochs,
@@ -237,7 +238,7 @@ class Trainer:
         return {k: x for k, x in self._scores("score", data, metrics).items() if k != "loss"}
 
     def _scores(self, call: str, data: Any, metrics: MetricsSource) -> dict[str, float]:
-        feed, evaluator = scoring_feed(data, self._model.convert), Evaluator(self._model, metrics)
+        feed, evaluator = evaluation_feed(self._model, data), Evaluator(self._model, metrics)
         ranks = Ranks() if feed.shard is None else self._ranks
         with ranks.together(call):
             return evaluator.score(feed, ranks)
