@@ -1,7 +1,7 @@
 """The choices that a trainer is made with."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ortdata._backends import Library, check_kernels, choose_library
 from ortdata._onnx.importer import import_model, with_constants, with_text_encoded
-from ortdata._onnx.model import Model, ModelSource
+from ortdata._onnx.model import Model, ModelSource, copy_of, rename_values, replace_all
 from ortdata._options import check_flag
 from ortdata._passes import Precision
 from ortdata._passes.adapters import LoRA
@@ -51,6 +51,9 @@ class TrainerSettings:
     adapter: LoRA | None = None
     recompute: bool = False
     constants: Mapping[str, Any] | None = None
+    # No argument: whether weights that an exporter has merged are apart. A stored adapter needs to
+    # know, as its base file is imported again.
+    unties: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.precision, str | None) and self.precision in _PRECISIONS):
@@ -124,6 +127,21 @@ class TrainerSettings:
         layout = replace(recipe.layout, scaling=SCALING_SLOTS if precision == "float16" else {})
         return replace(recipe, layout=layout, precision=Precision(precision, device.is_cuda))
 
-    def imported(self, source: ModelSource) -> Model:
+    def imported(self, source: ModelSource, saved: Collection[str] = ()) -> Model:
         """The model as a trainer with these settings feeds it."""
-        return with_text_encoded(with_constants(import_model(source), self.constants or {}))
+        model = import_model(source)
+        model = model if self.unties else tied(model, saved)
+        return with_text_encoded(with_constants(model, self.constants or {}))
+
+
+def tied(model: Model, saved: Collection[str]) -> Model:
+    """The model as up to 0.1: each untied copy that is not `saved` is its original again."""
+    if not (originals := {copy: name for copy, name in model.copies.items() if copy not in saved}):
+        return model
+    skeleton, nodes = copy_of(model.skeleton), [*map(copy_of, model.nodes)]
+    for node in (*skeleton.graph.node, *nodes):
+        rename_values(node, lambda name: originals.get(name, name))
+    stubs = skeleton.graph.initializer
+    replace_all(stubs, [stub for stub in stubs if stub.name not in originals])
+    weights = {name: x for name, x in model.weights.items() if name not in originals}
+    return replace(model, skeleton=skeleton, nodes=nodes, weights=weights, copies={})
