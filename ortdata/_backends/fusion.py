@@ -41,7 +41,13 @@ def _fused(node: Node, readers: Readers, can_fuse: CanFuse) -> Tensor | None:
         scales = {name: matmul.attributes.get(name, 1.0) * scale for name in scaled}
         return _with(matmul, matmul.input(2), **scales)
     for x, bias in (node.inputs, node.inputs[::-1]) if node.op == "Add" else ():
-        matmul = before(x) if x.known_shape == node.output.known_shape else None
+        if x.known_shape != node.output.known_shape:
+            continue
+        matmul = before(x)
+        # LoRA adds two matmuls of flat rows, each of which has got its shape back.
+        if (view := readers.only(x, "Reshape")) and (flat := readers.only(bias, "Reshape")):
+            x, bias = view.inputs[0], flat.inputs[0]
+            matmul = before(x) if x.known_shape == bias.known_shape else None
         if matmul and matmul.input(2) is None:
             scaling = readers.only(bias, "Mul")
             if scaling and can_fuse(matmul, scaling) and (beta := scale_of(scaling)) is not None:

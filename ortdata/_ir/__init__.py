@@ -1,7 +1,7 @@
 """The graph: tensors, shapes, the table of operators, and the analyses over them."""
 
 from ortdata._ir.axes import Place, carried_axes, divides, places_in
-from ortdata._ir.encoded import Encoding
+from ortdata._ir.encoded import Codes, Encoding
 from ortdata._ir.graph import Graph
 from ortdata._ir.inference import TensorType, listed, read_type, type_proto
 from ortdata._ir.links import (
@@ -84,6 +84,7 @@ __all__ = [
     "OPSET",
     "RUNTIME_DOMAIN",
     "Body",
+    "Codes",
     "Dim",
     "Edges",
     "Encoding",

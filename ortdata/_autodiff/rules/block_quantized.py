@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ortdata._autodiff.rules.fused import plus
-from ortdata._autodiff.rules.levels import dequantized, straight_through
+from ortdata._autodiff.rules.levels import dequantized
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._ir import RUNTIME_DOMAIN, Dim, Encoding, Tensor, product
+from ortdata._ir import RUNTIME_DOMAIN, Codes, Dim, Encoding, Tensor, local, product, same_gradient
 
 # MatMulNBits's `accuracy_level` at which the runtime rounds the activations to int8.
 _INT8_ACTIVATIONS = 4
@@ -36,7 +36,10 @@ def _matmul_n_bits(call: Call) -> list[Tensor] | None:
     count, width = product(x.shape[:-1]), blocks * block
     rows = x.reshape([count, call["K"]]).op("Pad", [0, width - call["K"]], None, [1])
     if call["accuracy_level"] == _INT8_ACTIVATIONS:
-        rows = _rounded_to_int8(rows.reshape([count * blocks, block]))
+        rows = _rounded_to_int8(rows, block)
+    if (weight := _for_kernels(call, bits, blocks)) is not None:
+        y = call.standard("Gemm", rows, weight, transB=1)
+        return [plus(y, call.input(5)).reshape([*x.shape[:-1], outputs])]
     rows = rows.reshape([count, width // per_byte, per_byte]).swap_last_axes()
     shifts = 2 ** np.arange(0, 8, bits).reshape(per_byte, 1)
 
@@ -65,6 +68,30 @@ def _matmul_n_bits(call: Call) -> list[Tensor] | None:
     weights = (Encoding(decode, part).decoded() for part in parts)
     y = call.graph.concat([call.standard("Gemm", rows, w, transB=1) for w in weights], 1)
     return [plus(y, call.input(5)).reshape([*x.shape[:-1], outputs])]
+
+
+def _for_kernels(call: Call, bits: int, blocks: int) -> Tensor | None:
+    """The whole weight in its own order, if the back end's matmul can decode it."""
+    graph, outputs, block = call.graph, call["N"], call["block_size"]
+    parts: list[Any] = [call.inputs[1], call.inputs[2], call.input(3)]
+    if not graph.decodes_in_kernels or not all(x is None or x.is_constant for x in parts):
+        return None
+    packed, scales, zeros = (x if x is None else x.value.reshape(outputs, -1) for x in parts)
+    if zeros is None:
+        zeros = np.array([[2 ** (bits - 1)]])
+    elif zeros.dtype == np.uint8:
+        spread = zeros[..., None] >> np.arange(0, 8, bits, np.uint8) & 2**bits - 1
+        zeros = spread.reshape(outputs, -1)[:, :blocks]
+    integers = graph.constant(packed)
+    if (codes := Codes.of(integers, scales, zeros, (1, block), bits)) is None:
+        return None
+
+    def decode(integers: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        q = _unpacked(integers, bits, blocks * block).cast(np.float32)
+        centred = q.reshape([outputs, blocks, block]) - zeros.unsqueeze(2)
+        return (centred * scales.unsqueeze(2)).reshape([outputs, blocks * block])
+
+    return Encoding(decode, [integers, *codes.tensors[1:]], codes=codes).decoded()
 
 
 @lowering("MatMulBnb4", domain=RUNTIME_DOMAIN, differentiable=(0,))
@@ -97,9 +124,13 @@ def _in_bands(parts: list[Any], outputs: int, width: int) -> list[list[Any]]:
     ]
 
 
-def _rounded_to_int8(blocks: Tensor) -> Tensor:
+@local(lambda *_: [-1])
+def _rounded_to_int8(x: Tensor, block: int) -> Tensor:
+    """Each block of the last axis, in 255 even steps. The gradient passes straight through."""
+    blocks = x.reshape([product(x.shape[:-1]) * (x.shape[-1] // block), block])
     largest = abs(blocks).reduce("ReduceMax", 1, keepdims=True).maximum(1e-30)
-    return straight_through((blocks * (127 / largest)).op("Round") * (largest / 127), blocks)
+    rounded = ((blocks * (127 / largest)).op("Round") * (largest / 127)).reshape(x.shape)
+    return x.graph.composite("RoundToInt8", [x], {"block": block}, [rounded], same_gradient)[0]
 
 
 def _unpacked(packed: Tensor, bits: int, length: Dim) -> Tensor:

@@ -16,7 +16,7 @@ from ortdata._autodiff.rules.table import (
     UnsupportedOperatorError,
     lowering,
 )
-from ortdata._ir import RUNTIME_DOMAIN, Dim, Encoding, Kind, Node, Tensor, recursive
+from ortdata._ir import RUNTIME_DOMAIN, Codes, Dim, Encoding, Kind, Node, Tensor, recursive
 
 
 def straight_through(value: Tensor, x: Tensor) -> Tensor:
@@ -117,7 +117,9 @@ def dequantized(
         zero = None
     parts: list[Any] = [_as_bytes(q), scale, _as_bytes(zero)]
     if only is None:
-        return Encoding(decode, parts, all(x is None or x.size == 1 for x in parts[1:])).decoded()
+        is_elementwise = all(x is None or x.size == 1 for x in parts[1:])
+        codes = _codes(q, scale, zero, axis, block_size)
+        return Encoding(decode, parts, is_elementwise, codes).decoded()
     indices, along = only
     if along == axis:
         return decode(*parts).op("Gather", indices, axis=along)
@@ -126,6 +128,26 @@ def dequantized(
         x if x is None or x.shape[along] == 1 else x.op("Gather", flat, axis=along) for x in parts
     ]
     return decode(*parts).reshape([*q.shape[:along], *indices.shape, *q.shape[along + 1 :]])
+
+
+def _codes(
+    q: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int, block_size: int
+) -> Codes | None:
+    given = [x for x in (q, scale, zero) if x is not None]
+    if not (q.graph.decodes_in_kernels and all(x.is_constant for x in given) and q.rank == 2):
+        return None
+    shape: Any = q.shape
+
+    def on_grid(x: Any, default: int) -> np.ndarray:
+        array = np.asarray(default if x is None else x.value, np.float32)
+        return array if array.ndim == 2 else np.moveaxis(array.reshape(1, -1), 1, axis)
+
+    scales, zeros = on_grid(scale, 1), on_grid(zero, 0)
+    grid = np.broadcast_shapes(scales.shape, zeros.shape)
+    block = [whole if count == 1 else 1 for whole, count in zip(shape, grid, strict=True)]
+    if block_size and grid[axis] > 1:
+        block[axis] = block_size
+    return Codes.of(q, np.broadcast_to(scales, grid).copy(), zeros, (block[0], block[1]))
 
 
 def _as_bytes(x: Tensor | None) -> Tensor | None:

@@ -1,8 +1,11 @@
-"""Merges into a matmul or a sum the element-wise nodes that its kernel can take in."""
+"""Merges into a matmul or a sum the neighbours that its kernel can take in."""
 
 from ortdata._backends.fusion import fuse_matmuls
 from ortdata._backends.native.selection import Selection
 from ortdata._ir import Kind, Node, Readers, Tensor, rewrite
+
+# The deepest matmul that can join another's pass: `kMaxRankOfUpdate` in the library.
+_MAX_RANK = 64
 
 
 def fuse(selection: Selection) -> None:
@@ -21,8 +24,65 @@ def fuse(selection: Selection) -> None:
         inputs, y = [*times.inputs, *node.inputs], node.output
         return node.graph.composite("SumOfProducts", inputs, node.attributes, [(y.dtype, y.shape)])
 
+    def gather_before_transpose(node: Node) -> list[Tensor] | None:
+        """A tied embedding is the output's weight, transposed. That would copy all of it."""
+        transpose = node.op == "Gather" and selection.resolve(node.inputs[0]).made_by("Transpose")
+        if not transpose or transpose["perm"] != [1, 0] or node.inputs[1].scalar is not None:
+            return None
+        indices, axis = node.inputs[1], 1 - node["axis"] % 2
+        picked = transpose.inputs[0].op("Gather", indices.reshape([indices.size]), axis=axis)
+        return [picked.swap_last_axes().reshape(node.output.shape)]
+
     has_matmuls = fuse_matmuls(native, readers, lambda matmul, _: bool(selection.entry(matmul)))
-    if rewrite(native, sum_of_products) or has_matmuls:
+    has_matmuls = fuse_matmuls(native, readers, lambda matmul, _: bool(selection.entry(matmul)))
+    if rewrite(native, lambda n: sum_of_products(n) or gather_before_transpose(n)) or has_matmuls:
+        selection.refresh()
+
+
+def join_operands(selection: Selection) -> None:
+    """A matmul takes in a shallow one that is added to it, and decodes its own quantized weight."""
+    readers = selection.readers()
+
+    def is_plain(node: Node) -> bool:
+        is_scaled = node["alpha"] != 1 or (node.input(2) is not None and node["beta"] != 1)
+        return node.op == "Gemm" and not (is_scaled or node["bfloat16"] or node["transA"])
+
+    def is_shallow(node: Node) -> bool:
+        return isinstance(depth := node.inputs[0].shape[1], int) and depth <= _MAX_RANK
+
+    def updated(node: Node) -> list[Tensor] | None:
+        if node.op != "Gemm" or node.input(2) is None or not selection.entry(node):
+            return None
+        first = (addend := selection.resolve(node.inputs[2])).node
+        if not (first and selection.entry(first) and is_plain(first) and is_plain(node)):
+            return None
+        is_alone = len(readers[addend]) == 1 and addend.shape == node.output.shape
+        if not is_alone or first["relu"] or is_shallow(first) == is_shallow(node):
+            return None
+        deep, shallow = sorted((first, node), key=is_shallow)
+        low, up = shallow.inputs[:2]
+        inputs = [*deep.inputs[:2], first.input(2), low]
+        inputs.append(up.swap_last_axes() if shallow["transB"] else up)
+        settings = {"transB": deep["transB"], "relu": bool(node["relu"])}
+        return node.graph.composite("UpdatedGemm", inputs, settings, [(addend.dtype, addend.shape)])
+
+    def can_decode(reader: Node | None, weight: Tensor) -> bool:
+        if reader is None or (entry := selection.entry(reader)) is None:
+            return False
+        inputs = [None if x is None else selection.resolve(x) for x in reader.inputs]
+        return [at for at, x in enumerate(inputs) if x is weight] == [entry.decodes]
+
+    def in_readers(node: Node) -> list[Tensor] | None:
+        y = node.output
+        if node.op != "Dequantize" or not all(can_decode(each, y) for each in readers[y]):
+            return None
+        types = [(y.dtype, y.shape)]
+        return node.graph.composite("DequantizeInReader", node.inputs, node.attributes, types)
+
+    if rewrite(selection.nodes, updated):
+        selection.refresh()
+        readers = selection.readers()
+    if rewrite(selection.nodes, in_readers):
         selection.refresh()
 
 

@@ -36,6 +36,8 @@ class Entry:
     reads: int | None = None
     # Of the first output, or of what a formula computes in.
     types: frozenset[np.dtype] = FLOATS
+    # The input that it can take as a `Quantized`, and decode for itself.
+    decodes: int | None = None
 
 
 # (assembler, node, a view or None for each input) -> a view for each output. It may give a function

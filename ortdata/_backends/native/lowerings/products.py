@@ -2,8 +2,12 @@
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.lowerings.quantized import Quantized
 from ortdata._backends.native.table import kernel
 from ortdata._ir import Node
+
+# The library's `kFlatColumns` and `kFlatRows`.
+_TALL, _THIN = 384, 32
 
 
 def multiply(
@@ -12,23 +16,48 @@ def multiply(
     b: Strided,
     out: Strided,
     addend: Strided | None = None,
+    low: Strided | None = None,
+    up: Strided | None = None,
     *,
     alpha: float = 1,
     beta: float = 1,
     relu: bool = False,
     bfloat16: bool = False,
 ) -> Strided:
-    """out = alpha * a @ b + beta * addend, with the batch axes and the addend broadcast."""
-    a, b = (assembler.broadcast(x, [*out.shape[:-2], *x.shape[-2:]]) for x in (a, b))
+    """out = alpha * (a @ b + low @ up) + beta * addend. Batch axes and the addend broadcast."""
+
+    def batched(x: Strided | None) -> Strided | None:
+        return x and assembler.broadcast(x, [*out.shape[:-2], *x.shape[-2:]])
+
+    is_frozen = b.buffer.tensor is not None and b.buffer.tensor.is_constant
+    floats, codes, is_transposed = (
+        (None, b.arguments, b.is_transposed) if isinstance(b, Quantized) else (b, (None,), False)
+    )
     if addend is not None:
         addend = assembler.broadcast(assembler.plain_rows(addend), out.shape)
-    assembler.call("product", a, b, addend, out, float(alpha), float(beta), relu, bfloat16)
+    views = [batched(a), batched(floats), addend, out, batched(low), batched(up), *codes]
+    flags = [relu, bfloat16, is_frozen, is_transposed]
+    assembler.call("product", *views, float(alpha), float(beta), *flags)
     return out
 
 
-@kernel("Gemm", "MatMul")
+def _is_better_transposed(a: Strided, b: Strided) -> bool:
+    """As for the gradient of a low-rank factor, whose few columns would not fill the vectors."""
+    m, n = a.shape[0], b.shape[-1]
+    is_thin = isinstance(m, int) and isinstance(n, int) and m >= _TALL and 1 < n <= _THIN
+    is_of_rows = a.rank == b.rank == 2 and a.strides[0] == b.strides[1] == 1
+    return is_thin and is_of_rows and b.buffer.tensor is None
+
+
+@kernel("Gemm", "MatMul", "UpdatedGemm", decodes=1)
 def _matmul(
-    assembler: Assembler, node: Node, a: Strided, b: Strided, addend: Strided | None = None
+    assembler: Assembler,
+    node: Node,
+    a: Strided,
+    b: Strided,
+    addend: Strided | None = None,
+    low: Strided | None = None,
+    up: Strided | None = None,
 ) -> list[Strided]:
     shape = list(node.output.shape)
     if b.rank == 1:
@@ -41,6 +70,9 @@ def _matmul(
         for name in ("alpha", "beta", "relu", "bfloat16")
         if name in node.attributes
     }
+    if addend is None and low is None and _is_better_transposed(a, b):
+        out = assembler.empty(a.dtype, shape[::-1])
+        return [multiply(assembler, b.swapped(), a.swapped(), out, **settings).swapped()]
     out = assembler.empty(a.dtype, shape)
-    multiply(assembler, a, b, out, None if node["beta"] == 0 else addend, **settings)
+    multiply(assembler, a, b, out, None if node["beta"] == 0 else addend, low, up, **settings)
     return [assembler.reshape(out, node.output.shape)]

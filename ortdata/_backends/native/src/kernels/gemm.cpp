@@ -1,11 +1,13 @@
 // A block of b is packed into panels, which stay in the second-level cache. A few rows of a, read
-// where they lie, then meet each panel in turn, with their sums in registers.
+// where they lie, then meet each panel in turn, with their sums in registers. Meanwhile the next
+// block of a large b is fetched, so that packing never waits for memory and no packed copy is kept.
 #include "kernels/gemm.h"
 
 #include <array>
 
 #include "core/functions.h"
 #include "kernels/copy.h"
+#include "kernels/quantized.h"
 
 namespace ortdata {
 namespace {
@@ -17,43 +19,81 @@ constexpr Int kMaxDepth = 512, kFirstLevelBytes = 16 * 1024;
 constexpr Int kBlockBytes = (kVectorBytes == 64 ? 512 : 256) * 1024;
 // Where a is packed, so many rows are at a time.
 constexpr Int kPackedRows = 48;
+constexpr Int kFlatRows = 32, kFlatColumns = 384, kFlatDepth = 32;
 template <class T>
 constexpr Int kPanel = kPanelBytes / sizeof(T);
 
-// `product` is one tile, whose b has whole vectors in each row.
+// A b of more bytes than this is taken to lie in memory, and not in a cache.
+constexpr Int kDistantBytes = 512 * 1024;
+// Beside a sum of so many terms, fetching all of a tile's c costs nothing.
+constexpr Int kLongSum = 128;
+// Tiles fetch ahead after so many terms.
+constexpr Int kTurn = 16;
+// A quantized b is cut at multiples of this.
+constexpr Int kCodes = 16;
+
+// Some runs of bytes, which are brought into the second-level cache a few lines at a time.
+struct Prefetch {
+  const char* run = nullptr;
+  Int runs = 0, bytes = 0, stride = 0, lines_a_turn = 0, done = 0;
+
+  ORTDATA_INLINE void advance() {
+    for (Int line = 0; line < lines_a_turn && runs > 0; ++line) {
+      __builtin_prefetch(run + done, 0, 2);
+      if ((done += 64) >= bytes) done = 0, run += stride, --runs;
+    }
+  }
+};
+
+// `product` is one tile, whose b has whole vectors in each row, and is followed by `up`.
 template <class T, int Rows, int Vectors, bool InPairs>
-void tile(const Product<T>& product) {
+void tile(const Product<T>& product, Prefetch& ahead) {
   constexpr int lanes = kLanes<T>;
   Vector<T> sums[Rows][Vectors] = {};
   const T *a = product.a.data, *b = product.b.data;
-  const Int a_row = product.a.row_stride, a_step = product.a.column_stride,
-            b_step = product.b.row_stride;
+  Int a_row = product.a.row_stride, a_step = product.a.column_stride;
+  const Int b_step = product.b.row_stride;
 #pragma GCC unroll 8
-  for (int row = 0; row < Rows; ++row)
-    __builtin_prefetch(product.c + row * product.c_stride + product.n - 1, 1);
-#pragma GCC unroll 2
-  for (Int left = product.k; left > 0; --left, a += a_step, b += b_step) {
-    Vector<T> columns[Vectors];
-#pragma GCC unroll 8
-    for (int i = 0; i < Vectors; ++i) {
-      columns[i] = load(b + i * lanes);
-      // Four cache lines a turn are more than the processor fetches ahead by itself.
-      if (kVectorBytes == 64) __builtin_prefetch(b + 8 * b_step + i * lanes);
+  for (int row = 0; row < Rows; ++row) {
+    const T* last = product.c + row * product.c_stride + product.n - 1;
+    __builtin_prefetch(last, 1);
+    if (product.k < kLongSum) continue;
+#pragma GCC unroll 4
+    for (int line = 1; line < Vectors * kVectorBytes / 64; ++line) {
+      __builtin_prefetch(last - line * 64 / sizeof(T), 1);
     }
-#pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) {
-      const Vector<T> factor = broadcast(a + row * a_row);
+  }
+  for (Int left = product.k, rank = product.rank;;) {
+    const Int turn = ahead.runs > 0 ? std::min(left, kTurn) : left;
+    ahead.advance();
+#pragma GCC unroll 2
+    for (Int term = turn; term > 0; --term, a += a_step, b += b_step) {
+      Vector<T> columns[Vectors];
 #pragma GCC unroll 8
       for (int i = 0; i < Vectors; ++i) {
+        columns[i] = load(b + i * lanes);
+        // Four cache lines a turn are more than the processor fetches ahead by itself.
+        if (kVectorBytes == 64) __builtin_prefetch(b + 8 * b_step + i * lanes);
+      }
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        const Vector<T> factor = broadcast(a + row * a_row);
+#pragma GCC unroll 8
+        for (int i = 0; i < Vectors; ++i) {
 #if defined(ORTDATA_BFLOAT16)
-        if constexpr (InPairs) {
-          sums[row][i] = madd_pairs(factor, columns[i], sums[row][i]);
-          continue;
-        }
+          if constexpr (InPairs) {
+            sums[row][i] = madd_pairs(factor, columns[i], sums[row][i]);
+            continue;
+          }
 #endif
-        sums[row][i] = madd(factor, columns[i], sums[row][i]);
+          sums[row][i] = madd(factor, columns[i], sums[row][i]);
+        }
       }
     }
+    if ((left -= turn) > 0) continue;
+    if (rank == 0) break;
+    a = product.low.data, a_row = product.low.row_stride, a_step = product.low.column_stride;
+    left = std::exchange(rank, 0);
   }
   const Matrix<T> addend = product.addend;
   const Vector<T> alpha = splat(product.alpha), beta = splat(product.beta);
@@ -88,14 +128,14 @@ void tile(const Product<T>& product) {
 }
 
 template <class T, bool InPairs, int... I>
-constexpr std::array<void (*)(const Product<T>&), sizeof...(I)> tiles(
+constexpr std::array<void (*)(const Product<T>&, Prefetch&), sizeof...(I)> tiles(
     std::integer_sequence<int, I...>) {
   return {tile<T, I / kTileVectors + 1, I % kTileVectors + 1, InPairs>...};
 }
 
 // The product of a block. Its b is the first `in_place` columns as they lie, and then the panels.
 template <class T, bool InPairs = false>
-void multiply_block(const Product<T>& block, Int in_place, const T* panels) {
+void multiply_block(const Product<T>& block, Int in_place, const T* panels, Prefetch& ahead) {
   static constexpr auto kTiles =
       tiles<T, InPairs>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   Product<T> part = block;
@@ -103,14 +143,15 @@ void multiply_block(const Product<T>& block, Int in_place, const T* panels) {
     // Two tiles of four rows keep the processor busier than one of six and one of two.
     const Int left = block.m - row;
     part.m = left <= kTileRows ? left : std::min<Int>(ceil_div(left, 2), kTileRows);
-    part.a = block.a.from(row, 0);
+    part.a = block.a.from(row, 0), part.low = block.low.from(row, 0);
     for (Int column = 0; column < block.n; column += kPanel<T>) {
       part.n = std::min(kPanel<T>, block.n - column);
-      part.b = column < in_place ? block.b.from(0, column)
-                                 : Matrix<T>{panels + (column - in_place) * block.k, kPanel<T>};
+      part.b = column < in_place
+                   ? block.b.from(0, column)
+                   : Matrix<T>{panels + (column - in_place) * (block.k + block.rank), kPanel<T>};
       part.c = block.c + row * block.c_stride + column;
       part.addend = block.addend.from(row, column);
-      kTiles[(part.m - 1) * kTileVectors + (part.n - 1) / kLanes<T>](part);
+      kTiles[(part.m - 1) * kTileVectors + (part.n - 1) / kLanes<T>](part, ahead);
     }
   }
 }
@@ -124,27 +165,146 @@ ORTDATA_INLINE Int even_part(Int length, Int limit, Int unit) {
 
 // How many columns of this depth make a block. A small product is spared the division.
 template <class T>
-ORTDATA_INLINE Int block_width(Int n, Int depth) {
-  const bool fits = round_up(n, kPanel<T>) * depth * Int(sizeof(T)) <= kBlockBytes;
-  return even_part(n, fits ? round_up(n, kPanel<T>) : kBlockBytes / (depth * sizeof(T)), kPanel<T>);
+ORTDATA_INLINE Int block_width(Int n, Int depth, Int bytes = kBlockBytes) {
+  const bool fits = round_up(n, kPanel<T>) * depth * Int(sizeof(T)) <= bytes;
+  return even_part(n, fits ? round_up(n, kPanel<T>) : bytes / (depth * sizeof(T)), kPanel<T>);
 }
 
-// Calls `visit` with each block. `PerElement` values of k go into one element of a panel.
+// Where this block's b lies, to be fetched over so many turns.
+template <class T>
+Prefetch prefetch_of(const Product<T>& block, Int turns) {
+  Prefetch result;
+  if (const QuantizedPart part = block.quantized; part.matrix) {
+    const Quantized& q = *part.matrix;
+    const Int row = part.is_transposed ? part.column : part.row;
+    const Int column = part.is_transposed ? part.row : part.column;
+    result = {reinterpret_cast<const char*>(q.codes) + row * q.row_bytes + column * q.bits / 8,
+              part.is_transposed ? block.n : block.k,
+              (part.is_transposed ? block.k : block.n) * q.bits / 8, q.row_bytes};
+  } else if (const Int size = sizeof(T); block.b.column_stride == 1) {
+    result = {reinterpret_cast<const char*>(block.b.data), block.k, block.n * size,
+              block.b.row_stride * size};
+  } else if (block.b.row_stride == 1) {
+    result = {reinterpret_cast<const char*>(block.b.data), block.n, block.k * size,
+              block.b.column_stride * size};
+  }
+  // A run may start anywhere in a line.
+  result.bytes += 63;
+  result.lines_a_turn = ceil_div(result.runs * ceil_div(result.bytes, 64), std::max<Int>(turns, 1));
+  return result;
+}
+
+// As for the gradient of a low-rank factor, where b is an activation that has left the cache. It is
+// read once, where it lies, and a few rows at a time, so that the reads run through memory in
+// order.
+template <class T>
+ORTDATA_INLINE bool is_flat(const Product<T>& product) {
+  return product.m <= kFlatRows && product.n >= kFlatColumns && product.a.column_stride != 1 &&
+         product.b.column_stride == 1 && !product.keeps_order;
+}
+
+// `PerElement` values of k go into one element of a panel.
+template <int PerElement, class T>
+ORTDATA_INLINE Int depth_of(const Product<T>& whole) {
+  // A transposed a is packed anew for each block, so its blocks are shallower and wider.
+  const Int limit = PerElement * (whole.a.column_stride == 1 ? kMaxDepth
+                                  : is_flat(whole)           ? kFlatDepth
+                                                             : kMaxDepth / 2);
+  return whole.k <= limit ? std::max<Int>(whole.k, 1) : even_part(whole.k, limit, kCodes);
+}
+
+// Calls `visit` with each block, and with what to fetch meanwhile.
 template <int PerElement, class T, class Visit>
 void by_blocks(const Product<T>& whole, Visit visit) {
-  // A transposed a is packed anew for each block, so its blocks are shallower and wider.
-  const Int limit = whole.a.column_stride == 1 ? kMaxDepth : kMaxDepth / 2;
-  const Int depth = even_part(whole.k, limit * PerElement, PerElement);
-  const Int width = block_width<T>(whole.n, depth / PerElement);
+  const Int depth = depth_of<PerElement>(whole), height = ceil_div(depth, PerElement) + whole.rank;
+  const bool is_distant = is_flat(whole) || whole.k * whole.n * Int(sizeof(T)) > kDistantBytes;
+  // While all of a stays in the cache, a wide block saves nothing, and the first is not fetched.
+  const bool is_short =
+      is_distant && !is_flat(whole) && whole.m * depth * Int(sizeof(T)) <= kBlockBytes;
+  static const Int XW = getenv("XW") ? atoi(getenv("XW")) : 4;
+  const Int width = block_width<T>(whole.n, height, is_short ? kBlockBytes / XW : kBlockBytes);
+  const auto block_at = [&](Int done, Int column) {
+    return terms_of(part_of(whole, 0, whole.m, column, width), done, depth);
+  };
   for (Int column = 0; column < whole.n; column += width) {
     for (Int done = 0; done == 0 || done < whole.k; done += depth) {
-      Product<T> block = part_of(whole, 0, whole.m, column, width);
-      block.k = std::min(depth, whole.k - done);
-      block.a = block.a.from(0, done), block.b = block.b.from(done, 0);
-      block.rectifies = whole.rectifies && done + depth >= whole.k;
-      if (done > 0) block.accumulating().beta = 1;
-      visit(block);
+      const Product<T> block = block_at(done, column);
+      const bool is_last = done + depth >= whole.k;
+      Prefetch ahead;
+      if (is_distant && (!is_last || column + width < whole.n)) {
+        const Int turns = ceil_div(block.m, kTileRows) * ceil_div(block.n, kPanel<T>) *
+                          ceil_div(block.k, kTurn * PerElement);
+        ahead = prefetch_of(is_last ? block_at(0, column + width) : block_at(done + depth, column),
+                            turns);
+      }
+      visit(block, ahead);
     }
+  }
+}
+
+// Writes b into panels that are `height` rows each.
+template <class T>
+void pack_panels(Matrix<T> b, Int n, Int k, T* packed, Int height) {
+  constexpr Int panel = kPanel<T>;
+  const Int whole = n / panel * panel;
+  if (b.column_stride == 1) {
+    // Some rows at a time, so that each is read from end to end.
+    for (Int first = 0; first < k; first += 8) {
+      for (Int column = 0; column < whole; column += panel) {
+        for (Int row = first; row < std::min(first + 8, k); ++row) {
+#pragma GCC unroll 8
+          for (Int i = 0; i < panel; i += kLanes<T>) {
+            store(packed + column * height + row * panel + i,
+                  load(b.from(row, 0).data + column + i));
+          }
+        }
+      }
+    }
+    for (Int row = 0; row < k && whole < n; ++row) {
+      T* to = packed + whole * height + row * panel;
+      along<T>(n - whole, [&](auto at) { store(to + at.index, at.read(b.from(row, whole).data)); });
+    }
+    return;
+  }
+  if (n % kLanes<T>) std::fill_n(packed + whole * height, panel * k, 0);
+  for (Int column = 0; column < n; column += panel, packed += panel * height) {
+    const Int columns = std::min(panel, n - column);
+    if (b.row_stride == 1) {
+      copy_transposed(b.from(0, column).data, b.column_stride, packed, panel, columns, k);
+      continue;
+    }
+    for (Int row = 0; row < k; ++row) {
+      for (Int i = 0; i < columns; ++i) packed[row * panel + i] = *b.from(row, column + i).data;
+    }
+  }
+}
+
+// Decodes up to kCodes columns of b into `spare`.
+Matrix<float> decoded(QuantizedPart b, Int columns, Int k, float* spare) {
+  if (!b.is_transposed) {
+    b.matrix->decode(b.row, b.column, k, columns, spare, kCodes);
+    return {spare, kCodes};
+  }
+  const Int stride = round_up(k, kCodes);
+  b.matrix->decode(b.column, b.row, columns, k, spare, stride);
+  return {spare, 1, stride};
+}
+
+void pack_panels(QuantizedPart b, Int n, Int k, float* packed, Int height, float* spare) {
+  constexpr Int panel = kPanel<float>;
+  if (!b.is_transposed) {
+    for (Int column = 0; column < n; column += panel) {
+      b.matrix->decode(b.row, b.column + column, k, std::min(panel, n - column),
+                       packed + column * height, panel);
+    }
+    return;
+  }
+  if (n % kLanes<float>) std::fill_n(packed + n / panel * panel * height, panel * k, 0);
+  for (Int column = 0; column < n; column += kLanes<float>) {
+    const Int columns = std::min<Int>(kLanes<float>, n - column);
+    const Matrix<float> some = decoded(b.from(0, column), columns, k, spare);
+    copy_transposed(some.data, some.column_stride, packed + packed_offset<float>(0, column, height),
+                    panel, columns, k);
   }
 }
 
@@ -182,12 +342,83 @@ void multiply_by_vector(const Product<T>& product) {
   }
 }
 
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <class V, int Size = kLanes<Lane<V>> / 2>
+ORTDATA_INLINE V totals(V* vectors) {
+  constexpr int lanes = kLanes<Lane<V>>;
+#pragma GCC unroll 16
+  for (int i = 0; i < Size; ++i) {
+    const V upper = vectors[i], lower = vectors[i + Size];
+    vectors[i] = shuffle<SwappedBlocks<lanes, Size, false>>(upper, lower) +
+                 shuffle<SwappedBlocks<lanes, Size, true>>(upper, lower);
+  }
+  if constexpr (Size > 1) return totals<V, Size / 2>(vectors);
+  return vectors[0];
+}
+
+// Writes each vector's worth of rows of a narrow b as one vector for each column.
+template <class T>
+void pack_narrow(Matrix<T> b, Int n, Int k, T* packed) {
+  constexpr int lanes = kLanes<T>;
+  for (Int done = 0; done < k; done += lanes) {
+    const Int depth = std::min<Int>(lanes, k - done);
+    Vector<T> block[lanes] = {};
+    if (b.row_stride == 1) {
+      for (Int i = 0; i < n; ++i) block[i] = load_some(b.from(done, i).data, depth);
+    } else {
+      for (Int i = 0; i < depth; ++i) block[i] = load_some(b.from(done + i, 0).data, n);
+      transpose(block);
+    }
+    for (int i = 0; i < lanes / 2; ++i, packed += lanes) store(packed, block[i]);
+  }
+}
+
 }  // namespace
 
 Int gemm_workspace(Int n, Int k, Int element_size) {
-  const Int depth = std::min(k + 1, kMaxDepth);
+  const Int depth = std::min(k + 1, kMaxDepth + kMaxRankOfUpdate);
+  // The panels, some rows of a, and some decoded columns, which in bfloat16 are twice as deep.
   return std::min(round_up(n * element_size, kPanelBytes) * depth, kBlockBytes) +
-         kPackedRows * depth * element_size;
+         (kPackedRows * depth + 2 * kCodes * round_up(depth, kCodes)) * element_size;
+}
+
+template <class T>
+Int block_depth(const Product<T>& product) {
+  return depth_of<1>(product);
+}
+
+// The vectors lie along k, and two rows of a meet all the columns at once.
+template <class T>
+void multiply_narrow(const Product<T>& product, T* workspace) {
+  constexpr int lanes = kLanes<T>, columns = lanes / 2;
+  by_blocks<1>(product, [&](const Product<T>& block, Prefetch&) {
+    pack_narrow(block.b, block.n, block.k, workspace);
+    const Vector<T> floor = splat<T>(block.rectifies ? 0 : -kInfinity<T>);
+    for (Int row = 0; row < block.m; row += 2) {
+      const Int rows = std::min<Int>(2, block.m - row);
+      const T *first = block.a.from(row, 0).data, *second = block.a.from(row + rows - 1, 0).data;
+      Vector<T> sums[lanes] = {};
+      along<T>(
+          block.k, [&](auto at) __attribute__((always_inline)) {
+            const Vector<T> upper = at.read(first), lower = at.read(second);
+#pragma GCC unroll 8
+            for (int i = 0; i < columns; ++i) {
+              const Vector<T> column = load(workspace + at.index * columns + i * lanes);
+              sums[i] = madd(upper, column, sums[i]);
+              sums[columns + i] = madd(lower, column, sums[columns + i]);
+            }
+          });
+      Vector<T> both = totals(sums) * block.alpha;
+      for (Int i = 0; i < rows; ++i, both = shuffle<Partner<columns>>(both, both)) {
+        Vector<T> value = both;
+        if (const T* from = block.addend.from(row + i, 0).data) {
+          value = madd(block.addend.column_stride ? load_some(from, block.n) : splat(*from),
+                       splat(block.beta), value);
+        }
+        store_some(block.c + (row + i) * block.c_stride, greater_of(floor, value), block.n);
+      }
+    }
+  });
 }
 
 template <class T>
@@ -202,77 +433,58 @@ Int packed_offset(Int row, Int column, Int k) {
 
 template <class T>
 void pack(Matrix<T> b, Int n, Int k, T* packed) {
-  constexpr Int panel = kPanel<T>;
-  const Int whole = n / panel * panel;
-  if (b.column_stride == 1) {
-    // Some rows at a time, so that each is read from end to end.
-    for (Int first = 0; first < k; first += 8) {
-      for (Int column = 0; column < whole; column += panel) {
-        for (Int row = first; row < std::min(first + 8, k); ++row) {
-#pragma GCC unroll 8
-          for (Int i = 0; i < panel; i += kLanes<T>) {
-            store(packed + column * k + row * panel + i, load(b.from(row, 0).data + column + i));
-          }
-        }
-      }
-    }
-    for (Int row = 0; row < k && whole < n; ++row) {
-      T* to = packed + whole * k + row * panel;
-      along<T>(n - whole, [&](auto at) { store(to + at.index, at.read(b.from(row, whole).data)); });
-    }
-    return;
-  }
-  if (whole < n) std::fill_n(packed + whole * k, panel * k, 0);
-  for (Int column = 0; column < n; column += panel, packed += panel * k) {
-    const Int columns = std::min(panel, n - column);
-    if (b.row_stride == 1) {
-      copy_transposed(b.from(0, column).data, b.column_stride, packed, panel, columns, k);
-      continue;
-    }
-    for (Int row = 0; row < k; ++row) {
-      for (Int i = 0; i < columns; ++i) packed[row * panel + i] = *b.from(row, column + i).data;
-    }
-  }
+  pack_panels(b, n, k, packed, k);
 }
 
 template <class T>
 void multiply_packed(const Product<T>& product) {
   const Int width = block_width<T>(product.n, product.k);
+  Prefetch nothing;
   for (Int column = 0; column < product.n; column += width) {
     multiply_block(part_of(product, 0, product.m, column, width), 0,
-                   product.b.data + column * product.k);
+                   product.b.data + column * product.k, nothing);
   }
 }
 
 template <class T>
 void multiply(const Product<T>& product, T* workspace) {
   // A tile would fill one lane of each vector.
-  if (product.a.column_stride == 1 && product.b.row_stride == 1 && product.k > 1) {
+  const bool is_plain = !product.keeps_order && !product.rank && !product.quantized.matrix;
+  if (is_plain && product.a.column_stride == 1 && product.b.row_stride == 1 && product.k > 1) {
     if (product.n == 1) return multiply_by_vector(product);
     if (product.m == 1) return multiply_by_vector(transposed(product));
   }
-  by_blocks<1>(product, [&](const Product<T>& block) {
+  by_blocks<1>(product, [&](const Product<T>& block, Prefetch& ahead) {
     const auto spans_little = [&](Int stride) {
       return block.k * std::abs(stride) * Int(sizeof(T)) <= kFirstLevelBytes;
     };
-    const bool is_near =
-        block.reads_b_in_place || block.m <= kTileRows || spans_little(block.b.row_stride);
-    const Int in_place = !is_near || block.b.column_stride != 1 ? 0
-                         : block.n % kLanes<T>                  ? block.n / kPanel<T> * kPanel<T>
-                                                                : block.n;
-    pack(block.b.from(0, in_place), block.n - in_place, block.k, workspace);
+    const bool is_near = block.reads_b_in_place || block.m <= kTileRows || is_flat(product) ||
+                         spans_little(block.b.row_stride);
+    const bool must_pack = block.b.column_stride != 1 || block.rank || block.quantized.matrix;
+    const Int in_place = !is_near || must_pack ? 0
+                         : block.n % kLanes<T> ? block.n / kPanel<T> * kPanel<T>
+                                               : block.n;
+    const Int height = block.k + block.rank;
+    T* const near = workspace + packed_size<T>(block.n, height);
+    if (!block.quantized.matrix) {
+      pack_panels(block.b.from(0, in_place), block.n - in_place, block.k, workspace, height);
+    } else if constexpr (std::is_same_v<T, float>) {
+      pack_panels(block.quantized, block.n, block.k, workspace, height, near);
+    }
+    if (block.rank) {
+      pack_panels(block.up, block.n, block.rank, workspace + block.k * kPanel<T>, height);
+    }
     if (block.a.row_stride != 1 || block.n <= kPanel<T> || spans_little(block.a.column_stride)) {
-      return multiply_block(block, in_place, workspace);
+      return multiply_block(block, in_place, workspace, ahead);
     }
     // A tile of a transposed a has a few numbers in each of k distant cache lines.
-    T* const near = workspace + packed_size<T>(block.n, block.k);
     for (Int row = 0; row < block.m; row += kPackedRows) {
       const Int rows = std::min(kPackedRows, block.m - row);
       pack_tiles(block.a.from(row, 0), rows, block.k, near);
       for (Int first = 0; first < rows; first += kTileRows) {
         Product<T> band = part_of(block, row + first, kTileRows, 0, block.n);
         band.a = {near + first * block.k, 1, kTileRows};
-        multiply_block(band, in_place, workspace);
+        multiply_block(band, in_place, workspace, ahead);
       }
     }
   });
@@ -314,18 +526,21 @@ void pack_pairs(Matrix<float> x, Int k, Int count, float* to, Int to_stride) {
 
 void multiply_bfloat16(const Product<float>& product, float* workspace) {
   constexpr Int panel = kPanel<float>;
-  by_blocks<2>(product, [&](const Product<float>& block) {
+  by_blocks<2>(product, [&](const Product<float>& block, Prefetch& ahead) {
     const Int pairs = ceil_div(block.k, 2);
-    for (Int column = 0; column < block.n; column += panel) {
-      pack_pairs(block.b.from(0, column), block.k, std::min(panel, block.n - column),
-                 workspace + column * pairs, panel);
-    }
     float* const near = workspace + packed_size<float>(block.n, pairs);
+    for (Int column = 0; column < block.n; column += kCodes) {
+      const Int columns = std::min(kCodes, block.n - column);
+      const Matrix<float> some =
+          block.quantized.matrix ? decoded(block.quantized.from(0, column), columns, block.k, near)
+                                 : block.b.from(0, column);
+      pack_pairs(some, block.k, columns, workspace + packed_offset<float>(0, column, pairs), panel);
+    }
     for (Int row = 0; row < block.m; row += kPackedRows) {
       Product<float> band = part_of(block, row, kPackedRows, 0, block.n);
       pack_pairs(band.a.transposed(), band.k, band.m, near, kPackedRows);
       band.a = {near, 1, kPackedRows}, band.k = pairs;
-      multiply_block<float, true>(band, 0, workspace);
+      multiply_block<float, true>(band, 0, workspace, ahead);
     }
   });
 }
@@ -333,11 +548,13 @@ void multiply_bfloat16(const Product<float>& product, float* workspace) {
 void multiply_bfloat16(const Product<float>&, float*) { __builtin_trap(); }
 #endif
 
-#define ORTDATA_INSTANTIATE(T)                   \
-  template void multiply(const Product<T>&, T*); \
-  template Int packed_size<T>(Int, Int);         \
-  template Int packed_offset<T>(Int, Int, Int);  \
-  template void pack(Matrix<T>, Int, Int, T*);   \
+#define ORTDATA_INSTANTIATE(T)                          \
+  template void multiply(const Product<T>&, T*);        \
+  template Int block_depth(const Product<T>&);          \
+  template void multiply_narrow(const Product<T>&, T*); \
+  template Int packed_size<T>(Int, Int);                \
+  template Int packed_offset<T>(Int, Int, Int);         \
+  template void pack(Matrix<T>, Int, Int, T*);          \
   template void multiply_packed(const Product<T>&)
 
 ORTDATA_INSTANTIATE(float);

@@ -17,7 +17,24 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
-// c = alpha * a * b + beta * addend, where a is (m, k) and b is (k, n).
+struct Quantized;
+
+// A b that is decoded as it is packed: `matrix` or its transpose, from this row and column of b on.
+// Both are multiples of 16.
+struct QuantizedPart {
+  const Quantized* matrix = nullptr;
+  bool is_transposed = false;
+  Int row = 0, column = 0;
+
+  QuantizedPart from(Int rows, Int columns) const {
+    return {matrix, is_transposed, row + rows, column + columns};
+  }
+};
+
+// The deepest second product that joins the first one's pass.
+constexpr Int kMaxRankOfUpdate = 64;
+
+// c = alpha * (a * b + low * up) + beta * addend, where a is (m, k) and b is (k, n).
 template <class T>
 struct Product {
   Int m, n, k;
@@ -30,6 +47,13 @@ struct Product {
   bool rectifies = false;
   // For a b that is in the cache already, and whose rows are not a power of two apart.
   bool reads_b_in_place = false;
+  // Whether each sum is taken in an order that depends on k alone, and on neither m nor n.
+  bool keeps_order = false;
+  // Optional, as for LoRA: (m, rank) and (rank, n).
+  Int rank = 0;
+  Matrix<T> low = {}, up = {};
+  // Optional, in place of b.
+  QuantizedPart quantized = {};
 
   Product& accumulating() {
     addend = {c, c_stride};
@@ -43,9 +67,23 @@ Product<T> part_of(const Product<T>& whole, Int row, Int rows, Int column, Int c
   part.m = std::min(rows, whole.m - row), part.n = std::min(columns, whole.n - column);
   part.a = whole.a.from(row, 0), part.b = whole.b.from(0, column);
   part.c += row * whole.c_stride + column, part.addend = whole.addend.from(row, column);
+  part.low = whole.low.from(row, 0), part.up = whole.up.from(0, column);
+  part.quantized.column += column;
   return part;
 }
 
+// So many terms of each sum, which are added to the `done` ones that c holds.
+template <class T>
+Product<T> terms_of(Product<T> product, Int done, Int count) {
+  if (done + count < product.k) product.rectifies = false, product.rank = 0;
+  if (done > 0) product.accumulating().beta = 1;
+  product.k = std::min(count, product.k - done);
+  product.a = product.a.from(0, done), product.b = product.b.from(done, 0);
+  product.quantized.row += done;
+  return product;
+}
+
+// Of one with neither a second product nor a quantized b.
 template <class T>
 Product<T> transposed(const Product<T>& product) {
   Product<T> result = product;
@@ -56,10 +94,25 @@ Product<T> transposed(const Product<T>& product) {
 }
 
 // The bytes that `multiply` needs for products up to this size.
+// Its k counts the rank too.
 Int gemm_workspace(Int n, Int k, Int element_size);
 
 template <class T>
 void multiply(const Product<T>& product, T* workspace);
+
+// `multiply` sums so many terms at a time, and adds each such sum to c.
+template <class T>
+Int block_depth(const Product<T>& product);
+
+// Whether b is so narrow that `multiply` would leave half of each vector empty.
+template <class T>
+bool is_narrow(Int n, Int k) {
+  return 1 < n && n <= kLanes<T> / 2 && k >= 4 * kLanes<T>;
+}
+
+// For such a b, and an a with contiguous rows. It takes no second product and no quantized b.
+template <class T>
+void multiply_narrow(const Product<T>& product, T* workspace);
 
 // For a b that serves many products: its elements, packed, and a product that takes it as its b.
 template <class T>
@@ -72,7 +125,7 @@ void pack(Matrix<T> b, Int n, Int k, T* packed);
 template <class T>
 void multiply_packed(const Product<T>& product);
 
-// With a and b rounded to bfloat16. Only where `has_bfloat16()`.
+// With a and b rounded to bfloat16, and no second product. Only where `has_bfloat16()`.
 void multiply_bfloat16(const Product<float>& product, float* workspace);
 
 }  // namespace ortdata

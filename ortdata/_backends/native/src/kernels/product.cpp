@@ -1,6 +1,7 @@
-// Gemm and MatMul: a batch of matrix products, with a bias and a rectifier.
+// Gemm and MatMul: a batch of matrix products, with a bias, a rectifier and a low-rank update.
 #include "core/functions.h"
 #include "core/kernel.h"
+#include "kernels/quantized.h"
 #include "kernels/sparse.h"
 
 namespace ortdata {
@@ -8,12 +9,57 @@ namespace {
 
 template <class T>
 struct Products {
-  View a, b, addend, c;
-  Int m, n, k, batch;
+  View a, b, addend, c, low, up;
+  QuantizedArgument quantized;
+  Int m, n, k, rank, batch;
   T alpha, beta;
-  bool rectifies, in_bfloat16;
+  bool rectifies, in_bfloat16, is_frozen, is_transposed;
 
-  Product<T> at(const Context& context, Int index) const {
+  explicit Products(Arguments& arguments)
+      : a(arguments.view(kTypeOf<T>)),
+        b(arguments.optional_view()),
+        addend(arguments.optional_view()),
+        c(arguments.view(a.type)),
+        low(arguments.optional_view()),
+        up(arguments.optional_view()),
+        quantized(arguments) {
+    alpha = arguments.real(), beta = arguments.real();
+    rectifies = arguments.integer(), in_bfloat16 = arguments.integer();
+    is_frozen = arguments.integer(), is_transposed = arguments.integer();
+    const int outer = c.rank - 2;
+    require(outer >= 0 && a.rank == c.rank, "matrices of one rank");
+    m = c.shape[outer], n = c.shape[outer + 1], k = a.shape[outer + 1], batch = c.size(0, outer);
+    rank = low ? low.shape[outer + 1] : 0;
+    const auto is_batch_of = [&](const View& x, Int rows, Int columns) {
+      return x && x.type == c.type && x.rank == c.rank &&
+             std::equal(c.shape, c.shape + outer, x.shape) && x.shape[outer] == rows &&
+             x.shape[outer + 1] == columns;
+    };
+    const bool has_b = !quantized ? is_batch_of(b, k, n)
+                                  : !b && c.type == Type::kFloat &&
+                                        quantized.rows == (is_transposed ? n : k) &&
+                                        quantized.columns == (is_transposed ? k : n);
+    require(is_batch_of(a, m, k) && has_b, "matrices that can be multiplied");
+    require(low ? is_batch_of(low, m, rank) && is_batch_of(up, rank, n) &&
+                      rank <= kMaxRankOfUpdate && !in_bfloat16
+                : !up,
+            "an update of a low rank");
+    require(n <= 1 || c.strides[outer + 1] == 1 || !c.size(), "contiguous rows");
+    require(
+        !addend || (is_batch_of(addend, m, n) && (n <= 1 || addend.strides[outer + 1] >> 1 == 0)),
+        "a bias of the product's shape");
+    require(!in_bfloat16 || (has_bfloat16() && a.type == Type::kFloat),
+            "a processor with bfloat16");
+  }
+
+  bool has_narrow_b() const {
+    const int last = c.rank - 1;
+    return is_narrow<T>(n, k) && b && !low && a.strides[last] == 1 &&
+           (b.strides[last] == 1 || b.strides[last - 1] == 1);
+  }
+
+  // The result refers to `codes`, if b is quantized.
+  Product<T> at(const Context& context, Int index, const Quantized* codes = nullptr) const {
     const int outer = c.rank - 2;
     const auto matrix = [&](const View& view) {
       if (!view) return Matrix<T>{};
@@ -21,19 +67,24 @@ struct Products {
                        view.strides[outer + 1]};
     };
     T* const result = context.data<T>(c) + c.offset_of(index, outer);
-    return {m,     n,    k,        matrix(a), matrix(b), result, c.strides[outer], matrix(addend),
-            alpha, beta, rectifies};
+    Product<T> product{
+        m,     n,    k,        matrix(a), matrix(b), result, c.strides[outer], matrix(addend),
+        alpha, beta, rectifies};
+    product.keeps_order = is_frozen && n > 1;
+    product.rank = rank, product.low = matrix(low), product.up = matrix(up);
+    product.quantized = {codes, is_transposed};
+    return product;
   }
 
   Int workspace_bytes() const {
-    return std::max(gemm_workspace(n, k, sizeof(T)), sparse_workspace<T>(m, n, k));
+    return std::max(gemm_workspace(n, k + rank, sizeof(T)), sparse_workspace<T>(m, n, k));
   }
 
   void run(const Product<T>& part, T* workspace) const {
     if constexpr (std::is_same_v<T, float>) {
       if (in_bfloat16) return multiply_bfloat16(part, workspace);
     }
-    multiply_skipping_zeros(part, workspace);
+    has_narrow_b() ? multiply_narrow(part, workspace) : multiply_skipping_zeros(part, workspace);
   }
 };
 
@@ -41,16 +92,18 @@ struct Products {
 template <class T>
 Kernel cut_by_result(const Products<T>& all, double work, Arguments& arguments) {
   const bool cuts_columns = 2 * all.n >= all.m;
-  const Int unit = cuts_columns ? 4 * kLanes<T> : 12;
+  // Many columns are cut finely, so that the shares are even. A quantized b needs multiples of 16.
+  const Int unit = !cuts_columns ? 12 : std::max(16, (all.n > 16 * kLanes<T> ? 2 : 4) * kLanes<T>);
   const Int units = ceil_div(cuts_columns ? all.n : all.m, unit);
   const int tasks = arguments.tasks(all.batch * units, work);
   const Workspace workspace = arguments.workspace(tasks, all.workspace_bytes());
   return [=](Context& context) {
+    const Quantized codes = all.quantized ? all.quantized.at(context) : Quantized{};
     context.parallel(tasks, all.batch * units, [&](Share share) {
       for (Int index = share.first ? share.first / units : 0; index * units < share.last; ++index) {
         const Int first = std::max<Int>(share.first - index * units, 0) * unit;
         const Int count = (share.last - index * units) * unit - first;
-        const Product<T> whole = all.at(context, index);
+        const Product<T> whole = all.at(context, index, all.quantized ? &codes : nullptr);
         all.run(cuts_columns ? part_of(whole, 0, all.m, first, count)
                              : part_of(whole, first, count, 0, all.n),
                 context.data<T>(workspace, share.task));
@@ -93,31 +146,16 @@ Kernel cut_by_depth(const Products<T>& all, int tasks, Arguments& arguments) {
 
 template <class T>
 Kernel product(Arguments& arguments) {
-  const View a = arguments.view(kTypeOf<T>), b = arguments.view(a.type);
-  const View addend = arguments.optional_view(), c = arguments.view(a.type);
-  const T alpha = arguments.real(), beta = arguments.real();
-  const bool rectifies = arguments.integer(), in_bfloat16 = arguments.integer();
-  const int outer = c.rank - 2;
-  require(outer >= 0 && a.rank == c.rank && b.rank == c.rank, "matrices of one rank");
-  const Int m = c.shape[outer], n = c.shape[outer + 1], k = a.shape[outer + 1],
-            batch = c.size(0, outer);
-  require(std::equal(c.shape, c.shape + outer + 1, a.shape) &&
-              std::equal(c.shape, c.shape + outer, b.shape) && b.shape[outer] == k &&
-              b.shape[outer + 1] == n,
-          "matrices that can be multiplied");
-  require(n <= 1 || c.strides[outer + 1] == 1 || !c.size(), "contiguous rows");
-  require(!addend || (addend.type == c.type && addend.has_shape_of(c) &&
-                      (n <= 1 || addend.strides[outer + 1] >> 1 == 0)),
-          "a bias of the product's shape");
-  require(!in_bfloat16 || (has_bfloat16() && a.type == Type::kFloat), "a processor with bfloat16");
-  if (c.size() == 0) return [](Context&) {};
-  const Products<T> products{a, b, addend, c, m, n, k, batch, alpha, beta, rectifies, in_bfloat16};
-  const double work = double(c.size()) * (k + 4) / (2 * kLanes<T>)+batch * 0.25 * n * k;
-  const int tasks = arguments.tasks(k, work);
-  // The partial results must be few beside b.
-  const bool is_deep = tasks > 1 && batch == 1 && b.strides[outer + 1] == 1 && k >= 2 * m * tasks;
-  return is_deep ? cut_by_depth(products, tasks, arguments)
-                 : cut_by_result(products, work, arguments);
+  const Products<T> all(arguments);
+  if (all.c.size() == 0) return [](Context&) {};
+  const double work =
+      double(all.c.size()) * (all.k + 4) / (2 * kLanes<T>)+all.batch * 0.25 * all.n * all.k;
+  const int tasks = arguments.tasks(all.k, work);
+  // The partial results must be few beside b. A frozen b's sums must not depend on m.
+  const bool is_deep = tasks > 1 && all.batch == 1 && all.b && all.b.strides[all.c.rank - 1] == 1 &&
+                       all.k >= 2 * all.m * tasks && !all.is_frozen && !all.low &&
+                       !all.has_narrow_b();
+  return is_deep ? cut_by_depth(all, tasks, arguments) : cut_by_result(all, work, arguments);
 }
 ORTDATA_FLOAT_KERNEL(product);
 

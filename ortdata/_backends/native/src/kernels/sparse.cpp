@@ -1,5 +1,6 @@
 // A panel of b stays in the first-level cache. Each row of a has a word whose bits mark its
-// non-zeros, and sums the rows of the panel that they name.
+// non-zeros, and sums the rows of the panel that they name. The sums are those of `multiply`,
+// to the bit, so a row's result does not depend on whether its batch had many zeros.
 #include "kernels/sparse.h"
 
 #include "core/functions.h"
@@ -21,11 +22,12 @@ constexpr double kMostDensity = 0.625;
 template <class T>
 constexpr Int kPanel = kVectors* kVectorBytes / sizeof(T);
 template <class T>
-constexpr Int kBandWorkspace = (kPanel<T> + kRows) * kDepth;
+constexpr Int kTurnedStride = kWidth<T> + 64 / sizeof(T);
+// A panel, a packed a, and unfinished sums.
+template <class T>
+constexpr Int kBandWorkspace = (kPanel<T> + kRows) * kDepth + kRows* kTurnedStride<T>;
 // Transposing a result costs as much as so many more non-zeros in each of its sums.
 constexpr double kTurning = 12;
-template <class T>
-constexpr Int kTurnedStride = kWidth<T> + 64 / sizeof(T);
 
 // Packing b costs the same however few the rows are, and a small product is not worth sampling.
 template <class T>
@@ -71,9 +73,9 @@ void pack_and_mark(Matrix<T> a, Int rows, Int depth, T* packed, Marks* marks) {
   }
 }
 
-// Writes alpha * b, and gives whether all of it is finite.
+// Gives whether all of it is finite.
 template <class T>
-bool pack_panel(Matrix<T> b, Int depth, T alpha, T* panel) {
+bool pack_panel(Matrix<T> b, Int depth, T* panel) {
   if (b.column_stride != 1) {
     copy_transposed(b.data, b.column_stride, panel, kPanel<T>, kPanel<T>, depth);
     b = {panel, kPanel<T>};
@@ -82,7 +84,7 @@ bool pack_panel(Matrix<T> b, Int depth, T alpha, T* panel) {
   for (Int row = 0; row < depth; ++row) {
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
-      const Vector<T> some = load(b.from(row, 0).data + i * kLanes<T>) * alpha;
+      const Vector<T> some = load(b.from(row, 0).data + i * kLanes<T>);
       store(panel + row * kPanel<T> + i * kLanes<T>, some);
       zeros[i] = madd(some, Vector<T>{}, zeros[i]);
     }
@@ -91,11 +93,13 @@ bool pack_panel(Matrix<T> b, Int depth, T alpha, T* panel) {
   return total(zeros[0]) == 0;
 }
 
-// `block` has a packed a, and one panel as its b. The places in `forced` count as marked.
+// `block` has a packed a, and one panel as its b. The places in `forced` count as marked. The
+// sums start from `so_far`, if that is given.
 template <class T>
-void multiply_marked(const Product<T>& block, const Marks* marks, Marks forced) {
+void multiply_marked(const Product<T>& block, Matrix<T> so_far, const Marks* marks, Marks forced) {
   constexpr int lanes = kLanes<T>;
-  const Vector<T> beta = splat(block.beta), floor = splat<T>(block.rectifies ? 0 : -kInfinity<T>);
+  const Vector<T> alpha = splat(block.alpha), beta = splat(block.beta);
+  const Vector<T> floor = splat<T>(block.rectifies ? 0 : -kInfinity<T>);
   const Matrix<T> addend = block.addend;
   const T *a = block.a.data, *const panel = block.b.data;
   const Int rows = block.m, c_stride = block.c_stride;
@@ -106,6 +110,13 @@ void multiply_marked(const Product<T>& block, const Marks* marks, Marks forced) 
 #pragma GCC unroll 8
     for (Int i = 0; i < kDepth; i += 64 / sizeof(T)) __builtin_prefetch(a + kDepth + i);
     Vector<T> sums[kVectors] = {};
+    if (const T* from = so_far.from(row, 0).data) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        sums[i] = load(from + i * lanes);
+        __builtin_prefetch(from + 2 * so_far.row_stride + i * lanes, 1);
+      }
+    }
     for (Marks left = marks[row] | forced; left; left &= left - 1) {
       const std::size_t place = unsigned(__builtin_ctzll(left));
       const Vector<T> factor = broadcast(a + place);
@@ -116,6 +127,7 @@ void multiply_marked(const Product<T>& block, const Marks* marks, Marks forced) 
     const T* from = addend.from(row, 0).data;
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
+      sums[i] *= alpha;
       if (from) {
         sums[i] = madd(addend.column_stride ? load(from + i * lanes) : splat(*from), beta, sums[i]);
       }
@@ -124,23 +136,34 @@ void multiply_marked(const Product<T>& block, const Marks* marks, Marks forced) 
   }
 }
 
-// At most kRows rows, and whole panels.
+// At most kRows rows, whole panels, and one of `multiply`'s blocks along k.
 template <class T>
-void multiply_band(const Product<T>& band, T* workspace) {
+void multiply_block(const Product<T>& band, T* workspace) {
   T *const panel = workspace, *const packed = panel + kDepth * kPanel<T>;
+  Product<T> unfinished{band.m, band.n, band.k, band.a, band.b, band.c, band.c_stride};
+  if (band.addend.data == band.c) {
+    unfinished.c = packed + kRows * kDepth, unfinished.c_stride = kTurnedStride<T>;
+  }
   Marks marks[kRows];
   for (Int done = 0; done < band.k; done += kDepth) {
     const Int depth = std::min(kDepth, band.k - done);
     pack_and_mark(band.a.from(0, done), band.m, depth, packed, marks);
     for (Int column = 0; column < band.n; column += kPanel<T>) {
-      Product<T> block = part_of(band, 0, band.m, column, kPanel<T>);
-      const bool is_finite = pack_panel(block.b.from(done, 0), depth, band.alpha, panel);
-      block.a = {packed, kDepth}, block.b = {panel, kPanel<T>};
-      block.rectifies = band.rectifies && done + depth == band.k;
-      if (done > 0) block.accumulating().beta = 1;
+      Product<T> piece =
+          part_of(done + depth == band.k ? band : unfinished, 0, band.m, column, kPanel<T>);
+      const bool is_finite = pack_panel(piece.b.from(done, 0), depth, panel);
+      piece.a = {packed, kDepth}, piece.b = {panel, kPanel<T>};
+      const Matrix<T> so_far{done ? unfinished.c + column : nullptr, unfinished.c_stride};
       // Zero times infinity is NaN, which must not be skipped.
-      multiply_marked(block, marks, is_finite ? 0 : ~Marks{} >> (64 - depth));
+      multiply_marked(piece, so_far, marks, is_finite ? 0 : ~Marks{} >> (64 - depth));
     }
+  }
+}
+
+template <class T>
+void multiply_band(const Product<T>& band, Int depth, T* workspace) {
+  for (Int done = 0; done < band.k; done += depth) {
+    multiply_block(terms_of(band, done, depth), workspace);
   }
 }
 
@@ -159,8 +182,9 @@ Int by_bands(const Product<T>& product, Visit visit) {
 
 template <class T>
 void skip_zeros_of_a(const Product<T>& product, T* workspace) {
-  const Int done =
-      by_bands(product, [&](const Product<T>& band, Int, Int) { multiply_band(band, workspace); });
+  const Int done = by_bands(product, [&](const Product<T>& band, Int, Int) {
+    multiply_band(band, block_depth(product), workspace);
+  });
   if (done < product.n) multiply(part_of(product, 0, product.m, done, product.n), workspace);
 }
 
@@ -169,7 +193,7 @@ template <class T>
 void skip_zeros_of_b(const Product<T>& product, T* workspace) {
   const Int done = by_bands(transposed(product), [&](Product<T> band, Int column, Int row) {
     band.c = workspace + kBandWorkspace<T>, band.c_stride = kTurnedStride<T>;
-    multiply_band(band, workspace);
+    multiply_band(band, block_depth(product), workspace);
     for (Int first = 0; first < band.n; first += kPanel<T> / 4) {
       copy_transposed(band.c + first, band.c_stride,
                       product.c + (row + first) * product.c_stride + column, product.c_stride,
@@ -189,6 +213,7 @@ Int sparse_workspace(Int m, Int n, Int k) {
 
 template <class T>
 void multiply_skipping_zeros(const Product<T>& product, T* workspace) {
+  if (product.rank || product.quantized.matrix) return multiply(product, workspace);
   const double of_a = density(product);
   const double of_b = product.addend.data ? 1 : density(transposed(product)) + kTurning / product.k;
   if (std::min(of_a, of_b) > kMostDensity) return multiply(product, workspace);
