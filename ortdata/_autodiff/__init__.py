@@ -20,6 +20,7 @@ from ortdata._autodiff.rules import (
     UnsupportedOperatorError,
 )
 from ortdata._autodiff.rules.activations import softplus
+from ortdata._autodiff.rules.attention import AttentionSettings, ScoreTables
 from ortdata._autodiff.rules.losses import cross_entropy, one_hot
 from ortdata._autodiff.rules.ragged_attention import ragged_attention
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
@@ -30,11 +31,13 @@ __all__ = [
     "LOWERINGS",
     "RULES",
     "SEQUENCE_OPERATORS",
+    "AttentionSettings",
     "Call",
     "Gradients",
     "LimitError",
     "Mode",
     "Rule",
+    "ScoreTables",
     "Subgraph",
     "UnsupportedOperatorError",
     "UserTensor",

@@ -123,6 +123,7 @@ CASES = [
         var=[1.0] * 3,
     ),
     attention(5, 19, 9, bias=False),
+    attention(1, 37, 19, bias=True),
     attention(101, 35, 17, bias=True),
     conv("pads=[1, 1, 1, 1]", (3, 3, 19, 21), (7, 3, 3, 3)),
     conv("pads=[1, 1, 1, 1]", (5, 17, 5, 6), (35, 17, 3, 3)),

@@ -5,6 +5,7 @@ Inside this module, queries, keys and values are (rows, heads, positions, width)
 
 import numpy as np
 
+from ortdata._autodiff.rules.attention import repeated
 from ortdata._autodiff.rules.fused import plus
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
 from ortdata._ir import RUNTIME_DOMAIN, Dim, Kind, ShapeError, Tensor, listed, may_equal
@@ -80,7 +81,7 @@ def _group_query_attention(call: Call) -> list[Tensor]:
     sink = call.input(11)
     if sink is None and call["smooth_softmax"] == 1:
         sink = call.graph.constant([0], query.dtype)
-    keys, values = (_repeated(x, query.shape[1]) for x in (key, value))
+    keys, values = (repeated(x, query.shape[1]) for x in (key, value))
     return [_attend(call, query, keys, values, mask, sink)[0], key, value]
 
 
@@ -250,13 +251,6 @@ def _by_head(x: Tensor, heads: Dim) -> Tensor:
 def _joined(x: Tensor) -> Tensor:
     rows, heads, length, width = x.shape
     return x.transpose(0, 2, 1, 3).reshape([rows, length, heads * width])
-
-
-def _repeated(x: Tensor, heads: Dim) -> Tensor:
-    """Each head of keys or values, once for each head of queries that shares it."""
-    rows, groups, *rest = x.shape
-    spread = x.unsqueeze(2).expand([rows, groups, heads // groups, *rest])
-    return spread.reshape([rows, heads, *rest])
 
 
 def _after(past: Tensor | None, x: Tensor) -> Tensor:

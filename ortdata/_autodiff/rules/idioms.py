@@ -5,7 +5,8 @@ Each gets the one gradient of the whole, which takes fewer passes and keeps fewe
 
 import math
 
-from ortdata._autodiff.rules.attention import softmax_sparing, unscaled
+from ortdata._autodiff.rules.attention import softmax_sparing
+from ortdata._autodiff.rules.decomposed_attention import unscaled
 from ortdata._autodiff.rules.layer_norm import standardised
 from ortdata._autodiff.rules.table import Call, lowering
 from ortdata._ir import Tensor, listed

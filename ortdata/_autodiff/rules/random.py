@@ -6,12 +6,14 @@ Outside training there is no counter, and the runtime samples as the file says.
 
 import hashlib
 import struct
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from onnx import helper
 
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._ir import Dim, Shape, Tensor, product
+from ortdata._ir import Dim, Shape, Tensor, product, unaliased
 
 _WORD = 2**32
 
@@ -27,6 +29,35 @@ def _dropout(call: Call) -> list[Tensor]:
     keep = _odd_words(call, x.shape) > threshold
     scale = 1 / (1 - ratio + ratio.equals(1).cast(np.float64))
     return [x * (keep.cast(x.dtype) * scale.cast(x.dtype).detach()), keep]
+
+
+class DropoutMask(NamedTuple):
+    """An element is kept, and scaled, where the product of two words is over the threshold."""
+
+    # Each broadcasts to the tensor. The first is the same along its last axis.
+    words: Sequence[Tensor]
+    threshold: int
+    scale: float
+
+
+def before_dropout(y: Tensor) -> tuple[Tensor, DropoutMask | None]:
+    """The input and the mask of the Dropout that gave y, if one with a fixed ratio did."""
+    nodes, x = [], y
+    for op, place in [("Mul", 1), ("Mul", 0), ("Cast", 0), ("Greater", 0)]:
+        if (node := x.made_by(op)) is None:
+            return y, None
+        nodes.append(node)
+        x = node.inputs[place]
+    source, scale, threshold = nodes[0].inputs[0], nodes[1].inputs[1], nodes[3].inputs[1]
+    words = (flat.inputs[0] if (flat := x.made_by("Reshape")) else x).made_by("Mul")
+    if not words or x.dtype != np.int32 or not source.known_shape == x.known_shape == y.shape:
+        return y, None
+    cut, numbers = _cut(y.shape), (threshold.scalar, unaliased(scale).scalar)
+    shapes = [(*y.shape[:cut], *[1] * (y.rank - cut)), (*[1] * cut, *y.shape[cut:])]
+    flat_shapes = [(product(shapes[0]), 1), (1, product(shapes[1]))]
+    if None in numbers or [each.known_shape for each in words.inputs] != flat_shapes:
+        return y, None
+    return source, DropoutMask(list(map(Tensor.reshape, words.inputs, shapes)), *numbers)
 
 
 @lowering("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -81,12 +112,16 @@ def _odd_words(call: Call, shape: Shape) -> Tensor:
 
     That costs one pass over the tensor, where hashing each element takes ten.
     """
-    # The cut depends on the rank alone, so static and dynamic shapes get the same mask.
-    cut = (len(shape) + 1) // 2
+    cut = _cut(shape)
     rows, columns = product(shape[:cut]), product(shape[cut:])
     words = _words(call, rows + columns).op("BitwiseOr", 1).cast(np.int32)
     by_row, by_column = words.slice(0, 0, rows), words.slice(0, rows, rows + columns)
     return (by_row.reshape([rows, 1]) * by_column.reshape([1, columns])).reshape(shape)
+
+
+def _cut(shape: Shape) -> int:
+    """By the rank alone, so that static and dynamic shapes get the same mask."""
+    return (len(shape) + 1) // 2
 
 
 def _words(call: Call, count: Dim, stream: str = "") -> Tensor:

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from ortdata._autodiff import ragged_attention
-from ortdata._ir import Dim, Node, Tensor, product
-from ortdata._passes.compaction.layouts import Factor, PositionLayout
+from ortdata._autodiff import AttentionSettings, ScoreTables, ragged_attention
+from ortdata._ir import Dim, Node, Tensor, divides, product
+from ortdata._passes.compaction.layouts import PositionLayout
 from ortdata._passes.compaction.packing import Packing
 
 # A score this far below its query's best has no share. The mildest masks in use subtract 10,000.
@@ -22,6 +22,8 @@ class Attention:
 
     node: Node
     layout: PositionLayout
+    # Those of the queries, the keys and the values.
+    layouts: tuple[PositionLayout, ...]
     rows: Dim
     # The summands of its bias that are known before the model runs.
     masks: tuple[Tensor, ...]
@@ -30,15 +32,19 @@ class Attention:
     def of(
         cls, node: Node, layout: PositionLayout, is_early: Callable[[Tensor], bool]
     ) -> Self | None:
-        *batch, steps, width = node.output.shape
+        steps, keys = (x.shape[-2] for x in node.inputs[:2])
+        if 1 in (steps, keys) or not divides(steps, layout.positions):
+            return None
         rows = layout.positions // steps
-        heads = product(batch) // rows
-        wanted = PositionLayout.along((rows, heads, steps, width), [0, 2])
-        if steps == 1 or rows * heads != product(batch):
+        own, *layouts = (_by_row_and_step(x, rows) for x in (node.output, *node.inputs[:3]))
+        if own != layout or None in layouts:
             return None
-        if wanted.reshaped(node.output.shape) != layout or node.inputs[1].shape[-1] == 1:
-            return None
-        return cls(node, layout, rows, tuple(_early_summands(node.input(3), is_early)))
+        masks = _early_summands(node.input(3), is_early)
+        return cls(node, layout, tuple(filter(None, layouts)), rows, tuple(masks))
+
+    @property
+    def tables(self) -> ScoreTables:
+        return ScoreTables(*self.node.inputs[3:])
 
     @property
     def steps(self) -> Dim:
@@ -46,21 +52,10 @@ class Attention:
 
     @property
     def keys(self) -> Dim:
-        return self.node.inputs[1].shape[-1]
+        return self.node.inputs[1].shape[-2]
 
     def operands(self) -> list[tuple[Tensor, PositionLayout]]:
-        """The queries, keys and values. Keys have their steps last."""
-        q, k, v = self.node.inputs[:3]
-        batch = [[self._of_keys(each) for each in axis] for axis in self.layout.axes[:-2]]
-        steps = [Factor(self.keys, 1)]
-        return [
-            (q, PositionLayout.of([*self.layout.axes[:-1], [Factor(q.shape[-1])]])),
-            (k, PositionLayout.of([*batch, [Factor(k.shape[-2])], steps])),
-            (v, PositionLayout.of([*batch, steps, [Factor(v.shape[-1])]])),
-        ]
-
-    def _of_keys(self, factor: Factor) -> Factor:
-        return factor._replace(stride=factor.stride and factor.stride // self.steps * self.keys)
+        return list(zip(self.node.inputs[:3], self.layouts, strict=True))
 
     @cached_property
     def mask(self) -> Tensor:
@@ -80,13 +75,11 @@ class Attention:
             return seen.expand([self.rows, self.keys]).reshape([self.rows * self.keys])
 
     def build(self, q: Tensor, k: Tensor, v: Tensor, queries: Packing, keys: Packing) -> Tensor:
-        node, bias = self.node, self.node.input(3)
-        heads = product(self.layout.features[:-2])
-        q, k, v = (x.reshape([x.shape[0], heads, product(x.shape[-2:])]) for x in (q, k, v))
-        lists = [(each.index, each.rows) for each in (queries, keys)]
-        bias = None if bias is None else self._by_head(bias)
-        shape = self.rows, self.steps, self.keys
-        y = ragged_attention(q, k, v, bias, *lists, shape, **node.attributes)
+        q, k, v = (x.reshape([x.shape[0], product(x.shape[1:-1]), x.shape[-1]]) for x in (q, k, v))
+        asking, seen = [(each.index, each.rows) for each in (queries, keys)]
+        tables = ScoreTables(*(None if x is None else self._by_head(x) for x in self.tables))
+        shape, settings = (self.rows, self.steps, self.keys), self.node.attributes
+        y = ragged_attention(q, k, v, tables, asking, seen, shape, AttentionSettings(**settings))
         return y.reshape([queries.count, *self.layout.features])
 
     def _by_head(self, bias: Tensor) -> Tensor:
@@ -98,6 +91,14 @@ class Attention:
             return bias.reshape([given[0], product(given[1:]), queries, keys])
         whole = bias.expand([*batch, queries, keys])
         return whole.reshape([self.rows, product(batch) // self.rows, queries, keys])
+
+
+def _by_row_and_step(x: Tensor, rows: Dim) -> PositionLayout | None:
+    *batch, steps, depth = x.shape
+    if not divides(rows, product(batch)):
+        return None
+    shape = rows, product(batch) // rows, steps, depth
+    return PositionLayout.along(shape, [0, 2]).reshaped(x.shape)
 
 
 def _early_summands(bias: Tensor | None, is_early: Callable[[Tensor], bool]) -> list[Tensor]:

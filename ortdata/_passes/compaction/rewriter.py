@@ -100,7 +100,8 @@ class _Rewriter:
         elif isinstance(how, Attention):
             keys = self._keys(how, plan.keys)
             pairs = zip(how.operands(), (packing, keys, keys), strict=True)
-            results = [how.build(*(self._pack(*each, to) for each, to in pairs), packing, keys)]
+            q, k, v = (self._pack(*each, to) for each, to in pairs)
+            results = [how.build(q, k, v, packing, keys)]
         else:
             assert how.numbers is not None
             # The operand's positions, listed as the output's are. They need not ascend.
@@ -139,7 +140,7 @@ class _Rewriter:
         attentions = [plan.how for plan in plans.values() if isinstance(plan.how, Attention)]
         if not attentions or attentions[0].rows == 1:
             return None
-        steps, inputs = attentions[0].steps, {}
+        steps, inputs = attentions[0].steps, dict[tuple[Tensor, PositionLayout], None]()
         for plan in plans.values():
             if isinstance(how := plan.how, Selection):
                 return None
@@ -159,7 +160,8 @@ def _operands(how: Positionwise | Attention) -> Iterator[tuple[Tensor, PositionL
 
 
 def _may_be_causal(attention: Attention, plan: Plan, need: Need) -> bool:
-    is_all_mask = attention.masks == (attention.node.input(3),)
+    # Dropout differs from row to row.
+    is_all_mask = attention.masks == (attention.tables.bias,) and attention.tables.key_words is None
     return plan.keys == need and is_all_mask and attention.mask.shape[2] != 1
 
 

@@ -1,47 +1,57 @@
-"""Attention."""
+"""Attention. One kernel takes a padded batch, or lists of its positions."""
+
+from collections.abc import Sequence
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.table import kernel
 from ortdata._ir import Node, Shape
 
+# The bias, the gate and dropout's words come after the queries, keys and values.
+_TABLES = slice(3, 7)
 
-def _heads(
-    assembler: Assembler, node: Node, q: Strided, k: Strided, v: Strided, bias: Strided | None
-) -> list[object]:
-    if bias is not None:
-        bias = assembler.broadcast(assembler.plain_rows(bias), [*q.shape[:-1], k.shape[-1]])
-    return [q, k.swapped(), v, bias, float(node["scale"]), node["spares_masked_rows"]]
+
+@kernel("DotProductAttention", "RaggedAttention")
+def _attention(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
+    q, _, v = inputs[:3]
+    y = _laid_out_like(assembler, q, (*q.shape[:-1], v.shape[-1]))
+    _call(assembler, "attention", node, inputs, [y])
+    return [y]
+
+
+@kernel("DotProductAttentionGradient", "RaggedAttentionGradient")
+def _attention_gradient(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
+    grads = [_laid_out_like(assembler, x, x.shape) for x in inputs[:3]]
+    _call(assembler, "attention_gradient", node, inputs, [inputs[-1], *grads])
+    return grads
+
+
+def _call(
+    assembler: Assembler, name: str, node: Node, inputs: Sequence[Strided], rest: Sequence[Strided]
+) -> None:
+    q, k, v = inputs[0], *(_with_contiguous_rows(assembler, x) for x in inputs[1:3])
+    operands: list[Strided] = [q, k, v, *rest]
+    lists: Sequence[Strided | None] = [None, None]
+    if node["shape"] is None:
+        queries, keys = q.shape[-2], k.shape[-2]
+    else:
+        rows, queries, keys = node["shape"]
+        lists = [assembler.dense(x) for x in inputs[_TABLES.stop :][:2]]
+        by_head = (x.swapped(0, 1) for x in operands)
+        operands = [assembler.broadcast(x, [rows, *x.shape]) for x in by_head]
+    scores = [*operands[0].shape[:-2], queries, keys]
+    tables = [x and assembler.broadcast(assembler.plain_rows(x), scores) for x in inputs[_TABLES]]
+    settings = [float(node["scale"]), float(node["cap"]), node["spares_masked_rows"]]
+    settings += [node["threshold"], float(node["kept_scale"])]
+    listings = [queries, lists[0], keys, lists[1]]
+    assembler.call(name, *operands[:3], *tables, *listings, *settings, *operands[3:])
+
+
+def _with_contiguous_rows(assembler: Assembler, x: Strided) -> Strided:
+    return x if 1 in (x.shape[-1], x.strides[-1]) else assembler.dense(x)
 
 
 def _laid_out_like(assembler: Assembler, x: Strided, shape: Shape) -> Strided:
     """With x's order of axes, so that putting the heads side by side again moves nothing."""
     last = x.rank - 1
     return assembler.empty(x.dtype, shape, [*(a for a in x.memory_order() if a != last), last])
-
-
-@kernel("DotProductAttention")
-def _attention(
-    assembler: Assembler, node: Node, q: Strided, k: Strided, v: Strided, bias: Strided | None
-) -> list[Strided]:
-    out = _laid_out_like(assembler, q, (*q.shape[:-1], v.shape[-1]))
-    assembler.call("attention", *_heads(assembler, node, q, k, v, bias), out)
-    return [out]
-
-
-@kernel("DotProductAttentionGradient")
-def _attention_gradient(
-    assembler: Assembler,
-    node: Node,
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    bias: Strided | None,
-    _: Strided,
-    grad: Strided,
-) -> list[Strided]:
-    of_q, of_k, of_v = (_laid_out_like(assembler, x, x.shape) for x in (q, k.swapped(), v))
-    assembler.call(
-        "attention_gradient", *_heads(assembler, node, q, k, v, bias), grad, of_q, of_k, of_v
-    )
-    return [of_q, of_k.swapped(), of_v]
