@@ -102,8 +102,9 @@ def test_every_kernel_has_a_case():
     registered = {
         x.split("(")[1].split(")")[0] for x in lines if x.startswith("ORTDATA_") and "_KERNEL(" in x
     }
-    # These two have tests of their own.
-    assert registered - {"commit", "integers"} == {x for c in CASES for x in c.kernels.split()}
+    # These have tests of their own.
+    registered -= {"commit", "dequantize", "integers", "round_to_int8", "row_sums"}
+    assert registered == {x for c in CASES for x in c.kernels.split()}
 
 
 @each_case

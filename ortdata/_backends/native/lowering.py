@@ -10,6 +10,7 @@ from ortdata._backends.native.commit import commit, store_node
 from ortdata._backends.native.fusion import fuse, use_bfloat16
 from ortdata._backends.native.regions import Regions
 from ortdata._backends.native.selection import Selection
+from ortdata._backends.native.sparse_gradients import leave_unwritten, make_sparse
 from ortdata._ir import Tensor, length_of
 
 # The first row of each step's batch, for a program that takes several steps in one call.
@@ -27,12 +28,15 @@ def lower_to_regions(unit: Compilation) -> Compilation:
     fuse(selection)
     if options.has_bfloat16:
         use_bfloat16(selection)
+    if plan:
+        make_sparse(selection)
     regions = Regions(graph, selection)
+    sparse = leave_unwritten(selection, regions.chains)
     for node in selection.nodes:
         if node.op != "Store":
             regions.add(node)
     if plan:
-        commit(regions, plan, stores, outputs[plan.loss])
+        commit(regions, plan, stores, outputs[plan.loss], sparse)
         # Copies, so that the region with the update has an output.
         copies = {name: regions.assembler.copy(regions.view_of(x)) for name, x in outputs.items()}
         outputs = {name: regions.publish(copy) for name, copy in copies.items()}

@@ -29,12 +29,22 @@ def _gather(assembler: Assembler, node: Node, x: Strided, indices: Strided) -> l
     return [assembler.reshape(picked, node.output.shape)]
 
 
-@kernel("GatherGradient")
+@kernel("GatherGradient", "SparseRows")
 def _ungather(assembler: Assembler, node: Node, grad: Strided, indices: Strided) -> list[Strided]:
     result = assembler.empty(grad.dtype, node.output.shape)
+    if node["is_unwritten"]:
+        return [result]
     table = assembler.flatten(result, node["axis"], node["axis"] + 1)
     picked = assembler.reshape(
         assembler.dense(grad), [table.shape[0], indices.size, table.shape[2]]
     )
     assembler.call("gather_gradient", table, as_indices(assembler, indices), picked)
     return [result]
+
+
+@kernel("RowSums")
+def _row_sums(assembler: Assembler, node: Node, grad: Strided, indices: Strided) -> list[Strided]:
+    sums, rows = (assembler.empty(x.dtype, x.shape) for x in node.outputs)
+    picked = assembler.reshape(assembler.dense(grad), [indices.size, sums.shape[1]])
+    assembler.call("row_sums", picked, as_indices(assembler, indices), node["length"], sums, rows)
+    return [sums, rows]

@@ -1,5 +1,7 @@
 #include "elementwise/chain.h"
 
+#include "kernels/copy.h"
+
 namespace ortdata {
 namespace {
 
@@ -80,6 +82,23 @@ ORTDATA_INLINE Slot fetch(const View& view, char* data, Int first, Int count, ch
   return {block, kVectorBytes};
 }
 
+// A sparse input's values for one block, or a zero with no step if it has no row there. `next` is
+// the first of its rows that may lie in this block or a later one.
+template <class T>
+Slot fetch_rows(const T* values, const Int* rows, const View& view, Int& next, Int first, Int count,
+                T* block) {
+  const Int listed = view.shape[0], width = view.shape[1], end = first + count;
+  while (next < listed && (rows[next] + 1) * width <= first) ++next;
+  const bool is_empty = next == listed || rows[next] * width >= end;
+  for (Int i = 0; i < (is_empty ? 1 : count); i += kLanes<T>) store(block + i, Vector<T>{});
+  for (Int i = next; i < listed && rows[i] * width < end; ++i) {
+    const Int start = rows[i] * width, from = std::max(start, first);
+    add_row(values + i * width + from - start, block + from - first,
+            std::min(start + width, end) - from);
+  }
+  return {reinterpret_cast<char*>(block), is_empty ? 0 : kVectorBytes};
+}
+
 }  // namespace
 
 Chain::Chain(Arguments& arguments) : type_(Type(arguments.integer())) {
@@ -109,11 +128,56 @@ Chain::Chain(Arguments& arguments) : type_(Type(arguments.integer())) {
     }
   }
   bounds_.resize(slots_);
+  is_sparse_.resize(inputs_.size());
   const double work = size_ * (0.25 * (steps_.size() + inputs_.size()) + 0.25);
   tasks_ = arguments.tasks(ceil_div(size_ * size_of(type_), kBlockBytes), work);
   blocks_ = arguments.workspace(tasks_, slots_ * kBlockStride);
   table_ = arguments.workspace(tasks_, slots_ * sizeof(Slot));
   ranges_ = arguments.workspace(tasks_, outputs_.size() * sizeof(Interval));
+}
+
+void Chain::read_sparse(Arguments& arguments) {
+  const auto place_among = [&](const std::vector<View>& views) {
+    const Int place = arguments.integer();
+    require(0 <= place && place < Int(views.size()), "one of the chain's views");
+    return int(place);
+  };
+  for (Int count = arguments.integer(); count > 0; --count) {
+    const int input = place_among(inputs_);
+    const View values = arguments.dense(type_);
+    require(values.rank == 2, "a matrix of rows");
+    sparse_.push_back({input, values, arguments.dense(Type::kInt64, {values.shape[0]})});
+    is_sparse_[input] = true;
+  }
+  cursors_ = arguments.workspace(tasks_, sparse_.size() * sizeof(Int));
+  if (!(shortcut_.exists = arguments.integer())) return;
+  for (Int count = arguments.integer(); count > 0; --count) {
+    shortcut_.zeros.push_back(place_among(outputs_));
+  }
+  const View factor = shortcut_.factor = arguments.optional_view();
+  require(!factor || (factor.type == type_ && factor.size() > 0), "a factor of the chain's type");
+}
+
+const View& Chain::stored(int input) const {
+  for (const Sparse& each : sparse_) {
+    if (each.input == input) return each.values;
+  }
+  return inputs_[input];
+}
+
+template <class T>
+bool Chain::take_shortcut(const Context& context, Int first, Int count) const {
+  for (int output : shortcut_.zeros) {
+    const T* values = context.data<T>(outputs_[output]) + first;
+    Bits<Vector<T>> any{};
+    along<T>(count, [&](auto at) { any |= at.read(values) != 0; });
+    if (total(any)) return false;
+  }
+  if (shortcut_.factor) {
+    T *const values = context.data<T>(outputs_[0]) + first, by = *context.data<T>(shortcut_.factor);
+    along<T>(count, [&](auto at) { at.write(values, at.read(values) * by); });
+  }
+  return true;
 }
 
 template <class T>
@@ -130,12 +194,26 @@ void Chain::run_share(const Context& context, Share share, bool writes, int meas
     }
   }
   for (int i = 0; i < measured; ++i) ranges[i] = {0, 0};
+  Int* const cursors = sparse_.empty() ? nullptr : context.data<Int>(cursors_, share.task);
+  std::fill_n(cursors, sparse_.size(), 0);
   const Int end = std::min(share.last * block_size, size_);
   for (Int first = share.first * block_size, count; first < end; first += count) {
     count = std::min(block_size, end - first);
     // The last few elements are a block of their own, so that only they are copied.
     if (count > 16 * kLanes<T>) count -= count % kLanes<T>;
+    if constexpr (std::is_floating_point_v<T>) {
+      bool is_idle = shortcut_.exists && writes && !measured;
+      for (std::size_t i = 0; i < sparse_.size(); ++i) {
+        const auto& [input, values, rows] = sparse_[i];
+        slots[input] =
+            fetch_rows(context.data<T>(values), context.data<Int>(rows), values, cursors[i], first,
+                       count, reinterpret_cast<T*>(blocks + input * kBlockStride));
+        is_idle = is_idle && slots[input].step == 0;
+      }
+      if (is_idle && take_shortcut<T>(context, first, count)) continue;
+    }
     for (int i = 0; i < inputs; ++i) {
+      if (is_sparse_[i]) continue;
       slots[i] =
           fetch<T>(inputs_[i], context.bytes(inputs_[i]), first, count, blocks + i * kBlockStride);
     }

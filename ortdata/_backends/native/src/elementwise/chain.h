@@ -11,6 +11,9 @@ class Chain {
  public:
   explicit Chain(Arguments& arguments);
 
+  // Reads which inputs are sparse, and the shortcut for the blocks in which they are all zero.
+  void read_sparse(Arguments& arguments);
+
   void run(const Context& context) const { execute(context, true, 0, nullptr); }
   // Also gives the range of each of the first `measured` outputs. It writes only if it `writes`.
   void execute(const Context& context, bool writes, int measured, Interval* ranges) const;
@@ -21,6 +24,8 @@ class Chain {
   int tasks() const { return tasks_; }
   const std::vector<View>& inputs() const { return inputs_; }
   const std::vector<View>& outputs() const { return outputs_; }
+  // The values that an input holds, but for any zeros that are left out.
+  const View& stored(int input) const;
 
  private:
   struct Step {
@@ -28,6 +33,21 @@ class Chain {
     int operands[12];
   };
 
+  // An input that is a table of zeros, plus these rows at these ascending numbers.
+  struct Sparse {
+    int input;
+    View values, rows;
+  };
+
+  // Where these outputs hold zeros too, the chain only multiplies its first output by the factor.
+  struct Shortcut {
+    bool exists = false;
+    std::vector<int> zeros;
+    View factor;
+  };
+
+  template <class T>
+  bool take_shortcut(const Context& context, Int first, Int count) const;
   template <class T>
   void run_share(const Context& context, Share share, bool writes, int measured) const;
   int first_output() const { return inputs_.size() + constants_.size(); }
@@ -36,9 +56,12 @@ class Chain {
   std::vector<View> inputs_, outputs_;
   std::vector<double> constants_;
   std::vector<Step> steps_;
+  std::vector<Sparse> sparse_;
+  std::vector<char> is_sparse_;
+  Shortcut shortcut_;
   int slots_, tasks_;
   Int size_;
-  Workspace blocks_, table_, ranges_;
+  Workspace blocks_, table_, ranges_, cursors_;
   mutable std::vector<Interval> bounds_;
 };
 

@@ -48,7 +48,7 @@ bool is_finite(const std::vector<Interval>& bounds) {
 
 bool stays_finite(const Context& context, Update& update, const Interval* bounds) {
   for (std::size_t i = 0; i < update.read.size(); ++i) {
-    const View& view = update.chain.inputs()[i];
+    const View& view = update.chain.stored(i);
     update.inputs[i] = update.read[i] >= 0          ? bounds[update.read[i]]
                        : view.type == Type::kFloat  ? measure<float>(context, update, view)
                        : view.type == Type::kDouble ? measure<double>(context, update, view)
@@ -62,6 +62,7 @@ bool stays_finite(const Context& context, Update& update, const Interval* bounds
 
 Update read_update(Arguments& arguments, Int arrays) {
   Update update{Chain(arguments), {}, {}, {}, {}, {}};
+  update.chain.read_sparse(arguments);
   const Chain& chain = update.chain;
   require(chain.type() == Type::kFloat || chain.type() == Type::kDouble, "a state of floats");
   for (std::size_t i = 0; i < chain.inputs().size(); ++i) {

@@ -67,5 +67,57 @@ Kernel gather_gradient(Arguments& arguments) {
 }
 ORTDATA_FLOAT_KERNEL(gather_gradient);
 
+// The same gradient as the used rows alone, in ascending order, and their numbers. Any room that is
+// left over holds zeros, under the last row's number.
+template <class T>
+Kernel row_sums(Arguments& arguments) {
+  const View picked = arguments.dense(kTypeOf<T>);
+  const Int count = picked.shape[0], width = picked.shape[1];
+  const View indices = arguments.dense(Type::kInt64, {count});
+  const Int length = arguments.integer(), room = std::min(count, length);
+  require(picked.rank == 2 && length >= 0, "a matrix");
+  const View sums = arguments.dense(picked.type, {room, width});
+  const View rows = arguments.dense(Type::kInt64, {room});
+  // A bit for each of 64 rows, and the used rows before those. This is quicker than sorting.
+  struct Marks {
+    std::uint64_t bits;
+    Int before;
+  };
+  const Int words = ceil_div(length, 64);
+  const Workspace workspace = arguments.workspace(1, words * sizeof(Marks));
+  const int tasks = arguments.tasks(room, 0.5 * picked.size());
+  return [=](Context& context) {
+    const Int* index = context.data<Int>(indices);
+    check_indices(index, count, length);
+    Marks* const marks = context.data<Marks>(workspace, 0);
+    std::fill_n(marks, words, Marks{});
+    for (Int i = 0; i < count; ++i) {
+      const Int row = from_start(index[i], length);
+      marks[row / 64].bits |= 1ull << row % 64;
+    }
+    Int *const numbers = context.data<Int>(rows), used = 0;
+    for (Int word = 0; word < words; ++word) {
+      marks[word].before = used;
+      for (std::uint64_t bits = marks[word].bits; bits; bits &= bits - 1) {
+        numbers[used++] = word * 64 + __builtin_ctzll(bits);
+      }
+    }
+    std::fill(numbers + used, numbers + room, length - 1);
+    context.parallel(tasks, room, [&](Share share) {
+      T* const to = context.data<T>(sums);
+      std::fill(to + share.first * width, to + share.last * width, 0);
+      for (Int i = 0; i < count; ++i) {
+        const Int row = from_start(index[i], length);
+        const Marks near = marks[row / 64];
+        const Int place = near.before + __builtin_popcountll(near.bits & ((1ull << row % 64) - 1));
+        if (share.first <= place && place < share.last) {
+          add_row(context.data<T>(picked) + i * width, to + place * width, width);
+        }
+      }
+    });
+  };
+}
+ORTDATA_FLOAT_KERNEL(row_sums);
+
 }  // namespace
 }  // namespace ortdata
