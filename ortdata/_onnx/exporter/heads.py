@@ -9,20 +9,20 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper, version_converter
+from onnx import TensorProto, helper, version_converter
 from scipy import special
 
 from ortdata._autodiff import Mode
 from ortdata._ir import OutputKind, Tensor, before_link, is_squashed, output_kind, product
 from ortdata._onnx.model import (
     Model,
+    NodeWriter,
     all_graphs,
     is_zip_map,
     names_defined,
-    names_read,
+    prune,
     rename_values,
     unused_name,
-    walk_back,
 )
 from ortdata._onnx.tracing import graph_inputs, needed_inputs, trace
 
@@ -149,7 +149,12 @@ class Head:
         else:
             # A lone class is predicted whatever the score.
             labels = _storable(np.resize(classes, max(2, len(classes))))
-            tail.give(0, tail.add("Gather", tail.constant(labels), chosen), labels.dtype, ["rows"])
+            tail.give(
+                0,
+                tail.add("Gather", tail.constant(labels, labels.dtype), chosen),
+                labels.dtype,
+                ["rows"],
+            )
         tail.give(1, found, self.dtype, ["rows", max(2, width)])
         return tail.finish()
 
@@ -201,7 +206,7 @@ def _storable(classes: np.ndarray) -> np.ndarray:
     return labels if labels.dtype.kind in "biuf" else labels.astype(str).astype(object)
 
 
-class _Tail:
+class _Tail(NodeWriter):
     """Appends nodes and outputs to a model, in place."""
 
     def __init__(
@@ -209,52 +214,38 @@ class _Tail:
     ) -> None:
         _require_standard_operators(model)
         self._graph = graph = model.graph
-        self._taken = {name for each in all_graphs(graph) for name in names_defined(each)}
-        self._taken |= {node.name for node in graph.node}
+        taken = {name for each in all_graphs(graph) for name in names_defined(each)}
+        super().__init__("ortdata:", taken := taken | {node.name for node in graph.node})
         zipped = {node.output[0]: node.input[0] for node in graph.node if is_zip_map(node)}
         self.scores = zipped.get(head.output, head.output)
         stated = {port.name: port.type.tensor_type.elem_type for port in graph.output}
-        self._names = [self._fresh(name) for name in names] if keep_outputs else list(names)
+        self._names = [unused_name(name, taken) for name in names] if keep_outputs else list(names)
         if not keep_outputs:
-            renamed = {name: self._fresh(f"ortdata:{name}") for name in names}
+            renamed = {name: unused_name(f"ortdata:{name}", taken) for name in names}
             _rename(graph, renamed)
             self.scores = renamed.get(self.scores, self.scores)
             graph.ClearField("output")
         if stated.get(head.output) in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
             self.scores = self.add("Cast", self.scores, to=TensorProto.FLOAT)
 
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = self._fresh(f"ortdata:{op}")
-        self._graph.node.append(helper.make_node(op, inputs, [name], name, **attributes))
-        return name
-
-    def constant(self, value: Any, dtype: Any = None) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
-
     def flat(self, value: str) -> str:
-        return self.add("Reshape", value, self.constant([-1], np.int64))
+        return self.add("Reshape", value, self.constant([-1]))
 
     def give(self, position: int, value: str, dtype: np.dtype, shape: list[Any]) -> None:
-        self.add("Identity", value)
-        self._graph.node[-1].output[0] = name = self._names[position]
+        name = self.add("Identity", value, output=self._names[position])
         element = helper.np_dtype_to_tensor_dtype(dtype)
         self._graph.output.append(helper.make_tensor_value_info(name, element, shape))
 
     def finish(self) -> list[str]:
         """Drop what only the earlier outputs needed."""
         graph = self._graph
-        nodes, needed = walk_back(graph.node, [port.name for port in graph.output], names_read)
-        for index in sorted(set(range(len(graph.node))).difference(dict(nodes)), reverse=True):
-            del graph.node[index]
+        graph.node.extend(self.nodes)
+        needed = prune(graph)
         for field in (graph.initializer, graph.input):
             for index in reversed(range(len(field))):
                 if field[index].name not in needed:
                     del field[index]
         return self._names
-
-    def _fresh(self, wanted: str) -> str:
-        self._taken.add(name := unused_name(wanted, self._taken))
-        return name
 
 
 def _require_standard_operators(model: onnx.ModelProto) -> None:

@@ -3,21 +3,18 @@
 A default session of ONNX Runtime fuses the two nodes, and then computes something else.
 """
 
-import numpy as np
 import onnx
-from onnx import helper
 
 from ortdata._onnx.model import (
     Model,
+    NodeWriter,
     all_graphs,
     all_nodes,
-    constant_node,
     inferred_shapes,
     names_defined,
     names_read,
     replace_all,
     standard_op,
-    unused_name,
 )
 
 
@@ -53,15 +50,9 @@ def as_matrix_products(model: onnx.ModelProto, operands: dict[str, int]) -> None
 
 def _matrix_product(node: onnx.NodeProto, position: int, taken: set[str]) -> list[onnx.NodeProto]:
     """In operators that mean the same at every opset."""
-    (result,), inputs = node.output, list(node.input)
-    shape, matrix, product, zero = (
-        unused_name(f"{result}/{part}", taken) for part in ("shape", "matrix", "product", "zero")
-    )
-    vector, inputs[position] = inputs[position], matrix
-    return [
-        constant_node(shape, np.array([-1, 1] if position else [1, -1], np.int64)),
-        constant_node(zero, np.array(0, np.int64)),
-        helper.make_node("Reshape", [vector, shape], [matrix]),
-        helper.make_node("MatMul", inputs, [product], node.name),
-        helper.make_node("Gather", [product, zero], [result], axis=position - 2),
-    ]
+    inputs, writer = list(node.input), NodeWriter(f"{node.output[0]}/", taken)
+    shape = writer.constant([-1, 1] if position else [1, -1])
+    inputs[position] = writer.add("Reshape", inputs[position], shape)
+    product = writer.add("MatMul", *inputs, name=node.name)
+    writer.add("Gather", product, writer.constant(0), output=node.output[0], axis=position - 2)
+    return writer.nodes

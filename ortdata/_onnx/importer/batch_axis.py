@@ -5,46 +5,36 @@ shape, the shape is replaced, and what it repeated for each row is repeated as t
 file is changed only if every node then keeps the rows apart.
 """
 
-import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from itertools import accumulate, chain, combinations, islice
-from typing import Any, NamedTuple
+from itertools import chain, combinations, islice
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
 from ortdata._autodiff import Mode
 from ortdata._ir import (
-    Dim,
     Kind,
     RowAnalysis,
-    Size,
     Tensor,
     in_order,
-    is_static,
-    listed,
     operator_of,
-    places_in,
-    product,
 )
-from ortdata._onnx.importer.edits import Edit, renamed
+from ortdata._onnx.importer.edits import BatchEdit, BatchEditor, RepeatedAxis, repeating
 from ortdata._onnx.model import (
     Model,
-    attribute,
     copy_of,
     drop_unread,
-    input_at,
     names_defined,
     names_read,
     names_used,
     opset_of,
+    prune,
     replace_all,
-    standard_op,
     unused_name,
-    walk_back,
 )
 from ortdata._onnx.parameters import is_filled, torch_inputs, torch_origins
 from ortdata._onnx.tracing import Replay, graph_inputs, needed_nodes
@@ -56,22 +46,14 @@ _MAX_REPEATS = 24
 # The first opset with Expand.
 _EXPAND_OPSET = 8
 _NAMED_AS_REPEATED = re.compile(r"(broadcast_to|expand|expand_as|repeat|tile)(_\d+)?")
-_ARITHMETIC: dict[str, Any] = {"Add": operator.add, "Div": operator.floordiv, "Max": max}
 
 Reimport = Callable[[onnx.ModelProto, dict[str, np.ndarray]], Model]
 
 
-class _Repeat(NamedTuple):
-    """A value that is the same all along this axis, and is repeated there for each row."""
-
-    rank: int
-    axis: int
-
-
-class _Plan(NamedTuple):
+class _EditPlan(NamedTuple):
     # By a node's place, how many of its possible edits are passed over.
     skipped: dict[int, int]
-    repeats: dict[str, _Repeat]
+    repeats: dict[str, RepeatedAxis]
 
 
 def with_free_batch(model: Model, reimport: Reimport) -> Model | None:
@@ -106,28 +88,28 @@ def without_repeated_parameters(model: Model, reimport: Reimport) -> Model:
             continue
         if _NAMED_AS_REPEATED.fullmatch(name) or (weight.ndim > 2 and not is_filled(weight)):
             for axis in _uniform_axes(weight, size)[:1]:
-                repeats[name] = _Repeat(weight.ndim, axis)
-    return reimport(*_edited(model, {}, repeats, None)) if repeats else model
+                repeats[name] = RepeatedAxis(weight.ndim, axis)
+    return reimport(*_edited(model, {}, repeats, size)) if repeats else model
 
 
 def _edited(
-    model: Model, edits: Mapping[str, Edit], repeats: Mapping[str, _Repeat], rows_of: str | None
+    model: Model,
+    edits: Mapping[str, BatchEdit],
+    repeats: Mapping[str, RepeatedAxis],
+    rows: str | int,
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     skeleton, weights = copy_of(model.skeleton), dict(model.weights)
     graph = skeleton.graph
-    taken, read_before, nodes = names_defined(graph), names_used(graph), []
-    new_names: dict[str, str] = {}
+    taken, read_before = names_defined(graph), names_used(graph)
+    nodes: dict[str, onnx.NodeProto] = {}
     for node in graph.node:
-        read = repeats.keys() & names_read(node)
-        for name in sorted(read.difference(new_names)):
-            length = 1 if name in weights and rows_of else model.fixed_rows or 1
-            made, new_names[name] = Edit(name, taken).repeat(name, *repeats[name], length, rows_of)
-            nodes += made
-        parts = edits[_key(node)].applied(node) if _key(node) in edits else [node]
-        nodes += (renamed(part, {name: new_names[name] for name in read}) for part in parts)
-    # The runtime also runs nodes that no output needs, and the search has not seen those.
-    needed = walk_back(nodes, [port.name for port in graph.output], names_read)[0]
-    replace_all(graph.node, [node for _, node in needed])
+        read = {name: repeats[name] for name in names_read(node) if name in repeats}
+        *before, reader = repeating(read, rows, taken).applied(node)
+        # A value that several nodes read is repeated once, before the first.
+        for part in (*before, *edits.get(_key(node), BatchEdit()).applied(reader)):
+            nodes[_key(part)] = part
+    replace_all(graph.node, nodes.values())
+    prune(graph)
     for name in repeats.keys() & weights.keys():
         weights[name] = weights[name].take([0], repeats[name].axis)
     for stub in graph.initializer:
@@ -164,6 +146,8 @@ class _Search:
         self._replay = Replay(model, given, Mode())
         self._values, self._nodes = self._replay.values, needed_nodes(model, model.outputs)
         self._taken = names_defined(model.skeleton.graph)
+        self._editor = BatchEditor(self._values, self._rows, size, self._taken)
+        self._first_input = next(iter(model.inputs))
         self._makers = {name: node for _, node in self._nodes for name in node.output}
         self._first_reader = {
             name: place
@@ -174,9 +158,9 @@ class _Search:
         # A parameter that the file declares has its own shape, whatever its values.
         self._declared = {x.name for x in declared if x.name in given and size > 1}
         # By the first output of each node.
-        self.edits: dict[str, Edit] = {}
+        self.edits: dict[str, BatchEdit] = {}
 
-    def find(self) -> _Plan | None:
+    def find(self) -> _EditPlan | None:
         """Where it can be, every output has its rows first, and otherwise at least one."""
         passable = None
         for plan in self._plans():
@@ -195,9 +179,9 @@ class _Search:
         found = {name: self._rows[self._values[name]] for name in self._model.outputs}
         return {n: r.place.axis for n, r in found.items() if r and r.length == self._rows.count}
 
-    def _plans(self) -> Iterator[_Plan]:
+    def _plans(self) -> Iterator[_EditPlan]:
         """Those under which every node passes. Each is given while its trace stands."""
-        pending, last, stop = [_Plan({}, {})], _Plan({}, {}), 0
+        pending, last, stop = [_EditPlan({}, {})], _EditPlan({}, {}), 0
         furthest, retries, repaired = -1, 0, set()
         while pending and (retries := retries + 1) <= _MAX_RETRIES:
             plan = pending.pop()
@@ -212,27 +196,24 @@ class _Search:
             elif (attempt := (stop, *plan.skipped.items())) not in repaired:
                 repaired.add(attempt)
                 found = islice(self._repeats_for(self._nodes[stop][1], plan), _MAX_REPEATS)
-                pending += [_Plan(plan.skipped, plan.repeats | each) for each in found][::-1]
+                pending += [_EditPlan(plan.skipped, plan.repeats | each) for each in found][::-1]
 
-    def _trace(self, plan: _Plan, start: int, pending: list[_Plan]) -> int:
+    def _trace(self, plan: _EditPlan, start: int, pending: list[_EditPlan]) -> int:
         """Gives the place of the first node that fails, and leaves other plans in `pending`."""
         for place in range(start, len(self._nodes)):
             index, node = self._nodes[place]
-            before, new_names = [], {}
-            for name in plan.repeats.keys() & names_read(node):
-                rows_of, edit = next(iter(self._model.inputs)), Edit(name, self._taken)
-                made, new_names[name] = edit.repeat(name, *plan.repeats[name], self._size, rows_of)
-                before += made
+            read = {name: plan.repeats[name] for name in names_read(node) if name in plan.repeats}
+            *before, node = repeating(read, self._first_input, self._taken).applied(node)
             if not self._passes(index, before):
                 return place
-            node = renamed(node, new_names)
-            edits = list(self._reshapes(node) if standard_op(node) == "Reshape" else ())
-            choices = enumerate(edits or self._edits(node))
+            # Only which Reshape is right may show later.
+            edits = list(self._editor.reshapes(node))
+            choices = enumerate(edits or self._editor.others(node))
             for choice, edit in islice(choices, plan.skipped.get(place, 0), None):
                 if self._passes(index, edit.applied(node)):
                     self.edits[_key(node)] = edit
                     if choice + 1 < len(edits):
-                        pending.append(_Plan(plan.skipped | {place: choice + 1}, plan.repeats))
+                        pending.append(_EditPlan(plan.skipped | {place: choice + 1}, plan.repeats))
                     break
             else:
                 return place
@@ -255,73 +236,9 @@ class _Search:
             return False
         return True
 
-    def _edits(self, node: onnx.NodeProto) -> Iterator[Edit]:
-        """The node as it is, and then with the file's batch size for the number of rows."""
-        yield self._new_edit(node)
-        given = {name: self._values[name] for name in node.input if name}
-        fixed = {name: self._fixed(x) for name, x in given.items() if self._rows.counts(x)}
-        if standard_op(node) in ("Slice", "Split") and (edit := self._picks(node)):
-            yield edit
-        if fixed and all(map(is_static, fixed.values())):
-            edit = self._new_edit(node)
-            for name, dims in fixed.items():
-                edit.fix(name, np.array(dims, given[name].dtype).reshape(given[name].shape))
-            yield edit
-
-    def _reshapes(self, node: onnx.NodeProto) -> Iterator[Edit]:
-        """Targets with the number of rows, which are the node's at the file's batch size."""
-        x, target = (self._values[name] for name in node.input)
-        rows, wanted, count = self._rows[x], listed(target), self._rows.count
-        if not rows or wanted is None or self._rows.counts(target):
-            return
-        if 0 in wanted and attribute(node, "allowzero"):
-            return
-        before = [self._at_size(dim) for dim in x.shape]
-        dims: list[Dim] = [n or before[axis] for axis, n in enumerate(wanted)]
-        if -1 in dims:
-            dims[dims.index(-1)] = product(before) // product([n for n in dims if n != -1])
-        for axis, _ in places_in(tuple(dims), self._size, rows.place.stride(x.shape)):
-            free = [*dims[:axis], dims[axis] // self._size * count, *dims[axis + 1 :]]
-            # 0 copies a length, and -1 stands for one more.
-            shape = [
-                (0 if x.shape[at : at + 1] == (dim,) else -1) if isinstance(dim, Size) else dim
-                for at, dim in enumerate(free)
-            ]
-            if shape.count(-1) <= 1:
-                edit = self._new_edit(node)
-                edit.reshape(node.input[0], shape, node.output[0])
-                yield edit
-
-    def _picks(self, node: onnx.NodeProto) -> Edit | None:
-        """A Slice or a Split that takes whole batches out of several that were concatenated."""
-        x, *given = (self._values[input_at(node, index)] for index in range(5))
-        if not (rows := self._rows[x]) or any(g is not None and g.value is None for g in given):
-            return None
-        shape: Any = [self._at_size(dim) for dim in x.shape]
-        settings: Any = [None if each is None else self._fixed(each) for each in given]
-        axis = rows.place.axis
-        block: Any = rows.place.inner * self._size
-        if not is_static([block, *shape[axis:], *chain(*filter(None, settings))]):
-            return None
-        if node.op_type == "Split":
-            along: Any = [attribute(node, "axis")]
-            parts = len(node.output)
-            ends = list(accumulate(settings[0] or [-(-shape[axis] // parts)] * parts))
-            bounds = list(zip([0, *ends], ends, strict=False))
-        else:
-            starts, stops, along, steps = settings
-            along, bounds = along or range(len(starts)), [(starts[0], stops[0])]
-            if steps not in (None, [1]):
-                return None
-        cuts = [slice(*each).indices(shape[axis])[:2] for each in bounds]
-        if [each % x.rank for each in along] != [axis] or any(n % block for n in chain(*cuts)):
-            return None
-        edit, shape[axis] = self._new_edit(node), shape[axis] // block
-        for name, (start, stop) in zip(node.output, cuts, strict=True):
-            edit.pick(node.input[0], shape, axis, range(start // block, stop // block), name)
-        return edit
-
-    def _repeats_for(self, node: onnx.NodeProto, plan: _Plan) -> Iterator[dict[str, _Repeat]]:
+    def _repeats_for(
+        self, node: onnx.NodeProto, plan: _EditPlan
+    ) -> Iterator[dict[str, RepeatedAxis]]:
         """Sets of constants behind a node's inputs that may stand for one value in each row."""
 
         @cache
@@ -348,31 +265,13 @@ class _Search:
         if opset_of(self._model.skeleton) < _EXPAND_OPSET:
             return
         names = in_order(constant(_sources(node)), behind)
-        found = [(n, _Repeat(self._values[n].rank, axis)) for n in names for axis in axes_of(n)]
+        found = [
+            (n, RepeatedAxis(self._values[n].rank, axis)) for n in names for axis in axes_of(n)
+        ]
         alike = defaultdict(list)
         for each in found:
             alike[each[1].axis].append(each)
         yield from map(dict, chain(combinations(found, 1), alike.values(), combinations(found, 2)))
-
-    def _new_edit(self, node: onnx.NodeProto) -> Edit:
-        return Edit(f"{_key(node)}.rows", self._taken)
-
-    def _fixed(self, shape: Tensor) -> list[Any]:
-        return [self._at_size(dim) for dim in listed(shape)]
-
-    def _at_size(self, dim: Dim) -> Dim:
-        """A length as it is at the file's batch size."""
-        if isinstance(dim, int):
-            return dim
-        factors = [
-            _ARITHMETIC[each.op](*map(self._at_size, each.operands))
-            if each.op in _ARITHMETIC and self._rows.varies(Size(1, (each,)))
-            else self._size
-            if (each,) == self._rows.count.unknowns
-            else Size(1, (each,))
-            for each in dim.unknowns
-        ]
-        return product([dim.factor, *factors])
 
 
 def _sources(node: onnx.NodeProto) -> list[str]:

@@ -1,77 +1,165 @@
-"""The edits that take a batch size out of a file, in operators that all opsets from 8 on share."""
+"""The edits that take a batch size out of a node, in operators that all opsets from 8 on share."""
 
-from collections.abc import Container, Sequence
-from typing import Any
+import operator
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper
 
-from ortdata._onnx.model import constant_node, copy_of, rename_values, unused_name
+from ortdata._ir import Dim, RowAnalysis, Size, is_static, listed, places_in, product
+from ortdata._onnx.model import (
+    NodeWriter,
+    attribute,
+    copy_of,
+    input_at,
+    rename_values,
+    standard_op,
+    unused_name,
+)
+
+_ARITHMETIC: dict[str, Any] = {"Add": operator.add, "Div": operator.floordiv, "Max": max}
 
 
-class Edit:
-    """Nodes to put before a node of the file, or in its place."""
+class BatchEdit(NamedTuple):
+    """Nodes to put before a node, which then reads other values, or else in its place."""
 
-    def __init__(self, prefix: str, taken: Container[str]) -> None:
-        self._prefix, self._taken = prefix, taken
-        self._nodes: list[onnx.NodeProto] = []
-        # What the node reads in place of each of these names.
-        self._renamed: dict[str, str] = {}
-        self._is_replaced = False
+    nodes: Sequence[onnx.NodeProto] = ()
+    new_names: Mapping[str, str] | None = {}
 
     def applied(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
-        if not self._is_replaced:
-            return [*self._nodes, renamed(node, self._renamed)]
-        last = copy_of(self._nodes[-1])
-        last.name = node.name
-        last.metadata_props.extend(node.metadata_props)
-        return [*self._nodes[:-1], last]
+        if self.new_names is None:
+            last = copy_of(self.nodes[-1])
+            last.MergeFrom(onnx.NodeProto(name=node.name, metadata_props=node.metadata_props))
+            return [*self.nodes[:-1], last]
+        if names := self.new_names:
+            rename_values(node := copy_of(node), lambda name: names.get(name, name))
+        return [*self.nodes, node]
 
-    def fix(self, name: str, value: np.ndarray) -> None:
-        """Give the node a constant for this input."""
-        self._renamed[name] = self._constant(value, value.dtype)
 
-    def reshape(self, x: str, shape: Sequence[int], output: str) -> None:
-        self._add("Reshape", x, self._constant(shape))
-        self._nodes[-1].output[0], self._is_replaced = output, True
+class RepeatedAxis(NamedTuple):
+    """An axis along which a value is the same, and which stands for the rows."""
 
-    def pick(self, x: str, shape: Sequence[int], axis: int, parts: range, output: str) -> None:
-        """Take some of the batches that lie along an axis. `shape` has their number there."""
-        before, after = [0] * axis, shape[axis + 1 :]
-        apart = self._add("Reshape", x, self._constant([*before, shape[axis], -1, *after]))
-        picked = self._add("Gather", apart, self._constant(parts), axis=axis)
-        self.reshape(picked, [*before, -1, *after], output)
+    rank: int
+    axis: int
 
-    def repeat(
-        self, x: str, rank: int, axis: int, length: int, rows_of: str | None
-    ) -> tuple[list[onnx.NodeProto], str]:
-        """Nodes that repeat x's first slice for each row of an input, or else `length` times."""
-        one = x if length == 1 else self._add("Gather", x, self._constant([0]), axis=axis)
-        if rows_of is None:
-            shape = self._constant([length])
+
+def repeating(
+    repeats: Mapping[str, RepeatedAxis], rows: str | int, taken: Container[str]
+) -> BatchEdit:
+    """Repeats each value's first slice so many times, or once for each row of that input."""
+    nodes, new_names = [], {}
+    for name, (rank, axis) in sorted(repeats.items()):
+        new = NodeWriter(f"{name}.", taken)
+        one = new.add("Gather", name, new.constant([0]), axis=axis)
+        if isinstance(rows, str):
+            shape = new.add("Gather", new.add("Shape", rows), new.constant([0]))
         else:
-            shape = self._add("Gather", self._add("Shape", rows_of), self._constant([0]))
+            shape = new.constant([rows])
         if later := rank - axis - 1:
-            shape = self._add("Concat", shape, self._constant([1] * later), axis=0)
-        self._add("Expand", one, shape)
-        self._nodes[-1].output[0] = name = unused_name(f"{x}.repeated", self._taken)
-        return self._nodes, name
-
-    def _constant(self, value: Any, dtype: Any = np.int64) -> str:
-        self._nodes.append(constant_node(self._name("Constant"), np.array(value, dtype)))
-        return self._nodes[-1].output[0]
-
-    def _add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self._nodes.append(helper.make_node(op, inputs, [self._name(op)], **attributes))
-        return self._nodes[-1].output[0]
-
-    def _name(self, op: str) -> str:
-        return unused_name(f"{self._prefix}.{op}{len(self._nodes)}", self._taken)
+            shape = new.add("Concat", shape, new.constant([1] * later), axis=0)
+        new_names[name] = new.add("Expand", one, shape, output=unused_name(f"{name}.rows", taken))
+        nodes += new.nodes
+    return BatchEdit(nodes, new_names)
 
 
-def renamed(node: onnx.NodeProto, names: dict[str, str]) -> onnx.NodeProto:
-    """The node, or a copy that reads other values."""
-    if names:
-        rename_values(node := copy_of(node), lambda name: names.get(name, name))
-    return node
+class BatchEditor:
+    """Proposes edits, each of which leaves a node as it is at the file's batch size."""
+
+    def __init__(
+        self, values: Mapping[str, Any], rows: RowAnalysis, size: int, taken: Container[str]
+    ) -> None:
+        self._values, self._rows, self._size, self._taken = values, rows, size, taken
+
+    def reshapes(self, node: onnx.NodeProto) -> Iterator[BatchEdit]:
+        """For a Reshape, a target with the number of rows in each place where they may lie."""
+        if standard_op(node) != "Reshape":
+            return
+        x, target = (self._values[name] for name in node.input)
+        rows, wanted = self._rows[x], listed(target)
+        if not rows or wanted is None or self._rows.counts(target):
+            return
+        before = self._at_size(x.shape)
+        dims = [
+            n or (0 if attribute(node, "allowzero") else before[at]) for at, n in enumerate(wanted)
+        ]
+        if -1 in dims:
+            dims[dims.index(-1)] = product(before) // product([n for n in dims if n != -1])
+        for axis, _ in places_in(tuple(dims), self._size, rows.place.stride(x.shape)):
+            free = [*dims[:axis], dims[axis] // self._size * self._rows.count, *dims[axis + 1 :]]
+            # 0 copies a length, and -1 stands for one more.
+            shape = [
+                (0 if x.shape[at : at + 1] == (dim,) else -1) if isinstance(dim, Size) else dim
+                for at, dim in enumerate(free)
+            ]
+            if shape.count(-1) <= 1 and 0 not in dims:
+                new = self._writer(node)
+                new.add("Reshape", node.input[0], new.constant(shape), output=node.output[0])
+                yield BatchEdit(new.nodes, None)
+
+    def others(self, node: onnx.NodeProto) -> Iterator[BatchEdit]:
+        """No edit; a cut between whole batches; the file's batch size for the number of rows."""
+        yield BatchEdit()
+        if standard_op(node) in ("Slice", "Split") and (edit := self._whole_batches(node)):
+            yield edit
+        counts = {name: x for name in node.input if self._rows.counts(x := self._values[name])}
+        fixed = {name: self._at_size(listed(x)) for name, x in counts.items()}
+        if fixed and all(map(is_static, fixed.values())):
+            new = self._writer(node)
+            names = {
+                name: new.constant(np.reshape(fixed[name], x.shape), x.dtype)
+                for name, x in counts.items()
+            }
+            yield BatchEdit(new.nodes, names)
+
+    def _whole_batches(self, node: onnx.NodeProto) -> BatchEdit | None:
+        """For a Slice or a Split that takes apart batches that were concatenated."""
+        x, *given = (self._values[input_at(node, index)] for index in range(5))
+        if not (rows := self._rows[x]) or any(g is not None and g.value is None for g in given):
+            return None
+        axis, shape = rows.place.axis, self._at_size(x.shape)
+        starts, stops, axes, steps = (self._at_size(listed(each) or []) for each in given)
+        block, length, after = (
+            product([rows.place.inner, self._size]),
+            shape[axis],
+            shape[axis + 1 :],
+        )
+        if not isinstance(block, int) or not is_static([length, *after, *starts, *stops]):
+            return None
+        if node.op_type == "Split":
+            parts = len(node.output)
+            stops = list(accumulate(starts or [-(-length // parts)] * parts))
+            starts, axes = [0, *stops[:-1]], [attribute(node, "axis")]
+        cuts = [slice(*each).indices(length)[:2] for each in zip(starts, stops, strict=True)]
+        is_along_rows = [each % x.rank for each in axes or range(len(starts))] == [axis]
+        if not is_along_rows or steps not in ([], [1]) or any(n % block for n in chain(*cuts)):
+            return None
+        new, before = self._writer(node), [0] * axis
+        apart = new.add(
+            "Reshape", node.input[0], new.constant([*before, length // block, -1, *after])
+        )
+        for name, (start, stop) in zip(node.output, cuts, strict=True):
+            batches = new.constant(range(start // block, stop // block))
+            picked = new.add("Gather", apart, batches, axis=axis)
+            new.add("Reshape", picked, new.constant([*before, -1, *after]), output=name)
+        return BatchEdit(new.nodes, None)
+
+    def _writer(self, node: onnx.NodeProto) -> NodeWriter:
+        return NodeWriter(f"{node.output[0]}.batch.", self._taken)
+
+    def _at_size(self, dims: Sequence[Dim]) -> list[Any]:
+        """Lengths as they are at the file's batch size."""
+
+        def factor(part: Size) -> Dim:
+            ((op, operands),) = part.unknowns
+            if op in _ARITHMETIC and self._rows.varies(part):
+                return _ARITHMETIC[op](*self._at_size(operands))
+            return self._size if part == self._rows.count else part
+
+        return [
+            product([dim.factor, *(factor(Size(1, (each,))) for each in dim.unknowns)])
+            if isinstance(dim, Size)
+            else dim
+            for dim in dims
+        ]

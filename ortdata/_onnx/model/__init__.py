@@ -15,6 +15,7 @@ from ortdata._onnx.model.notes import Notes, pop_notes
 from ortdata._onnx.model.opsets import OLDEST_OPSET, at_opset, opset_of
 from ortdata._onnx.model.precision import narrowed, widen_nodes, widened
 from ortdata._onnx.model.protos import (
+    NodeWriter,
     all_graphs,
     all_nodes,
     attribute,
@@ -30,6 +31,7 @@ from ortdata._onnx.model.protos import (
     names_used,
     outer_names,
     pop_attribute,
+    prune,
     rename_values,
     replace_all,
     standard_op,
@@ -50,6 +52,7 @@ __all__ = [
     "OLDEST_OPSET",
     "Model",
     "ModelSource",
+    "NodeWriter",
     "Notes",
     "Port",
     "TextEncoder",
@@ -85,6 +88,7 @@ __all__ = [
     "outer_names",
     "pop_attribute",
     "pop_notes",
+    "prune",
     "read",
     "read_coefficients",
     "rename_values",

@@ -6,7 +6,6 @@ opset. Few operators have changed their form, so each change is an entry here.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from onnx import defs, helper
 from ortdata._ir import OPSET, read_attribute, schema_of
 from ortdata._onnx.model.protos import (
     Nodes,
+    NodeWriter,
     attribute,
-    constant_node,
     constant_value,
     copy_of,
     input_at,
@@ -33,21 +32,12 @@ from ortdata._onnx.model.protos import (
 OLDEST_OPSET = 7
 
 
-@dataclass
-class _Upgrade:
+class _Upgrade(NodeWriter):
     """A node being rewritten, with the nodes that it needs before it."""
 
-    node: onnx.NodeProto
-    constants: Mapping[str, np.ndarray]
-    before: Nodes = field(default_factory=list)
-
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self.before.append(helper.make_node(op, inputs, [self._name()], **attributes))
-        return self.before[-1].output[0]
-
-    def constant(self, value: Any, dtype: Any = np.int64) -> str:
-        self.before.append(constant_node(self._name(), np.array(value, dtype)))
-        return self.before[-1].output[0]
+    def __init__(self, node: onnx.NodeProto, constants: Mapping[str, np.ndarray]) -> None:
+        super().__init__(f"{'+'.join(node.output)}/ortdata:")
+        self.node, self.constants = node, constants
 
     def to_input(self, name: str, index: int, dtype: Any = np.int64, default: Any = None) -> None:
         """Turn an attribute into an input. With no `dtype` it has the first input's type."""
@@ -60,9 +50,6 @@ class _Upgrade:
     def become(self, op: str, *inputs: str, **attributes: Any) -> None:
         node = self.node
         self.node = helper.make_node(op, inputs, node.output, node.name, **attributes)
-
-    def _name(self) -> str:
-        return f"{'+'.join(self.node.output)}/ortdata:{len(self.before)}"
 
 
 _Change = Callable[[_Upgrade], None]
@@ -90,7 +77,7 @@ def at_opset(
                 change(edit)
         if version > OPSET and op:
             _drop_new_defaults(edit.node, version)
-        result += [*edit.before, edit.node]
+        result += [*edit.nodes, edit.node]
     return result
 
 

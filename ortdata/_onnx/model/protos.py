@@ -138,6 +138,22 @@ def unused_name(wanted: str, taken: Container[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
+class NodeWriter:
+    """Collects new nodes, whose outputs have names that start with `prefix` and are not taken."""
+
+    def __init__(self, prefix: str, taken: Container[str] = ()) -> None:
+        self.nodes: Nodes = []
+        self._prefix, self._taken = prefix, taken
+
+    def add(self, op: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        output = output or unused_name(f"{self._prefix}{op}{len(self.nodes)}", self._taken)
+        self.nodes.append(helper.make_node(op, inputs, [output], **attributes))
+        return output
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+
 def rename_values(node: onnx.NodeProto, new_name: Callable[[str], str]) -> None:
     """Rename every value that the node or its subgraphs read or write."""
     for each in all_nodes([node]):
@@ -162,6 +178,14 @@ def walk_back(
             reached.update(sources(node))
             found.append((index, node))
     return found[::-1], reached
+
+
+def prune(graph: onnx.GraphProto) -> set[str]:
+    """Remove the nodes that no output needs, which the runtime would run. Gives the names left."""
+    nodes, needed = walk_back(graph.node, [port.name for port in graph.output], names_read)
+    for index in sorted(set(range(len(graph.node))).difference(dict(nodes)), reverse=True):
+        del graph.node[index]
+    return needed
 
 
 def names_used(graph: onnx.GraphProto) -> set[str]:
