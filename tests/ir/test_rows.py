@@ -28,7 +28,7 @@ OPERATIONS = [
     lambda x, a: x.graph.concat([x, x.exp()], a),
     lambda x, a: x.slice(a, -1, -99, -1),
     lambda x, a: x.op("Gather", [0, 0], axis=a),
-    lambda x, a: x.op("Pad", [1, -1], None, [a]),
+    lambda x, a: x.op("Pad", [1, 0], None, [a]),
     lambda x, a: x.op("Trilu"),
     lambda x, a: x @ x.swap_last_axes(),
     lambda x, a: x.swap_last_axes() @ x,

@@ -4,11 +4,9 @@ The runtime runs the standard's definition of it, whose variance is a difference
 from zero that cancels, to NaN or to a wrong number.
 """
 
-import numpy as np
 import onnx
-from onnx import helper
 
-from ortdata._onnx.model import all_graphs, attribute, constant_node, replace_all, standard_op
+from ortdata._onnx.model import NodeWriter, all_graphs, attribute, replace_all, standard_op
 
 _SUFFIX = "/ortdata:centred"
 
@@ -26,15 +24,8 @@ def _needs_centring(node: onnx.NodeProto) -> bool:
 
 def _centred(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     x, centred = node.input[0], node.output[0] + _SUFFIX
-    by_group, axes, groups, means, differences, shape = (f"{centred}:{k}" for k in range(6))
-    node.input[0] = centred
-    return [
-        constant_node(by_group, np.array([0, attribute(node, "num_groups"), -1], np.int64)),
-        constant_node(axes, np.array([2], np.int64)),
-        helper.make_node("Reshape", [x, by_group], [groups]),
-        helper.make_node("ReduceMean", [groups, axes], [means]),
-        helper.make_node("Sub", [groups, means], [differences]),
-        helper.make_node("Shape", [x], [shape]),
-        helper.make_node("Reshape", [differences, shape], [centred]),
-        node,
-    ]
+    new, node.input[0] = NodeWriter(f"{centred}:"), centred
+    groups = new.add("Reshape", x, new.constant([0, attribute(node, "num_groups"), -1]))
+    differences = new.add("Sub", groups, new.add("ReduceMean", groups, new.constant([2])))
+    new.add("Reshape", differences, new.add("Shape", x), output=centred)
+    return [*new.nodes, node]
