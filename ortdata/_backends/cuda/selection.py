@@ -11,7 +11,7 @@ from ortdata._ir import Kind, Node, Tensor, computing, is_static, operands
 
 _COMPUTING = frozenset(
     {"ChannelSums", "CrossEntropy", "LogSoftmax", "Range", "ReduceSum", "ReduceSumSquare"}
-    | {"Softmax", "Standardise", "StandardiseGradient"}
+    | {"Softmax", "Standardise", "StandardiseGradient", "SumOfProducts"}
 )
 # Of multiplications. So small a product is mostly its launch, and can share one.
 _SMALL_PRODUCT = 2**20
