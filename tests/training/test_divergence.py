@@ -99,3 +99,15 @@ def test_a_first_update_that_overflows_blames_the_rate(backend):
 def test_an_estimator_passes_the_finding_on():
     with pytest.raises(DivergenceError, match=r"'2.weight' overflows.*holds 1e\+25"):
         OrtClassifier(mlp(), random_state=0).fit(*spoilt())
+
+
+def test_a_bad_index_and_a_bad_shape_name_the_layer(backend):
+    body = "e = Gather(t, X) f = Flatten(e) out = MatMul(f, w)"
+    graph = f"g (int64[n, m] X) => (float[n, 1] out) {{ {body} }}"
+    model = parse(graph, t=np.ones((5, 2), "f"), w=np.ones((4, 1), "f"))
+    for node, layer in zip(model.graph.node, ["words", "flat", "head"], strict=True):
+        node.name = f"/{layer}/{node.op_type}"
+    with pytest.raises(ValueError, match="/words/Gather"):
+        Trainer(model, **backend).step([[0, 5]], [1.0])
+    with pytest.raises(ValueError, match="layer 'head'"):
+        Trainer(model, **backend).step([[0, 1, 2]], [1.0])

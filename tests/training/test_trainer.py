@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import signal
 import threading
@@ -243,7 +244,10 @@ def test_ctrl_c_leaves_a_usable_trainer(classifier):
     assert trainer.step(X, y) == wanted.step(X, y)
 
 
-def test_a_real_interrupt_leaves_a_whole_number_of_steps(new_trainer):
+def test_a_real_interrupt_leaves_a_whole_number_of_steps(new_trainer, request):
+    # An interrupt that lands in hypothesis's callback for collections would be lost.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     trainer = new_trainer(linear([[0.0]]), lambda z, y: z, optim.SGD(1.0), threads=1)
     rows = OrtDataLoader(np.ones((1000, 1)), np.zeros(1000), batch_size=1)
     trainer.fit(rows)
