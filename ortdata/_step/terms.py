@@ -39,10 +39,10 @@ class Term:
     def needs_target(self) -> bool:
         return self.loss._target_use is losses.TargetUse.NEEDED
 
-    def target_in(self, y: Any) -> Any:
-        """What the output is held against, of a batch's y."""
-        target = y.get(self.output) if isinstance(y, dict) else y if self.takes_target else None
-        return None if target is None else self.loss._labels(target)
+    def target_in(self, y: Any, rows: Any) -> Any:
+        """What the output is held against, in these rows of y."""
+        target = y.get(self.output) if isinstance(y, dict) else y
+        return None if target is None else self.loss._labels(target[rows])
 
 
 def resolve_terms(model: Model, loss: LossSource, output: str | None) -> tuple[list[Term], str]:

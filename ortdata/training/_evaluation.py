@@ -116,14 +116,13 @@ class Evaluator:
         self, batches: Batches, start: int, outputs: Mapping[str, np.ndarray]
     ) -> dict[str, ScoredBatch]:
         arrays, _, rows = batches.block
-        _, y, weight = batches.source.split([array[start : start + rows] for array in arrays])
-        weight = np.ones(rows) if weight is None else weight.astype(np.float64)
+        (_, y, weight), own = batches.source.split(arrays), slice(start, start + rows)
+        weight = np.ones(rows) if weight is None else weight[own].astype(np.float64)
         shown = {}
         for name in {output for _, output in self.metrics.values()}:
             term, prediction = self._objective.measured[name], outputs[f"{PREDICTION}:{name}"]
-            if (target := y.get(term.output) if isinstance(y, dict) else y) is None:
+            if (target := term.target_in(y, own)) is None:
                 raise ValueError(f"Metrics need a target for {name!r}, but the data has none.")
-            target = term.loss._labels(target)
             binary = outputs.get(f"{BINARY_LOGITS}:{name}")
             logits = outputs.get(f"{LOGITS}:{name}", prediction) if binary is None else binary
             shown[name] = ScoredBatch(

@@ -45,7 +45,6 @@ def _counts(batches: Batches, term: Term | None = None) -> list[float]:
     positions = np.add.outer(np.asarray(starts, np.intp), np.arange(rows)).ravel()
     weights = arrays[-1][positions].astype(np.float64) if source.has_weight else 1.0
     if term is not None and ignored is not None:
-        y = source.split(arrays)[1]
-        labels = term.loss._labels((y[term.output] if isinstance(y, dict) else y)[positions])
+        labels = term.target_in(source.split(arrays)[1], positions)
         weights = weights * (labels != ignored).sum(axis=tuple(range(1, labels.ndim)))
     return np.reshape(weights, (-1, rows)).sum(axis=1).tolist()

@@ -108,6 +108,9 @@ def test_every_loss_with_penalties_and_sample_weights(loss):
     if loss == "ctc":
         model = layers.sequential([layers.Linear(3)], (4, 1), seed=0)
         rows, y = X[..., None], 1 + LABELS[:, None] % 2
+    elif loss == "next_token":
+        model = layers.sequential([layers.Linear(3)], (4, 1), seed=0)
+        rows, y = X[..., None], (X > 0).astype(int)
     trainers = pair(model, loss, penalty=[losses.L1(0.01), losses.L2(0.1)])
     assert_same_gradients(trainers, rows, y, WEIGHTS)
 
