@@ -13,6 +13,7 @@ NAMES = [
     "bfloat16",
     "transformers",
     "fine_tuning",
+    "jobs",
     "ranks",
     "read_csv",
     "large_csv",
