@@ -62,6 +62,29 @@ def attention(queries, keys, depth, bias):
     )
 
 
+def rotary(pairs, is_interleaved):
+    """With the gradients in the angles' tables too."""
+    joined = "turned = Concat<axis=-1>(minus, a)"
+    if is_interleaved:
+        joined = """left = Unsqueeze(minus, last) right = Unsqueeze(a, last)
+        both = Concat<axis=-1>(left, right) turned = Reshape(both, flat)"""
+    return case(
+        "rotary",
+        f"""a = Slice(x, zero, middle, last, step) b = Slice(x, second, end, last, step)
+        minus = Neg(b) {joined} own = Mul(x, cos) other = Mul(turned, sin) y = Add(own, other)""",
+        x=(2, 3, 5, 2 * pairs),
+        cos=(5, 2 * pairs),
+        sin=(1, 1, 5, 2 * pairs),
+        zero=[0],
+        middle=[2 * pairs if is_interleaved else pairs],
+        second=[1 if is_interleaved else pairs],
+        end=[2 * pairs],
+        last=[-1],
+        step=[2 if is_interleaved else 1],
+        flat=[0, 3, 5, 2 * pairs],
+    )
+
+
 INDICES = np.random.RandomState(0).randint(-13, 13, (5, 9))
 
 CASES = [
@@ -125,6 +148,8 @@ CASES = [
     attention(5, 19, 9, bias=False),
     attention(1, 37, 19, bias=True),
     attention(101, 35, 17, bias=True),
+    rotary(19, is_interleaved=False),
+    rotary(11, is_interleaved=True),
     conv("pads=[1, 1, 1, 1]", (3, 3, 19, 21), (7, 3, 3, 3)),
     conv("pads=[1, 1, 1, 1]", (5, 17, 5, 6), (35, 17, 3, 3)),
     # By Winograd's method, with several images in a block, and several blocks in an image.

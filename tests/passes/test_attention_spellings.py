@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from onnx import numpy_helper, parser
 from torch import nn
 from torch.nn import functional
 
@@ -25,7 +26,8 @@ def added(q, k, v, real, causal):
 
 
 def replaced(q, k, v, real, causal):
-    return (q / 2 @ k.transpose(-1, -2)).masked_fill(~(real & causal), -1e4).softmax(-1) @ v
+    scores = q / 2 @ k.transpose(-1, -2)
+    return scores.masked_fill((~(real & causal)).expand_as(scores), -1e4).softmax(-1) @ v
 
 
 def replaced_then_added(q, k, v, real, causal):
@@ -68,6 +70,27 @@ def dropped(q, k, v, real, causal):
 
 def folded_and_dropped(*inputs):
     return folded(*inputs, dropout=0.3)
+
+
+def by_halves(x):
+    return torch.cat([-x[..., DEPTH // 2 :], x[..., : DEPTH // 2]], -1)
+
+
+def by_chunks(x):
+    first, second = x.split(DEPTH // 2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def by_neighbours(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+def unswapped(x):
+    return torch.cat([-x[..., : DEPTH // 2], x[..., DEPTH // 2 :]], -1)
+
+
+def side_by_side(x):
+    return torch.cat([-x[..., 1::2], x[..., ::2]], -1)
 
 
 class Model(nn.Module):
@@ -151,3 +174,67 @@ def test_dropout_has_the_masks_of_the_separate_nodes_in_rows_that_start_alike(
     assert "Softmax" in {node.op for node in nodes}
     np.testing.assert_allclose(native, separate, atol=1e-5)
     np.testing.assert_allclose(standard, separate, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("turn", "kernels"),
+    [(by_halves, 4), (by_chunks, 4), (by_neighbours, 4), (unswapped, 0), (side_by_side, 0)],
+)
+def test_rotary_positions_take_one_pass_each_way(turn, kernels, nodes):
+    def attend(q, k, v, real, causal):
+        angles = real.long().cumsum(-1).transpose(-1, -2) * torch.tensor([1, 0.5, 0.2, 0.1])
+        q, k = (x * angles.cos() + turn(x) * angles.sin() for x in (q, k))
+        return added(q, k, v, real, causal)
+
+    module = Model(attend).eval()
+    assert_as_torch(module, exported(module))
+    assert_ragged(nodes)
+    assert sum(node.op == "Rotary" for node in nodes) == kernels
+
+
+CONTRIB = "com.microsoft"
+OPERATORS = {
+    "Attention": f"a = {CONTRIB}.Attention<num_heads=4>(x, wide, bias, mask32)",
+    "MultiHeadAttention": f"""k = MatMul(x, square) v = Tanh(k)
+        a = {CONTRIB}.MultiHeadAttention<num_heads=4, unidirectional=1>(x, k, v, bias, mask32)""",
+    "GroupQueryAttention": f"""k = MatMul(x, narrow) v = Tanh(k) one = Constant<value_ints=[1]>()
+        counts = ReduceSum(mask, one) ends = Sub(counts, one) last = Cast<to=6>(ends)
+        length = Shape<start=1>(mask) total = Cast<to=6>(length)
+        a, keys, values = {CONTRIB}.GroupQueryAttention<num_heads=4, kv_num_heads=2, softcap=2.0,
+            do_rotary=1, local_window_size=3>(x, k, v, "", "", last, total, cos, sin)""",
+    "the standard's": """k = MatMul(x, narrow) v = Tanh(k) axes = Constant<value_ints=[1, 2]>()
+        real = Cast<to=9>(mask) sees = Unsqueeze(real, axes)
+        a = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1, softcap=2.0>(x, k, v, sees)""",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "groups"),
+    [
+        ("Attention", 4),
+        ("MultiHeadAttention", 4),
+        ("GroupQueryAttention", 2),
+        pytest.param("the standard's", 2, marks=pytest.mark.stock_only),
+    ],
+)
+def test_a_fused_operator_has_the_gradients_of_its_separate_nodes(name, groups, nodes, monkeypatch):
+    file = parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": {21 if CONTRIB in OPERATORS[name] else 23},
+            "{CONTRIB}": 1]>
+        model (int64[rows, steps] ids, int64[rows, steps] mask) => (float[rows, steps, 5] y) {{
+            x = Gather(words, ids) mask32 = Cast<to=6>(mask) {OPERATORS[name]} y = MatMul(a, head)
+        }}""")
+    shapes = {"words": (WORDS, 64), "wide": (64, 192), "bias": (192,), "square": (64, 64)}
+    shapes |= {"narrow": (64, 32), "head": (64, CLASSES), "cos": (7, 8), "sin": (7, 8)}
+    rng, (X, y) = np.random.default_rng(0), batch(6, 7, "holes")
+    for each, shape in shapes.items():
+        weight = rng.normal(0, 0.3, shape).astype(np.float32)
+        file.graph.initializer.append(numpy_helper.from_array(weight, each))
+
+    def gradients():
+        return Trainer(file, LOSS, kernels="native").gradients(X, y)[1]["words"]
+
+    found = gradients()
+    assert_ragged(nodes, groups)
+    monkeypatch.delitem(LOWERINGS, ("", "MatMul"))
+    np.testing.assert_allclose(found, gradients(), atol=1e-5)

@@ -94,6 +94,7 @@ def _after(node: Node, place: int, scores: _Scores) -> _Scores | None:
         condition, fill = node.inputs[0], node.inputs[3 - place]
         if fill.scalar is None or not fill.scalar <= _MASKED:
             return None
+        condition = spread.inputs[0] if (spread := condition.made_by("Expand")) else condition
         counts = condition if place == 1 else ~condition
         bias = counts.where(node.graph.constant(0, dtype) if bias is None else bias, fill)
         gate = counts.cast(dtype) if gate is None else gate.masked(counts)

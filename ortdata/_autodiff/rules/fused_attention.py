@@ -7,6 +7,7 @@ import numpy as np
 
 from ortdata._autodiff.rules.attention import repeated
 from ortdata._autodiff.rules.fused import plus
+from ortdata._autodiff.rules.rotary import rotated
 from ortdata._autodiff.rules.table import Call, UnsupportedOperatorError, lowering
 from ortdata._ir import RUNTIME_DOMAIN, Dim, Kind, ShapeError, Tensor, listed, may_equal
 
@@ -156,21 +157,8 @@ def _rotary_embedding(call: Call) -> list[Tensor]:
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
-    """Turn pairs of x's leading elements by angles of shape (rows, positions, pairs)."""
-    pairs, graph = cos.shape[-1], x.graph
-    if rest := x.shape[-1] - 2 * pairs:
-        turned, kept = x.split(-1, [2 * pairs, rest])
-        return graph.concat([_rotated(turned, cos, sin, is_interleaved), kept], -1)
-    pair_axis = -1 if is_interleaved else -2
-
-    def paired(first: Tensor, second: Tensor) -> Tensor:
-        both = graph.concat([first.unsqueeze(pair_axis), second.unsqueeze(pair_axis)], pair_axis)
-        return both.reshape([first.shape[0], 1, first.shape[1], 2 * pairs])
-
-    grouped = x.reshape([*x.shape[:-1], pairs, 2]) if is_interleaved else x
-    partners = graph.concat(grouped.split(-1, [grouped.shape[-1] // 2] * 2)[::-1], -1)
-    y = x * paired(cos, cos) + partners.reshape(x.shape) * paired(-sin, sin)
-    return y.assuming(x.shape)
+    """By angles of shape (rows, positions, pairs)."""
+    return rotated(x, cos.unsqueeze(1), sin.unsqueeze(1), is_interleaved=bool(is_interleaved))
 
 
 def _attend(

@@ -1,4 +1,4 @@
-"""Attention. One kernel takes a padded batch, or lists of its positions."""
+"""Rotary positions, and attention over a padded batch or over lists of its positions."""
 
 from collections.abc import Sequence
 
@@ -24,6 +24,14 @@ def _attention_gradient(assembler: Assembler, node: Node, *inputs: Strided) -> l
     grads = [_laid_out_like(assembler, x, x.shape) for x in inputs[:3]]
     _call(assembler, "attention_gradient", node, inputs, [inputs[-1], *grads])
     return grads
+
+
+@kernel("Rotary")
+def _rotary(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
+    y = _laid_out_like(assembler, inputs[0], inputs[0].shape)
+    operands = (assembler.broadcast(_with_contiguous_rows(assembler, x), y.shape) for x in inputs)
+    assembler.call("rotary", *operands, y, node["interleaved"])
+    return [y]
 
 
 def _call(
