@@ -33,10 +33,7 @@ supply_old_names(PIPELINE_NAMES)
 
 def __getattr__(name: str) -> Any:
     # The readers of tables load on first use, so that a trainer or a worker does not pay for Arrow.
-    if (
-        not name.startswith("_")
-        and name in (tables := import_module(f"{__name__}._tables")).__all__
-    ):
+    if name[0] != "_" and hasattr(tables := import_module(f"{__name__}._tables"), name):
         return getattr(tables, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

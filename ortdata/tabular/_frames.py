@@ -1,7 +1,7 @@
 """Takes a pandas, polars or Arrow table, or an array, apart into the columns that a model reads."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from pandas.api.extensions import ExtensionArray
 from scipy import sparse
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 
-from ortdata.data import Header, Reading, TableOptions, read_column
+from ortdata.data import Header, Reading, TableOptions, read_column, read_columns
+from ortdata.loader import unmasked
 from ortdata.tabular._card import Card
 from ortdata.tabular._encoding import dates
 from ortdata.tabular._encoding.categories import are_long_ids, as_texts
@@ -54,13 +55,13 @@ class Frame:
         names, types = self.names or _default_names(self.width), {str(k): types[k] for k in types}
         if unknown := [name for name in types if name not in names]:
             raise ValueError(f"types has {unknown[0]!r}, but X has no such column.")
-        columns, readings = {}, {}
-        for name, (_, column) in zip(names, self._frame.items(), strict=True):
-            if column.dtype == "category":
+        for name, dtype in zip(names, self._frame.dtypes, strict=True):
+            if dtype == "category":
                 types.setdefault(name, "text")
-            stated = Reading(types[name]) if name in types else None
-            columns[name], readings[name] = _converted(column, name, stated, options)
-        return columns, ColumnOptions(types, readings, missing)
+        stated = [Reading(types[name]) if name in types else None for name in names]
+        given = zip((column for _, column in self._frame.items()), names, stated, strict=True)
+        values, readings = (dict(zip(names, x, strict=True)) for x in _read(list(given), options))
+        return values, ColumnOptions(types, readings, missing)
 
     def select(self, card: Card, order: list[str] | None, options: TableOptions) -> Columns:
         """The columns that a model reads: by name, or else by place in training's `order`."""
@@ -73,14 +74,18 @@ class Frame:
         if order is None and list(card.types) == [MATRIX]:
             return {MATRIX: _matrix(frame, options)}
         names = _default_names(self.width) if order is None else names or order
-        places, columns = {name: [place] for place, name in enumerate(names)}, {}
-        header = None if places.keys() >= card.types.keys() else Header(names, Path("X"))
-        for name, kind in card.types.items():
-            reading = Reading(kind) if kind == "time" else card.reading(name)
-            own = header.find(name).positions if header and name not in places else places[name]
-            parts = [_converted(frame.iloc[:, n], name, reading, options)[0] for n in own]
-            columns[name] = np.column_stack(parts) if parts[1:] else parts[0]
-        return columns
+        places = {name: [place] for place, name in enumerate(names)}
+        if absent := [name for name in card.types if name not in places]:
+            header = Header(names, Path("X"))
+            places |= {name: header.find(name).positions for name in absent}
+        given = [
+            (frame.iloc[:, place], name, Reading(kind) if kind == "time" else card.reading(name))
+            for name, kind in card.types.items()
+            for place in places[name]
+        ]
+        values = iter(_read(given, options)[0])
+        parts = {name: [next(values) for _ in places[name]] for name in card.types}
+        return {name: np.column_stack(own) if own[1:] else own[0] for name, own in parts.items()}
 
     def _is_numeric(self) -> bool:
         return all(map(pandas_types.is_numeric_dtype, self._frame.dtypes)) or all(
@@ -91,8 +96,8 @@ class Frame:
 def _matrix(frame: pd.DataFrame, options: TableOptions) -> np.ndarray:
     if (array := frame.to_numpy()).dtype.kind in "biuf":
         return array
-    pairs = zip(_default_names(frame.shape[1]), frame.items(), strict=True)
-    return np.column_stack([_converted(x, n, Reading("number"), options)[0] for n, (_, x) in pairs])
+    pairs = zip(frame.items(), _default_names(frame.shape[1]), strict=True)
+    return np.column_stack(_read([(x, n, Reading("number")) for (_, x), n in pairs], options)[0])
 
 
 def _default_names(count: int) -> list[str]:
@@ -112,6 +117,25 @@ def as_pandas(table: Any) -> pd.DataFrame | None:
     named = zip(table.column_names, table.columns, strict=True)
     series = [_series(column).rename(name) for name, column in named if name not in indices]
     return pd.concat(series, axis=1) if series else pd.DataFrame()
+
+
+def _read(
+    columns: Sequence[tuple[pd.Series, str, Reading | None]], options: TableOptions
+) -> tuple[list[np.ndarray], list[Reading]]:
+    """Each column's values and reading. Texts whose notations differ are settled as in one file."""
+    values, readings = map(
+        list, zip(*(_converted(*each, options) for each in columns), strict=True)
+    )
+    notations = {(each.kind, each.decimal or each.date_order) for each in readings}
+    kinds = Counter(kind for kind, notation in notations if notation)
+    together = {
+        place: (_texts(column, name, options), name, due)
+        for place, (column, name, due) in enumerate(columns)
+        if kinds[readings[place].kind] > 1 and pandas_types.infer_dtype(column) == "string"
+    }
+    for place, found in zip(together, read_columns([*together.values()], options), strict=False):
+        values[place], readings[place] = found
+    return values, readings
 
 
 def _converted(
@@ -175,7 +199,7 @@ def target_columns(y: Any, rows: int, has_classes: bool) -> dict[str, np.ndarray
     table = as_pandas(y)
     if table is None:
         # scikit-learn would turn pandas' own integers and booleans into floats.
-        given = np.asarray(y) if isinstance(y, pd.Series | ExtensionArray) else y
+        given = np.asarray(y) if isinstance(y, pd.Series | ExtensionArray) else unmasked(y, "y")
         array = check_array(given, dtype=None, ensure_2d=False, ensure_all_finite=False)
         label = getattr(y, "name", None)
         label = label if isinstance(label, str) and label else "y"
@@ -197,7 +221,7 @@ def target_columns(y: Any, rows: int, has_classes: bool) -> dict[str, np.ndarray
 def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
-    weights = np.asarray(sample_weight, np.float64)
+    weights = np.asarray(unmasked(sample_weight, "sample_weight"), np.float64)
     weights = np.full(rows, weights) if weights.ndim == 0 else weights
     if weights.shape != (rows,):
         raise ValueError(f"sample_weight has shape {weights.shape}, but X has {rows} rows.")
@@ -246,8 +270,9 @@ def _floats(column: pd.Series) -> np.ndarray:
 
 def _vectors(column: pd.Series, name: str) -> np.ndarray:
     missing = np.full(np.shape(column.dropna().iloc[0]), np.nan)
+    cells = unmasked([x if np.ndim(x) else missing for x in column], repr(name))
     try:
-        return np.array([x if np.ndim(x) else missing for x in column], np.float64)
+        return np.array(cells, np.float64)
     except (ValueError, TypeError):
         raise ValueError(
             f"The cells of {name!r} must be arrays of numbers, of one shape."
@@ -257,6 +282,7 @@ def _vectors(column: pd.Series, name: str) -> np.ndarray:
 def _checked_array(table: Any) -> np.ndarray:
     if sparse.issparse(table):
         raise TypeError("Sparse data is not supported. Give the raw columns, or X.toarray().")
+    unmasked(table, "X")
     # As objects, or numpy would turn the numbers beside a text into texts.
     array = np.array(table, object) if isinstance(table, list | tuple) else table
     return check_array(array, dtype=None, ensure_all_finite=False, input_name="X")

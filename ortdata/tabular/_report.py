@@ -191,7 +191,7 @@ def _of_classes(name: str, classes: list[Any], *gathered: np.ndarray) -> Report:
     has_auc = len(present) > 1 and probabilities.size
     aucs = (_auc(true == n, probabilities[:, n]) for n in present if n < probabilities.shape[1])
     auc = np.mean(list(aucs)) if has_auc else math.nan
-    log_loss = -np.log(np.maximum(own_probability, _LEAST_PROBABILITY), dtype=np.float64).mean()
+    log_loss = abs(np.log(np.maximum(own_probability, _LEAST_PROBABILITY), dtype=np.float64).mean())
     scores = [hits.sum() / len(true), auc, log_loss]
     baseline = [shares.max(), 0.5 if has_auc else math.nan, (shares * np.log(1 / shares)).sum()]
     drawn = _commonest({n: counts[n] for n in present})

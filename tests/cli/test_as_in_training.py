@@ -185,6 +185,35 @@ def test_no_rare_text_leaves_in_the_model(ortdata, monkeypatch, cells):
         assert not any(b"example.org" in each for each in (stored, *files))
 
 
+@pytest.mark.parametrize("number", ["", "7"])
+def test_a_short_name_in_four_rows_is_no_code(number):
+    names = [f"Kov{first}{second}cs{number}" for first in "aeiou" for second in "aeiou"]
+    X = pd.DataFrame({"name": names * 4, "shop": [f"shop_{n}" for n in range(25)] * 4})
+    stored = OrtTableRegressor(epochs=1).fit(X, np.arange(100)).to_onnx().SerializeToString()
+    assert b"shop_24" in stored
+    assert not any(name.encode() in stored for name in names)
+
+
+@pytest.mark.parametrize(
+    ("training", "given", "plain"),
+    [
+        (NUMBERS.astype(str), ["2.087", "1.000,25"], [2087, 1000.25]),
+        (DAYS.strftime("%m/%d/%Y"), ["01/02/2024", "25/03/2024"], ["2024-02-01", "2024-03-25"]),
+    ],
+)
+def test_one_column_of_a_frame_shows_the_notation_of_another(training, given, plain):
+    X = pd.DataFrame({"a": training, "b": training[::-1]})
+    model = OrtTableRegressor(epochs=1, random_state=0).fit(X, np.arange(ROWS))
+    found, wanted = (model.predict(pd.DataFrame([x], columns=["a", "b"])) for x in (given, plain))
+    assert found == wanted
+
+
+def test_a_frame_with_decimal_commas_leaves_a_point_in_doubt():
+    X = pd.DataFrame({"a": [f"{n + 1}.087" for n in range(ROWS)], "b": OTHER.astype(str)})
+    with pytest.raises(ValueError, match=r"'1\.087' may have a decimal point or a thousands"):
+        OrtTableRegressor(epochs=1).fit(X.assign(b=X.b.str.replace(".", ",")), np.arange(ROWS))
+
+
 def test_short_durations_can_be_stated(ortdata):
     save("t.csv", x=[f"{n % 20}:{n:02}" for n in range(ROWS)], other=OTHER, y=NUMBERS)
     ortdata("train t.csv --target y --out m.onnx --epochs 1 --type x=duration")

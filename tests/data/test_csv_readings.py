@@ -119,3 +119,11 @@ def test_prediction_keeps_rows_with_no_values(content, wanted, tmp_path):
     rows = Dataset(TableSource(open_table, [tmp_path / "t.csv"], options, ["a"]))
     np.testing.assert_array_equal(rows[:].a, wanted)
     assert rows[-1].a == 3
+
+
+def test_years_of_paydays_are_not_taken_for_days():
+    paydays = pd.date_range("2010-01-01", "2024-12-31", freq="MS").strftime("%y/%m/25")
+    with pytest.raises(ValueError, match="more than one order"):
+        read_column(paydays, "a")
+    days = pd.date_range("2010-01-01", "2024-12-31", freq="5D")
+    np.testing.assert_array_equal(read_column(days.strftime("%d/%m/%y"), "a")[0], days)

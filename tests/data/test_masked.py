@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortdata import OrtDataLoader, Trainer, layers
+from ortdata import OrtDataLoader, OrtTableRegressor, Trainer, layers
 from ortdata.data import Container, Dataset
 
 MASKED = np.ma.masked_equal([[1.0, -999.0], [3.0, 4.0]], -999.0)
@@ -76,3 +76,18 @@ def test_among_plain_numbers_a_masked_one_is_nan():
 def test_a_mask_that_hides_nothing_is_dropped():
     assert OrtDataLoader([MASKED[1]]).X_np.tolist() == [[3, 4]]
     assert Dataset.from_arrays(MASKED[1:])[:].tolist() == [[3, 4]]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        (MASKED, [1, 2]),
+        (list(MASKED), [1, 2]),
+        ({"vector": list(MASKED)}, [1, 2]),
+        (MASKED.data, MASKED[0]),
+        (MASKED.data, [1, 2], abs(MASKED[0])),
+    ],
+)
+def test_a_table_estimator_refuses_them(given):
+    with pytest.raises(ValueError, match="has 1 masked values"):
+        OrtTableRegressor(epochs=1).fit(*given)

@@ -6,26 +6,7 @@ from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading
 from ortdata.data._tables.source import TableSource, open_table, read_csv, read_parquet, read_table
 from ortdata.data._tables.spelling import MISSING_WORDS, NA_WORDS, is_number
-from ortdata.data._tables.survey import read_column
+from ortdata.data._tables.survey import read_column, read_columns
 from ortdata.data._tables.table import Table, TableSlice, expand
-
-__all__ = [
-    "MISSING_WORDS",
-    "NA_WORDS",
-    "Header",
-    "Reading",
-    "Table",
-    "TableOptions",
-    "TableSlice",
-    "TableSource",
-    "expand",
-    "is_number",
-    "loosely",
-    "open_table",
-    "read_column",
-    "read_csv",
-    "read_parquet",
-    "read_table",
-]
 
 supply_old_names(TABLE_NAMES)

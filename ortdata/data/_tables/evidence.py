@@ -56,14 +56,15 @@ class _OrderEvidence:
         # By order, the first date that rules it out.
         self.impossible: dict[str, TableCell] = {}
         self.day_is_month, self._has_points = True, False
-        self._firsts: set[int] = set()
+        # As 2401 for a date that starts 24/01.
+        self._starts: set[int] = set()
         self._lasts: set[int] = set()
 
     def add(self, cells: pa.StringArray, cell_at: Callable[[int], TableCell]) -> None:
         for alike in by_shape(cells, *spelling.DATE_PATTERNS):
             if alike["first"]:
                 first, following, last = map(alike.number, ("first", "next", "last"))
-                self._firsts.update(np.flatnonzero(np.bincount(first)).tolist())
+                self._starts.update(np.flatnonzero(np.bincount(first * 100 + following)).tolist())
                 self._lasts.update(np.flatnonzero(np.bincount(last)).tolist())
                 self.day_is_month &= bool((first == following).all())
                 self._has_points |= alike["mark"] == "."
@@ -78,8 +79,11 @@ class _OrderEvidence:
     @property
     def likely(self) -> set[str]:
         """No country puts the month first between points, and days spread further than years."""
-        spread = np.ptp([*self._firsts] or 0) - np.ptp([*self._lasts] or 0)
-        starts_with_day = spread >= (27 if self._lasts <= _MONTHLY_DAYS else 10)
+        firsts = np.ptp([start // 100 for start in self._starts] or 0)
+        spread = firsts - np.ptp([*self._lasts] or 0)
+        # Many dates that all miss a week of the month may be a dozen years of paydays.
+        may_be_days = firsts >= 27 or len(self._starts) <= 31
+        starts_with_day = may_be_days and spread >= (27 if self._lasts <= _MONTHLY_DAYS else 10)
         return self.possible - {*["mdy"] * self._has_points, *["ymd"] * int(starts_with_day)}
 
 

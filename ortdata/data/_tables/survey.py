@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,24 +45,32 @@ _SLIPS, _SHARE_OF_SLIPS = 2, 0.05
 _CODES = 20
 
 
+def read_columns(
+    columns: Sequence[tuple[Any, str, Reading | None]], options: TableOptions
+) -> Iterator[tuple[np.ndarray, Reading]]:
+    """Read texts in memory as a file's cells are read, except that text stays as it is given.
+
+    Each column is its cells, its name and any stated reading. It gives its values and its reading.
+    """
+    texts = [
+        pa.array(np.asarray(cells, object), pa.string()).fill_null("") for cells, *_ in columns
+    ]
+    evidence = [Evidence("X, row", name, stated, options) for _, name, stated in columns]
+    rows = np.arange(1, len(texts[0]) + 1)
+    for column, cells in zip(evidence, texts, strict=True):
+        column.add(cells, rows)
+    for column, cells, found in zip(evidence, texts, *settle([evidence], [","], []), strict=True):
+        if found.kind in ("text", "file"):
+            yield as_given(cells, found), column.stated or Reading("text")
+        else:
+            values = read_cells(cells, rows, found, column.source, column.name)
+            yield np.require(values, requirements="W"), recorded([found])
+
+
 def read_column(
     cells: Any, name: str, reading: Reading | None = None, options: TableOptions | None = None
 ) -> tuple[np.ndarray, Reading]:
-    """The values of a column of texts in memory, and how they were read.
-
-    They are read as a file's cells are, except that text stays as it is given.
-    """
-    options = options or TableOptions()
-    if not isinstance(cells, pa.Array):
-        cells = pa.array(np.asarray(cells, object), pa.string(), from_pandas=True)
-    texts, rows = cells.cast(pa.string()).fill_null(""), np.arange(1, len(cells) + 1)
-    evidence = Evidence("X, row", name, reading, options)
-    evidence.add(texts, rows)
-    ((found,),) = settle([[evidence]], [","], [])
-    if found.kind in ("text", "file"):
-        return as_given(texts, found), reading or Reading("text")
-    values = read_cells(texts, rows, found, evidence.source, name)
-    return np.require(values, requirements="W"), recorded([found])
+    return next(read_columns([(cells, name, reading)], options or TableOptions()))
 
 
 def as_given(cells: pa.StringArray, reading: Reading) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -25,8 +26,8 @@ MAX_CATEGORIES = 1_000
 # none. It takes more rows in a column where most rows have a text of their own, such as a name, and
 # fewer for one of many codes, whose rare ones hold much of what there is to learn.
 LEAST_ROWS, _LEAST_AMONG_NAMES, _LEAST_AMONG_CODES, _MANY_CODES = 5, 20, 3, 20
-# One short word, with too few digits for a telephone number.
-_CODE = re.compile(r"(?!(.*\d){6})[\w-]{1,12}")
+# A short word and a number, which has too few digits for a telephone's. Many rows share the word.
+_CODE = re.compile(r"((?:[^\W\d]|-){0,12})\d{1,5}")
 # Past this many distinct values the rarer half is forgotten, which bounds the memory.
 _MAX_COUNTED = 50_000
 _ROW_LABEL = re.compile(r"(row[ _]?)?(id|index|no\.?|nr\.?|number)|row|unnamed: 0|column_1", re.I)
@@ -192,19 +193,24 @@ class Categories:
         if len(self._counts) > _MAX_COUNTED:
             self._counts = Counter(dict(self._counts.most_common(_MAX_COUNTED // 2)))
 
-    @property
+    @cached_property
     def categories(self) -> list[str]:
         """The commonest. A rare text counts as unseen, which teaches the model those."""
         given = self._rows - self._counts[""]
         repeated = [n for text, n in self._counts.items() if text and n > 1]
         are_names = 2 * sum(repeated) < given
+        words = {text: code[1] for text in self._counts if (code := _CODE.fullmatch(text))}
+        rows_by_word: Counter[str] = Counter()
+        for text, word in words.items():
+            rows_by_word[word] += self._counts[text]
 
         def least(text: str) -> float:
             if not text or self._run_format < 3:
                 return 2
             if are_names:
                 return _LEAST_AMONG_NAMES
-            if len(repeated) > _MANY_CODES and _CODE.fullmatch(text):
+            is_code = text in words and rows_by_word[words[text]] >= _LEAST_AMONG_NAMES
+            if is_code and len(repeated) > _MANY_CODES:
                 return _LEAST_AMONG_CODES
             return max(min(LEAST_ROWS, given / LEAST_ROWS), 2)
 
