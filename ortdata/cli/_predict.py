@@ -109,14 +109,13 @@ def _names(header: Header, added: list[str]) -> list[str]:
     return list(map(_inert, names))
 
 
-def _input_cells(block: TableSlice, first: Header) -> Iterator[list[str]]:
+def _input_cells(block: TableSlice, first: Header) -> Iterator[tuple[str, ...]]:
     """Each row's cells, in the first file's order of columns."""
     own, order = block.file.header, list(range(len(first.names)))
     if own.names != first.names:
         order = [own.find(name).positions[0] for name in first.names]
-        for name in own.names:
-            first.find(name)
-    return ([_text(row[n]) for n in order] for row in block.chunk.cells()[block.rows])
+        first.positions(own.names)
+    return zip(*(map(_text, block.cells[n].to_pylist()) for n in order), strict=True)
 
 
 def _texts(column: np.ndarray, decimal: str) -> list[str]:

@@ -14,6 +14,8 @@ from ortdata.cli._showing import note
 from ortdata.data import Reading, TableOptions, TableSource, expand, open_table
 from ortdata.tabular import TableModel
 
+_NOTATION = ("delimiter", "decimal", "date_order", "header", "skip_lines", "encoding")
+
 
 class TableArgument:
     """DATA, of which only the header has been read, and the model that will read it, if any.
@@ -25,16 +27,8 @@ class TableArgument:
         self._model = model
         self.missing = arguments.missing or (model.card.missing if model else None)
         self.paths = expand(arguments.data)
-        self._options = TableOptions(
-            missing=None if self.missing is None else tuple(self.missing),
-            delimiter=arguments.delimiter,
-            decimal=arguments.decimal,
-            date_order=arguments.date_order,
-            header=arguments.header,
-            skip_lines=None if arguments.skip_lines is None else tuple(arguments.skip_lines),
-            encoding=arguments.encoding,
-            as_flags=True,
-        )
+        given = {name: getattr(arguments, name) for name in _NOTATION}
+        self._options = TableOptions(**given, missing=self.missing, normalize=True, as_flags=True)
         first = open_table(self.paths[0], self._options)
         self.header, self._first_files = first.header, first.files_in_first_row()
         self.ignored = set(self.names(arguments.ignore))
@@ -65,8 +59,8 @@ class TableArgument:
         """A model's columns are read as in its training. `options` are more `TableOptions`."""
         # The model itself reads a time of day.
         types = {name: Reading("text" if kind == "time" else kind) for name, kind in stated.items()}
-        reading = replace(self._options, types=self._as_trained(columns) | types, **options)
-        source = TableSource(open_table, self.paths, reading, columns, normalize=True, tell=note)
+        options |= {"columns": columns, "types": self._as_trained(columns) | types}
+        source = TableSource(self.paths, replace(self._options, **options), tell=note)
         for flag, path in self._outputs.items():
             if path.exists() and any(map(self.names_files, columns)):
                 check_output(path, flag, source.table.named_files())

@@ -307,6 +307,12 @@ def from_chains(pairs: Iterable[tuple[str, Any]]) -> Container:
     return container
 
 
+def set_beside(container: Container, chain: str, suffix: str, value: Any) -> None:
+    """Add an entry to the branch of another, under its key and a suffix."""
+    owner, key = container._locate(chain)
+    owner._entries[key + suffix] = value
+
+
 def count_rows(entries: Iterable[tuple[str, Any]]) -> int:
     counts = {}
     for chain, value in entries:

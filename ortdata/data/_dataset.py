@@ -193,7 +193,7 @@ class Dataset:
         elif not by_file:
             require_finite(stage, "shuffle with no buffer")
             stage = Shuffle(stage, seed, reshuffle, given)
-        return self._derive(stage)
+        return derive(self, stage)
 
     def batch(
         self,
@@ -217,12 +217,12 @@ class Dataset:
         stage, options = self._stage, (check_integer(size, "size", 1), drop_remainder, pad)
         if pad is not None and isinstance(stage, Supervised):
             # Masks are keys, so they are added before the keys are picked.
-            return self._derive(Supervised(Batch(stage.parent, *options), **stage.arguments()))
-        return self._derive(Batch(stage, *options))
+            return derive(self, Supervised(Batch(stage.parent, *options), **stage.arguments()))
+        return derive(self, Batch(stage, *options))
 
     def unbatch(self) -> "Dataset":
         """Make an element of each row of each element. They may have different numbers of rows."""
-        return self._derive(Unbatch(self._stage))
+        return derive(self, Unbatch(self._stage))
 
     def window(self, size: int, stride: int = 1, *, by: str | None = None) -> "Dataset":
         """Stack `size` consecutive elements, starting at every `stride`-th.
@@ -237,7 +237,7 @@ class Dataset:
             A key, such as a sensor's name. A new sequence starts wherever its value changes.
         """
         size, stride = check_integer(size, "size", 1), check_integer(stride, "stride", 1)
-        return self._derive(Window(self._stage, size, stride, by))
+        return derive(self, Window(self._stage, size, stride, by))
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """Go through the elements `count` times, or for ever. Indices wrap round the end.
@@ -246,8 +246,8 @@ class Dataset:
         """
         count = None if count is None else check_integer(count, "count", 0)
         if self._stage.endless:
-            return self.take(0) if count == 0 else self._derive(self._stage)
-        return self._derive(Repeat(self._stage, count))
+            return self.take(0) if count == 0 else derive(self, self._stage)
+        return derive(self, Repeat(self._stage, count))
 
     def take(self, n: int) -> "Dataset":
         """The first `n` elements, or all if there are fewer. It refuses what `split` does."""
@@ -267,7 +267,7 @@ class Dataset:
             raise ValueError(f"index is {index}, but must be less than count, which is {count}.")
         stage = self._stage if count == 1 else _same_in_every_process(self._stage)
         # The name leaves the index out, so that one rank's checkpoint resumes them all.
-        return self._derive(Slice(stage, f"shard(count={count})", index, None, count))
+        return derive(self, Slice(stage, f"shard(count={count})", index, None, count))
 
     def split(self, text: str) -> "Dataset":
         """A part given in rows or percents, such as ``"[:90%]"`` or ``"[:10]+[-10:]"``.
@@ -284,18 +284,18 @@ class Dataset:
                 )
             return self._stage
 
-        return self._derive(select(text, lookup))
+        return derive(self, select(text, lookup))
 
     def concatenate(self, other: "Dataset") -> "Dataset":
         """These elements, and then those of `other`."""
-        return self._derive(concatenate(self._stage, stage_of(other)))
+        return derive(self, concatenate(self._stage, stage_of(other)))
 
     def with_ids(self, key: str = "id") -> "Dataset":
         """Add each row's number in its source, whatever was shuffled, split or grouped since.
 
         The ids of several sources run on from one to the next. A bare array goes under ``data``.
         """
-        return self._derive(WithIds(self._stage, key))
+        return derive(self, WithIds(self._stage, key))
 
     def cache(
         self,
@@ -322,8 +322,8 @@ class Dataset:
         if not isinstance(name, str | None):
             raise TypeError(f"name is {name!r:.80}, but must be text.")
         if folder is None:
-            return self._derive(cache_in_memory(self._stage))
-        return self._derive(cache_on_disk(self._stage, Path(folder).absolute(), name, overwrite))
+            return derive(self, cache_in_memory(self._stage))
+        return derive(self, cache_on_disk(self._stage, Path(folder).absolute(), name, overwrite))
 
     def prefetch(self, size: int = 2, *, workers: int = 0) -> "Dataset":
         """Compute elements ahead of the caller. It covers the whole pipeline, wherever it stands.
@@ -338,7 +338,7 @@ class Dataset:
             They are kept from one epoch to the next, until `close` or an early end of a pass.
         """
         size, workers = check_integer(size, "size", 1), check_integer(workers, "workers", 0)
-        return self._derive(self._stage, prefetch=size, workers=workers)
+        return derive(self, self._stage, prefetch=size, workers=workers)
 
     def to_device(self, device: Any) -> "Dataset":
         """Hand out OrtValues in place of arrays.
@@ -349,10 +349,10 @@ class Dataset:
             With a list, each batch is handed out as a list of near-equal shares, one on each.
         """
         if not isinstance(device, Sequence) or isinstance(device, str):
-            return self._derive(self._stage, devices=require_device(device))
+            return derive(self, self._stage, devices=require_device(device))
         if not device or not self._is_batched:
             raise ValueError("To split over devices, call batch() first and list one or more.")
-        return self._derive(self._stage, devices=tuple(require_device(one) for one in device))
+        return derive(self, self._stage, devices=tuple(require_device(one) for one in device))
 
     def supervised(self, x: Keys, y: Keys | None, weight: str | None = None) -> "Dataset":
         """Make each element ``(X, y)`` or ``(X, y, weight)``, as `Trainer.fit` takes them.
@@ -365,7 +365,7 @@ class Dataset:
             With None, the element is X alone.
         weight : str, optional
         """
-        return self._derive(Supervised(self._stage, x, y, weight))
+        return derive(self, Supervised(self._stage, x, y, weight))
 
     def to_loader(
         self, x: Keys, y: Keys | None = None, weight: str | None = None, **loader_options: Any
@@ -463,20 +463,22 @@ class Dataset:
     def _mapped(self, function: Callable[..., Any], seed: int | None) -> "Dataset":
         if self._delivery.devices is not None:
             raise ValueError("A mapped function gets arrays, so put it before to_device().")
-        return self._derive(Map(self._stage, function, seed))
+        return derive(self, Map(self._stage, function, seed))
 
     def _cut(self, part: Slice) -> "Dataset":
         # An endless Dataset has no parts: there a slice counts steps.
         whole = self._stage
         if whole.reorders and not whole.endless and 0 < part.length < whole.length:
             require_fixed_order(whole, part.name)
-        return self._derive(part)
+        return derive(self, part)
 
-    def _derive(self, stage: Stage, **delivery: Any) -> "Dataset":
-        dataset = Dataset(stage)
-        dataset._delivery = replace(self._delivery, **delivery)
-        dataset._epochs = self._epochs.derive()
-        return dataset
+
+def derive(origin: Dataset, stage: Stage, **delivery: Any) -> Dataset:
+    """A Dataset of the stage, with the origin's epoch, callbacks, prefetching and devices."""
+    dataset = Dataset(stage)
+    dataset._delivery = replace(origin._delivery, **delivery)
+    dataset._epochs = origin._epochs.derive()
+    return dataset
 
 
 def stage_of(dataset: object) -> Stage:

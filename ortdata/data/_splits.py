@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ortdata._excerpts import quote, quote_some
-from ortdata.data._dataset import Dataset, stage_of
+from ortdata.data._dataset import Dataset, derive, stage_of
 from ortdata.data._stage import Stage
 from ortdata.data._transforms.join import Concatenate, Interleave
 from ortdata.data._transforms.slicing import select
@@ -50,7 +50,7 @@ class Splits(Mapping[str, Dataset]):
             return self._stages[name]
 
         stage = select(text, lookup)
-        return named[0]._derive(stage)
+        return derive(named[0], stage)
 
     def __getstate__(self) -> dict[str, dict[str, Dataset]]:
         return {"_datasets": self._datasets}
@@ -91,4 +91,4 @@ def interleave(
     stages = [stage_of(dataset) for dataset in datasets]
     cycle = len(stages) if cycle_length is None else check_integer(cycle_length, "cycle_length", 1)
     block = check_integer(block_length, "block_length", 1)
-    return datasets[0]._derive(Interleave(*stages, cycle=cycle, block=block))
+    return derive(datasets[0], Interleave(*stages, cycle=cycle, block=block))

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from graphlib import TopologicalSorter
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -95,11 +96,8 @@ class Stage:
 
     def follow(self, parents: Sequence["Stage"]) -> None:
         """Take these as the parents, through a Relay where a chain has grown long."""
-        self.parents = tuple(Relay(p) if p.depth >= _MAX_DEPTH else p for p in parents)
+        self.parents = tuple(cast(Stage, Relay(p)) if p.depth >= _MAX_DEPTH else p for p in parents)
         self.depth = 1 + max(parent.depth for parent in self.parents)
-        self.inherit(parents)
-
-    def inherit(self, parents: Sequence["Stage"]) -> None:
         self.batch_depth = parents[0].batch_depth
         for flag in ("endless", "reorders", "varies", "unseeded"):
             setattr(self, flag, any(getattr(parent, flag) for parent in parents))
@@ -273,42 +271,28 @@ class Transform(Stage):
         return table
 
 
-def on_new_stack(function: Callable[..., T], *arguments: Any) -> T:
-    """Call it on another thread and wait, since Python limits the depth of each thread's stack."""
+def _on_new_stack(function: Callable[..., T], *arguments: Any) -> T:
     with ThreadPoolExecutor(1, "ortdata-relay") as thread:
         return thread.submit(function, *arguments).result()
 
 
-def _relayed(name: str) -> Any:
-    return lambda self, *arguments: on_new_stack(getattr(self.parent, name), *arguments)
+class Relay:
+    """Stands for a stage, and uses it on another thread, since each one's stack has a limit."""
 
+    depth = 0
 
-class Relay(Transform):
-    """Passes each call to its parent on a new stack, so that a pipeline may be of any length."""
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
 
-    get, read, whole, sizes, ids = map(_relayed, ["get", "read", "whole", "sizes", "ids"])
-    reseeded = _relayed("reseeded")
-    describe, prepare, close, seeds = map(_relayed, ["describe", "prepare", "close", "seeds"])
-
-    def follow(self, parents: Sequence[Stage]) -> None:
-        self.parents = tuple(parents)
-        self.inherit(parents)
-
-    def count(self) -> int:
-        return on_new_stack(lambda: self.parent.length)
+    def __getattr__(self, name: str) -> Any:
+        value = _on_new_stack(getattr, self.stage, name)
+        vars(self)[name] = partial(_on_new_stack, value) if callable(value) else value
+        return vars(self)[name]
 
     def chunks(self, epoch: int) -> Iterator[Tree]:
-        blocks = on_new_stack(self.parent.chunks, epoch)
-        while (block := on_new_stack(next, blocks, None)) is not None:
+        blocks = _on_new_stack(self.stage.chunks, epoch)
+        while (block := _on_new_stack(next, blocks, None)) is not None:
             yield block
-
-    @computed_once
-    def sources(self) -> tuple[Stage, ...]:
-        return on_new_stack(lambda: self.parent.sources)
-
-    @property
-    def layout(self) -> IdLayout:
-        return on_new_stack(lambda: self.parent.layout)
 
 
 def in_order(last: Stage) -> list[tuple[Stage, list[int]]]:
@@ -316,7 +300,7 @@ def in_order(last: Stage) -> list[tuple[Stage, list[int]]]:
     graph: dict[Stage, list[Stage]] = {}
     for stage in (waiting := [last]):
         if stage not in graph:
-            graph[stage] = [s.parent if isinstance(s, Relay) else s for s in stage.inputs]
+            graph[stage] = [s.stage if isinstance(s, Relay) else s for s in stage.inputs]
             waiting += graph[stage]
     places = {stage: n for n, stage in enumerate(TopologicalSorter(graph).static_order())}
     return [(stage, [places[each] for each in graph[stage]]) for stage in places]

@@ -279,25 +279,22 @@ class OrtDataLoader:
     @property
     def X_ort(self) -> Any:
         """An OrtValue over `X_np`, or a dict of them."""
-        return self._rows.split(self._ortvalues())[0]
+        return self._ortvalues(0)
 
     @property
     def y_ort(self) -> Any:
         """An OrtValue over `y_np`, or None."""
-        places = self._rows.split(range(len(self._rows.arrays)))[1]
-        if isinstance(places, dict):
-            return {key: self._ortvalue(place) for key, place in places.items()}
-        return None if places is None else self._ortvalue(places)
+        return self._ortvalues(1)
 
     @property
     def w_ort(self) -> Any:
         """An OrtValue over `w_np`, or None."""
-        return None if self.w_np is None else self._ortvalue(-1)
+        return self._ortvalues(2)
 
     @property
     def data_ort(self) -> Any:
         """OrtValues over all of the data, grouped as a batch is."""
-        return self._rows.pack(self._ortvalues())
+        return self._rows.pack([*map(self._ortvalue, range(len(self._rows.arrays)))])
 
     @property
     def _shard(self) -> tuple[int, int] | None:
@@ -313,15 +310,19 @@ class OrtDataLoader:
         pairs = order[: len(order) // 2 * 2].reshape(-1, 2) // 2
         return bool((pairs[:, 0] != pairs[:, 1]).any())
 
-    def _ortvalues(self) -> list[Any]:
-        if any(map(is_sparse, self._rows.arrays)):
+    def _ortvalues(self, part: int) -> Any:
+        """Over X, y or the weights."""
+        places = self._rows.split(range(len(self._rows.arrays)))[part]
+        if isinstance(places, dict):
+            return {key: self._ortvalue(place) for key, place in places.items()}
+        return None if places is None else self._ortvalue(places)
+
+    def _ortvalue(self, position: int) -> Any:
+        if is_sparse(self._rows.arrays[position]):
             raise ValueError(
                 "X is sparse, and is never made dense as a whole. Use iter_ortvalue() for its "
                 "batches, or X_np for the matrix."
             )
-        return [self._ortvalue(position) for position in range(len(self._rows.arrays))]
-
-    def _ortvalue(self, position: int) -> Any:
         if self._on_device is None:
             return ortvalue_view(self._rows.arrays[position])
         if self._on_device.arrays is None:
@@ -390,10 +391,6 @@ class OrtDataLoader:
                 else:
                     position.reach(epoch, done, count)
             yield item
-
-    def _blocks(self, epoch: int, first_batch: int = 0) -> Iterator[Block]:
-        """This shard's batches of an epoch, in host memory. Advances nothing."""
-        return self._storage.blocks(*self._plan(epoch, first_batch))
 
     def _plan(self, epoch: int, first_batch: int) -> tuple[list[BatchRange], np.ndarray | None]:
         self._files.check_whole()

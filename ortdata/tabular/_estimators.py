@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -32,8 +31,6 @@ from ortdata.tabular._report import Report, evaluate, permutation_importance
 from ortdata.tabular._targets import MAX_CLASSES
 
 _TYPES = ("number", "text", "date", "time", "duration")
-# Outside the estimators, so that neither a pickle nor a prediction touches their attributes.
-_predictors: "WeakKeyDictionary[_TableEstimator, tuple[object, Predictor]]" = WeakKeyDictionary()
 
 _PARAMETERS = """
     It needs no preprocessing and no tuning. X is a pandas, polars or Arrow table, or an array, with
@@ -188,13 +185,8 @@ class _TableEstimator(BaseEstimator):
         )
 
     def _table_options(self) -> TableOptions:
-        words = None if self.missing is None else np.array(self.missing, object, ndmin=1)
-        return TableOptions(
-            missing=None if words is None else tuple(map(str, words)),
-            decimal=self.decimal,
-            date_order=self.date_order,
-            infer_durations=True,
-        )
+        given = {name: getattr(self, name) for name in ("missing", "decimal", "date_order")}
+        return TableOptions(**given, infer_durations=True)
 
     def _target_columns(self, y: Any, frame: Frame) -> Columns:
         if y is None:
@@ -240,12 +232,11 @@ class _TableEstimator(BaseEstimator):
 
     def _predictor(self) -> Predictor:
         check_is_fitted(self)
-        key = (str(self.device), self.threads, os.getpid())
-        made_for, predictor = _predictors.get(self, (None, None))
-        if predictor is None or made_for != key or predictor.card is not self._model.card:
-            predictor = Predictor(self._model, self.device, self.threads)
-            _predictors[self] = key, predictor
-        return predictor
+        # They are kept in the model, so that a prediction leaves the attributes as they are.
+        made, key = self._model.predictors, (str(self.device), self.threads, os.getpid())
+        if key not in made:
+            made[key] = Predictor(self._model, self.device, self.threads)
+        return made[key]
 
     def _outputs(self, X: Any) -> Columns:
         return self._predictor().run(self._columns(Frame(X)))

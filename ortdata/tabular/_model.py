@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,6 +47,7 @@ class TableModel:
     card: Card
     # Those that it was read from.
     files: Sequence[Path] = ()
+    predictors: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
     def open(cls, source: ModelSource) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ortdata.data import Dataset, Reading, TableOptions, TableSource, open_table, read_column
+from ortdata.data import Dataset, Reading, TableOptions, TableSource, read_column
 
 
 @pytest.fixture(params=["memory", "csv", "jsonl", "parquet"])
@@ -20,8 +20,8 @@ def read(request, tmp_path):
         frame.to_csv(tmp_path / "t.csv", index=False)
         frame.to_parquet(tmp_path / "t.parquet")
         frame.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
-        given = TableOptions({"a": reading} if reading else {}, **options)
-        source = TableSource(open_table, [path], given, ["a"], tell=lambda note: None)
+        given = TableOptions(["a"], {"a": reading} if reading else {}, **options)
+        source = TableSource([path], given, tell=lambda note: None)
         return Dataset(source)[:].a, source.table.readings["a"]
 
     return read
@@ -95,9 +95,7 @@ def test_stored_durations_are_not_the_numbers_of_training(tmp_path):
     pd.DataFrame({"a": pd.to_timedelta([1], "s"), "n": [1]}).to_parquet(tmp_path / "t.parquet")
 
     def readings(**types):
-        return TableSource(
-            open_table, [tmp_path / "t.parquet"], TableOptions(types), None
-        ).table.readings
+        return TableSource([tmp_path / "t.parquet"], TableOptions(types=types)).table.readings
 
     assert readings() == {"a": Reading("duration"), "n": Reading("number", unit="")}
     with pytest.raises(ValueError, match=r"column 'a' is duration.* had numbers in training"):
@@ -115,8 +113,8 @@ def test_one_word_among_numbers_in_memory():
 )
 def test_prediction_keeps_rows_with_no_values(content, wanted, tmp_path):
     (tmp_path / "t.csv").write_text(content)
-    options = TableOptions(keep_empty_rows=True)
-    rows = Dataset(TableSource(open_table, [tmp_path / "t.csv"], options, ["a"]))
+    options = TableOptions(["a"], keep_empty_rows=True)
+    rows = Dataset(TableSource([tmp_path / "t.csv"], options))
     np.testing.assert_array_equal(rows[:].a, wanted)
     assert rows[-1].a == 3
 

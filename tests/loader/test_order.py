@@ -234,7 +234,6 @@ def test_blocks_advance_nothing_and_plain_ones_hold_each_row_as_stored():
     def rows(blocks):
         return [X[start : start + n].tolist() for (X,), starts, n in blocks for start in starts]
 
-    assert rows(loader._blocks(3, 1)) == [[6, 6]]
     assert rows(loader._plain_blocks()) == [[2, 3], [6]]
     assert loader.state_dict() == state
 

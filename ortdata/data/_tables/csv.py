@@ -26,7 +26,7 @@ from ortdata.data._tables.spelling import (
     spelling_of,
 )
 from ortdata.data._tables.survey import settle
-from ortdata.data._tables.table import Chunk, TableFile, cells_of
+from ortdata.data._tables.table import Chunk, TableFile
 from ortdata.data._tables.text import Piece, TextFile
 from ortdata.data._tables.totals import TOTAL, is_row_of_totals
 
@@ -98,7 +98,7 @@ class CsvFile(TableFile):
             cuts = np.flatnonzero(np.diff(sizes.cumsum() // self._piece_bytes)) + 1
             parts = list(map_ahead(self._take_near, np.split(rows, cuts)))
         columns = {n: np.concatenate([part.columns[n] for part in parts]) for n in self.readings}
-        return Chunk(columns, np.concatenate([part.lines for part in parts]), tuple)
+        return Chunk(columns, np.concatenate([part.lines for part in parts]))
 
     def _take_near(self, rows: np.ndarray) -> Chunk:
         """Rows whose marks' spans fit in one piece."""
@@ -116,12 +116,12 @@ class CsvFile(TableFile):
 
     def _chunk(self, rows: RowTexts, with_cells: bool = False) -> Chunk:
         chunk = self._converted(self._parser.parse(rows, self.readings, self._forms))
-        return chunk._replace(cells=lambda: cells_of(self._texts(rows))()) if with_cells else chunk
+        return chunk._replace(cells=self._texts(rows)) if with_cells else chunk
 
     def _converted(self, records: Records) -> Chunk:
         lines = records.lines
         columns = {n: self.values(cells, n, lines) for n, cells in records.columns.items()}
-        return Chunk(columns, lines, tuple)
+        return Chunk(columns, lines)
 
     def _texts(self, rows: RowTexts) -> list[pa.StringArray]:
         return list(self._parser.parse(rows, range(len(self.header.cells)), {}).columns.values())

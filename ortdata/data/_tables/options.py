@@ -1,27 +1,31 @@
 """What a user may state about a table, where the file alone does not settle it."""
 
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from ortdata.data._tables.reading import ORDERS, Reading
 
 TYPES = ("number", "text", "date", "file")
 
 
-@dataclass(frozen=True)
+@dataclass
 class TableOptions:
-    """The arguments of `read_csv` that say how a file is written."""
+    """The arguments of `read_csv`. Each of `types` becomes a `Reading`, and each list a tuple."""
 
-    types: Mapping[str, str | Reading] = field(default_factory=dict)
-    missing: tuple[str, ...] | None = None
+    columns: Sequence[str] | None = None
+    types: Any = None
+    missing: Any = None
     delimiter: str | None = None
     decimal: str | None = None
     date_order: str | None = None
     header: int | None = None
-    skip_lines: tuple[int, ...] | None = None
+    skip_lines: Any = None
     encoding: str = "utf-8-sig"
+    decode: bool = True
+    normalize: bool = False
     # Whether messages name an option as a command-line flag, or as a keyword argument.
     as_flags: bool = False
     # For a table model, which learns from a column such as 1:00 to 49:59 whatever its unit.
@@ -30,9 +34,9 @@ class TableOptions:
     keep_empty_rows: bool = False
 
     def __post_init__(self) -> None:
-        for kind in self.types.values():
-            if not isinstance(kind, Reading):
-                _check_choice("A column's type", kind, TYPES)
+        self.types = {name: _reading(kind) for name, kind in dict(self.types or {}).items()}
+        self.columns, self.skip_lines = _listed(self.columns), _listed(self.skip_lines)
+        self.missing = None if self.missing is None else tuple(map(str, _listed(self.missing)))
         _check_choice("decimal", self.decimal, (None, ".", ","))
         _check_choice("date_order", self.date_order, (None, *ORDERS))
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -56,6 +60,20 @@ class TableOptions:
         shown = value[0] if isinstance(value, list) else value
         joint = "=" if str(shown).startswith("-") else " "
         return f"--{name.replace('_', '-')}{joint}{shlex.quote(str(shown))}"
+
+
+def _listed(given: Any) -> Any:
+    if given is None:
+        return None
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def _reading(kind: Any) -> Reading:
+    """A pickle holds a reading as a dict."""
+    if isinstance(kind, Reading | dict):
+        return Reading(**kind) if isinstance(kind, dict) else kind
+    _check_choice("A column's type", kind, TYPES)
+    return Reading(kind)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

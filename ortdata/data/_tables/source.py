@@ -19,13 +19,12 @@ from ortdata.data._tables.csv import CsvFile
 from ortdata.data._tables.json_lines import JsonLinesFile
 from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading
-from ortdata.data._tables.table import Paths, Table, TableFile, expand
+from ortdata.data._tables.table import Paths, Table, TableFile, chosen_fields, expand
 from ortdata.data._tables.text import DECOMPRESSORS
 from ortdata.data._trees import Tree
 
 # It rises whenever what a survey finds changes. The results of another are not used.
 _SURVEY_VERSION = 3
-_CHOICES = ("columns", "decode", "normalize")
 _BY_SUFFIX: dict[str, type[TableFile]] = {
     **dict.fromkeys([".parquet", ".parq", ".pq"], ParquetFile),
     **dict.fromkeys([".feather", ".arrow", ".ipc"], FeatherFile),
@@ -88,17 +87,8 @@ def read_csv(
     normalize : bool, default False
         Give images as float32 in [0, 1].
     """
-    options = TableOptions(
-        types=dict(types or {}),
-        missing=None if missing is None else tuple(map(str, _listed(missing))),
-        delimiter=delimiter,
-        decimal=decimal,
-        date_order=date_order,
-        header=header,
-        skip_lines=None if skip_lines is None else tuple(skip_lines),
-        encoding=encoding,
-    )
-    return _read(open_table, path, options, columns, decode, normalize)
+    notation = missing, delimiter, decimal, date_order, header, skip_lines, encoding
+    return _read(path, TableOptions(columns, types, *notation, decode, normalize))
 
 
 def read_parquet(
@@ -115,7 +105,7 @@ def read_parquet(
     is an array, and a struct's member is named ``struct.member``. The parameters, and the
     conventions for names and for cells that name files, are those of `read_csv`.
     """
-    return _read(ParquetFile, path, TableOptions(dict(types or {})), columns, decode, normalize)
+    return _read(path, TableOptions(columns, types, decode=decode, normalize=normalize), True)
 
 
 def read_table(path: Paths, **options: Any) -> Dataset:
@@ -143,87 +133,57 @@ def open_table(path: Path, options: TableOptions) -> TableFile:
     return _BY_SUFFIX.get(suffix, CsvFile)(path, options)
 
 
-def _read(
-    kind: Callable[[Path, TableOptions], TableFile],
-    path: Paths,
-    options: TableOptions,
-    columns: Sequence[str] | None,
-    decode: bool,
-    normalize: bool,
-) -> Dataset:
-    paths = [found.absolute() for found in expand(path)]
-    chosen = None if columns is None else _listed(columns)
-    source = TableSource(kind, paths, options, chosen, decode, normalize)
+def _read(path: Paths, options: TableOptions, is_parquet: bool = False) -> Dataset:
+    source = TableSource([found.absolute() for found in expand(path)], options, is_parquet)
     # A header that cannot be read, or that lacks a column, is refused at once.
-    _ = source.table
+    chosen_fields(source.files)
     return Dataset(source)
 
 
-def _listed(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _warn(note: str) -> None:
-    warnings.warn(note, stacklevel=1)
-
-
 class TableSource(Source, kind="table"):
-    """The rows of a table's files. `kind` opens one, and `tell` is given each note."""
+    """The rows of a table's files. `survey` is a stored one, and `tell` gets each note."""
 
     def __init__(
         self,
-        kind: Callable[[Path, TableOptions], TableFile],
         paths: list[Path],
         options: TableOptions,
-        columns: list[str] | None,
-        decode: bool = True,
-        normalize: bool = False,
-        tell: Callable[[str], None] = _warn,
+        is_parquet: bool = False,
+        survey: dict[str, Any] | None = None,
+        tell: Callable[[str], None] = lambda note: warnings.warn(note, stacklevel=1),
     ) -> None:
-        self._opener, self.paths, self.options, self.tell = kind, paths, options, tell
-        self.choices: dict[str, Any] = dict(
-            zip(_CHOICES, (columns, decode, normalize), strict=True)
-        )
-        self._stamps, self._is_surveyed = stamps(paths), False
-        self._stored_survey: dict[str, Any] | None = None
+        self.paths, self.options, self.is_parquet, self.tell = paths, options, is_parquet, tell
+        self._stamps, self._survey = stamps(paths), survey
+
+    @cached_property
+    def files(self) -> list[TableFile]:
+        opener = ParquetFile if self.is_parquet else open_table
+        return [opener(path, self.options) for path in self.paths]
+
+    @cached_property
+    def table(self) -> Table:
+        """Asking for it reads every file through, unless the survey at hand is of these files."""
+        survey, key = self._survey or {}, {"version": _SURVEY_VERSION, "stamps": self._stamps}
+        table = Table(self.files, survey["files"] if key.items() <= survey.items() else None)
+        self._survey = key | {"files": [file.surveyed() for file in self.files]}
+        return table
 
     def arguments(self) -> dict[str, Any]:
-        """With what the survey found, so that a worker need not read the files through again."""
-        options = vars(self.options) | self.choices
-        options["types"] = {
-            name: kind if isinstance(kind, str) else kind._asdict()
-            for name, kind in self.options.types.items()
-        }
-        survey = self._stored_survey
-        if self._is_surveyed:
-            files = [file.surveyed() for file in self.table.files]
-            survey = {"version": _SURVEY_VERSION, "stamps": self._stamps, "files": files}
-        is_parquet = self._opener is ParquetFile
-        return {"paths": self.paths, "is_parquet": is_parquet, "options": options, "survey": survey}
+        """With the survey, so that a worker need not read the files through again."""
+        types = {name: reading._asdict() for name, reading in self.options.types.items()}
+        stored = {"options": vars(self.options) | {"types": types}, "survey": self._survey}
+        return {"paths": self.paths, "is_parquet": self.is_parquet, **stored}
 
     @classmethod
-    def restore(
-        cls, paths: list[Path], is_parquet: bool, options: dict[str, Any], survey: Any = None
-    ) -> Self:
-        given = {name: value for name, value in options.items() if name not in _CHOICES}
-        given["types"] = {
-            name: kind if isinstance(kind, str) else Reading(**kind)
-            for name, kind in options["types"].items()
-        }
-        opener = ParquetFile if is_parquet else open_table
-        source = cls(opener, paths, TableOptions(**given), *(options[name] for name in _CHOICES))
-        source._stored_survey = survey
-        return source
+    def restore(cls, options: dict[str, Any], **others: Any) -> Self:
+        return cls(options=TableOptions(**options), **others)
 
     def count(self) -> int:
         return sum(self.file_sizes())
 
     def file_sizes(self) -> list[int]:
-        if not self._is_surveyed:
-            for note in self.table.notes:
-                self.tell(note)
-            self._is_surveyed = True
-        return self.table.sizes
+        while self.table.notes:
+            self.tell(self.table.notes.pop(0))
+        return [file.n_rows for file in self.files]
 
     def rows(self, indices: np.ndarray) -> Tree:
         starts = offsets(self.file_sizes())
@@ -239,34 +199,15 @@ class TableSource(Source, kind="table"):
     def fingerprint(self) -> object:
         # Only a table that names files has to be read to know whether its cache is current.
         self.prepare()
-        named = self.table.named_files() if self._may_name_files() else []
-        folders = [] if self.choices["decode"] else [str(p.absolute().parent) for p in self.paths]
-        kind = type(self.table.files[0]).__name__
-        return kind, self.paths, named, folders, asdict(self.options), self.choices
+        is_stated = Reading("file") in self.options.types.values()
+        may_name_files = is_stated or any(file.files_in_first_row() for file in self.files)
+        named = self.table.named_files() if may_name_files else []
+        folders = [] if self.options.decode else [str(p.absolute().parent) for p in self.paths]
+        return type(self.files[0]).__name__, self.paths, named, folders, asdict(self.options)
 
     def prepare(self) -> None:
         if (current := stamps(self.paths)) != self._stamps and None not in current:
-            stale = vars(self).copy()
-            self._stamps, self._is_surveyed = current, False
-            try:
-                self.table = self._open()
-                if "length" in stale:
-                    self.require_same_length(self.count(), ", ".join(map(str, self.paths)))
-            except ValueError:
-                vars(self).update(stale)
-                raise
-
-    @cached_property
-    def table(self) -> Table:
-        return self._open()
-
-    def _open(self) -> Table:
-        files, survey = [self._opener(p, self.options) for p in self.paths], self._stored_survey
-        if survey and (survey["version"], survey["stamps"]) == (_SURVEY_VERSION, self._stamps):
-            for file, found in zip(files, survey["files"], strict=True):
-                file.resume(found)
-        return Table(files, *self.choices.values())
-
-    def _may_name_files(self) -> bool:
-        is_stated = any(kind in ("file", Reading("file")) for kind in self.options.types.values())
-        return is_stated or any(file.files_in_first_row() for file in self.table.files)
+            fresh = TableSource(self.paths, self.options, self.is_parquet, tell=self.tell)
+            if "length" in vars(self):
+                self.require_same_length(fresh.length, ", ".join(map(str, self.paths)))
+            self.__dict__ = vars(fresh)

@@ -2,9 +2,8 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,13 +31,8 @@ class Chunk(NamedTuple):
     columns: dict[int, Any]
     # Each row's line in a text file, or else its number from 1.
     lines: np.ndarray
-    # Every row's cells as the file has them, if they were asked for.
-    cells: Callable[[], Sequence[Sequence[Any]]]
-
-
-def cells_of(columns: Sequence[Any]) -> Callable[[], Sequence[Sequence[Any]]]:
-    """`Chunk.cells`, for Arrow's columns."""
-    return lambda: list(zip(*(column.to_pylist() for column in columns), strict=True))
+    # Every column as the file has it, in Arrow's arrays, if that was asked for.
+    cells: Sequence[Any] = ()
 
 
 class TableFile:
@@ -123,8 +117,7 @@ class TableSlice(NamedTuple):
 
     values: dict[str, Column]
     file: TableFile
-    chunk: Chunk
-    rows: slice
+    cells: Sequence[Any]
 
 
 def expand(paths: Paths) -> list[Path]:
@@ -146,74 +139,68 @@ def expand(paths: Paths) -> list[Path]:
     return found
 
 
+def chosen_fields(files: Sequence[TableFile]) -> list[dict[str, HeaderField]]:
+    """Each file's fields by key: `columns` as the caller spells them, or the first file's names."""
+    first, columns = files[0].header, files[0].options.columns
+    if other := next((file for file in files if type(file) is not type(files[0])), None):
+        raise ValueError(f"{first.path} and {other.path} differ in format. Read them apart.")
+    first.positions(files[0].options.types)
+    if not (keys := first.data_names if columns is None else columns):
+        raise ValueError(f"No column of {first.path} is chosen.")
+    fields = [{key: file.header.find(key) for key in keys} for file in files]
+    for file, own in zip(files[1:], fields[1:], strict=True):
+        for key in (k for k in keys if len(own[k].positions) != len(fields[0][k].positions)):
+            raise ValueError(
+                f"The vector {quote(key)} differs between {first.path} and {file.path}."
+            )
+        if columns is None:
+            first.positions(n for n in file.header.data_names if n not in file.header.unnamed)
+    return fields
+
+
 class Table:
-    """Its keys are `columns` as the caller spells them, or else the first file's names."""
+    """Making one surveys every file, unless `surveyed` has what an earlier survey found of each.
 
-    def __init__(
-        self,
-        files: Sequence[TableFile],
-        columns: Sequence[str] | None,
-        decode: bool = True,
-        normalize: bool = False,
-    ) -> None:
-        self.files, self.decode, self.normalize = files, decode, normalize
-        header = files[0].header
-        if other := next((file for file in files if type(file) is not type(files[0])), None):
-            raise ValueError(f"{header.path} and {other.path} differ in format. Read them apart.")
-        self._keys = header.data_names if columns is None else list(dict.fromkeys(columns))
-        self._takes_all = columns is None
-        self._stated = {
-            position: kind if isinstance(kind, Reading) else Reading(kind)
-            for name, kind in files[0].options.types.items()
-            for position in header.find(name).positions
-        }
-        if not self._keys:
-            raise ValueError(f"No column of {header.path} is chosen.")
-        self._fields = [self._find(file.header) for file in files]
+    `notes` is what the user should hear of.
+    """
 
-    @cached_property
-    def notes(self) -> list[str]:
-        """What the user should hear of. Asking for it runs the survey, which reads every file."""
-        positions = [[n for f in fields.values() for n in f.positions] for fields in self._fields]
-        stated = [self._stated.get(position) for position in positions[0]]
-        is_resumed = all(hasattr(file, "readings") for file in self.files)
-        notes = [] if is_resumed else type(self.files[0]).survey(self.files, positions, stated)
-        for key in self.files[0].header.unnamed if self._takes_all else ():
-            pairs = list(zip(self.files, self._fields, strict=True))
-            if all(fields[key].positions[0] in file.empty_columns for file, fields in pairs):
-                self._fields = [{k: f for k, f in own.items() if k != key} for _, own in pairs]
-        return notes
-
-    @property
-    def sizes(self) -> list[int]:
-        _ = self.notes
-        return [file.n_rows for file in self.files]
+    def __init__(self, files: Sequence[TableFile], surveyed: list[dict[str, Any]] | None) -> None:
+        self.files, self._fields, self.notes = files, chosen_fields(files), list[str]()
+        self._options, header = files[0].options, files[0].header
+        if surveyed:
+            for file, found in zip(files, surveyed, strict=True):
+                file.resume(found)
+        else:
+            positions = [[n for f in own.values() for n in f.positions] for own in self._fields]
+            types = self._options.types
+            stated = {n: types[name] for name in types for n in header.find(name).positions}
+            self.notes = files[0].survey(files, positions, [*map(stated.get, positions[0])])
+        pairs = list(zip(files, self._fields, strict=True))
+        for key in header.unnamed if self._options.columns is None else ():
+            if all(own[key].positions[0] in file.empty_columns for file, own in pairs):
+                for own in self._fields:
+                    del own[key]
+        self.has_files = self._options.decode and any(file.file_columns for file in files)
 
     @property
     def readings(self) -> dict[str, Reading]:
         """How each key's column is read, as far as the files agree."""
-        _ = self.notes
         pairs = list(zip(self.files, self._fields, strict=True))
         return {
             key: recorded(file.readings[n] for file, own in pairs for n in own[key].positions)
             for key in self._fields[0]
         }
 
-    @property
-    def has_files(self) -> bool:
-        _ = self.notes
-        return self.decode and any(file.file_columns for file in self.files)
-
     def blocks(self, with_cells: bool = False) -> Iterator[TableSlice]:
         """Every row in order, a few megabytes at a time."""
-        has_files, size = self.has_files, 1
+        size = 1
         for number, file in enumerate(self.files):
             for chunk in _checked_chunks(file, with_cells):
                 start = 0
                 while start < len(chunk.lines):
-                    rows = slice(start, start + size if has_files else len(chunk.lines))
+                    rows = slice(start, start + size if self.has_files else len(chunk.lines))
                     values = self._values(number, chunk, rows)
-                    yield TableSlice(values, file, chunk, rows)
+                    yield TableSlice(values, file, [column[rows] for column in chunk.cells])
                     start, size = rows.stop, next_chunk_size(tuple(values.values()), size)
 
     def take(self, number: int, rows: np.ndarray) -> dict[str, Column]:
@@ -237,21 +224,6 @@ class Table:
             for cell in chunk.columns[position]
         ]
 
-    def _find(self, header: Header) -> dict[str, HeaderField]:
-        first = self.files[0].header
-        fields = {key: header.find(key) for key in self._keys}
-        if header is first:
-            return fields
-        for key, field in fields.items():
-            if len(field.positions) != len(first.find(key).positions):
-                raise ValueError(
-                    f"The vector {quote(key)} differs between {first.path} and {header.path}."
-                )
-        for name in header.data_names if self._takes_all else ():
-            if name not in header.unnamed:
-                first.find(name)
-        return fields
-
     def _values(self, number: int, chunk: Chunk, rows: slice) -> dict[str, Column]:
         file, values = self.files[number], {}
         for key, field in self._fields[number].items():
@@ -269,19 +241,16 @@ class Table:
             return _trees.stack_column(column)
         if file.readings[position].kind != "file":
             return column if column.flags.writeable else column.copy()
-        if not self.decode:
+        if not self._options.decode:
             return np.array([cell and str(_locate(file, cell)) for cell in column], object)
         arrays = []
         for line, cell in zip(chunk.lines[rows], column, strict=True):
             try:
-                arrays.append(images.decode(_locate(file, cell), self.normalize))
+                arrays.append(images.decode(_locate(file, cell), self._options.normalize))
             except (FileNotFoundError, ValueError) as error:
                 name = file.header.names[position]
-                reason = (
-                    shorten(error)
-                    if isinstance(error, ValueError)
-                    else f"there is no file {quote(cell)}"
-                )
+                is_absent = isinstance(error, FileNotFoundError)
+                reason = f"there is no file {quote(cell)}" if is_absent else shorten(error)
                 raise type(error)(
                     f"{file.path}, {file.place_word} {line}, column {quote(name)}: "
                     f"{reason if cell else 'the cell is empty'}. Paths start from the table's "

@@ -18,7 +18,7 @@ from ortdata.data._tables.options import TableOptions
 from ortdata.data._tables.reading import Reading, composed
 from ortdata.data._tables.spelling import is_file
 from ortdata.data._tables.survey import as_given, settle
-from ortdata.data._tables.table import Chunk, TableFile, cells_of
+from ortdata.data._tables.table import Chunk, TableFile
 from ortdata.data._trees import Column
 
 MAX_NESTING = 16
@@ -123,7 +123,8 @@ class TypedFile(TableFile):
     def chunks(self, with_cells: bool = False) -> Iterator[Chunk]:
         start = 0
         for table in self._tables(None if with_cells else list(self.readings)):
-            yield self._converted(table, np.arange(start, start + len(table)))
+            chunk = self._converted(table, np.arange(start, start + len(table)))
+            yield chunk._replace(cells=table.columns) if with_cells else chunk
             start += len(table)
 
     def take(self, rows: np.ndarray) -> Chunk:
@@ -193,7 +194,7 @@ class TypedFile(TableFile):
             except pa.ArrowException as error:
                 name, reason = quote(self.header.names[position]), shorten(error)
                 raise ValueError(f"{self.path}, column {name} cannot be read: {reason}") from error
-        return Chunk(columns, lines, cells_of(table.columns))
+        return Chunk(columns, lines)
 
 
 def _as_cells(column: pa.Array) -> pa.StringArray:

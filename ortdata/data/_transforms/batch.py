@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ortdata.data import _trees
-from ortdata.data._container import Container
+from ortdata.data._container import Container, set_beside
 from ortdata.data._stage import Stage, Transform, id_ranges, offsets, require_finite
 from ortdata.data._transforms.map import as_container
 from ortdata.data._trees import Column, Tree
@@ -67,10 +67,10 @@ def _padded(block: Container, pad: Any) -> Container:
             chain: pad for chain, rows in block.flat() if isinstance(rows, list) or rows.ndim > 1
         }
     for chain, fill in pad.items():
-        owner, key = block._locate(chain)
-        if f"{key}_mask" in owner:
+        if f"{chain}_mask" in block:
             raise ValueError(f"The mask of {chain!r} needs the key '{chain}_mask', which is taken.")
-        owner[key], owner._entries[f"{key}_mask"] = _pad_column(owner[key], fill, chain)
+        block[chain], mask = _pad_column(block[chain], fill, chain)
+        set_beside(block, chain, "_mask", mask)
     return block
 
 
