@@ -3,13 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ortdata._ir import ShapeError
+from ortdata._ir import Guards, ShapeError, collecting_later
 from ortdata._runtime import SessionCache
-from ortdata._step import Builder, Built, Field, Recipe, Signature, Specialiser
+from ortdata._step import (
+    Builder,
+    Built,
+    Field,
+    Recipe,
+    Signature,
+    Specialiser,
+    dynamic_axes,
+    has_windows,
+)
 
 T = TypeVar("T")
 
@@ -18,13 +28,26 @@ _MAX_PROGRAMS = 12
 _SHORT = 2
 
 
+@dataclass(eq=False)
+class _Variant:
+    """A graph with dynamic dimensions, for the batches whose shapes pass its guards."""
+
+    guards: Guards
+    # Some operators leave even a rank unknown unless every length is known.
+    needs_exact_shapes: bool = False
+
+
 class ProgramCache:
-    """Builds and loads a graph for exact shapes, or with dynamic dimensions once those vary."""
+    """Builds and loads a graph for exact shapes, or with dynamic dimensions.
+
+    Which graph serves a batch depends on `shapes_seen` and that batch alone.
+    """
 
     def __init__(self) -> None:
         self._programs: SessionCache[Any] = SessionCache(_MAX_PROGRAMS)
-        self._specialisers: dict[tuple[Any, ...], Specialiser] = defaultdict(Specialiser)
-        self._need_exact_shapes: set[Hashable] = set()
+        self._seen: dict[tuple[Any, ...], list[Signature]] = defaultdict(list)
+        self._specialisers: dict[tuple[Any, ...], Specialiser] = {}
+        self._variants: dict[Hashable, list[_Variant]] = defaultdict(list)
         # The smallest lengths that each graph with dynamic dimensions is known to suit.
         self._floors: dict[Hashable, list[list[Any]]] = defaultdict(list)
 
@@ -36,38 +59,56 @@ class ProgramCache:
         exact: Signature,
         load: Callable[[Built, Signature], T],
     ) -> T:
-        def program(signature: Signature) -> T:
-            key = builder, signature
-            return self._programs.get(key, lambda: load(builder(recipe, signature), signature))
+        def program(signature: Signature, guards: Guards | None = None) -> T:
+            def make() -> T:
+                with collecting_later():
+                    return load(builder(recipe, _guarded(signature, guards)), signature)
 
-        chosen = self._choose(kind, exact)
-        if chosen != exact and (builder, chosen) not in self._need_exact_shapes:
-            self._check_lengths(builder, recipe, chosen, exact)
-            try:
-                return program(chosen)
-            except ShapeError:
-                # Some operators leave even a rank unknown unless every length is known.
-                self._need_exact_shapes.add((builder, chosen))
+            return self._programs.get((builder, signature, guards), make)
+
+        chosen = self._choose(kind, recipe, exact)
+        if chosen != exact:
+            variants = self._variants[builder, chosen]
+            shapes: dict[str, Any] = {field.name: field.shape for field in exact}
+            known = next((each for each in variants if each.guards.hold_for(shapes)), None)
+            variant = known or _Variant(Guards(shapes))
+            found = None
+            if not variant.needs_exact_shapes:
+                self._check_lengths(builder, recipe, chosen, exact)
+                with suppress(ShapeError):
+                    found = program(chosen, variant.guards)
+            variant.needs_exact_shapes = found is None
+            found = program(exact) if found is None else found
+            # Only now, as a trace that ends in any other error has not met all its guards.
+            variants += [] if known else [variant]
+            return found
         return program(exact)
 
     def clear(self) -> None:
         self._programs.clear()
+        self._variants.clear()
 
     def shapes_seen(self) -> list[Any]:
         """As JSON. Exact and dynamic graphs round differently, so resuming needs it."""
         return [
             [str(family[0]), [[name, dtype.name, list(shape)] for name, dtype, shape in signature]]
-            for family, specialiser in self._specialisers.items()
-            for signature in specialiser.seen
+            for family, seen in self._seen.items()
+            for signature in seen
         ]
 
     def recall_shapes(self, seen: list[Any]) -> None:
+        self._seen.clear()
         self._specialisers.clear()
         for kind, fields in seen:
-            self._choose(kind, tuple(Field(n, np.dtype(t), tuple(dims)) for n, t, dims in fields))
+            exact = tuple(Field(n, np.dtype(t), tuple(dims)) for n, t, dims in fields)
+            self._seen[_family(kind, exact)].append(exact)
 
-    def _choose(self, kind: str, exact: Signature) -> Signature:
-        family = (kind, *((field.name, field.dtype, len(field.shape)) for field in exact))
+    def _choose(self, kind: str, recipe: Recipe, exact: Signature) -> Signature:
+        if (family := _family(kind, exact)) not in self._specialisers:
+            seen = self._seen[family]
+            first = seen[0] if seen else exact
+            axes = dynamic_axes(recipe.objective.model, first) if recipe.skips_work else set()
+            self._specialisers[family] = Specialiser(seen, axes)
         return self._specialisers[family].choose(exact)
 
     def _check_lengths(
@@ -79,6 +120,10 @@ class ProgramCache:
         they know it.
         """
         passed, lengths = self._floors[builder, general], _lengths(exact)
+        if not passed and not _has_dynamic_windows(recipe, general):
+            # The rules that need several rows have guards for that.
+            dims = (dim for field in general for dim in (1, *field.shape[1:]))
+            passed.append([_SHORT if isinstance(dim, str) else dim for dim in dims])
         if any(all(a <= b for a, b in zip(floor, lengths, strict=True)) for floor in passed):
             return
         if not passed:
@@ -89,6 +134,22 @@ class ProgramCache:
                 return
         builder(recipe, exact)
         passed.append(lengths)
+
+
+def _family(kind: str, exact: Signature) -> tuple[Any, ...]:
+    return kind, *((field.name, field.dtype, len(field.shape)) for field in exact)
+
+
+def _guarded(signature: Signature, guards: Guards | None) -> Signature:
+    def named(dim: int | str) -> int | str:
+        return guards.name(dim) if guards and isinstance(dim, str) else dim
+
+    return tuple(field._replace(shape=tuple(map(named, field.shape))) for field in signature)
+
+
+def _has_dynamic_windows(recipe: Recipe, general: Signature) -> bool:
+    is_dynamic = any(isinstance(dim, str) for field in general for dim in field.shape[1:])
+    return is_dynamic and has_windows(recipe.objective.model)
 
 
 def _lengths(signature: Signature) -> list[Any]:

@@ -2,8 +2,9 @@
 
 from ortdata._ir.axes import Place, carried_axes, divides, places_in
 from ortdata._ir.encoded import Codes, Encoding
-from ortdata._ir.graph import Graph
-from ortdata._ir.inference import TensorType, listed, read_type, type_proto
+from ortdata._ir.graph import Graph, collecting_later
+from ortdata._ir.guards import Guards
+from ortdata._ir.inference import TensorType, listed, read_type, slice_bounds, type_proto
 from ortdata._ir.links import (
     OutputKind,
     before_link,
@@ -90,6 +91,7 @@ __all__ = [
     "Encoding",
     "ForeignBody",
     "Graph",
+    "Guards",
     "Kind",
     "MixedRowsError",
     "Node",
@@ -113,6 +115,7 @@ __all__ = [
     "branch",
     "carried_axes",
     "choose",
+    "collecting_later",
     "complement_of",
     "computing",
     "default_attributes",
@@ -148,6 +151,7 @@ __all__ = [
     "scan_body",
     "schema_of",
     "sigmoid_input",
+    "slice_bounds",
     "softplus_input",
     "type_proto",
     "typical",

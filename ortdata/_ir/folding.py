@@ -4,12 +4,13 @@ An evaluator takes the inputs' values, then the attributes by name, and gives No
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from onnx import helper
 
+from ortdata._ir.guards import Guards
 from ortdata._ir.sizes import Size
 from ortdata._ir.tensor import Node, ShapeError
 
@@ -22,12 +23,16 @@ OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 def fold(node: Node) -> np.ndarray | None:
     """The node's only output, as an object array if it holds run-time lengths."""
     evaluate = _EVALUATORS.get(node.op)
-    present = [tensor.value for tensor in node.inputs if tensor is not None]
-    if evaluate is None or any(value is None or value.size > _MAX_ELEMENTS for value in present):
+    if evaluate is None:
         return None
+    for x in node.inputs:
+        if x is not None and (x.value is None or x.value.size > _MAX_ELEMENTS):
+            return None
     values = [None if tensor is None else tensor.value for tensor in node.inputs]
     lengths_at = [i for i, v in enumerate(values) if v is not None and v.dtype == object]
-    if not all(index in _TAKES_LENGTHS.get(node.op, ()) for index in lengths_at):
+    if lengths_at and node.op in _OF_LENGTHS:
+        evaluate = partial(_compared, node)
+    elif not all(index in _TAKES_LENGTHS.get(node.op, ()) for index in lengths_at):
         return None
     try:
         with np.errstate(all="ignore"):
@@ -48,15 +53,20 @@ def _divide(a: np.ndarray, b: np.ndarray) -> Any:
     return a / b if a.dtype.kind not in "iu" else (a - np.fmod(a, b)) // b
 
 
-def _equal(a: np.ndarray, b: np.ndarray) -> Any:
-    """Exporters compare lengths with -1, which is decided even where they are unknown."""
-    for x, y in np.broadcast(a, b) if object in (a.dtype, b.dtype) else ():
-        size, other = (x, y) if isinstance(x, Size) else (y, x)
-        if isinstance(size, Size) and size != other:
-            differs = size.is_never_negative and not isinstance(other, Size) and other < 0
-            if not differs:
-                return None
-    return np.asarray(a == b, dtype=bool)
+def _compared(node: Node, *values: Any) -> Any:
+    """A comparison or an extreme of lengths, as the graph's guards answer it."""
+    guards, compare = node.inputs[0].graph.guards, _OF_LENGTHS[node.op]
+    if len(values) != 2:
+        return None
+    pairs = np.broadcast(*(x.astype(object) for x in values))
+    results = [compare(guards, a, b) for a, b in pairs]
+    if any(result is None for result in results):
+        return None
+    return np.array(results, object if node.operator.picks else bool).reshape(pairs.shape)
+
+
+def _either(condition: bool | None, if_true: Any, if_false: Any) -> Any:
+    return None if condition is None else if_true if condition else if_false
 
 
 def _cast(x: np.ndarray, to: int, **_: object) -> Any:
@@ -119,7 +129,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Ceil": np.ceil,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Div": _divide,
-    "Equal": _equal,
+    "Equal": np.equal,
     "Exp": np.exp,
     "Expand": _expand,
     "Floor": np.floor,
@@ -152,9 +162,19 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Where": np.where,
 }
 
+_OF_LENGTHS: dict[str, Callable[[Guards, Any, Any], Any]] = {
+    "Equal": Guards.equal,
+    "Greater": lambda guards, a, b: guards.at_least(a, b + 1),
+    "GreaterOrEqual": Guards.at_least,
+    "Less": lambda guards, a, b: guards.at_least(b, a + 1),
+    "LessOrEqual": lambda guards, a, b: guards.at_least(b, a),
+    "Max": lambda guards, a, b: _either(guards.at_least(a, b), a, b),
+    "Min": lambda guards, a, b: _either(guards.at_least(b, a), a, b),
+}
+
 # The inputs that may hold run-time lengths.
 _TAKES_LENGTHS: dict[str, range] = {
-    **dict.fromkeys(["Add", "Concat", "Div", "Equal", "Mul", "Sub", "Where"], range(64)),
+    **dict.fromkeys(["Add", "Concat", "Div", "Mul", "Sub", "Where"], range(64)),
     **dict.fromkeys(
         ["Cast", "Gather", "Neg", "ReduceProd", "Reshape", "Slice", "Squeeze", "Unsqueeze"],
         range(1),

@@ -1,7 +1,8 @@
 """The one way in which ortdata writes ONNX nodes."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -10,12 +11,25 @@ import numpy as np
 
 from ortdata._ir.encoded import Encoding
 from ortdata._ir.folding import fold
-from ortdata._ir.inference import PartialShape, TensorType, infer
+from ortdata._ir.guards import GuardedName, Guards
+from ortdata._ir.inference import MAX_SHOWN, PartialShape, TensorType, infer
 from ortdata._ir.simplify import simplify
 from ortdata._ir.sizes import Dim, Size, Unknown, is_static, length_of
 from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, Source, Tensor, same_gradient
 
 _MAX_SHARED_CONSTANT = 256
+
+
+@contextmanager
+def collecting_later() -> Iterator[None]:
+    """Pause the garbage collector, which would walk a growing graph again and again in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graph:
@@ -34,24 +48,24 @@ class Graph:
         self.intercept: Callable[[Node, int], Sequence[Tensor] | None] | None = None
         # For each tensor that is a frozen weight decoded, how that is done.
         self.encodings: dict[Tensor, Encoding] = {}
+        self.guards = Guards()
         self.source: Source | None = None
-        self._place: int | None = None
+        # In the order, of the nodes that are added now. None is after all others.
+        self.place: int | None = None
         self._replaced: list[tuple[Tensor, Node | None]] = []
         self._rewired: set[Node] = set()
         self._order = count()
         self._named_lengths: dict[str, Size] = {}
         self._tensors: dict[str, Tensor] = {}
         self._made: dict[Hashable, Any] = {}
+        self._vectors: dict[tuple[Dim, ...], Tensor] = {}
+        self._inferred: dict[Hashable, list[TensorType]] = {}
 
-    @contextmanager
-    def within(self, source: Source | None, order: int | None = None) -> Iterator[None]:
+    def within(
+        self, source: Source | None, order: int | None = None
+    ) -> AbstractContextManager[None]:
         """Give the nodes that are added meanwhile this source, and any given place in the order."""
-        outer = self.source, self._place
-        self.source, self._place = source, self._place if order is None else order
-        try:
-            yield
-        finally:
-            self.source, self._place = outer
+        return _Within(self, source, self.place if order is None else order)
 
     @contextmanager
     def reverting(self) -> Iterator[None]:
@@ -93,6 +107,7 @@ class Graph:
             else dim
             for axis, dim in enumerate(shape)
         ]
+        self.guards = next((x.guards for x in shape if isinstance(x, GuardedName)), self.guards)
         self.inputs.append(self.new_tensor((np.dtype(dtype), dims), name=name))
         return self.inputs[-1]
 
@@ -110,6 +125,13 @@ class Graph:
 
     def ints(self, dims: Sequence[Dim]) -> Tensor:
         """A vector of int64, as operators take shapes and axes."""
+        if (
+            vector := self._vectors.get(key := tuple(dims))
+        ) is None or vector.node in self._rewired:
+            vector = self._vectors[key] = self._vector(key)
+        return vector
+
+    def _vector(self, dims: Sequence[Dim]) -> Tensor:
         dims = [dim if isinstance(dim, Size) else int(dim) for dim in dims]
         if is_static(dims):
             return self.constant(dims, np.int64)
@@ -138,8 +160,7 @@ class Graph:
 
     def ops(self, op: str, outputs: int, /, *inputs: object, **attributes: object) -> list[Tensor]:
         """Like `op`, for an operator with several outputs."""
-        types = [x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype != bool]
-        tensors = [self._as_tensor(x, types[0] if types else None) for x in inputs]
+        tensors = [x if isinstance(x, Tensor) else self._as_tensor(x, inputs) for x in inputs]
         node = self._new_node(op, tensors, attributes)
         if self.intercept and (given := self.intercept(node, outputs)) is not None:
             return list(given)
@@ -216,7 +237,7 @@ class Graph:
 
     def next_order(self) -> int:
         """The place of a node that is added now: after all others, except in a rewrite."""
-        return next(self._order) if self._place is None else self._place
+        return next(self._order) if self.place is None else self.place
 
     def new_tensor(self, kind: TensorType, node: Node | None = None, name: str = "") -> Tensor:
         dtype, dims = kind
@@ -227,7 +248,7 @@ class Graph:
             name = f"ortdata:{next(self._order)}"
         shape = None
         if dims is not None:
-            shape = tuple(length_of(name, i) if d is None else d for i, d in enumerate(dims))
+            shape = tuple([length_of(name, i) if d is None else d for i, d in enumerate(dims)])
         self._tensors[name] = Tensor(self, name, dtype, shape, node)
         return self._tensors[name]
 
@@ -241,26 +262,32 @@ class Graph:
     def _add(
         self, node: Node, outputs: int, types: Sequence[TensorType] | None = None
     ) -> list[Tensor]:
-        settings = sorted(node.attributes.items())
-        stated = tuple(
-            (dtype, None if dims is None else tuple(dims)) for dtype, dims in types or ()
-        )
-        key: Hashable = (node.op, node.domain, outputs, *node.inputs, repr(settings), stated)
-        is_plain = all(isinstance(value, int | float | str | list) for _, value in settings)
-        if node.operator.is_random or not is_plain:
-            key = node
+        attributes = node.attributes
+        is_plain = all(isinstance(x, (int, float, str, list)) for x in attributes.values())
+        written = repr(sorted(attributes.items())) if is_plain else node
+        settings = node.op, node.domain, outputs, written
+        stated = [(dtype, None if dims is None else tuple(dims)) for dtype, dims in types or ()]
+        key = node if node.operator.is_random else (settings, *node.inputs, *stated)
         if key not in self._made or self._made[key][0].node in self._rewired:
             node.order = self.next_order()
-            node.outputs = [self.new_tensor(kind, node) for kind in types or infer(node, outputs)]
-            self._made[key] = node.outputs
+            kinds = types or self._infer(node, outputs, settings)
+            self._made[key] = node.outputs = [self.new_tensor(kind, node) for kind in kinds]
         return list(self._made[key])
 
-    def _as_tensor(self, operand: Any, dtype: np.dtype | None) -> Tensor | None:
-        if operand is None or isinstance(operand, Tensor):
-            return operand
-        if isinstance(operand, list | tuple | range):
+    def _infer(self, node: Node, outputs: int, settings: Hashable) -> list[TensorType]:
+        """A model repeats its layers, so most nodes are like an earlier one."""
+        key = settings, *map(_what_inference_reads, node.inputs)
+        if key not in self._inferred:
+            self._inferred[key] = infer(node, outputs)
+        return self._inferred[key]
+
+    def _as_tensor(self, operand: Any, beside: Sequence[object]) -> Tensor | None:
+        if operand is None:
+            return None
+        if isinstance(operand, (list, tuple, range)):
             return self.ints(operand)
-        return self.constant(operand, dtype)
+        types = (x.dtype for x in beside if isinstance(x, Tensor) and x.dtype != bool)
+        return self.constant(operand, next(types, None))
 
     def _length(self, dim: Dim) -> Tensor:
         if isinstance(dim, int):
@@ -276,3 +303,24 @@ class Graph:
         if unknown.op == "Shape":
             return self.add_node("Shape", [self._tensors[a]], {"start": b, "end": b + 1})[0]
         return self.add_node(unknown.op, [self._length(a), self._length(b)], {})[0]
+
+
+class _Within:
+    """A class, as passes enter it for each node and a generator would be several times slower."""
+
+    def __init__(self, graph: Graph, source: Source | None, place: int | None) -> None:
+        self._graph, self._other = graph, (source, place)
+
+    def __enter__(self) -> None:
+        graph = self._graph
+        self._other, (graph.source, graph.place) = (graph.source, graph.place), self._other
+
+    def __exit__(self, *_: object) -> None:
+        self._graph.source, self._graph.place = self._other
+
+
+def _what_inference_reads(x: Tensor | None) -> Hashable:
+    is_setting = x is None or (
+        x.value is not None and (not x.is_float or x.value.size <= MAX_SHOWN)
+    )
+    return x if x is None or is_setting else (x.dtype, x.known_shape)

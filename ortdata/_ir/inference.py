@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, shape_inference
 
+from ortdata._ir.folding import OPEN_ENDS
+from ortdata._ir.guards import Guards
 from ortdata._ir.schemas import IR_VERSION, OPSET, schema_of, write_attribute
 from ortdata._ir.sizes import Dim, Shape, Size, is_static, product
 from ortdata._ir.tensor import Node, ShapeError, Tensor
@@ -16,7 +18,10 @@ PartialShape = Sequence[Dim | None]
 TensorType = tuple[np.dtype, PartialShape | None]
 
 ARITHMETIC = frozenset({"Add", "Div", "Max", "Min", "Mul", "Sub"})
-_MAX_ELEMENTS_TO_SHOW = 64
+# The most elements of a constant that ONNX's inference is shown.
+MAX_SHOWN = 64
+# No axis is longer.
+_LONGEST = 2**48
 
 
 def infer(node: Node, count: int) -> list[TensorType]:
@@ -45,7 +50,7 @@ def listed(tensor: Tensor | None) -> Any:
     """The elements of a constant or computed shape as a list, else None."""
     if tensor is None or tensor.value is None:
         return None
-    return [item if isinstance(item, Size) else int(item) for item in tensor.value.flat]
+    return [n if isinstance(n, Size) else int(n) for n in tensor.value.ravel().tolist()]
 
 
 def reshaped(node: Node) -> Any:
@@ -57,14 +62,44 @@ def reshaped(node: Node) -> Any:
     if -1 in dims:
         rest = product([dim for dim in dims if dim != -1])
         dims[dims.index(-1)] = x.size // rest if rest != 0 else 0
-    if is_static([*dims, x.size]) and product(dims) != x.size:
+    sizes = product(dims), x.size
+    if sizes[0] != sizes[1] and (is_static(sizes) or x.graph.guards.differ(*sizes)):
         raise ShapeError(f"Reshape cannot turn shape {x.shape} into {tuple(requested)}.")
     return dims
 
 
+def slice_bounds(node: Node) -> dict[int, tuple[Dim, Dim]] | None:
+    """Of a Slice in steps of 1, where it starts along each axis and how many it takes."""
+    x, starts, stops = node.inputs[0], listed(node.inputs[1]), listed(node.inputs[2])
+    axes = range(len(starts or ())) if node.input(3) is None else listed(node.input(3))
+    steps = [1] if node.input(4) is None else listed(node.input(4))
+    if None in (starts, stops, axes, steps) or {*steps} != {1}:
+        return None
+    if not len(starts) == len(stops) == len({*axes} & {*range(-x.rank, x.rank)}):
+        return None
+    guards, bounds = x.graph.guards, dict[int, tuple[Dim, Dim]]()
+    for axis, *ends in zip(axes, starts, stops, strict=True):
+        start, stop = (_clamped(end, x.shape[axis], guards) for end in ends)
+        if start is None or stop is None or (ascends := guards.at_least(stop, start)) is None:
+            return None
+        bounds[axis % x.rank] = start, stop - start if ascends else 0
+    return bounds
+
+
+def _clamped(index: Dim, length: Dim, guards: Guards) -> Dim | None:
+    if isinstance(index, int) and (index in OPEN_ENDS or index > _LONGEST):
+        return length
+    if (counts_up := guards.at_least(index, 0)) is None:
+        return None
+    inside, edge = (index, length) if counts_up else (index + length, 0)
+    fits = guards.at_least(length, index) if counts_up else guards.at_least(inside, 0)
+    return None if fits is None else inside if fits else edge
+
+
 def _arithmetic(node: Node) -> PartialShape:
-    if len(types := {str(x.dtype) for x in node.inputs}) > 1:
-        raise ShapeError(f"{node.op} needs inputs of one type, not {' and '.join(sorted(types))}.")
+    if len(types := {x.dtype for x in node.inputs}) > 1:
+        names = " and ".join(sorted(map(str, types)))
+        raise ShapeError(f"{node.op} needs inputs of one type, not {names}.")
     return broadcast(*(x.shape for x in node.inputs))
 
 
@@ -92,6 +127,10 @@ def _range(node: Node) -> PartialShape | None:
 
 def _slice(node: Node) -> PartialShape | None:
     x, starts, *_ = node.inputs
+    if not is_static([*x.shape, *(listed(starts) or ()), *(listed(node.inputs[2]) or ())]) and (
+        bounds := slice_bounds(node)
+    ):
+        return [bounds[axis][1] if axis in bounds else dim for axis, dim in enumerate(x.shape)]
     if all(given is None or given.is_constant for given in node.inputs[1:]):
         return None
     axes = list(range(starts.size)) if node.input(3) is None else listed(node.input(3))
@@ -112,22 +151,35 @@ def _concat(node: Node) -> PartialShape | None:
 
 def _split(node: Node, count: int) -> list[PartialShape] | None:
     shape, lengths = node.inputs[0].shape, listed(node.input(1))
-    if lengths is None or len(lengths) != count or is_static([*lengths, shape[node["axis"]]]):
+    if lengths is None or len(lengths) != count or not -len(shape) <= node["axis"] < len(shape):
         return None
     axis = node["axis"] % len(shape)
+    if is_static([*lengths, shape[axis]]) and (sum(lengths) != shape[axis] or min(lengths) < 0):
+        raise ShapeError(f"Split cannot cut axis {axis} of shape {shape} into {tuple(lengths)}.")
     return [[*shape[:axis], length, *shape[axis + 1 :]] for length in lengths]
 
 
 def _pad(node: Node) -> PartialShape | None:
     x, settings = node.inputs[0], (node.inputs[1], node.input(3))
-    if is_static(x.shape) or not all(each is None or each.is_constant for each in settings):
+    if settings[0].value is None or not (settings[1] is None or settings[1].is_constant):
         return None
     pads, axes = listed(settings[0]), listed(settings[1]) or range(x.rank)
-    if len(pads) != 2 * len(axes):
+    if is_static([*x.shape, *pads]) or len(pads) != 2 * len(axes):
         return None
     added = {axis % x.rank: pads[at] + pads[at + len(axes)] for at, axis in enumerate(axes)}
-    pairs = ((dim, added.get(axis, 0)) for axis, dim in enumerate(x.shape))
-    return [dim + n if isinstance(dim, int) else None if n else dim for dim, n in pairs]
+    return [dim + added.get(axis, 0) for axis, dim in enumerate(x.shape)]
+
+
+def _tile(node: Node) -> PartialShape | None:
+    shape, repeats = node.inputs[0].shape, listed(node.inputs[1])
+    if repeats is None or len(repeats) != len(shape) or is_static([*shape, *repeats]):
+        return None
+    return [dim * n for dim, n in zip(shape, repeats, strict=True)]
+
+
+def _transpose(node: Node) -> PartialShape | None:
+    shape, order = node.inputs[0].shape, node["perm"] or ()
+    return [shape[axis] for axis in order] if sorted(order) == [*range(len(shape))] else None
 
 
 # Where ONNX's own inference is slow, or loses run-time lengths.
@@ -139,6 +191,8 @@ _OWN_SHAPES: dict[str, Callable[[Node], PartialShape | None]] = {
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
+    "Tile": _tile,
+    "Transpose": _transpose,
 }
 
 
@@ -158,7 +212,7 @@ def _ask_onnx(node: Node, count: int) -> list[TensorType]:
     data = {
         name: numpy_helper.from_array(x.value)
         for name, x in present.items()
-        if x.is_constant and x.value.size <= _MAX_ELEMENTS_TO_SHOW
+        if x.is_constant and x.value.size <= MAX_SHOWN
     }
     opsets = [helper.make_opsetid(node.domain, max(OPSET, schema.since_version))]
     try:

@@ -4,6 +4,8 @@ A rewrite gives the tensor that stands for the node, or None to leave the node a
 """
 
 from collections.abc import Callable
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import numpy as np
@@ -109,12 +111,39 @@ def _no_axes_for_empty_ones(node: Node) -> Tensor | None:
     return node.inputs[0].op("Squeeze") if listed(node.input(1)) == [] else None
 
 
+@_rewrites("Squeeze")
+def _state_axes_of_length_one(node: Node) -> Tensor | None:
+    """Its rank depends on which dynamic dimensions are 1."""
+    x = node.inputs[0]
+    if node.input(1) is not None or is_static(x.shape):
+        return None
+    ones = [x.graph.guards.equal(dim, 1) for dim in x.shape]
+    return None if None in ones else x.reshape([*compress(x.shape, map(not_, ones))])
+
+
 @_rewrites("Range")
 def _scalar_bounds(node: Node) -> Tensor | None:
     """Function bodies of the standard give it vectors of one element."""
     if not any(bound.rank for bound in node.inputs):
         return None
     return node.inputs[0].graph.op("Range", *(bound.reshape([]) for bound in node.inputs))
+
+
+@_rewrites("Range")
+def _count_from_zero(node: Node) -> Tensor | None:
+    """The form whose length is known."""
+    start, stop, step = node.inputs
+    if (
+        start.scalar == 0
+        or step.scalar != 1
+        or start.is_float
+        or (start.is_constant and stop.is_constant)
+    ):
+        return None
+    first, last, graph = listed(start), listed(stop), start.graph
+    if first is None or last is None or not graph.guards.at_least(*last, *first):
+        return None
+    return graph.arange(last[0] - first[0], start.dtype) + start
 
 
 @_rewrites("Squeeze")

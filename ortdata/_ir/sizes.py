@@ -7,8 +7,10 @@ so code that needs to know must ask the runtime.
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache, partial, reduce
+from itertools import repeat
+from math import gcd, prod
+from typing import Any, ClassVar, NamedTuple
 
 
 class Unknown(NamedTuple):
@@ -18,25 +20,42 @@ class Unknown(NamedTuple):
     operands: tuple[Any, Any]
 
 
-@dataclass(frozen=True, repr=False)
 class Size:
     """`factor` times a product of unknowns: enough to resolve the -1 of a Reshape."""
 
+    __slots__ = ("factor", "unknowns")
     factor: int
     unknowns: tuple[Unknown, ...]
+    # Equal sizes are one object, so that shapes compare and hash as quickly as those of numbers.
+    _all: ClassVar[dict[tuple[int, tuple[Unknown, ...]], Size]] = {}
+
+    def __new__(cls, factor: int, unknowns: tuple[Unknown, ...]) -> Size:
+        size = super().__new__(cls)
+        size.factor, size.unknowns = factor, unknowns
+        return cls._all.setdefault((factor, unknowns), size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (self.factor, self.unknowns)
 
     def __repr__(self) -> str:
         return "?"
 
     def __mul__(self, other: Dim) -> Dim:
-        factor, unknowns = _split(other)
-        return _product(self.factor * factor, [*self.unknowns, *unknowns])
+        return _times(self, other)
 
     def __add__(self, other: Dim) -> Dim:
+        """Like terms are collected, so that ``(n - 1) + 1`` is ``n``."""
         factor, unknowns = _split(other)
         if unknowns == self.unknowns:
             return _product(self.factor + factor, list(unknowns))
-        return self if other == 0 else _opaque("Add", self, other)
+        if not factor:
+            return self
+        terms = _terms(self)
+        terms.update(_terms(other))
+        common = gcd(*terms.values())
+        kept = sorted((each for each in terms if terms[each]), key=hash)
+        parts = [_product(terms[each] // common, list(each)) for each in kept]
+        return reduce(partial(_opaque, "Add"), parts) * common if parts else 0
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -50,9 +69,12 @@ class Size:
     def __floordiv__(self, other: Dim) -> Dim:
         """ONNX's Div, which is the floor where neither side is negative."""
         factor, unknowns = _split(other)
-        mine, theirs = Counter(self.unknowns), Counter(unknowns)
-        if self.factor % factor == 0 and theirs <= mine:
-            return _product(self.factor // factor, list((mine - theirs).elements()))
+        left = list(self.unknowns)
+        for unknown in unknowns:
+            if unknown in left:
+                left.remove(unknown)
+        if self.factor % factor == 0 and len(left) + len(unknowns) == len(self.unknowns):
+            return _product(self.factor // factor, left)
         return _opaque("Div", self, other)
 
     def __rfloordiv__(self, other: int) -> Dim:
@@ -84,10 +106,8 @@ def larger(a: Dim, b: Dim) -> Dim:
 
 
 def product(dims: Shape | list[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    numbers: Any = dims
+    return prod(numbers)
 
 
 def typical(dim: Dim) -> int:
@@ -96,7 +116,7 @@ def typical(dim: Dim) -> int:
 
 
 def is_static(dims: Shape | list[Dim]) -> bool:
-    return all(isinstance(dim, int) for dim in dims)
+    return all(map(isinstance, dims, repeat(int)))
 
 
 def may_equal(a: Shape, b: Shape) -> bool:
@@ -108,6 +128,24 @@ def may_equal(a: Shape, b: Shape) -> bool:
 
 def _split(dim: Dim) -> tuple[int, tuple[Unknown, ...]]:
     return (dim.factor, dim.unknowns) if isinstance(dim, Size) else (int(dim), ())
+
+
+@lru_cache(maxsize=4096)
+def _times(size: Size, other: Dim) -> Dim:
+    factor, unknowns = _split(other)
+    return _product(size.factor * factor, [*size.unknowns, *unknowns])
+
+
+def _terms(dim: Dim) -> Counter[tuple[Unknown, ...]]:
+    """The factor of each summand, by its unknowns."""
+    terms, pending = Counter[tuple[Unknown, ...]](), [dim]
+    while pending:
+        factor, unknowns = _split(pending.pop())
+        if len(unknowns) == 1 and unknowns[0].op == "Add":
+            pending += (part * factor for part in unknowns[0].operands)
+        else:
+            terms[unknowns] += factor
+    return terms
 
 
 def _product(factor: int, unknowns: list[Unknown]) -> Dim:

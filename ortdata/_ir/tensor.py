@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -97,9 +98,9 @@ class Node:
 
     def __getitem__(self, attribute: str) -> Any:
         """An attribute, else its default in the standard, else None."""
-        return self.attributes.get(
-            attribute, default_attributes(self.op, self.domain).get(attribute)
-        )
+        if attribute in self.attributes:
+            return self.attributes[attribute]
+        return default_attributes(self.op, self.domain).get(attribute)
 
 
 @dataclass(eq=False, repr=False)
@@ -269,7 +270,7 @@ class Tensor:
 
     def reshape(self, shape: Sequence[Dim]) -> Tensor:
         """Like numpy's: one length may be -1, and 0 means zero."""
-        return self.op("Reshape", shape, allowzero=1)
+        return self if tuple(shape) == self.known_shape else self.op("Reshape", shape, allowzero=1)
 
     def expand(self, shape: Sequence[Dim]) -> Tensor:
         return self.op("Expand", shape)
@@ -296,6 +297,8 @@ class Tensor:
         """The same value, with lengths that inference could not prove."""
         if self.known_shape == tuple(shape):
             return self
+        if any(map(self.graph.guards.differ, self.known_shape or (), shape)):
+            raise ShapeError(f"Shape {self.shape} does not fit {tuple(shape)}.")
         return self.graph.alias(self, [self], same_gradient, shape)
 
     def detach(self) -> Tensor:
@@ -303,5 +306,6 @@ class Tensor:
         return self.graph.alias(self)
 
 
+@cache
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"

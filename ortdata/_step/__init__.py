@@ -36,7 +36,9 @@ from ortdata._step.signature import (
     Placement,
     Signature,
     Specialiser,
+    dynamic_axes,
     fitted_shape,
+    has_windows,
     prediction_names,
     scoring_names,
 )

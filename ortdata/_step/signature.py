@@ -1,18 +1,20 @@
 """The names, types and shapes of a batch, to which a graph is specialised."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ortdata._ir import Tensor
-from ortdata._onnx.model import Port
+from ortdata._ir import Kind, Tensor, operator_of
+from ortdata._onnx.model import Model, Port, all_nodes
 from ortdata._step.objective import Objective, some_of
 from ortdata._step.terms import Term
 from ortdata.losses import without_trailing_ones
 
 WEIGHT = "ortdata:sample_weight"
 _PLACED = "ortdata:rows@"
+# With as many nodes and elements of weights, compiling takes longer than exact shapes can win back.
+MANY_NODES, MANY_WEIGHTS = 40, 2**20
 
 
 class Field(NamedTuple):
@@ -24,6 +26,8 @@ class Field(NamedTuple):
 
 
 Signature = tuple[Field, ...]
+# Each a field's name and an axis of it.
+Axes = Set[tuple[str, int]]
 
 
 class Placement(NamedTuple):
@@ -165,44 +169,72 @@ def fitted_shape(name: str, shape: tuple[Any, ...], port: Port) -> tuple[Any, ..
     return fitted
 
 
+def dynamic_axes(model: Model, exact: Signature) -> Axes:
+    """The axes to leave dynamic from the first batch on. A model that compiles quickly has none.
+
+    They are the rows and the axes that the file leaves dynamic, with a target's that match those.
+    """
+    elements = sum(x.size for x in model.weights.values())
+    if model.fixed_rows or len(model.nodes) < MANY_NODES or elements < MANY_WEIGHTS:
+        return set()
+    axes = {(field.name, 0) for field in exact}
+    # The shapes after a window are not known, and it has a kernel only where they are.
+    if has_windows(model):
+        return axes
+    ports = {field: model.inputs.get(Placement.of(field.name).input) for field in exact}
+    lengths = set()
+    for field, port in ports.items():
+        stated = port.shape if port and port.shape and Placement.of(field.name).axis == 0 else ()
+        for axis, dim in enumerate(stated[1:], len(field.shape) - len(stated) + 1):
+            # A length of 1 may be broadcast.
+            if dim is None and axis > 0 and field.shape[axis] != 1:
+                axes.add((field.name, axis))
+                lengths.add(field.shape[axis])
+    targets = (field for field, port in ports.items() if port is None)
+    return axes | {(field.name, 1) for field in targets if lengths.intersection(field.shape[1:2])}
+
+
+def has_windows(model: Model) -> bool:
+    kinds = Kind.CONVOLUTION | Kind.POOLING
+    return any(operator_of(node).kind in kinds for node in all_nodes(model.nodes))
+
+
 class Specialiser:
     """Chooses the signature to build a graph for, so that a few graphs serve any stream of shapes.
 
-    A graph for exact shapes is the fastest, and a loader needs two: a full batch and a short one.
-    Past that, each axis that has varied is dynamic. Axes that have always been equal share a
-    name, so a signature never claims more than the batches have shown.
+    A small network's graph is fastest for exact shapes, and a loader needs two: a full batch and a
+    short one. Past that, each axis that has varied is dynamic, as those in `dynamic` are from the
+    start. Axes that have always been equal share a name, so a signature never claims more than the
+    batches have shown. It adds to `seen`, from which another would choose the same.
     """
 
     MAX_EXACT = 4
 
-    def __init__(self) -> None:
-        self.seen: list[Signature] = []
-        self._general: Signature | None = None
+    def __init__(self, seen: list[Signature], dynamic: Axes = frozenset()) -> None:
+        self._seen, self._dynamic = seen, dynamic
+        self._general = self._generalised()
 
     def choose(self, exact: Signature) -> Signature:
-        if self._general is None and exact in self.seen:
-            return exact
-        if self._general is not None and _covers(self._general, exact):
-            return self._general
-        self.seen.append(exact)
-        rows_alone = len({tuple(field.shape[1:] for field in seen) for seen in self.seen}) == 1
-        if rows_alone and len(self.seen) <= self.MAX_EXACT:
-            return exact
-        self._general = _generalised(self.seen)
-        return self._general
+        if not (_covers(self._general, exact) if self._general else exact in self._seen):
+            self._seen.append(exact)
+            self._general = self._generalised()
+        return self._general or exact
 
-
-def _generalised(seen: list[Signature]) -> Signature:
-    names: dict[tuple[Any, ...], str] = {}
-
-    def length(history: tuple[Any, ...]) -> Any:
-        return history[0] if len(set(history)) == 1 else names.setdefault(history, f"n{len(names)}")
-
-    fields = []
-    for same in zip(*seen, strict=True):
-        histories = zip(*(field.shape[1:] for field in same), strict=True)
-        fields.append(same[0]._replace(shape=("rows", *map(length, histories))))
-    return tuple(fields)
+    def _generalised(self) -> Signature | None:
+        rows_alone = len({tuple(field.shape[1:] for field in seen) for seen in self._seen}) == 1
+        if rows_alone and len(self._seen) <= self.MAX_EXACT and not self._dynamic:
+            return None
+        names: dict[tuple[Any, ...], str] = {}
+        fields = []
+        for same in zip(*self._seen, strict=True):
+            shape = ["rows"]
+            for axis, history in enumerate(zip(*(x.shape[1:] for x in same), strict=True), 1):
+                is_fixed = len(set(history)) == 1 and (same[0].name, axis) not in self._dynamic
+                shape.append(
+                    history[0] if is_fixed else names.setdefault(history, f"n{len(names)}")
+                )
+            fields.append(same[0]._replace(shape=tuple(shape)))
+        return tuple(fields)
 
 
 def _covers(general: Signature, exact: Signature) -> bool:

@@ -49,7 +49,11 @@ class InfoNCE(Loss):
             return self._ranked(prediction, partners), ANY_NUMBER
         if target is None and prediction.rank == 3 and prediction.shape[1] != 1:
             return self._within_rows(prediction), ANY_NUMBER
-        if target is None and prediction.rank == 2 and not (isinstance(rows, int) and rows % 2):
+        if (
+            target is None
+            and prediction.rank == 2
+            and not prediction.graph.guards.equal(rows % 2, 1)
+        ):
             values = self._within_rows(prediction.reshape([rows // 2, 2, width]))
             return values.expand([rows // 2, 2]).reshape([rows]), ANY_NUMBER
         raise ShapeError(

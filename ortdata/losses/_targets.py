@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ortdata._ir import Shape, ShapeError, Tensor, may_equal
+from ortdata._ir import Shape, ShapeError, Tensor, may_equal, product
 
 
 @dataclass(frozen=True)
@@ -97,5 +97,7 @@ def _fits(shape: Shape, wanted: Shape) -> bool:
 def _reshaped(target: Tensor, shape: Shape) -> Tensor:
     if [dim for dim in target.shape if dim != 1] == [dim for dim in shape if dim != 1]:
         return target.reshape(shape)
+    if target.graph.guards.differ(target.size, product(shape)):
+        raise ShapeError(f"y has shape {target.shape}, which does not fit {shape}.")
     # Lengths that may differ are spelt out, so that the runtime refuses and does not broadcast.
     return target.graph.add_node("Reshape", [target, target.graph.ints(shape)], {}, [shape])[0]

@@ -46,7 +46,7 @@ def test_an_l2_penalty_costs_two_nodes_for_its_gradient_and_three_for_its_value(
 
 @given(st.lists(st.tuples(*[st.integers(1, 4)] * 3), min_size=1, max_size=60))
 def test_a_few_signatures_serve_any_stream_and_claim_nothing_false(shapes):
-    specialiser, chosen = Specialiser(), set()
+    specialiser, chosen = Specialiser([]), set()
     for rows, a, b in shapes:
         exact = Field("a", FLOAT, (rows, a)), Field("b", FLOAT, (rows, b))
         chosen.add(signature := specialiser.choose(exact))

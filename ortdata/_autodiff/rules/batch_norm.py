@@ -21,7 +21,7 @@ def _lower_batch_norm(call: Call) -> list[Tensor]:
     if not (call["training_mode"] and call.mode.training):
         return [_normalised(x, scale, bias, mean, variance, call["epsilon"]), *call.inputs[3:]]
     count = _count(x)
-    if count == 1:
+    if x.graph.guards.equal(count, 1):
         raise ShapeError(
             f"BatchNormalization cannot train on shape {x.shape}, which has one value for each "
             "channel. Use larger batches, and last_batch='drop' or 'overlap' in the loader."

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from operator import mul
 from typing import Self
 
 import numpy as np
@@ -49,7 +51,9 @@ class Strided:
 
     @property
     def is_dense(self) -> bool:
-        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        if self.strides == (dense := dense_strides(self.shape)):
+            return True
+        axes = zip(self.shape, self.strides, dense, strict=True)
         return self.size == 0 or all(n == 1 or found == wanted for n, found, wanted in axes)
 
     @property
@@ -111,4 +115,4 @@ class Strided:
 
 
 def dense_strides(shape: Sequence[Dim]) -> Shape:
-    return tuple(product([*shape[axis + 1 :]]) for axis in range(len(shape)))
+    return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()

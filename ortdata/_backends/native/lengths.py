@@ -18,8 +18,12 @@ class Lengths:
         self._roots: dict[Unknown, frozenset[Tensor]] = {}
 
     def roots(self, dims: Iterable[object]) -> set[Tensor]:
-        sizes = (dim for dim in dims if isinstance(dim, Size))
-        return {x for size in sizes for unknown in size.unknowns for x in self._roots_of(unknown)}
+        found: set[Tensor] = set()
+        for dim in dims:
+            if type(dim) is Size:
+                for unknown in dim.unknowns:
+                    found |= self._roots.get(unknown) or self._roots_of(unknown)
+        return found
 
     def definition(self, unknown: Unknown) -> tuple[str, Dim | Tensor, Dim]:
         """An operation and its operands. Those of Shape are a tensor and its axis."""

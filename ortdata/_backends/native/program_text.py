@@ -27,6 +27,7 @@ class ProgramText:
         self._table: dict[str, str] = {}
         self._lines: list[str] = []
         self._unknowns: dict[Unknown, str] = {}
+        self._sizes: dict[Size, str] = {}
 
     def write(
         self, instructions: Sequence[Instruction], options: CompileOptions, starts: Tensor | None
@@ -82,8 +83,10 @@ class ProgramText:
     def _length(self, dim: Dim) -> str:
         if not isinstance(dim, Size):
             return str(int(dim))
-        factors = [*map(self._unknown, dim.unknowns), *[str(dim.factor)] * (dim.factor != 1)]
-        return reduce(lambda a, b: self._entry(f"Mul {a} {b}"), factors)
+        if dim not in self._sizes:
+            factors = [*map(self._unknown, dim.unknowns), *[str(dim.factor)] * (dim.factor != 1)]
+            self._sizes[dim] = reduce(lambda a, b: self._entry(f"Mul {a} {b}"), factors)
+        return self._sizes[dim]
 
     def _unknown(self, unknown: Unknown) -> str:
         for each in self._lengths.leading_to(unknown, self._unknowns):

@@ -69,6 +69,9 @@ class Packing:
 
 def listed_along(packed: Tensor, axis: int) -> Tensor:
     """With the rank of the dense tensor, and the list of positions along this axis of it."""
+    count, *features = packed.shape
+    if product(features[: axis + 1]) == 1:
+        return packed.reshape([*features[:axis], count, *features[axis + 1 :]])
     order = list(range(packed.rank))
     order[0], order[axis + 1] = order[axis + 1], order[0]
     swapped = packed.transpose(*order)
@@ -77,6 +80,8 @@ def listed_along(packed: Tensor, axis: int) -> Tensor:
 
 def listed_first(x: Tensor, axis: int) -> Tensor:
     """Undoes `listed_along`."""
+    if product(x.shape[:axis]) == 1:
+        return x.reshape([x.shape[axis], *x.shape[:axis], 1, *x.shape[axis + 1 :]])
     order = list(range(x.rank + 1))
     order[0], order[axis + 1] = order[axis + 1], order[0]
     return x.reshape([1, *x.shape]).transpose(*order)

@@ -8,7 +8,7 @@ import numpy as np
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.table import ALL_TYPES, decomposition, kernel
-from ortdata._ir import Node, Tensor, is_static, listed
+from ortdata._ir import Node, Tensor, is_static, listed, slice_bounds
 
 moving = partial(kernel, types=ALL_TYPES)
 
@@ -46,8 +46,12 @@ def _is_fixed_slice(node: Node) -> bool:
     return is_static([x.shape[axis] for x in (node.inputs[0], node.output) for axis in axes])
 
 
-@moving("Slice", reads=1, when=_is_fixed_slice)
+@moving("Slice", reads=1, when=lambda node: _is_fixed_slice(node) or slice_bounds(node))
 def _slice(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
+    if bounds := slice_bounds(node):
+        for axis, (start, count) in bounds.items():
+            x = x.sliced(axis, start, count)
+        return [x]
     starts = listed(node.inputs[1])
     steps = listed(node.input(4)) or [1] * len(starts)
     for axis, start, step in zip(_axes(node, len(starts)), starts, steps, strict=True):
@@ -80,22 +84,27 @@ def _concat(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]
 @decomposition("Pad")
 def _pad(node: Node) -> list[Tensor] | None:
     x, value = node.inputs[0], node.input(2)
-    settings = (node.input(1), node.input(3))
-    if node["mode"] != "constant" or not all(y is None or y.is_constant for y in settings):
+    pads, at_least = listed(node.inputs[1]), x.graph.guards.at_least
+    if (
+        node["mode"] != "constant"
+        or pads is None
+        or not all(y.is_constant for y in node.inputs[3:])
+    ):
         return None
-    pads = listed(node.inputs[1])
     axes = _axes(node, len(pads) // 2)
     padded = [each for each in zip(axes, pads, pads[len(axes) :], strict=False) if any(each[1:])]
-    if not is_static([x.shape[axis] for axis, _, _ in padded]):
-        return None
     filler = x.graph.constant(0, x.dtype) if value is None else value.reshape([])
     for axis, before, after in padded:
-        if min(before + after, before, after) + x.shape[axis] <= 0:
-            return None
-        if min(before, after) < 0:
+        if not (at_least(before, 0) and at_least(after, 0)):
+            if not is_static([before, after, x.shape[axis]]):
+                return None
+            if min(before + after, before, after) + x.shape[axis] <= 0:
+                return None
             x = x.slice(axis, max(-before, 0), x.shape[axis] + min(after, 0))
         sides = [
-            filler.expand([*x.shape[:axis], n, *x.shape[axis + 1 :]]) if n > 0 else None
+            filler.expand([*x.shape[:axis], n, *x.shape[axis + 1 :]])
+            if at_least(n, 0) and n
+            else None
             for n in (before, after)
         ]
         x = x.graph.concat([part for part in (sides[0], x, sides[1]) if part is not None], axis)
