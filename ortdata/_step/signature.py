@@ -184,12 +184,14 @@ def dynamic_axes(model: Model, exact: Signature) -> Axes:
     ports = {field: model.inputs.get(Placement.of(field.name).input) for field in exact}
     lengths = set()
     for field, port in ports.items():
+        shape: Any = field.shape
         stated = port.shape if port and port.shape and Placement.of(field.name).axis == 0 else ()
-        for axis, dim in enumerate(stated[1:], len(field.shape) - len(stated) + 1):
+        for axis, dim in enumerate(stated[1:], len(shape) - len(stated) + 1):
             # A length of 1 may be broadcast.
-            if dim is None and axis > 0 and field.shape[axis] != 1:
+            if dim is None and axis > 0 and shape[axis] != 1:
                 axes.add((field.name, axis))
-                lengths.add(field.shape[axis])
+                # Labels that are shifted by a token are one shorter.
+                lengths |= {shape[axis], max(shape[axis] - 1, 2)}
     targets = (field for field, port in ports.items() if port is None)
     return axes | {(field.name, 1) for field in targets if lengths.intersection(field.shape[1:2])}
 
