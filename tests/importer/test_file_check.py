@@ -135,6 +135,16 @@ def test_a_model_is_ill_conditioned_only_if_the_runtime_differs_from_itself():
         assert bool(fault) == is_refused
 
 
+def test_vectors_are_varied_too_as_a_quantized_model_has_no_other_floats():
+    body = "H = Gather(B, I) S = Mul(H, factor) Y = Sin(S)"
+    model = parse(
+        f"{body} Z = Sigmoid(Y)", "(int64[N] I) => (float[N] Z)", B=(30,), factor=np.float32(1e7)
+    )
+    file, feeds = import_model(model).original, {"I": np.arange(3)}
+    (found,) = reference.run_file(file, ["Z"], feeds, 3)
+    assert reference.difference_from_file(file, feeds, 3, {"Z": found["Z"] + 0.1}) is None
+
+
 def test_a_file_that_the_runtime_cannot_load_still_trains():
     body = 'x = Cast<to = 11>(X) h = Einsum<equation = "bi,io->bo">(x, W) Y = Mish(h)'
     model = parse(body, "(float[N, 3] X) => (double[N, 2] Y)", W=normal(3, 2).astype(float))

@@ -35,6 +35,7 @@ _ROUNDS_ACTIVATIONS = re.compile(r"Quantize(?!d)|QLinear")
 # Far more than rounding, so that it also tips any near tie that rounding could.
 _JITTER = 1e-4
 _JITTERED_RUNS = 4
+_MAX_SETTING = 10
 
 
 def run_file(model: Model, outputs: Sequence[str], feeds: Arrays, rows: int) -> list[Arrays]:
@@ -75,7 +76,8 @@ def difference_from_file(file: Model, feeds: Arrays, rows: int, found: Arrays) -
     nodes = list(all_nodes(file.skeleton.graph.node))
     if any(operator_of(node).is_random and node.op_type != "Dropout" for node in nodes):
         return None
-    matrices = {name: x for name, x in file.weights.items() if x.ndim > 1}
+    # A short vector may be a setting, such as the scales of a Resize.
+    varied = {name: x for name, x in file.weights.items() if x.ndim > 1 or x.size > _MAX_SETTING}
     is_quantized = any(_ROUNDS_ACTIVATIONS.search(node.op_type) for node in nodes)
     share = _QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE
 
@@ -95,7 +97,7 @@ def difference_from_file(file: Model, feeds: Arrays, rows: int, found: Arrays) -
             if all(gaps[name] <= limits[name] for name in found):
                 return None
             random = np.random.default_rng(seed)
-            weights = file.weights | {name: _jittered(x, random) for name, x in matrices.items()}
+            weights = file.weights | {name: _jittered(x, random) for name, x in varied.items()}
             given = {name: _jittered(x, random) for name, x in feeds.items()}
             for name, x in results(replace(file, weights=weights), given).items():
                 limits[name] = max(limits[name], 10 * _gap(x, wanted[name]))
