@@ -42,21 +42,45 @@ class Parts(nn.Module):
 
 
 class Chain(nn.Module):
-    """`blocks` holds (name, seed) pairs, any of which may be left out."""
+    """`blocks` holds (name, seed) pairs, any of which may be left out.
 
-    def __init__(self, width, blocks, pooled):
+    With a `mask`, the steps whose first feature is low are padding: attention around the blocks
+    does not see them, and pooling leaves them out. A "causal" one hides later steps too.
+    """
+
+    def __init__(self, width, blocks, pooled, mask=None):
         super().__init__()
-        self.parts, self.functions, self.pooled = nn.ModuleList(), [], pooled
+        self.parts, self.functions, self.pooled, self.mask = nn.ModuleList(), [], pooled, mask
+        self.before = mask and nn.Linear(width, 3 * width)
         for name, seed in blocks:
             self.parts.append(Parts(width, seed))
             self.functions.append(BLOCKS[name](self.parts[-1]))
             width = self.parts[-1].width
+        self.after = mask and nn.Linear(width, 3 * width)
         self.head = nn.Linear(width, 3)
 
     def forward(self, x):
+        is_real = x[:, :, :1] > -0.4
+        x = self._attended(self.before, x, is_real)
         for function in self.functions:
             x = function(x)
+        if self.mask:
+            # A block may have changed the number of steps.
+            is_real = is_real[:, torch.arange(x.shape[1]) % is_real.shape[1]]
+        x = self._attended(self.after, x, is_real)
+        if self.mask and self.pooled:
+            return self.head((x * is_real).sum(1) / is_real.sum(1).clamp(min=1))
         return self.head(x.mean(1) if self.pooled else x)
+
+    def _attended(self, projection, x, is_real):
+        if not self.mask:
+            return x
+        is_seen, steps = is_real.transpose(1, 2), torch.arange(x.shape[1])
+        if self.mask == "causal":
+            is_seen = is_seen & (steps <= steps[:, None])
+        q, k, v = projection(x).chunk(3, -1)
+        # Low enough to swallow any score, in float64 too.
+        return x + (q @ k.transpose(1, 2) + (~is_seen).to(x.dtype) * -1e30).softmax(-1) @ v
 
 
 def block(function):

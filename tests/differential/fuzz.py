@@ -11,6 +11,7 @@ import time
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -19,12 +20,14 @@ from onnx import numpy_helper
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
-from ortdata import DivergenceError, Trainer, optim
+from ortdata import DivergenceError, Trainer, losses, optim
+from ortdata._passes.compaction import rewriter
 from tests.differential.blocks import BLOCKS, WIDTHS, Chain
 from tests.exported.torch_oracle import export, with_distinct_weights
 
 TARGETS = ("standard", "native")
 RATE, MOMENTUM = 0.05, 0.5
+TOKEN_LOSS = losses.CrossEntropy(axis=2, ignore_index=-100)
 # The dynamo exporter takes as long as ten whole seeds of the other.
 DYNAMO_EVERY = 25
 # torch fails to export about one module in twenty. Many more would leave the run testing little.
@@ -55,6 +58,7 @@ class Case:
     zero_rows: bool = False
     # With torch's initial weights, of which an exporter merges the equal ones.
     fresh: bool = False
+    mask: str | None = None
 
     @classmethod
     def draw(cls, seed):
@@ -71,7 +75,7 @@ class Case:
         for axis in {0, 1}.difference(dynamic):
             example[axis] = rng.choice([1, example[axis]])
         fresh = rng.random() < 0.15
-        return cls(
+        case = cls(
             seed,
             tuple(blocks),
             tuple(batches),
@@ -87,10 +91,12 @@ class Case:
             zero_rows=rng.random() < 0.15,
             fresh=fresh,
         )
+        loss = "token_labels" if rng.random() < 0.25 else case.loss
+        return replace(case, loss=loss, mask=rng.choice([None, None, None, "padding", "causal"]))
 
     def module(self, dtype=torch.float32):
         torch.manual_seed(self.seed)
-        chain = Chain(self.width, self.blocks, pooled=self.loss == "cross_entropy")
+        chain = Chain(self.width, self.blocks, self.loss == "cross_entropy", self.mask)
         chain = chain if self.fresh else with_distinct_weights(chain)
         return chain.train(self.training_mode).to(dtype)
 
@@ -107,10 +113,14 @@ class Case:
         for option in OPTIONS:
             if getattr(self, option):
                 yield replace(self, **{option: False})
+        if self.mask:
+            yield replace(self, mask=None)
         if len(self.dynamic) < 2:
             yield replace(self, example=(2, 5), dynamic=(0, 1))
 
 
+# Modules this small would otherwise be left dense.
+@mock.patch.object(rewriter, "WORTH_COMPACTING", 1)
 def check(case, targets=TARGETS):
     """Raise if training on any target differs from torch's."""
     module = case.module()
@@ -122,7 +132,8 @@ def check(case, targets=TARGETS):
         wanted = reference.run(torch.float64)
         for target in targets:
             optimizer, settings = optim.SGD(RATE, MOMENTUM), {"threads": 1, "kernels": target}
-            trainer = Trainer(model, case.loss, optimizer, trainable=reference.chosen, **settings)
+            loss = TOKEN_LOSS if case.loss == "token_labels" else case.loss
+            trainer = Trainer(model, loss, optimizer, trainable=reference.chosen, **settings)
             found = _run(trainer, reference)
             if not _agree(found, wanted, wanted):
                 # Only an ill-conditioned module differs as much between torch's own precisions.
@@ -220,14 +231,20 @@ class _Reference:
             X = rng.normal(size=(*shape, case.width)).astype(np.float32)
             X[: int(case.zero_rows)] = 0
             output = self._forward(module, X, dtype)
-            if case.loss == "cross_entropy":
+            counts = np.ones(len(X))
+            if case.loss == "token_labels":
+                y = np.where(rng.rand(*output.shape[:2]) < 0.5, -100, rng.randint(3))
+                y[-1, -1] = rng.randint(3)
+                scores, counts = output.transpose(1, 2), (y != -100).sum(1)
+                by_row = F.cross_entropy(scores, torch.tensor(y), reduction="none").sum(1)
+            elif case.loss == "cross_entropy":
                 y = rng.randint(3, size=len(X))
                 by_row = F.cross_entropy(output, torch.tensor(y), reduction="none")
             else:
                 y = rng.normal(size=output.shape).astype(np.float32)
                 by_row = (output - torch.tensor(y)).square().mean((1, 2))
             weight = rng.uniform(0.5, 2, len(X)) if case.weighted else np.ones(len(X))
-            loss = (by_row * torch.tensor(weight / weight.sum())).sum()
+            loss = (by_row * torch.tensor(weight / (weight @ counts))).sum()
             grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
             flat = torch.cat([grad.reshape(-1) for grad in grads])
             flat[self._frozen] = 0
