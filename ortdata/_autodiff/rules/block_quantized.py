@@ -76,11 +76,12 @@ def _for_kernels(call: Call, bits: int, blocks: int) -> Tensor | None:
     parts: list[Any] = [call.inputs[1], call.inputs[2], call.input(3)]
     if not graph.decodes_in_kernels or not all(x is None or x.is_constant for x in parts):
         return None
-    packed, scales, zeros = (x if x is None else x.value.reshape(outputs, -1) for x in parts)
+    arrays: list[Any] = [x if x is None else x.value.reshape(outputs, -1) for x in parts]
+    packed, scales, zeros = arrays
     if zeros is None:
         zeros = np.array([[2 ** (bits - 1)]])
     elif zeros.dtype == np.uint8:
-        spread = zeros[..., None] >> np.arange(0, 8, bits, np.uint8) & 2**bits - 1
+        spread = zeros[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
         zeros = spread.reshape(outputs, -1)[:, :blocks]
     integers = graph.constant(packed)
     if (codes := Codes.of(integers, scales, zeros, (1, block), bits)) is None:

@@ -6,6 +6,8 @@ from ortdata._ir import Kind, Node, Readers, Tensor, rewrite
 
 # The deepest matmul that can join another's pass: `kMaxRankOfUpdate` in the library.
 _MAX_RANK = 64
+# The smallest block that is summed in integers: `Int8Group::kSize`.
+_INT8_GROUP = 32
 
 
 def fuse(selection: Selection) -> None:
@@ -64,7 +66,7 @@ def join_operands(selection: Selection) -> None:
         inputs = [*deep.inputs[:2], first.input(2), low]
         inputs.append(up.swap_last_axes() if shallow["transB"] else up)
         settings = {"transB": deep["transB"], "relu": bool(node["relu"])}
-        return node.graph.composite("UpdatedGemm", inputs, settings, [(addend.dtype, addend.shape)])
+        return node.graph.composite("JoinedGemm", inputs, settings, [(addend.dtype, addend.shape)])
 
     def can_decode(reader: Node | None, weight: Tensor) -> bool:
         if reader is None or (entry := selection.entry(reader)) is None:
@@ -79,10 +81,24 @@ def join_operands(selection: Selection) -> None:
         types = [(y.dtype, y.shape)]
         return node.graph.composite("DequantizeInReader", node.inputs, node.attributes, types)
 
+    def in_int8(node: Node) -> list[Tensor] | None:
+        if node.op not in ("Gemm", "JoinedGemm") or node["transA"] or node["bfloat16"]:
+            return None
+        rounding = selection.resolve(node.inputs[0]).made_by("RoundToInt8")
+        weight = selection.resolve(node.inputs[1]).made_by("DequantizeInReader")
+        if not (rounding and weight and node["transB"] and weight["bits"] == 4):
+            return None
+        if not _INT8_GROUP <= rounding["block"] == 1 << weight["shift"]:
+            return None
+        inputs, y = [rounding.inputs[0], *node.inputs[1:]], node.output
+        settings = node.attributes | {"int8": True}
+        return node.graph.composite("JoinedGemm", inputs, settings, [(y.dtype, y.shape)])
+
     if rewrite(selection.nodes, updated):
         selection.refresh()
         readers = selection.readers()
     if rewrite(selection.nodes, in_readers):
+        rewrite(selection.nodes, in_int8)
         selection.refresh()
 
 

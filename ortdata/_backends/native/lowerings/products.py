@@ -23,6 +23,7 @@ def multiply(
     beta: float = 1,
     relu: bool = False,
     bfloat16: bool = False,
+    int8: bool = False,
 ) -> Strided:
     """out = alpha * (a @ b + low @ up) + beta * addend. Batch axes and the addend broadcast."""
 
@@ -36,7 +37,7 @@ def multiply(
     if addend is not None:
         addend = assembler.broadcast(assembler.plain_rows(addend), out.shape)
     views = [batched(a), batched(floats), addend, out, batched(low), batched(up), *codes]
-    flags = [relu, bfloat16, is_frozen, is_transposed]
+    flags = [relu, bfloat16, is_frozen, is_transposed, int8]
     assembler.call("product", *views, float(alpha), float(beta), *flags)
     return out
 
@@ -49,7 +50,7 @@ def _is_better_transposed(a: Strided, b: Strided) -> bool:
     return is_thin and is_of_rows and b.buffer.tensor is None
 
 
-@kernel("Gemm", "MatMul", "UpdatedGemm", decodes=1)
+@kernel("Gemm", "MatMul", "JoinedGemm", decodes=1)
 def _matmul(
     assembler: Assembler,
     node: Node,
@@ -65,9 +66,10 @@ def _matmul(
     if a.rank == 1:
         a, shape = assembler.reshape(a, [1, a.size]), [*shape[:-1], 1, shape[-1]]
     a, b = a.swapped() if node["transA"] else a, b.swapped() if node["transB"] else b
+    a = assembler.dense(a) if node["int8"] else a
     settings = {
         name: node[name]
-        for name in ("alpha", "beta", "relu", "bfloat16")
+        for name in ("alpha", "beta", "relu", "bfloat16", "int8")
         if name in node.attributes
     }
     if addend is None and low is None and _is_better_transposed(a, b):

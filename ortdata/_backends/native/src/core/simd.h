@@ -260,6 +260,37 @@ ORTDATA_INLINE double sum_along(Int length, Term term) {
   return result;
 }
 
+// Adds two products of bytes to each lane of `sum`. Those of a are below 128, and b's are signed.
+ORTDATA_INLINE Vector<std::int16_t> madd_bytes(Vector<std::int32_t> a, Vector<std::int32_t> b,
+                                               Vector<std::int16_t> sum) {
+  using Halves = Vector<std::int16_t>;
+#if defined(__AVX512F__)
+  sum += (Halves)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && !defined(ORTDATA_MIMIC_AVX512)
+  sum += (Halves)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+#else
+  sum += ((Halves)a & 255) * ((Halves)((Vector<std::uint16_t>)b << 8) >> 8) +
+         ((Halves)a >> 8) * ((Halves)b >> 8);
+#endif
+#if defined(__SSE2__) && !defined(ORTDATA_MIMIC_AVX512)
+  // Or the compiler puts the additions off, and runs out of registers.
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
+
+// The sum of each two neighbouring lanes.
+ORTDATA_INLINE Vector<std::int32_t> add_halves(Vector<std::int16_t> x) {
+  using Words = Vector<std::int32_t>;
+#if defined(__AVX512F__)
+  return (Words)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
+#elif defined(__AVX2__) && !defined(ORTDATA_MIMIC_AVX512)
+  return (Words)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
+#else
+  return ((Words)((Vector<std::uint32_t>)x << 16) >> 16) + ((Words)x >> 16);
+#endif
+}
+
 // The nearest bfloat16, as a float. Ties go to even.
 ORTDATA_INLINE Vector<float> round_to_bfloat16(Vector<float> x) {
   const auto bits = (Vector<std::uint32_t>)x;

@@ -5,9 +5,9 @@
 
 #include <array>
 
-#include "core/functions.h"
 #include "kernels/copy.h"
 #include "kernels/quantized.h"
+#include "kernels/tiles.h"
 
 namespace ortdata {
 namespace {
@@ -32,19 +32,6 @@ constexpr Int kTurn = 16;
 // A quantized b is cut at multiples of this.
 constexpr Int kCodes = 16;
 
-// Some runs of bytes, which are brought into the second-level cache a few lines at a time.
-struct Prefetch {
-  const char* run = nullptr;
-  Int runs = 0, bytes = 0, stride = 0, lines_a_turn = 0, done = 0;
-
-  ORTDATA_INLINE void advance() {
-    for (Int line = 0; line < lines_a_turn && runs > 0; ++line) {
-      __builtin_prefetch(run + done, 0, 2);
-      if ((done += 64) >= bytes) done = 0, run += stride, --runs;
-    }
-  }
-};
-
 // `product` is one tile, whose b has whole vectors in each row, and is followed by `up`.
 template <class T, int Rows, int Vectors, bool InPairs>
 void tile(const Product<T>& product, Prefetch& ahead) {
@@ -64,7 +51,7 @@ void tile(const Product<T>& product, Prefetch& ahead) {
     }
   }
   for (Int left = product.k, rank = product.rank;;) {
-    const Int turn = ahead.runs > 0 ? std::min(left, kTurn) : left;
+    const Int turn = ahead.is_done() ? left : std::min(left, kTurn);
     ahead.advance();
 #pragma GCC unroll 2
     for (Int term = turn; term > 0; --term, a += a_step, b += b_step) {
@@ -95,19 +82,8 @@ void tile(const Product<T>& product, Prefetch& ahead) {
     a = product.low.data, a_row = product.low.row_stride, a_step = product.low.column_stride;
     left = std::exchange(rank, 0);
   }
-  const Matrix<T> addend = product.addend;
-  const Vector<T> alpha = splat(product.alpha), beta = splat(product.beta);
-  const Vector<T> floor = splat<T>(product.rectifies ? 0 : -kInfinity<T>);
-  T* const c = product.c;
-  const Int c_stride = product.c_stride, n = product.n;
-  const auto finish = [&](auto at, int row, Vector<T> value) __attribute__((always_inline)) {
-    value *= alpha;
-    if (addend.data) {
-      const T* from = addend.data + row * addend.row_stride;
-      value = madd(addend.column_stride ? at.read(from) : splat(*from), beta, value);
-    }
-    at.write(c + row * c_stride, greater_of(floor, value));
-  };
+  const Finish<T> finish(product);
+  const Int n = product.n;
   if (n == Vectors * lanes) {
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
@@ -173,25 +149,18 @@ ORTDATA_INLINE Int block_width(Int n, Int depth, Int bytes = kBlockBytes) {
 // Where this block's b lies, to be fetched over so many turns.
 template <class T>
 Prefetch prefetch_of(const Product<T>& block, Int turns) {
-  Prefetch result;
+  constexpr Int size = sizeof(T);
+  const Matrix<T> b = block.b;
   if (const QuantizedPart part = block.quantized; part.matrix) {
     const Quantized& q = *part.matrix;
-    const Int row = part.is_transposed ? part.column : part.row;
-    const Int column = part.is_transposed ? part.row : part.column;
-    result = {reinterpret_cast<const char*>(q.codes) + row * q.row_bytes + column * q.bits / 8,
-              part.is_transposed ? block.n : block.k,
-              (part.is_transposed ? block.k : block.n) * q.bits / 8, q.row_bytes};
-  } else if (const Int size = sizeof(T); block.b.column_stride == 1) {
-    result = {reinterpret_cast<const char*>(block.b.data), block.k, block.n * size,
-              block.b.row_stride * size};
-  } else if (block.b.row_stride == 1) {
-    result = {reinterpret_cast<const char*>(block.b.data), block.n, block.k * size,
-              block.b.column_stride * size};
+    Int row = part.row, column = part.column, rows = block.k, columns = block.n;
+    if (part.is_transposed) std::swap(row, column), std::swap(rows, columns);
+    return {q.codes + row * q.row_bytes + column * q.bits / 8, rows, columns * q.bits / 8,
+            q.row_bytes, turns};
   }
-  // A run may start anywhere in a line.
-  result.bytes += 63;
-  result.lines_a_turn = ceil_div(result.runs * ceil_div(result.bytes, 64), std::max<Int>(turns, 1));
-  return result;
+  if (b.column_stride == 1) return {b.data, block.k, block.n * size, b.row_stride * size, turns};
+  if (b.row_stride == 1) return {b.data, block.n, block.k * size, b.column_stride * size, turns};
+  return {};
 }
 
 // As for the gradient of a low-rank factor, where b is an activation that has left the cache. It is
@@ -219,10 +188,11 @@ void by_blocks(const Product<T>& whole, Visit visit) {
   const Int depth = depth_of<PerElement>(whole), height = ceil_div(depth, PerElement) + whole.rank;
   const bool is_distant = is_flat(whole) || whole.k * whole.n * Int(sizeof(T)) > kDistantBytes;
   // While all of a stays in the cache, a wide block saves nothing, and the first is not fetched.
-  const bool is_short =
-      is_distant && !is_flat(whole) && whole.m * depth * Int(sizeof(T)) <= kBlockBytes;
-  static const Int XW = getenv("XW") ? atoi(getenv("XW")) : 4;
-  const Int width = block_width<T>(whole.n, height, is_short ? kBlockBytes / XW : kBlockBytes);
+  // But short runs of very long rows are slow to read.
+  const bool has_long_rows = whole.b.row_stride * Int(sizeof(T)) > kFirstLevelBytes;
+  const bool is_short = !has_long_rows && is_distant && !is_flat(whole) &&
+                        whole.m * depth * Int(sizeof(T)) <= kBlockBytes;
+  const Int width = block_width<T>(whole.n, height, is_short ? kBlockBytes / 4 : kBlockBytes);
   const auto block_at = [&](Int done, Int column) {
     return terms_of(part_of(whole, 0, whole.m, column, width), done, depth);
   };
@@ -393,7 +363,7 @@ void multiply_narrow(const Product<T>& product, T* workspace) {
   constexpr int lanes = kLanes<T>, columns = lanes / 2;
   by_blocks<1>(product, [&](const Product<T>& block, Prefetch&) {
     pack_narrow(block.b, block.n, block.k, workspace);
-    const Vector<T> floor = splat<T>(block.rectifies ? 0 : -kInfinity<T>);
+    const Finish<T> finish(block);
     for (Int row = 0; row < block.m; row += 2) {
       const Int rows = std::min<Int>(2, block.m - row);
       const T *first = block.a.from(row, 0).data, *second = block.a.from(row + rows - 1, 0).data;
@@ -408,15 +378,10 @@ void multiply_narrow(const Product<T>& product, T* workspace) {
               sums[columns + i] = madd(lower, column, sums[columns + i]);
             }
           });
-      Vector<T> both = totals(sums) * block.alpha;
-      for (Int i = 0; i < rows; ++i, both = shuffle<Partner<columns>>(both, both)) {
-        Vector<T> value = both;
-        if (const T* from = block.addend.from(row + i, 0).data) {
-          value = madd(block.addend.column_stride ? load_some(from, block.n) : splat(*from),
-                       splat(block.beta), value);
-        }
-        store_some(block.c + (row + i) * block.c_stride, greater_of(floor, value), block.n);
-      }
+      const Vector<T> both = totals(sums);
+      const Place<T, false> place{0, block.n};
+      finish(place, row, both);
+      if (rows > 1) finish(place, row + 1, shuffle<Partner<columns>>(both, both));
     }
   });
 }

@@ -1,6 +1,7 @@
 // Gemm and MatMul: a batch of matrix products, with a bias, a rectifier and a low-rank update.
 #include "core/functions.h"
 #include "core/kernel.h"
+#include "kernels/int8.h"
 #include "kernels/quantized.h"
 #include "kernels/sparse.h"
 
@@ -13,7 +14,7 @@ struct Products {
   QuantizedArgument quantized;
   Int m, n, k, rank, batch;
   T alpha, beta;
-  bool rectifies, in_bfloat16, is_frozen, is_transposed;
+  bool rectifies, in_bfloat16, is_frozen, is_transposed, in_int8;
 
   explicit Products(Arguments& arguments)
       : a(arguments.view(kTypeOf<T>)),
@@ -26,6 +27,7 @@ struct Products {
     alpha = arguments.real(), beta = arguments.real();
     rectifies = arguments.integer(), in_bfloat16 = arguments.integer();
     is_frozen = arguments.integer(), is_transposed = arguments.integer();
+    in_int8 = arguments.integer();
     const int outer = c.rank - 2;
     require(outer >= 0 && a.rank == c.rank, "matrices of one rank");
     m = c.shape[outer], n = c.shape[outer + 1], k = a.shape[outer + 1], batch = c.size(0, outer);
@@ -144,12 +146,43 @@ Kernel cut_by_depth(const Products<T>& all, int tasks, Arguments& arguments) {
   };
 }
 
+// Rounds a, and then each task takes some columns.
+Kernel in_int8(const Products<float>& all, double work, Arguments& arguments) {
+  const Int block = all.quantized.block_of_4_bits(), groups = all.k / Int8Group::kSize;
+  require(
+      block >= Int8Group::kSize && all.is_transposed && all.c.rank == 2 && all.a.strides[1] == 1,
+      "contiguous rows, and a weight of 4 bits in blocks");
+  const Int unit = 2 * kLanes<float>, units = ceil_div(all.n, unit);
+  const int rounders = arguments.tasks(all.m, all.m * all.k),
+            tasks = arguments.tasks(units, work / 3);
+  const Workspace rounded = arguments.workspace(1, all.m * groups * sizeof(Int8Group));
+  const Workspace workspace = arguments.workspace(tasks, int8_workspace(all.k, all.rank));
+  return [=](Context& context) {
+    const Quantized codes = all.quantized.at(context);
+    const Product<float> whole = all.at(context, 0, &codes);
+    Int8Group* const a = context.data<Int8Group>(rounded, 0);
+    context.parallel(rounders, all.m, [&](Share share) {
+      for (Int row = share.first; row < share.last; ++row) {
+        round_row(whole.a.from(row, 0).data, all.k, block, a + row * groups);
+      }
+    });
+    context.parallel(tasks, units, [&](Share share) {
+      const Int first = share.first * unit, count = share.last * unit - first;
+      multiply_int8(part_of(whole, 0, all.m, first, count), a,
+                    context.data<float>(workspace, share.task));
+    });
+  };
+}
+
 template <class T>
 Kernel product(Arguments& arguments) {
   const Products<T> all(arguments);
   if (all.c.size() == 0) return [](Context&) {};
   const double work =
       double(all.c.size()) * (all.k + 4) / (2 * kLanes<T>)+all.batch * 0.25 * all.n * all.k;
+  if constexpr (std::is_same_v<T, float>) {
+    if (all.in_int8) return in_int8(all, work, arguments);
+  }
   const int tasks = arguments.tasks(all.k, work);
   // The partial results must be few beside b. A frozen b's sums must not depend on m.
   const bool is_deep = tasks > 1 && all.batch == 1 && all.b && all.b.strides[all.c.rank - 1] == 1 &&

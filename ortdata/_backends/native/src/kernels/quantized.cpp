@@ -1,7 +1,7 @@
 #include "kernels/quantized.h"
 
-#include "core/functions.h"
 #include "kernels/copy.h"
+#include "kernels/int8.h"
 
 namespace ortdata {
 namespace {
@@ -79,7 +79,7 @@ Kernel dequantize(Arguments& arguments) {
 }
 ORTDATA_KERNEL(dequantize);
 
-// Rounds each row to the multiples of a 127th of its largest magnitude.
+// Each row is a block.
 Kernel round_to_int8(Arguments& arguments) {
   const View x = arguments.dense(Type::kFloat);
   require(x.rank == 2, "a matrix");
@@ -88,18 +88,8 @@ Kernel round_to_int8(Arguments& arguments) {
   const int tasks = arguments.tasks(rows, 0.5 * x.size());
   return [=](Context& context) {
     context.parallel(tasks, rows, [&](Share share) {
-      const float* from = context.data<float>(x) + share.first * width;
-      float* to = context.data<float>(y) + share.first * width;
-      for (Int row = share.first; row < share.last; ++row, from += width, to += width) {
-        Floats most = splat(1e-30f);
-        along<float>(width, [&](auto at) { most = greater_of(most, magnitude(at.read(from))); });
-        const float largest = across(most, [](Floats a, Floats b) { return greater_of(a, b); });
-        const float up = 127 / largest, down = largest / 127, shifter = kShifter<Floats>;
-        along<float>(width, [&](auto at) {
-          // The bound keeps the multiplication from joining the addition, which rounds.
-          const Floats scaled = lesser_of(splat(127.f), at.read(from) * up);
-          at.write(to, (scaled + shifter - shifter) * down);
-        });
+      for (Int at = share.first * width; at < share.last * width; at += width) {
+        round_block(context.data<float>(x) + at, width, context.data<float>(y) + at);
       }
     });
   };
@@ -137,6 +127,13 @@ QuantizedArgument::QuantizedArgument(Arguments& arguments) : words_(arguments.op
   form_.scale_stride = scales_.shape[1], form_.zero_stride = zeros_.strides[0];
   form_.zeros_vary = zeros_.shape[1] > 1 && zeros_.strides[1] != 0;
   require(!form_.zeros_vary || zeros_.strides[1] == 1, "contiguous rows");
+}
+
+Int QuantizedArgument::block_of_4_bits() const {
+  const Int block = Int(1) << form_.column_shift;
+  const bool suits =
+      form_.bits == 4 && !form_.flip && form_.block_rows == 1 && columns % block == 0;
+  return suits ? block : 0;
 }
 
 Quantized QuantizedArgument::at(const Context& context) const {

@@ -28,6 +28,9 @@ class QuantizedArgument {
   explicit operator bool() const { return bool(words_); }
   Quantized at(const Context& context) const;
 
+  // The block along each row, if this is 4 bits as MatMulNBits has them. Otherwise 0.
+  Int block_of_4_bits() const;
+
   Int rows = 0, columns = 0;
 
  private:

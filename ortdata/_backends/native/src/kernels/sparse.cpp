@@ -3,8 +3,8 @@
 // to the bit, so a row's result does not depend on whether its batch had many zeros.
 #include "kernels/sparse.h"
 
-#include "core/functions.h"
 #include "kernels/copy.h"
+#include "kernels/tiles.h"
 
 namespace ortdata {
 namespace {
@@ -98,9 +98,7 @@ bool pack_panel(Matrix<T> b, Int depth, T* panel) {
 template <class T>
 void multiply_marked(const Product<T>& block, Matrix<T> so_far, const Marks* marks, Marks forced) {
   constexpr int lanes = kLanes<T>;
-  const Vector<T> alpha = splat(block.alpha), beta = splat(block.beta);
-  const Vector<T> floor = splat<T>(block.rectifies ? 0 : -kInfinity<T>);
-  const Matrix<T> addend = block.addend;
+  const Finish<T> finish(block);
   const T *a = block.a.data, *const panel = block.b.data;
   const Int rows = block.m, c_stride = block.c_stride;
   T* c = block.c;
@@ -124,15 +122,8 @@ void multiply_marked(const Product<T>& block, Matrix<T> so_far, const Marks* mar
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) sums[i] = madd(factor, load(b + i * lanes), sums[i]);
     }
-    const T* from = addend.from(row, 0).data;
 #pragma GCC unroll 8
-    for (int i = 0; i < kVectors; ++i) {
-      sums[i] *= alpha;
-      if (from) {
-        sums[i] = madd(addend.column_stride ? load(from + i * lanes) : splat(*from), beta, sums[i]);
-      }
-      store(c + i * lanes, greater_of(floor, sums[i]));
-    }
+    for (int i = 0; i < kVectors; ++i) finish(Place<T, true>{i * lanes, lanes}, row, sums[i]);
   }
 }
 

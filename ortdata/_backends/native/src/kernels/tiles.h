@@ -1,0 +1,64 @@
+// What the tiles of every matmul share.
+#pragma once
+
+#include "core/functions.h"
+#include "kernels/gemm.h"
+
+namespace ortdata {
+
+// Runs of bytes, which are brought into the second-level cache over so many turns.
+class Prefetch {
+ public:
+  Prefetch() = default;
+  Prefetch(const void* first, Int runs, Int bytes, Int stride, Int turns)
+      // A run may start anywhere in a line.
+      : run_(static_cast<const char*>(first)),
+        runs_(runs),
+        bytes_(bytes + 63),
+        stride_(stride),
+        lines_a_turn_(ceil_div(runs * ceil_div(bytes_, 64), std::max<Int>(turns, 1))) {}
+
+  bool is_done() const { return runs_ <= 0; }
+
+  ORTDATA_INLINE void advance() {
+    for (Int line = 0; line < lines_a_turn_ && runs_ > 0; ++line) {
+      __builtin_prefetch(run_ + done_, 0, 2);
+      if ((done_ += 64) >= bytes_) done_ = 0, run_ += stride_, --runs_;
+    }
+  }
+
+ private:
+  const char* run_ = nullptr;
+  Int runs_ = 0, bytes_ = 0, stride_ = 0, lines_a_turn_ = 0, done_ = 0;
+};
+
+// Writes a vector of sums into c: scaled, with the addend, and rectified.
+template <class T>
+class Finish {
+ public:
+  ORTDATA_INLINE explicit Finish(const Product<T>& product)
+      : alpha_(splat(product.alpha)),
+        beta_(splat(product.beta)),
+        floor_(splat<T>(product.rectifies ? 0 : -kInfinity<T>)),
+        addend_(product.addend),
+        c_(product.c),
+        c_stride_(product.c_stride) {}
+
+  template <class At>
+  ORTDATA_INLINE void operator()(At at, Int row, Vector<T> sums) const {
+    sums *= alpha_;
+    if (addend_.data) {
+      const T* from = addend_.data + row * addend_.row_stride;
+      sums = madd(addend_.column_stride ? at.read(from) : splat(*from), beta_, sums);
+    }
+    at.write(c_ + row * c_stride_, greater_of(floor_, sums));
+  }
+
+ private:
+  Vector<T> alpha_, beta_, floor_;
+  Matrix<T> addend_;
+  T* c_;
+  Int c_stride_;
+};
+
+}  // namespace ortdata
