@@ -40,6 +40,12 @@ class Group:
     def sizes(self) -> list[int]:
         return [prod(shape) for shape in self.members.values()]
 
+    @property
+    def rows(self) -> int:
+        """The length of the first axis of a weight that is alone in its array."""
+        (shape, *others) = self.members.values()
+        return shape[0] if shape and shape[0] and not others else 1
+
     def views(self, packed: np.ndarray) -> dict[str, np.ndarray]:
         parts = np.split(packed.reshape(-1), list(accumulate(self.sizes[:-1])))
         pairs = zip(self.members.items(), parts, strict=True)
@@ -82,7 +88,8 @@ class StateLayout:
         trained = []
         for cohort in dict.fromkeys(plan.cohorts[name] for name in trainable):
             members = {name: weights[name] for name in trainable if plan.cohorts[name] == cohort}
-            groups = _groups(members, f"ortdata:{cohort.prefix}packed", packed)
+            below = 0 if plan.is_by_row(cohort) else _PACK_BELOW
+            groups = _groups(members, f"ortdata:{cohort.prefix}packed", packed, below)
             trained += [replace(each, slots=plan.slots(cohort), cohort=cohort) for each in groups]
         running = {name: weights[name] for name in statistics}
         stored = _groups(running, "ortdata:statistics", packed)
@@ -157,12 +164,14 @@ def _stem(name: str, endings: list[str], taken: set[str]) -> str:
     return stem
 
 
-def _groups(weights: Mapping[str, np.ndarray], label: str, packed: bool) -> list[Group]:
+def _groups(
+    weights: Mapping[str, np.ndarray], label: str, packed: bool, below: int = _PACK_BELOW
+) -> list[Group]:
     if not packed:
         return [Group(name, w.dtype, {name: w.shape}, w.shape) for name, w in weights.items()]
     together: dict[str, list[str]] = defaultdict(list)
     for name, weight in weights.items():
-        together[f"{label}:{weight.dtype}" if weight.size < _PACK_BELOW else name].append(name)
+        together[f"{label}:{weight.dtype}" if weight.size < below else name].append(name)
     return [
         Group(
             name if len(members) > 1 else members[0],

@@ -70,7 +70,7 @@ def updated(
     cohorts, weights = [group.cohort for group in groups], [state[group.name] for group in groups]
     slots = [{slot: state[slot_name(g.name, slot)] for slot in g.slots} for g in groups]
     result: dict[str, Tensor] = {}
-    updates = plan.apply(cohorts, weights, grads, slots, scalars)
+    updates = plan.apply(cohorts, weights, grads, slots, scalars, [g.rows for g in groups])
     for group, (following, own) in zip(groups, updates, strict=True):
         result[group.name] = following
         result |= {slot_name(group.name, slot): x for slot, x in own.items()}

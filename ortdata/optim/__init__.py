@@ -1,7 +1,15 @@
 """Optimizers, with PyTorch's formulas and defaults, and schedules for their learning rate."""
 
 from ortdata.optim._base import Optimizer, Tensors, Update, check_optimizer
-from ortdata.optim._optimizers import SGD, Adagrad, Adam, AdamW, CheckedOptimizer, RMSprop
+from ortdata.optim._optimizers import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    CheckedOptimizer,
+    RMSprop,
+    SparseAdam,
+)
 from ortdata.optim._plan import Cohort, UpdatePlan
 from ortdata.optim._schedules import (
     Constant,
@@ -29,6 +37,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "Schedule",
+    "SparseAdam",
     "StepDecay",
     "WarmUp",
 ]

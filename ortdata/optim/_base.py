@@ -31,6 +31,9 @@ class Optimizer:
     """
 
     learning_rate: float | Schedule
+    # Whether `update` gets each weight by itself, and the factor "used": 1 in the rows that have a
+    # gradient, and 0 in the others.
+    _is_by_row = False
 
     def slots(self) -> dict[str, float]:
         """The arrays of state that go with each weight, and the value that they start at."""

@@ -66,24 +66,12 @@ class SGD(CheckedOptimizer):
 
 
 @dataclass(frozen=True)
-class Adam(CheckedOptimizer):
-    """Adam, as ``torch.optim.Adam``.
-
-    Parameters
-    ----------
-    learning_rate : float or Schedule
-    betas : pair of float
-        The decay of the running means of the gradient and of its square.
-    eps : float
-        Is added to the divisor.
-    weight_decay : float
-        This share of each weight is added to its gradient.
-    """
+class _WithMoments(CheckedOptimizer):
+    """What Adam and its variants share."""
 
     learning_rate: float | Schedule = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
-    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,14 +88,14 @@ class Adam(CheckedOptimizer):
         first, second = ((1 - beta ** (step + 1)) / (1 - beta) for beta in self.betas)
         return {"step_size": rate * second.sqrt() / first, "eps": second.sqrt() * self.eps}
 
-    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
-        return self._descend(weight, _decayed(grad, weight, self.weight_decay), slots, factors)
+    def _decays(self, weight: Tensor, factors: Tensors) -> list[Tensor]:
+        return [weight.graph.constant(beta, weight.dtype) for beta in self.betas]
 
     def _descend(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
-        first = slots["first"] * self.betas[0] + grad
-        second = slots["second"] * self.betas[1] + grad * grad
+        betas = self._decays(weight, factors)
+        first = slots["first"] * betas[0] + grad
+        second = slots["second"] * betas[1] + grad * grad
         change = first / (second.sqrt() + factors["eps"]) * factors["step_size"]
-        betas = (weight.graph.constant(beta, weight.dtype) for beta in self.betas)
         inputs = [
             weight,
             grad,
@@ -121,6 +109,27 @@ class Adam(CheckedOptimizer):
             "Adam", inputs, {}, [weight - change, first, second]
         )
         return weight, {"first": first, "second": second}
+
+
+@dataclass(frozen=True)
+class Adam(_WithMoments):
+    """Adam, as ``torch.optim.Adam``.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    betas : pair of float
+        The decay of the running means of the gradient and of its square.
+    eps : float
+        Is added to the divisor.
+    weight_decay : float
+        This share of each weight is added to its gradient.
+    """
+
+    weight_decay: float = 0.0
+
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+        return self._descend(weight, _decayed(grad, weight, self.weight_decay), slots, factors)
 
 
 @dataclass(frozen=True)
@@ -143,6 +152,41 @@ class AdamW(Adam):
 
     def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
         return self._descend(weight * factors["kept"], grad, slots, factors)
+
+
+@dataclass(frozen=True)
+class SparseAdam(_WithMoments):
+    """Adam for embeddings, as ``torch.optim.SparseAdam``: only the rows that a batch used move.
+
+    The other rows keep their moments too. A row, along a parameter's first axis, counts as used if
+    any of its gradient is not zero. So a token that is only padding or only ignored stays still,
+    where PyTorch would move it by its momentum.
+
+    Parameters
+    ----------
+    learning_rate : float or Schedule
+    betas : pair of float
+        The decay of the running means of the gradient and of its square.
+    eps : float
+        Is added to the divisor, before the bias correction.
+    """
+
+    _is_by_row = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("eps", self.eps, above=True)
+
+    def factors(self, rate: Tensor, step: Tensor) -> Tensors:
+        eps = step.graph.constant(self.eps / (1 - self.betas[1]) ** 0.5, step.dtype)
+        return super().factors(rate, step) | {"eps": eps}
+
+    def update(self, weight: Tensor, grad: Tensor, slots: Tensors, factors: Tensors) -> Update:
+        step_size = factors["used"] * factors["step_size"]
+        return self._descend(weight, grad, slots, factors | {"step_size": step_size})
+
+    def _decays(self, weight: Tensor, factors: Tensors) -> list[Tensor]:
+        return [(1 - factors["used"]).maximum(beta) for beta in self.betas]
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ class UpdatePlan:
     def slots(self, cohort: Cohort) -> dict[str, float]:
         return self._leaf(cohort).slots()
 
+    def is_by_row(self, cohort: Cohort) -> bool:
+        """Whether its weights must each be an array of their own."""
+        return self._leaf(cohort)._is_by_row
+
     def learning_rate(self, step: int) -> float:
         return as_schedule(self._leaf(Cohort()).learning_rate)(step)
 
@@ -63,10 +67,15 @@ class UpdatePlan:
         grads: Sequence[Tensor],
         slots: Sequence[Tensors],
         factors: Mapping[str, Tensor],
+        rows: Sequence[int],
     ) -> list[Update]:
-        """The next value and slots of each array of weights."""
+        """The next value and slots of each array of weights, which has so many rows."""
+        used = [
+            {"used": _used_rows(grad, count)} if self.is_by_row(cohort) else {}
+            for cohort, grad, count in zip(cohorts, grads, rows, strict=True)
+        ]
         grads = self.optimizer._clipped(grads, [cohort.leaf for cohort in cohorts])
-        arrays = zip(cohorts, weights, grads, slots, strict=True)
+        arrays = zip(cohorts, weights, grads, slots, used, strict=True)
         return [self._update(*each, factors) for each in arrays]
 
     def _update(
@@ -75,6 +84,7 @@ class UpdatePlan:
         weight: Tensor,
         grad: Tensor,
         slots: Tensors,
+        used: Tensors,
         factors: Mapping[str, Tensor],
     ) -> Update:
         leaf, prefix = self._leaf(cohort), cohort.prefix
@@ -83,7 +93,7 @@ class UpdatePlan:
             for name, x in factors.items()
             if name.startswith(prefix)
         }
-        match result := call_user(leaf.update, weight, grad, slots, own):
+        match result := call_user(leaf.update, weight, grad, slots, own | used):
             case (Tensor() as updated, dict() as kept) if kept.keys() == slots.keys():
                 for name, x in [("weight", updated), *kept.items()]:
                     _check_like(weight, x, f"The next {name!r} from {type(leaf).__name__}.update")
@@ -95,6 +105,13 @@ class UpdatePlan:
 
     def _leaf(self, cohort: Cohort) -> Optimizer:
         return self.optimizer._leaves()[cohort.leaf]
+
+
+def _used_rows(grad: Tensor, rows: int) -> Tensor:
+    """In the gradient's shape and type: 1 in each row that is not all zeros, and else 0."""
+    table = grad.reshape([rows, grad.size // rows])
+    used = (~abs(table).sum(1, keepdims=True).equals(0)).cast(grad.dtype).expand(table.shape)
+    return grad.graph.composite("UsedRows", [grad], {"rows": rows}, [used.reshape(grad.shape)])[0]
 
 
 def _check_like(weight: Tensor, x: object, what: str) -> None:
