@@ -104,6 +104,7 @@ def test_every_kernel_has_a_case():
     }
     # These have tests of their own.
     registered -= {"commit", "dequantize", "integers", "round_to_int8", "row_sums"}
+    registered -= {"linear_cross_entropy", "linear_cross_entropy_gradient"}
     assert registered == {x for c in CASES for x in c.kernels.split()}
 
 

@@ -26,6 +26,14 @@ def cross_entropy(
 def _cross_entropy(
     logits: Tensor, target: Tensor, axis: int, class_weights: Tensor | None, smoothing: float
 ) -> Tensor:
+    loss, derivative = cross_entropy_with_derivative(logits, target, axis, class_weights, smoothing)
+    return logits.graph.alias(loss, [logits], lambda _, grad: (derivative * grad,))
+
+
+def cross_entropy_with_derivative(
+    logits: Tensor, target: Tensor, axis: int, class_weights: Tensor | None, smoothing: float
+) -> list[Tensor]:
+    """The loss at each position, and its derivative in the logits. Neither has a gradient."""
     graph, log_probabilities = logits.graph, logits.op("LogSoftmax", axis=axis)
     wanted = target.cast(logits.dtype) if target.is_float else one_hot(target, logits, axis)
     if target.is_float or smoothing > 0:
@@ -36,11 +44,12 @@ def _cross_entropy(
         loss = (wanted * log_probabilities).sum(axis, keepdims=True) * -1
         derivative = log_probabilities.exp() * wanted.sum(axis, keepdims=True) - wanted
     else:
-        chosen = log_probabilities.op("GatherElements", target, axis=axis)
-        expansion = [chosen * -1, log_probabilities.exp() - wanted]
-        settings = {"axis": axis}
-        loss, derivative = graph.composite("CrossEntropy", [logits, target], settings, expansion)
-    return graph.alias(loss, [logits], lambda _, grad: (derivative * grad,))
+        loss = log_probabilities.op("GatherElements", target, axis=axis) * -1
+        derivative = log_probabilities.exp() - wanted
+    if target.is_float or class_weights is not None:
+        return [loss, derivative]
+    settings = {"axis": axis, "smoothing": smoothing}
+    return graph.composite("CrossEntropy", [logits, target], settings, [loss, derivative])
 
 
 def one_hot(indices: Tensor, like: Tensor, axis: int) -> Tensor:

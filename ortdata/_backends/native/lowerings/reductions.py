@@ -79,7 +79,7 @@ def _softmax(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
     return [out.swapped(node["axis"], -1)]
 
 
-@kernel("CrossEntropy")
+@kernel("CrossEntropy", when=lambda node: not node["smoothing"])
 def _cross_entropy(
     assembler: Assembler, node: Node, logits: Strided, labels: Strided
 ) -> list[Strided]:

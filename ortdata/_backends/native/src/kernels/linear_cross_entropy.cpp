@@ -1,0 +1,403 @@
+// An output layer with its cross-entropy, a few classes at a time, so that no row of logits exists.
+//
+// Rows of the batch lie along a vector's lanes. So the weight is the operand that a matmul reads in
+// any layout, and the softmax needs no sums across lanes. The softmax is online: its sums are
+// scaled down whenever a larger logit comes. One pass over the weight gives the loss and its
+// derivative.
+#include <cmath>
+
+#include "core/functions.h"
+#include "kernels/copy.h"
+#include "kernels/gemm.h"
+#include "kernels/indexing.h"
+#include "kernels/quantized.h"
+
+namespace ortdata {
+namespace {
+
+// The classes of a tile, and the rows of the batch that share a pass over the weight.
+constexpr Int kTile = 96, kBlock = 512;
+// Keeps a panel of the input in the second-level cache.
+constexpr Int kMaxDepth = 768;
+// Added to a stride, so that it is no power of two.
+constexpr Int kSkew = 16;
+
+// What the forward kernel keeps of each row. The last is the soft cap's derivative at the label.
+enum Statistic { kLargest, kLogSum, kLabelSlope, kStatistics };
+
+struct Range {
+  Int first, count;
+
+  Int end() const { return first + count; }
+  bool holds(Int index) const { return first <= index && index < end(); }
+};
+
+// The logits are scale * (x * weight + bias). With a cap, they are cap * tanh of that.
+template <class T>
+struct Layer {
+  explicit Layer(Arguments& arguments)
+      : x(arguments.dense(kTypeOf<T>)), weight(arguments.optional_view()), codes(arguments) {
+    is_by_class = arguments.integer();
+    require(x.rank == 2 && bool(weight) != bool(codes), "a matrix and one weight");
+    require(weight ? weight.type == x.type && weight.rank == 2 && weight.is_dense()
+                   : x.type == Type::kFloat,
+            "a contiguous weight of its input's type");
+    const Int stored[] = {weight ? weight.shape[0] : codes.rows,
+                          weight ? weight.shape[1] : codes.columns};
+    rows = x.shape[0], depth = x.shape[1], classes = stored[!is_by_class];
+    require(stored[is_by_class] == depth && depth > 0, "matrices that can be multiplied");
+    bias = arguments.optional_view(), labels = arguments.dense(Type::kInt64, {rows});
+    require(!bias || (bias.type == x.type && bias.is_dense() && bias.size() == classes), "a bias");
+    scale = arguments.real(), cap = arguments.real(), smoothing = arguments.real();
+    require(!cap || !smoothing, "no smoothing with a soft cap");
+    statistics = arguments.dense(x.type, {kStatistics, rows}), kept = arguments.optional_view();
+    require(!kept || (kept.type == x.type && kept.is_dense() && kept.rank == 2 &&
+                      kept.shape[0] == classes),
+            "room for some rows' logits");
+    tiles = ceil_div(classes, kTile);
+    tasks = arguments.tasks(tiles, double(classes) * depth * (rows + 8) / kLanes<T>);
+    panel_rows = packed_size<T>(1, 1), padded_rows = round_up(std::min(rows, kBlock), panel_rows);
+    packed = arguments.workspace(1, padded_rows * depth * sizeof(T));
+    near = arguments.workspace(tasks, (kTile + kSkew) * (depth + 2 * kSkew) * sizeof(T));
+  }
+
+  Range tile(Int index) const { return {index * kTile, std::min(kTile, classes - index * kTile)}; }
+  Range block(Int first) const { return {first, std::min(kBlock, rows - first)}; }
+  bool is_kept(Range panel) const { return kept && panel.end() <= kept.shape[1]; }
+  T* statistic(const Context& context, Statistic which) const {
+    return context.data<T>(statistics) + which * rows;
+  }
+  Int label(const Context& context, Int row) const {
+    return from_start(context.data<Int>(labels)[row], classes);
+  }
+  // The derivative of a logit, less its constant `factor`.
+  Vector<T> slope(Vector<T> logit) const {
+    return greater_of(1 - logit * logit * (1 / (cap * cap)), Vector<T>{});
+  }
+  T factor() const { return cap ? cap * scale : scale; }
+
+  // Calls `visit(panel, place)`, where the panel's lanes start at that place among the padded rows.
+  // Their widths are even, since a matmul of one vector's width is slow.
+  template <class Visit>
+  void by_panels(Range block, Visit visit) const {
+    const Int vectors = ceil_div(block.count, kLanes<T>), count = ceil_div(block.count, panel_rows);
+    for (Int index = 0, first = 0, last; index < count; ++index, first = last) {
+      last = std::min(vectors * (index + 1) / count * kLanes<T>, block.count);
+      visit(Range{block.first + first, last - first}, index * panel_rows);
+    }
+  }
+
+  void pack_input(const Context& context, Range block) const {
+    by_panels(block, [&](Range panel, Int place) {
+      pack<T>({context.data<T>(x) + panel.first * depth, 1, depth}, panel.count, depth,
+              context.data<T>(packed, 0) + place * depth);
+    });
+  }
+
+  // These classes' weights, as (classes, depth), in the task's cache.
+  Matrix<T> fetch(const Context& context, int task, Range tile) const {
+    const Range all{0, depth}, down = is_by_class ? tile : all, along = is_by_class ? all : tile;
+    const Int stride = round_up(along.count, kSkew) | kSkew;
+    T* const to = context.data<T>(near, task);
+    if (weight) {
+      const Int step = weight.shape[1];
+      const T* from = context.data<T>(weight) + down.first * step + along.first;
+      for (Int row = 0; row < down.count; ++row, from += step) {
+        // The processor does not fetch ahead across such short, distant rows.
+        for (Int i = 0; !is_by_class && row + 16 < depth && i <= kTile; i += 64 / sizeof(T)) {
+          __builtin_prefetch(from + 16 * step + i, 0, 2);
+        }
+        copy_row(from, to + row * stride, along.count);
+      }
+    } else if constexpr (std::is_same_v<T, float>) {
+      codes.at(context).decode(down.first, along.first, down.count, along.count, to, stride);
+    }
+    return is_by_class ? Matrix<T>{to, stride, 1} : Matrix<T>{to, 1, stride};
+  }
+
+  // Writes a row of whole vectors for each class.
+  void logits(const Context& context, Matrix<T> weights, Range tile, Range panel, Int place, T* to,
+              Int stride) const {
+    const Int width = round_up(panel.count, kLanes<T>);
+    for (Int done = 0; done < depth; done += kMaxDepth) {
+      const Matrix<T> input{context.data<T>(packed, 0) + place * depth + done * panel_rows};
+      const Int some = std::min(kMaxDepth, depth - done);
+      Product<T> product{tile.count, width, some, weights.from(0, done), input, to, stride};
+      product.addend = Matrix<T>{context.data<T>(bias), 1, 0}.from(tile.first, 0);
+      product.alpha = product.beta = scale;
+      if (done) product.accumulating().beta = 1;
+      multiply_packed(product);
+    }
+    for (T* row = to; cap && row < to + tile.count * stride; row += stride) {
+      for (Int i = 0; i < width; i += kLanes<T>) {
+        store(row + i, hyperbolic_tangent(load(row + i)) * cap);
+      }
+    }
+  }
+
+  View x, weight;
+  QuantizedArgument codes;
+  // `kept` has the logits of the first rows, which the weight's gradient then need not compute.
+  View bias, labels, statistics, kept;
+  bool is_by_class;
+  Int rows, depth, classes, tiles, panel_rows, padded_rows;
+  T scale, cap, smoothing;
+  int tasks;
+  Workspace packed, near;
+};
+
+// Each row's loss, and if asked, its derivative in the row's input.
+//
+// The sums leave out the label's class. So a loss near zero keeps its digits in the derivative.
+template <class T>
+class Loss : Layer<T> {
+  using Base = Layer<T>;
+  using Base::depth, Base::padded_rows, Base::panel_rows, Base::smoothing, Base::tasks;
+
+  // A task's sums over its classes, for each row: the largest logit, the exponentials below that,
+  // and the logits. Then the weights times those exponentials, and for all rows, the weights alone.
+  struct Sums {
+    T *largest, *exponentials, *logits, *weighted, *weights;
+  };
+
+ public:
+  explicit Loss(Arguments& arguments) : Base(arguments) {
+    losses_ = arguments.dense(kTypeOf<T>, {this->rows}), derivative_ = arguments.optional_view();
+    require(!derivative_ || (derivative_.type == kTypeOf<T> && derivative_.is_dense() &&
+                             derivative_.has_shape_of(this->x)),
+            "a derivative of its input's shape");
+    size_ = 3 * padded_rows + (derivative_ ? (padded_rows + 1) * depth : 0);
+    sums_ = arguments.workspace(tasks, size_ * sizeof(T));
+    scores_ = arguments.workspace(tasks, kTile * panel_rows * sizeof(T));
+  }
+
+  void operator()(const Context& context) const {
+    check_indices(context.data<Int>(this->labels), this->rows, this->classes);
+    for (Int first = 0; first < this->rows; first += kBlock) {
+      const Range block = this->block(first);
+      this->pack_input(context, block);
+      context.parallel(tasks, this->tiles, [&](Share share) { add_tiles(context, share, block); });
+      context.parallel(tasks, block.count, [&](Share share) {
+        const Range own{first + share.first, share.last - share.first};
+        this->by_panels(block, [&](Range panel, Int place) {
+          for (Int lane = 0; lane < panel.count; ++lane) {
+            if (own.holds(panel.first + lane)) finish(context, panel.first + lane, place, lane);
+          }
+        });
+      });
+    }
+  }
+
+ private:
+  Sums sums(const Context& context, int task) const {
+    T* const start = context.data<T>(sums_, task);
+    T* const weighted = start + 3 * padded_rows;
+    return {start, start + padded_rows, start + 2 * padded_rows, weighted,
+            derivative_ ? weighted + padded_rows * depth : nullptr};
+  }
+
+  void add_tiles(const Context& context, Share share, Range block) const {
+    const Sums own = sums(context, share.task);
+    T* const scores = context.data<T>(scores_, share.task);
+    std::fill_n(own.largest, size_, 0);
+    std::fill_n(own.largest, padded_rows, std::numeric_limits<T>::lowest());
+    for (Int index = share.first; index < share.last; ++index) {
+      const Range tile = this->tile(index);
+      const Matrix<T> weights = this->fetch(context, share.task, tile);
+      if (smoothing && derivative_) add_weights(weights, tile.count, own.weights);
+      this->by_panels(block, [&](Range panel, Int place) {
+        const Int width = round_up(panel.count, kLanes<T>);
+        this->logits(context, weights, tile, panel, place, scores, panel_rows);
+        for (Int i = 0; this->is_kept(panel) && i < tile.count; ++i) {
+          T* const row = context.data<T>(this->kept) + (tile.first + i) * this->kept.shape[1];
+          copy_row(scores + i * panel_rows, row + panel.first, panel.count);
+        }
+        for (Int i = 0; smoothing && i < tile.count; ++i) {
+          add_row(scores + i * panel_rows, own.logits + place, width);
+        }
+        take_out_labels(context, weights, tile, panel, scores);
+        for (Int lane = 0; lane < width; lane += kLanes<T>) {
+          exponentiate(scores + lane, tile.count, own, place, lane);
+        }
+        if (!derivative_) return;
+        T* const to = own.weighted + place * depth;
+        Product<T> product{depth,    width, tile.count, weights.transposed(),
+                           {scores}, to,    panel_rows};
+        multiply_packed(product.accumulating());
+      });
+    }
+  }
+
+  void add_weights(Matrix<T> weights, Int count, T* sum) const {
+    if (weights.column_stride == 1) {
+      for (Int i = 0; i < count; ++i) add_row(weights.from(i, 0).data, sum, depth);
+      return;
+    }
+    for (Int i = 0; i < depth; ++i) {
+      sum[i] += sum_along<T>(count, [&](auto at) { return at.read(weights.from(0, i).data); });
+    }
+  }
+
+  // Until `finish`, a row's loss holds its label's logit, and its derivative that class's weights.
+  void take_out_labels(const Context& context, Matrix<T> weights, Range tile, Range panel,
+                       T* scores) const {
+    for (Int row = panel.first; row < panel.end(); ++row) {
+      const Int label = this->label(context, row);
+      if (!tile.holds(label)) continue;
+      T& logit = scores[(label - tile.first) * panel_rows + row - panel.first];
+      context.data<T>(losses_)[row] = std::exchange(logit, -kInfinity<T>);
+      for (Int i = 0; derivative_ && i < depth; ++i) {
+        context.data<T>(derivative_)[row * depth + i] = *weights.from(label - tile.first, i).data;
+      }
+    }
+  }
+
+  // For one vector of rows: each logit gives way to its class's share of the derivative.
+  void exponentiate(T* scores, Int count, const Sums& own, Int place, Int lane) const {
+    T* const end = scores + count * panel_rows;
+    const Vector<T> before = load(own.largest + place + lane);
+    Vector<T> largest = before, sum = {};
+    for (T* at = scores; at < end; at += panel_rows) largest = greater_of(load(at), largest);
+    const bool caps = this->cap;
+    for (T* at = scores; at < end; at += panel_rows) {
+      const Vector<T> logit = load(at), value = exp_of_negative(logit - largest);
+      sum += value;
+      store(at, caps ? value * this->slope(logit) : value);
+    }
+    const Vector<T> shrink = exp_of_negative(before - largest);
+    T* const exponentials = own.exponentials + place + lane;
+    store(own.largest + place + lane, largest);
+    store(exponentials, madd(load(exponentials), shrink, sum));
+    if (!derivative_ || !nonzero_lanes(shrink - 1)) return;
+    T* at = own.weighted + place * depth + lane;
+    for (Int i = 0; i < depth; ++i, at += panel_rows) store(at, load(at) * shrink);
+  }
+
+  // Joins the tasks' sums for one row.
+  void finish(const Context& context, Int row, Int place, Int lane) const {
+    T& loss = context.data<T>(losses_)[row];
+    const T chosen = loss, even = smoothing / this->classes;
+    T largest = chosen, others = 0, logits = 0;
+    for (int task = 0; task < tasks; ++task) {
+      largest = std::max(largest, sums(context, task).largest[place + lane]);
+    }
+    const auto shrink = [&](const Sums& own) {
+      return std::exp(own.largest[place + lane] - largest);
+    };
+    for (int task = 0; task < tasks; ++task) {
+      const Sums own = sums(context, task);
+      others += own.exponentials[place + lane] * shrink(own), logits += own.logits[place + lane];
+    }
+    const T sum = others + std::exp(chosen - largest), log_sum = std::log(sum);
+    const T slope = this->cap ? this->slope(splat(chosen))[0] : 1;
+    loss = log_sum - (chosen - largest) + (smoothing ? smoothing * chosen - even * logits : 0);
+    this->statistic(context, kLargest)[row] = largest;
+    this->statistic(context, kLogSum)[row] = log_sum;
+    this->statistic(context, kLabelSlope)[row] = slope;
+    if (!derivative_) return;
+    T* const to = context.data<T>(derivative_) + row * depth;
+    const T factor = this->factor();
+    for (Int i = 0; i < depth; ++i) to[i] *= (smoothing - others / sum) * slope * factor;
+    for (int task = 0; task < tasks; ++task) {
+      const Sums own = sums(context, task);
+      const T *weighted = own.weighted + place * depth + lane, share = shrink(own) / sum;
+      for (Int i = 0; i < depth; ++i) {
+        to[i] += (weighted[i * panel_rows] * share - own.weights[i] * even) * factor;
+      }
+    }
+  }
+
+  View losses_, derivative_;
+  Int size_;
+  Workspace sums_, scores_;
+};
+
+template <class T>
+Kernel linear_cross_entropy(Arguments& arguments) {
+  return Loss<T>(arguments);
+}
+ORTDATA_FLOAT_KERNEL(linear_cross_entropy);
+
+// From the losses' gradient, that of the bias, and if asked, that of the weight.
+template <class T>
+Kernel linear_cross_entropy_gradient(Arguments& arguments) {
+  const Layer<T> layer(arguments);
+  const View upstream = arguments.dense(kTypeOf<T>, {layer.rows});
+  const View of_bias = arguments.dense(kTypeOf<T>, {layer.classes});
+  const View of_weight = arguments.optional_view();
+  require(!of_weight || (of_weight.type == kTypeOf<T> && of_weight.is_dense() &&
+                         of_weight.size() == layer.classes * layer.depth),
+          "a gradient of its weight's size");
+  const Int stride = layer.padded_rows + kSkew, depth = layer.depth;
+  const Workspace scores = arguments.workspace(layer.tasks, kTile * stride * sizeof(T));
+  const Workspace workspace =
+      arguments.workspace(layer.tasks, gemm_workspace(std::max(depth, kTile), kBlock, sizeof(T)));
+
+  // Turns a panel's logits into their gradient.
+  const auto differentiate = [=](const Context& context, Range tile, Range panel, T* logits) {
+    const T* const grads = context.data<T>(upstream) + panel.first;
+    const T factor = layer.factor(), even = layer.smoothing / layer.classes;
+    along<T>(panel.count, [&](auto at) {
+      const Vector<T> largest = at.read(layer.statistic(context, kLargest) + panel.first),
+                      log_sum = at.read(layer.statistic(context, kLogSum) + panel.first),
+                      grad = at.read(grads) * factor;
+      for (T* row = logits + at.index; row < logits + tile.count * stride; row += stride) {
+        const Vector<T> logit = at.only(load(row));
+        const Vector<T> value = (exp_of_negative(logit - largest - log_sum) - even) * grad;
+        store(row, layer.cap ? value * layer.slope(logit) : value);
+      }
+    });
+    for (Int lane = 0; lane < panel.count; ++lane) {
+      const Int label = layer.label(context, panel.first + lane);
+      if (!tile.holds(label)) continue;
+      logits[(label - tile.first) * stride + lane] -=
+          (1 - layer.smoothing) * grads[lane] * factor *
+          layer.statistic(context, kLabelSlope)[panel.first + lane];
+    }
+  };
+
+  const auto add_tile = [=](const Context& context, int task, Range tile, Range block) {
+    T* const grads = context.data<T>(scores, task);
+    const Matrix<T> weights = layer.is_kept(block) ? Matrix<T>{} : layer.fetch(context, task, tile);
+    layer.by_panels(block, [&](Range panel, Int place) {
+      T* const to = grads + panel.first - block.first;
+      if (!layer.is_kept(panel)) layer.logits(context, weights, tile, panel, place, to, stride);
+      for (Int i = 0; layer.is_kept(panel) && i < tile.count; ++i) {
+        const T* row = context.data<T>(layer.kept) + (tile.first + i) * layer.kept.shape[1];
+        copy_row(row + panel.first, to + i * stride, panel.count);
+      }
+      differentiate(context, tile, panel, to);
+    });
+    for (Int i = 0; i < tile.count; ++i) {
+      T& sum = context.data<T>(of_bias)[tile.first + i];
+      sum = (block.first ? sum : 0) +
+            sum_along<T>(block.count, [&](auto at) { return at.read(grads + i * stride); });
+    }
+    if (!of_weight) return;
+    const Matrix<T> by_class{grads, stride},
+        x{context.data<T>(layer.x) + block.first * depth, depth};
+    T* const to = context.data<T>(of_weight);
+    Product<T> product{tile.count, depth, block.count, by_class, x, to + tile.first * depth, depth};
+    if (!layer.is_by_class) {
+      product = transposed(product), product.addend = {};
+      product.c = to + tile.first, product.c_stride = layer.classes;
+    }
+    multiply(block.first ? product.accumulating() : product, context.data<T>(workspace, task));
+  };
+
+  return [=](Context& context) {
+    for (Int first = 0; first == 0 || first < layer.rows; first += kBlock) {
+      const Range block = layer.block(first);
+      layer.pack_input(context, block);
+      context.parallel(layer.tasks, layer.tiles, [&](Share share) {
+        for (Int index = share.first; index < share.last; ++index) {
+          add_tile(context, share.task, layer.tile(index), block);
+        }
+      });
+    }
+  };
+}
+ORTDATA_FLOAT_KERNEL(linear_cross_entropy_gradient);
+
+}  // namespace
+}  // namespace ortdata
