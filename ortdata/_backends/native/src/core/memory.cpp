@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <queue>
 
 namespace ortdata {
 namespace {
@@ -11,24 +12,62 @@ constexpr Int kLine = 64;
 // A Scratch::Block. Not behind a lock, which a fork could copy while it is held.
 std::atomic<void*> idle{nullptr};
 
+// The memory that no buffer holds, as ranges in ascending order. There are few, however many
+// buffers are alive.
+class FreeRanges {
+ public:
+  // Gives the offset of the first range that is large enough.
+  Int take(Int bytes) {
+    auto range = ranges_.begin();
+    while (range != ranges_.end() && range->end - range->start < bytes) ++range;
+    if (range == ranges_.end()) fail("the tensors are too large");
+    const Int offset = range->start;
+    if ((range->start += bytes) == range->end) ranges_.erase(range);
+    return offset;
+  }
+
+  void give_back(Int start, Int end) {
+    auto next = ranges_.begin();
+    while (next != ranges_.end() && next->start < start) ++next;
+    if (next != ranges_.end() && next->start == end) {
+      end = next->end;
+      next = ranges_.erase(next);
+    }
+    if (next != ranges_.begin() && next[-1].end == start) {
+      next[-1].end = end;
+    } else {
+      ranges_.insert(next, {start, end});
+    }
+  }
+
+ private:
+  struct Range {
+    Int start, end;
+  };
+  std::vector<Range> ranges_{{0, Int(1) << 60}};
+};
+
+void* mapped(Int bytes) {
+  return mmap(nullptr, bytes + kLine, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+}
+
 }  // namespace
 
 Int place(std::vector<Lifetime*> buffers) {
   std::stable_sort(buffers.begin(), buffers.end(),
                    [](const Lifetime* a, const Lifetime* b) { return a->first < b->first; });
-  std::vector<const Lifetime*> live;  // By offset.
+  const auto ends_later = [](const Lifetime* a, const Lifetime* b) { return a->last > b->last; };
+  std::priority_queue<Lifetime*, std::vector<Lifetime*>, decltype(ends_later)> live(ends_later);
+  FreeRanges free;
   Int total = 0;
   for (Lifetime* buffer : buffers) {
-    const auto has_ended = [&](const Lifetime* other) { return other->last < buffer->first; };
-    live.erase(std::remove_if(live.begin(), live.end(), has_ended), live.end());
-    Int offset = 0;
-    auto next = live.begin();
-    for (; next != live.end() && (*next)->offset < offset + buffer->bytes; ++next) {
-      offset = round_up((*next)->offset + (*next)->bytes, kLine);
+    if (buffer->bytes == 0) continue;
+    for (; !live.empty() && live.top()->last < buffer->first; live.pop()) {
+      free.give_back(live.top()->offset, live.top()->offset + round_up(live.top()->bytes, kLine));
     }
-    buffer->offset = offset;
-    live.insert(next, buffer);
-    total = std::max(total, offset + buffer->bytes);
+    buffer->offset = free.take(round_up(buffer->bytes, kLine));
+    live.push(buffer);
+    total = std::max(total, buffer->offset + buffer->bytes);
   }
   return total;
 }
@@ -45,8 +84,13 @@ struct Scratch::Block {
 Scratch::Scratch(Int bytes) : block_(static_cast<Block*>(idle.exchange(nullptr))) {
   if (block_ && block_->bytes >= bytes) return;
   Block::free(block_);
-  void* memory =
-      mmap(nullptr, bytes + kLine, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  // Pages cost nothing until they are touched, and a longer batch then keeps those that were.
+  void* memory = mapped(2 * bytes);
+  if (memory != MAP_FAILED) {
+    bytes *= 2;
+  } else {
+    memory = mapped(bytes);
+  }
   if (memory == MAP_FAILED) fail("there is no memory for %lld MB", (long long)(bytes >> 20));
 #if defined(MADV_HUGEPAGE)
   madvise(memory, bytes + kLine, MADV_HUGEPAGE);
