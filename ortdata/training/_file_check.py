@@ -8,13 +8,13 @@ from scipy import special
 
 from ortdata._autodiff import Mode
 from ortdata._backends import GraphFunction
-from ortdata._ir import RUNTIME_DOMAIN, Graph, OutputKind, Tensor, output_kind
+from ortdata._ir import RUNTIME_DOMAIN, Graph, OutputKind, Tensor, collecting_later, output_kind
 from ortdata._onnx.model import Model, difference_from_file, unrounded
 from ortdata._onnx.tracing import needed_inputs, trace
 from ortdata._passes import binary_logits, class_logits
-from ortdata._step import Objective, Placement, items_per_row, model_inputs
+from ortdata._step import Field, Objective, Placement, dynamic_axes, items_per_row, model_inputs
 
-_ROWS = 3
+_ROWS, _TOKENS = 3, 4
 
 
 class FileCheck:
@@ -32,7 +32,9 @@ class FileCheck:
 
     def __call__(self, objective: Objective, batch: Mapping[str, np.ndarray]) -> None:
         """Raise if the two differ, and then again at each call."""
-        if self._model is not None and (fault := _fault(self._model, objective, batch)):
+        with collecting_later():
+            fault = self._model and _fault(self._model, objective, batch)
+        if fault:
             raise ValueError(
                 f"ortdata would train another model than the file's: on the first rows, {fault} "
                 "from what ONNX Runtime computes. This is a fault in ortdata. Export the model "
@@ -88,6 +90,11 @@ def _few_rows(model: Model, batch: Mapping[str, np.ndarray]) -> dict[str, np.nda
     if any(node.domain == RUNTIME_DOMAIN for node in model.nodes):
         # The runtime's fused attention takes any padding for padding on the right. Ours does not.
         arrays |= {name: np.ones_like(x) for name, x in arrays.items() if _is_mask(x)}
+    dynamic = dynamic_axes(model, tuple(Field(n, x.dtype, x.shape) for n, x in arrays.items()))
+    is_text = all(x.dtype.kind in "biu" and (name, 1) in dynamic for name, x in arrays.items())
+    if is_text and len({x.shape for x in arrays.values()}) == 1:
+        # Two dense passes over whole rows would take longer than several steps.
+        return {name: x[:, :_TOKENS].copy() for name, x in arrays.items()}
     return arrays
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,18 @@ class Instruction:
     kernel: str
     # Views, lengths, floats and words. None is an optional view that is left out.
     arguments: Sequence[Any]
+    # Those of the arguments.
+    views: Sequence[Strided]
     # Lengths whose computing fails if the shapes do not fit.
     checks: Sequence[Size]
     source: Source | None
 
     @property
-    def views(self) -> list[Strided]:
-        return [each for each in self.arguments if isinstance(each, Strided)]
-
-    @property
     def dims(self) -> list[Any]:
-        shapes = ((x.offset, *x.shape, *x.strides, *x.buffer.shape) for x in self.views)
-        return [*self.checks, *self.arguments, *(dim for dims in shapes for dim in dims)]
+        dims = [*self.checks, *self.arguments]
+        for x in self.views:
+            dims += x.offset, *x.shape, *x.strides, *x.buffer.shape
+        return dims
 
 
 class Assembler:
@@ -56,8 +56,9 @@ class Assembler:
         return max([self._first_region, *waits, *(x.buffer.ready for x in views)])
 
     def call(self, kernel: str, *arguments: Any) -> None:
-        instruction = Instruction(kernel, arguments, self._checks, self.source)
-        self._checks, ready = [], self._ready_for(instruction.views, instruction.dims)
+        views = [each for each in arguments if isinstance(each, Strided)]
+        instruction = Instruction(kernel, arguments, views, self._checks, self.source)
+        self._checks, ready = [], self._ready_for(views, instruction.dims)
         while len(self.regions) <= ready:
             self.regions.append([])
         self.regions[-1].append(instruction)
@@ -69,7 +70,7 @@ class Assembler:
         """A new buffer. `order` lists its axes from the outermost in memory."""
         order = order or range(len(shape))
         view = Strided.whole(Buffer(np.dtype(dtype), tuple(shape[axis] for axis in order)))
-        return view.transposed(np.argsort(order).tolist())
+        return view.transposed(sorted(range(len(order)), key=order.__getitem__))
 
     def copy(self, source: Strided, target: Strided | None = None) -> Strided:
         target = target or self.empty(source.dtype, source.shape)
@@ -86,9 +87,7 @@ class Assembler:
 
     def reshape(self, x: Strided, shape: Sequence[Dim]) -> Strided:
         self.require_equal(x.size, product([*shape]))
-        return x.reshaped(shape) or replace(
-            self.dense(x), shape=tuple(shape), strides=dense_strides(shape)
-        )
+        return x.reshaped(shape) or self.dense(x).viewed(shape, dense_strides(shape))
 
     def flatten(self, x: Strided, *cuts: int) -> Strided:
         """Contiguous, with the axes between each two cuts as one."""
@@ -102,7 +101,7 @@ class Assembler:
         for found, wanted in zip(x.shape, shape, strict=True):
             self.require_equal(found, wanted)
         strides = dense_strides(shape) if x.is_dense else x.strides
-        return replace(x, shape=tuple(shape), strides=strides)
+        return x.viewed(shape, strides)
 
     def broadcast(self, x: Strided, shape: Sequence[Dim]) -> Strided:
         strides: list[Dim] = [0] * (len(shape) - x.rank)
@@ -113,7 +112,7 @@ class Assembler:
             elif found != 1:
                 self.require_equal(found, wanted)
             strides.append(0 if found == 1 else stride)
-        return replace(x, shape=tuple(shape), strides=tuple(strides))
+        return x.viewed(shape, strides)
 
     def require_equal(self, a: Dim, b: Dim) -> None:
         if isinstance(a, int) and isinstance(b, int) and a != b:

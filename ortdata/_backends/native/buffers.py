@@ -65,11 +65,12 @@ class Strided:
         """Whether the last axis is contiguous, or repeats one element."""
         return not self.shape or self.shape[-1] == 1 or self.strides[-1] in (0, 1)
 
+    def viewed(self, shape: Sequence[Dim], strides: Sequence[Dim]) -> Self:
+        """Another view that starts at the same element."""
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
     def transposed(self, order: Sequence[int]) -> Self:
-        shape, strides = (
-            tuple(each[axis] for axis in order) for each in (self.shape, self.strides)
-        )
-        return replace(self, shape=shape, strides=strides)
+        return self.viewed([self.shape[at] for at in order], [self.strides[at] for at in order])
 
     def swapped(self, a: int = -2, b: int = -1) -> Self:
         order = list(range(self.rank))
@@ -85,7 +86,7 @@ class Strided:
     def reshaped(self, shape: Sequence[Dim]) -> Self | None:
         """The same elements in the same order, if strides can give that."""
         if self.is_dense:
-            return replace(self, shape=tuple(shape), strides=dense_strides(shape))
+            return self.viewed(shape, dense_strides(shape))
         stretches, strides, inner = self._stretches(), list[Dim](), product([])
         for length in reversed(shape):
             if length != 1 and not stretches:
@@ -95,7 +96,7 @@ class Strided:
             if stretches and inner == stretches[-1][0]:
                 stretches.pop()
                 inner = 1
-        return None if stretches else replace(self, shape=tuple(shape), strides=(*strides[::-1],))
+        return None if stretches else self.viewed(shape, strides[::-1])
 
     def memory_order(self) -> list[int]:
         """The axes from the outermost in memory. Those that take no room keep their places."""

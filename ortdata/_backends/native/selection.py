@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ortdata._backends.native import lowerings  # noqa: F401
 from ortdata._backends.native.lengths import Lengths
@@ -32,12 +33,17 @@ class Selection:
         self._entries: dict[Node, Entry | None] = {}
         self._decomposed: dict[Node, Sequence[Tensor] | None] = {}
         self._computable: dict[Tensor, bool] = {}
+        self._reads: dict[Node, list[Tensor]] = {}
+        self._as_found: dict[Node, tuple[list[Any], list[Node | None]]] = {}
         self.outputs = outputs
         self.refresh()
 
     def refresh(self) -> None:
         """Find the nodes again, after a rewrite."""
-        self._reads: dict[Node, list[Tensor]] = {}
+        for node, (inputs, makers) in self._as_found.items():
+            # A tensor that is replaced gets another node, and a node that is rewired another list.
+            if node.inputs is not inputs or [x.node for x in self._reads[node]] != makers:
+                self._find(node)
         self.nodes = ancestors(map(self.resolve, self.outputs), self.reads)
 
     def entry(self, node: Node) -> Entry | None:
@@ -75,9 +81,12 @@ class Selection:
 
     def reads(self, node: Node) -> list[Tensor]:
         """The computed tensors whose values or shapes the node reads."""
-        if node not in self._reads:
-            self._reads[node] = self._find_reads(node)
-        return self._reads[node]
+        return self._reads[node] if node in self._reads else self._find(node)
+
+    def _find(self, node: Node) -> list[Tensor]:
+        found = self._reads[node] = self._find_reads(node)
+        self._as_found[node] = node.inputs, [x.node for x in found]
+        return found
 
     def _find_reads(self, node: Node) -> list[Tensor]:
         if self.entry(node) is None:
@@ -89,14 +98,15 @@ class Selection:
 
     def _roots(self, node: Node, inputs: Iterable[Tensor | None]) -> set[Tensor]:
         """The tensors whose shapes the region must see to run the node."""
-        tensors = [x for x in (*inputs, *node.outputs) if x is not None]
-        dims = [dim for x in tensors for dim in x.known_shape or ()]
-        dims += [
-            dim for x in tensors if x.value is not None and holds_lengths(x) for dim in x.value.flat
-        ]
-        dims += [
-            dim for value in node.attributes.values() if isinstance(value, list) for dim in value
-        ]
+        dims: list[object] = []
+        for x in (*inputs, *node.outputs):
+            if x is not None:
+                dims += x.known_shape or ()
+                if x.value is not None and holds_lengths(x):
+                    dims += x.value.flat
+        for value in node.attributes.values():
+            if isinstance(value, list):
+                dims += value
         return self.lengths.roots(dims)
 
     def _find_entry(self, node: Node) -> Entry | None:
