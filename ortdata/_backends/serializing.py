@@ -19,8 +19,8 @@ from ortdata._ir import (
     Body,
     ForeignBody,
     Node,
+    NodeSource,
     Size,
-    Source,
     Tensor,
     computing,
     reads,
@@ -126,7 +126,7 @@ class _Writer:
         computed = unaliased(tensor)
         return self._renamed.get(computed, computed.name)
 
-    def _label(self, op: str, source: Source | None = None) -> str:
+    def _label(self, op: str, source: NodeSource | None = None) -> str:
         """A name of its own, which onnxruntime 1.19 needs, that starts with the user's node's."""
         prefix = "" if source is None else f"{source.node}/{'gradient/' * source.is_backward}"
         return f"{prefix}{op}:{next(self._serial)}"

@@ -15,7 +15,7 @@ from ortdata._ir.guards import GuardedName, Guards
 from ortdata._ir.inference import MAX_SHOWN, PartialShape, TensorType, infer
 from ortdata._ir.simplify import simplify
 from ortdata._ir.sizes import Dim, Size, Unknown, is_static, length_of
-from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, Source, Tensor, same_gradient
+from ortdata._ir.tensor import ALIAS, COMPOSITE_DOMAIN, Node, NodeSource, Tensor, same_gradient
 
 _MAX_SHARED_CONSTANT = 256
 
@@ -49,7 +49,7 @@ class Graph:
         # For each tensor that is a frozen weight decoded, how that is done.
         self.encodings: dict[Tensor, Encoding] = {}
         self.guards = Guards()
-        self.source: Source | None = None
+        self.source: NodeSource | None = None
         # In the order, of the nodes that are added now. None is after all others.
         self.place: int | None = None
         self._replaced: list[tuple[Tensor, Node | None]] = []
@@ -62,7 +62,7 @@ class Graph:
         self._inferred: dict[Hashable, list[TensorType]] = {}
 
     def within(
-        self, source: Source | None, order: int | None = None
+        self, source: NodeSource | None, order: int | None = None
     ) -> AbstractContextManager[None]:
         """Give the nodes that are added meanwhile this source, and any given place in the order."""
         return _Within(self, source, self.place if order is None else order)
@@ -308,7 +308,7 @@ class Graph:
 class _Within:
     """A class, as passes enter it for each node and a generator would be several times slower."""
 
-    def __init__(self, graph: Graph, source: Source | None, place: int | None) -> None:
+    def __init__(self, graph: Graph, source: NodeSource | None, place: int | None) -> None:
         self._graph, self._other = graph, (source, place)
 
     def __enter__(self) -> None:

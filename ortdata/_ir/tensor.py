@@ -27,7 +27,7 @@ class ShapeError(ValueError):
     """Shapes do not fit an operator, or too little is known of them."""
 
 
-class Source(NamedTuple):
+class NodeSource(NamedTuple):
     """Where a node came from: a node of the user's file, or a stage such as the loss."""
 
     node: str
@@ -73,7 +73,7 @@ class Node:
     # gives it. Such a node is never written, and its gradient is `rule`.
     expansion: Sequence[Tensor | None] = ()
     rule: Callable[..., Any] | None = None
-    source: Source | None = None
+    source: NodeSource | None = None
     local: Local | None = None
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from ortdata._backends.native.buffers import Buffer, Strided, dense_strides
 from ortdata._backends.native.lengths import Lengths, derived
-from ortdata._ir import Dim, ShapeError, Size, Source, product
+from ortdata._ir import Dim, NodeSource, ShapeError, Size, product
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Instruction:
     views: Sequence[Strided]
     # Lengths whose computing fails if the shapes do not fit.
     checks: Sequence[Size]
-    source: Source | None
+    source: NodeSource | None
 
     @property
     def dims(self) -> list[Any]:
@@ -39,7 +39,7 @@ class Assembler:
         # For each output of the runtime's nodes, the first region that comes after it.
         self.ready: dict[Any, int] = {}
         # That of the node that is being lowered.
-        self.source: Source | None = None
+        self.source: NodeSource | None = None
         self._lengths, self._first_region = lengths, 0
         self._checks: list[Size] = []
         self._copies: dict[Strided, Strided] = {}

@@ -28,8 +28,8 @@ from ortdata._ir import (
     OPSET,
     Graph,
     Kind,
+    NodeSource,
     ShapeError,
-    Source,
     Tensor,
     default_attributes,
     is_static,
@@ -98,7 +98,7 @@ class Replay:
         self._detached = detached_inputs(model)
 
     def run(self, index: int, node: onnx.NodeProto) -> None:
-        source = Source(node.name or node.output[0], layer_of(node))
+        source = NodeSource(node.name or node.output[0], layer_of(node))
         try:
             with self.graph.within(source):
                 self._run_all([(index, node)], self.values)
