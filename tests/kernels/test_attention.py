@@ -150,6 +150,15 @@ def test_a_query_that_is_masked_from_every_key_keeps_the_dense_result(engine, fi
     assert np.isfinite(np.delete(y, 2, 0)).all()
 
 
+def test_queries_with_no_keys_give_zeros(engine):
+    batch = Batch([5, 30])
+    batch.keys = batch.keys & [[True], [False]]
+    y, of_queries, *_ = batch.by(engine, 2)
+    assert y[:5].all()
+    assert not y[5:].any()
+    assert not of_queries[5:].any()
+
+
 def test_keys_with_no_queries_get_zero_gradients(engine):
     batch = Batch([5, 30], asking=0)
     y, *grads = batch.by(engine, 2)

@@ -11,6 +11,7 @@ from ortdata import Trainer, losses
 from ortdata._autodiff import LOWERINGS
 from ortdata._backends.native import lowering
 from ortdata._passes.compaction import rewriter
+from ortdata._step import signature
 from tests.passes.sequence_models import CLASSES, HEADS, WIDTH, WORDS, batch, exported
 
 LOSS = losses.CrossEntropy(ignore_index=-100, axis=-1)
@@ -149,7 +150,10 @@ def assert_as_torch(module, file, kernels="native"):
         (one_head_of_keys, 1),
     ],
 )
-def test_a_spelling_of_attention(attend, groups, nodes):
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_spelling_of_attention(attend, groups, is_dynamic, nodes, monkeypatch):
+    for limit in ["MANY_NODES", "MANY_WEIGHTS"] * is_dynamic:
+        monkeypatch.setattr(signature, limit, 0)
     module = Model(attend).eval()
     file = exported(module)
     assert_as_torch(module, file)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ortdata._autodiff.rules.attention import AttentionSettings, ScoreTables, attention
 from ortdata._autodiff.rules.random import before_dropout
 from ortdata._autodiff.rules.table import Call, lowering
-from ortdata._ir import Node, Shape, Tensor, divides, may_equal, same_gradient
+from ortdata._ir import Kind, Node, Shape, Tensor, divides, may_equal, same_gradient
 
 # Of nodes between the first matmul and the softmax.
 _MOST_STEPS = 8
@@ -133,7 +133,9 @@ def _swapped(x: Tensor) -> Tensor:
 
 def _before_repeat(x: Tensor) -> Tensor:
     """Keys or values before each head was repeated for the heads of queries that share it."""
-    spread = node.inputs[0] if (node := x.made_by("Reshape")) else x
+    spread = x
+    while (node := spread.node) and node.operator.kind is Kind.RESHAPE:
+        spread = node.inputs[0]
     repeat = spread.made_by("Expand", "Tile")
     if not repeat or spread.known_shape is None or spread.rank < 4 or x.rank < 4:
         return x

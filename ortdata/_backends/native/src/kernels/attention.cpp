@@ -168,9 +168,11 @@ void pack_transposed(Matrix<T> x, Int rows, Int columns, T* to) {
 // The memory of each task.
 template <class T>
 struct Scratch {
-  // Each of the first three holds keys or values. The next four have a row for each query of a
-  // band.
-  Workspace keys, values, mixed, shares, kept, derivatives, gradients, gathered, sights, gemm;
+  // Copies of one head's keys or values.
+  Workspace keys, values, mixed;
+  // With a row for each query of a band.
+  Workspace shares, kept, derivatives, gradients;
+  Workspace gathered, sights, gemm;
 
   Scratch(Arguments& arguments, const Attention<T>& at, bool is_backward) {
     const auto of = [&](Int count) { return arguments.workspace(at.tasks, count * sizeof(T)); };
