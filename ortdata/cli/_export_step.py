@@ -4,8 +4,7 @@ import argparse
 
 from ortdata import Trainer, optim
 from ortdata._disk import replacing
-from ortdata.cli._choosing import choice_of
-from ortdata.cli._flags import OPTIMIZERS
+from ortdata.cli._flags import OPTIMIZERS, choice_of
 from ortdata.cli._paths import check_folder, check_output
 from ortdata.tabular import TableModel, counted
 

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ortdata
+
 OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
 _TYPES = ("number", "text", "date", "time", "duration", "file")
 
@@ -117,6 +119,14 @@ def _add_choice(parser: argparse.ArgumentParser, title: str) -> None:
     add("--lora-alpha", type=_number(float, 1e-12), metavar="ALPHA", help="default: 16")
     about = "the weights to adapt; may be repeated (default: those of the matmuls)"
     many("--lora-target", metavar="PATTERN", help=about)
+
+
+def choice_of(arguments: argparse.Namespace, usual: list[str] | None = None) -> dict[str, Any]:
+    """Trainer's `trainable` and `adapter`. `usual` trains if no flag says otherwise."""
+    given = arguments.lora_rank, arguments.lora_alpha, arguments.lora_target
+    if lora := {k: x for k, x in zip(("rank", "alpha", "targets"), given, strict=True) if x}:
+        return {"trainable": arguments.trainable, "adapter": ortdata.LoRA(**lora)}
+    return {"trainable": arguments.trainable or usual, "adapter": None}
 
 
 def _add_table(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from ortdata._onnx.importer import import_model
 from ortdata._onnx.model import Model, read
 from ortdata._onnx.tracing import learnable_weights
 from ortdata._step import Summary, some_of
-from ortdata.cli._choosing import choice_of
+from ortdata.cli._flags import choice_of
 from ortdata.cli._trial import verdict
 from ortdata.tabular import Card, TableModel, counted
 

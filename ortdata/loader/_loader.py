@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -29,7 +31,7 @@ from ortdata.loader._order import (
     permutation,
 )
 from ortdata.loader._position import DataPosition
-from ortdata.loader._share import KeptFolder, TemporaryFolder
+from ortdata.loader._share import TemporaryFolder, kept_in
 from ortdata.loader._stored import Locate, dense_parts, restore_rows, store_rows
 
 T = TypeVar("T")
@@ -111,7 +113,7 @@ class OrtDataLoader:
         if self._device.has_own_memory:
             self._on_device = DeviceStorage(self._rows.arrays, self._device)
         self._files = MappedFiles(part for data in self._rows.arrays for part in dense_parts(data))
-        self._folder: TemporaryFolder | KeptFolder | None = None
+        self._folder: TemporaryFolder | None = None
         self._order_lengths: dict[int, int] = {}
         self._order_ahead: dict[int, np.ndarray] = {}
         self._position = DataPosition()
@@ -216,14 +218,17 @@ class OrtDataLoader:
             Where to write the files, which are then kept. By default they are temporary, and go
             with `close`, the end of a ``with`` block, or this process's exit.
         """
-        target = TemporaryFolder(self._files) if folder is None else KeptFolder(folder)
         shared = object.__new__(type(self))
+        if folder is not None:
+            shared.__setstate__(self._stored(partial(kept_in, Path(folder))))
+            return shared
+        temporary = TemporaryFolder()
         try:
-            shared.__setstate__(self._stored(target.locate))
+            shared.__setstate__(self._stored(partial(temporary.locate, self._files)))
         except BaseException:
-            target.close()
+            temporary.close()
             raise
-        shared._folder = target
+        shared._folder = temporary
         return shared
 
     def close(self) -> None:

@@ -27,9 +27,8 @@ class TemporaryFolder:
     a lock on the folder, so the next one to be made can remove those whose makers were killed.
     """
 
-    def __init__(self, mapped: MappedFiles | None = None) -> None:
+    def __init__(self) -> None:
         _sweep()
-        self._mapped = mapped or MappedFiles([])
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
         lock = os.open(self.path / "lock", os.O_CREAT | os.O_RDWR)
         # Unlike atexit, this also runs when the creator is a worker, and never in a forked child.
@@ -40,8 +39,8 @@ class TemporaryFolder:
         if not is_locked_by_another(lock) and _is_held(self.path / "lock"):
             (self.path / "lock").rename(self.path / _lock_name())
 
-    def locate(self, array: np.ndarray) -> dict[str, Any]:
-        reference = self._mapped.reference(array)
+    def locate(self, mapped: MappedFiles, array: np.ndarray) -> dict[str, Any]:
+        reference = mapped.reference(array)
         if reference and not Path(reference["path"]).parent.name.startswith(_PREFIX):
             return reference
         path = self.path / f"{uuid.uuid4().hex}.npy"
@@ -71,23 +70,15 @@ def _remove(folder: Path, lock: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-class KeptFolder:
-    """Files named by their content, so sharing again replaces nothing that a job may be reading."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
-        self._path.mkdir(parents=True, exist_ok=True)
-
-    def close(self) -> None:
-        """A named folder is kept."""
-
-    def locate(self, array: np.ndarray) -> dict[str, Any]:
-        digest = _digest(array)
-        path = self._path / f"{digest}.npy"
-        if not _holds(path, digest):
-            with replacing(path) as draft, open(draft, "wb") as file:
-                np.save(file, array)
-        return reference_to(path)
+def kept_in(folder: Path, array: np.ndarray) -> dict[str, Any]:
+    """A file is named by its content, so sharing again replaces none that a job may be reading."""
+    digest = _digest(array)
+    path = folder / f"{digest}.npy"
+    if not _holds(path, digest):
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft, open(draft, "wb") as file:
+            np.save(file, array)
+    return reference_to(path)
 
 
 def _digest(array: np.ndarray) -> str:

@@ -26,7 +26,7 @@ from ortdata.tabular._examples import Examples
 from ortdata.tabular._model import FEATURES, TableEncoding, TableModel, weights_of
 from ortdata.tabular._network import Ensemble
 from ortdata.tabular._predictor import Predictor
-from ortdata.tabular._report import Report, ReportBuilder, evaluate
+from ortdata.tabular._report import Report, evaluate, reports_of
 from ortdata.tabular._targets import encode_targets, find_classes, new_targets, tell_of_leaks
 from ortdata.tabular._wording import Tell
 from ortdata.training import DivergenceError, History, Trainer
@@ -134,7 +134,15 @@ def _fit_ensemble(encoding: TableEncoding, examples: Examples, options: FitOptio
     model = encoding.finished(lambda *given: ensemble.scores(*given).mean(0), bagging.best)
     if examples.validation.any():
         return Fit(model, history, _score(model, examples, examples.validation, options))
-    return Fit(model, history, _out_of_fold(bagging, folds, examples, card))
+    ends = np.cumsum([target.width for target in card.targets])[:-1]
+    out_of_fold = (
+        (
+            {name: examples.readers[name](folds.rows[part]) for name in card.target_columns},
+            map(_predicted, np.split(scores, ends, axis=1), card.targets),
+        )
+        for part, scores, _ in bagging.out_of_fold(bagging.best)
+    )
+    return Fit(model, history, reports_of(card.targets, out_of_fold))
 
 
 def _fine_tune(
@@ -276,19 +284,6 @@ def _constant_scores(targets: Sequence[Target], y: np.ndarray) -> np.ndarray:
     totals = np.bincount(y, minlength=targets[0].width) if y.ndim == 1 else y.sum(axis=0)
     is_class = np.repeat([bool(t.classes) for t in targets], [t.width for t in targets])
     return np.log(np.where(is_class, (totals + 1) / len(y), 1))
-
-
-def _out_of_fold(
-    bagging: _bagging.Bagging, folds: _bagging.Folds, examples: Examples, card: Card
-) -> list[Report]:
-    builders, ends = list[ReportBuilder](), np.cumsum([target.width for target in card.targets])
-    for part, scores, _ in bagging.out_of_fold(bagging.best):
-        block = {name: examples.readers[name](folds.rows[part]) for name in card.target_columns}
-        builders = builders or [ReportBuilder(target, block) for target in card.targets]
-        by_target = np.split(scores, ends[:-1], axis=1)
-        for target, builder, own in zip(card.targets, builders, by_target, strict=True):
-            builder.add(block, _predicted(own, target))
-    return [report for builder in builders for report in builder.reports()]
 
 
 def _predicted(scores: np.ndarray, target: Target) -> np.ndarray:

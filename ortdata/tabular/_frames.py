@@ -60,8 +60,9 @@ class Frame:
                 types.setdefault(name, "text")
         stated = [Reading(types[name]) if name in types else None for name in names]
         given = zip((column for _, column in self._frame.items()), names, stated, strict=True)
-        values, readings = (dict(zip(names, x, strict=True)) for x in _read(list(given), options))
-        return values, ColumnOptions(types, readings, missing)
+        values, readings = _read(list(given), options)
+        known = ColumnOptions(types, dict(zip(names, readings, strict=True)), missing)
+        return dict(zip(names, values, strict=True)), known
 
     def select(self, card: Card, order: list[str] | None, options: TableOptions) -> Columns:
         """The columns that a model reads: by name, or else by place in training's `order`."""

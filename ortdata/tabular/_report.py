@@ -95,14 +95,13 @@ class Report:
         return ax
 
 
-class ReportBuilder:
+class _ReportBuilder:
     """Gathers one target's true values and predictions, a block at a time."""
 
-    def __init__(self, target: Target, block: Mapping[str, Column]) -> None:
+    def __init__(self, target: Target) -> None:
         self._target, self._parts = target, list[list[np.ndarray]]()
         # A label that spells none of the model's classes gets the next index, and counts as missed.
         self._indices = {label: index for index, label in enumerate(target.classes or ())}
-        self._widths = [np.size(block[name][0]) for name in target.columns]
 
     def add(self, block: Mapping[str, Any], predicted: np.ndarray) -> None:
         """`predicted` has a row of probabilities or of values for each of the block's."""
@@ -113,6 +112,7 @@ class ReportBuilder:
                     f"The model gives {predicted[0].size} values a row, but {self._target.name} "
                     f"has {true[0].size}."
                 )
+            self._widths = [np.size(block[name][0]) for name in self._target.columns]
             self._parts.append([true, predicted.reshape(true.shape)])
             return
         labels, width = block[self._target.columns[0]].tolist(), predicted.shape[1]
@@ -137,18 +137,22 @@ class ReportBuilder:
         return [_of_numbers(*each) for each in zip(target.columns, *by_column, strict=True)]
 
 
-def evaluate(predictor: Predictor, blocks: Iterable[Mapping[str, Column]]) -> list[Report]:
-    """A report for each target column, of the whole model on raw columns."""
-    targets, builders = predictor.card.targets, list[ReportBuilder]()
-    for block in blocks:
-        outputs, builders = (
-            predictor.run(block),
-            builders or [ReportBuilder(t, block) for t in targets],
-        )
-        for target, builder in zip(targets, builders, strict=True):
-            name = target.probabilities if target.classes else target.prediction
-            builder.add(block, outputs[str(name)])
+def reports_of(
+    targets: Sequence[Target], scored: Iterable[tuple[Mapping[str, Column], Iterable[np.ndarray]]]
+) -> list[Report]:
+    """A report for each target column. `scored` has blocks, with what is predicted by target."""
+    builders = list(map(_ReportBuilder, targets))
+    for block, predicted in scored:
+        for builder, own in zip(builders, predicted, strict=True):
+            builder.add(block, own)
     return [report for builder in builders for report in builder.reports()]
+
+
+def evaluate(predictor: Predictor, blocks: Iterable[Mapping[str, Column]]) -> list[Report]:
+    """The reports of the whole model, on raw columns."""
+    targets = predictor.card.targets
+    names = [str(each.probabilities if each.classes else each.prediction) for each in targets]
+    return reports_of(targets, ((x, map(predictor.run(x).__getitem__, names)) for x in blocks))
 
 
 def permutation_importance(

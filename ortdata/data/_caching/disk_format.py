@@ -58,7 +58,7 @@ def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str,
         "format": "ortdata cache",
         "version": CACHE.version,
         "rows": writers[0].n_rows,
-        "tree": _encode_tree(structure.unflatten(range(len(writers)))),
+        "tree": json.loads(json.dumps(structure.unflatten(range(len(writers))), default=dict)),
         "columns": [writer.finish() for writer in writers],
         "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
         "checksums": {file.name: _file_checksum(file) for file in sorted(folder.iterdir())},
@@ -209,12 +209,6 @@ def _decode_cell(cell: bytes) -> object:
     if kind == b"s":
         return body.decode(errors="surrogatepass")
     return body if kind == b"b" else json.loads(body)
-
-
-def _encode_tree(tree: Tree) -> Any:
-    if isinstance(tree, Container):
-        return {key: _encode_tree(value) for key, value in tree.items()}
-    return [_encode_tree(item) for item in tree] if isinstance(tree, tuple) else tree
 
 
 def _decode_tree(tree: Any, columns: list["StoredColumn"]) -> Tree:

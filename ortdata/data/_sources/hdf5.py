@@ -74,13 +74,10 @@ def _take(dataset: Any, indices: np.ndarray) -> Column:
     """h5py picks rows only in rising order, once each."""
     first, last = int(indices.min()), int(indices.max())
     spare_bytes = (last + 1 - first - len(indices)) * hdf5_files.row_bytes(dataset)
-    if spare_bytes <= 0 or (dataset.dtype != object and spare_bytes <= _spare_limit(len(indices))):
+    limit = 0 if dataset.dtype == object else min(len(indices) * _SPARE_BYTES_PER_ROW, CHUNK_BYTES)
+    if spare_bytes <= limit:
         block, places = hdf5_files.read_rows(dataset, slice(first, last + 1)), indices - first
     else:
         rows, places = np.unique(indices, return_inverse=True)
         block = hdf5_files.read_rows(dataset, rows)
     return _trees.take_column(block, places)
-
-
-def _spare_limit(n_rows: int) -> int:
-    return min(n_rows * _SPARE_BYTES_PER_ROW, CHUNK_BYTES)

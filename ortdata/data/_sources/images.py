@@ -1,12 +1,10 @@
 """Decodes the image and `.npy` files that a table's cell or a frame names."""
 
 import os
-from collections.abc import Iterable
 
 import numpy as np
 
 from ortdata._extras import require
-from ortdata.data._trees import Column, stack_column
 
 SUFFIXES = (".npy", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 
@@ -35,11 +33,6 @@ def decode(path: str | os.PathLike[str], normalize: bool = False) -> np.ndarray:
         return pixels
     brightest = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
     return pixels.astype(np.float32) / np.float32(brightest)
-
-
-def decode_all(paths: Iterable[str | os.PathLike[str]], normalize: bool = False) -> Column:
-    """One array with a row per file, or a list of arrays if their shapes differ."""
-    return stack_column([decode(path, normalize) for path in paths])
 
 
 def _read_image(path: str | os.PathLike[str]) -> np.ndarray:

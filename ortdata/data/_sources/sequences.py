@@ -213,7 +213,9 @@ class FrameSource(Source, kind="frames"):
             files = [self._locate(name, path) for name in names]
             column: Any = np.array([str(file) for file in files], object)
             if self.decode:
-                column = images.decode_all(files, self.normalize)
+                column = _trees.stack_column(
+                    [images.decode(each, self.normalize) for each in files]
+                )
             return column if isinstance(value, list) else column[0]
         return _as_array(value, usual.has_floats)
 

@@ -13,19 +13,8 @@ import pyarrow.compute as pc
 from ortdata._excerpts import quote
 from ortdata.data._tables import spelling
 from ortdata.data._tables.options import TableOptions
-from ortdata.data._tables.reading import (
-    ORDERS,
-    Reading,
-    by_shape,
-    days_of,
-    without_missing,
-)
-from ortdata.data._tables.spelling import (
-    MISSING,
-    Form,
-    Spelling,
-    spelling_of,
-)
+from ortdata.data._tables.reading import ORDERS, Reading, by_shape, days_of, without_missing
+from ortdata.data._tables.spelling import MISSING, Form, Spelling, spelling_of
 
 # Up to so many distinct words may stand for no value.
 MAX_PLACEHOLDERS = 2

@@ -12,12 +12,7 @@ from ortdata._excerpts import quote, shorten
 from ortdata.data._tables import spelling
 from ortdata.data._tables.evidence import MAX_PLACEHOLDERS, TEXT, Evidence, TableCell
 from ortdata.data._tables.options import TableOptions
-from ortdata.data._tables.reading import (
-    BadCell,
-    Reading,
-    convert,
-    without_missing,
-)
+from ortdata.data._tables.reading import BadCell, Reading, convert, without_missing
 from ortdata.data._tables.spelling import (
     CURRENCIES,
     INTEGERS,
