@@ -9,7 +9,7 @@ from ortdata.data._container import Container
 from ortdata.data._dataset import Dataset, stage_of
 from ortdata.data._sources.hdf5 import read_hdf5
 from ortdata.data._sources.sequences import read_sequences
-from ortdata.data._splits import Splits, interleave
+from ortdata.data._splits import Splits, check_held_out, interleave
 from ortdata.data._stage import next_chunk_size
 from ortdata.data._trees import Column, take_column
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ortdata._excerpts import quote, quote_some
 from ortdata.data._dataset import Dataset, derive, stage_of
-from ortdata.data._stage import Stage
+from ortdata.data._stage import Stage, in_order
 from ortdata.data._transforms.join import Concatenate, Interleave
+from ortdata.data._transforms.reorder import Slice
 from ortdata.data._transforms.slicing import select
 from ortdata.loader import check_integer
 
@@ -69,6 +70,24 @@ class Splits(Mapping[str, Dataset]):
 
     def __repr__(self) -> str:
         return f"Splits({', '.join(f'{name}={ds!r}' for name, ds in self._datasets.items())})"
+
+
+def check_held_out(training: object, validation: object) -> None:
+    """Refuse to validate on another shard of the order that the training data is a shard of."""
+    ours, theirs = _reshuffled_shards(training), _reshuffled_shards(validation)
+    if {whole for whole, _ in ours} & {whole for whole, _ in theirs - ours}:
+        raise ValueError(
+            "The data and the validation data are shards of a Dataset that is shuffled anew each "
+            "epoch, so rows would leak between them. Put shard() before the shuffle, or use "
+            "shuffle(seed, reshuffle=False)."
+        )
+
+
+def _reshuffled_shards(data: object) -> set[tuple[object, int]]:
+    """What each shard in the pipeline is cut from, and its index."""
+    stages = in_order(stage_of(data)) if isinstance(data, Dataset) else []
+    shards = (s for s, _ in stages if isinstance(s, Slice) and s.step > 1 and s.reorders)
+    return {((shard.sources, shard.describe()), shard.start) for shard in shards}
 
 
 def interleave(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ortdata._checksums import checksum
 from ortdata._step import Placement
-from ortdata.data import Dataset
+from ortdata.data import Dataset, check_held_out
 from ortdata.loader import (
     Batching,
     Block,
@@ -89,6 +89,10 @@ class Feed:
         # An iteration that was begun only to look at its first batch.
         self._begun: Iterator[Any] | None = None
         self._block_limit = 1
+
+    @property
+    def data(self) -> Any:
+        return self._data
 
     @property
     def length(self) -> int | None:
@@ -279,6 +283,7 @@ def check_batched(data: Any) -> None:
 
 
 def check_passes(feed: Feed, held_out: Feed | None, epochs: int, steps: int | None) -> None:
+    check_held_out(feed.data, held_out and held_out.data)
     if feed.is_endless and steps is None:
         raise ValueError("The data never ends, so fit needs `steps_per_epoch`.")
     for name, each in (("data", None if steps else feed), ("validation", held_out)):

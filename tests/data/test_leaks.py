@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from ortdata import OrtDataLoader
+from ortdata import OrtDataLoader, Trainer, layers
 from ortdata.data import Container, Dataset, interleave, read_hdf5
 
 
@@ -128,3 +128,20 @@ def test_the_source_checksum_that_checkpoints_hold_never_changes():
         Dataset.from_arrays({"x": np.arange(3.0), "t": ["a", "b", "c"]})._source_checksum()
         == 3053119345
     )
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_shard_of_a_reshuffled_dataset_is_no_held_out_set(seed):
+    rows = Dataset.from_arrays((np.ones((12, 1)), np.ones((12, 1))))
+
+    def fit(training, validation):
+        trainer = Trainer(layers.sequential([layers.Linear(1)], 1))
+        return trainer.fit(training.batch(3), validation=validation.batch(3))
+
+    shuffled = rows.shuffle(seed)
+    with pytest.raises(ValueError, match="rows would leak"):
+        fit(shuffled.shard(0, 3).concatenate(shuffled.shard(1, 3)), shuffled.shard(2, 3))
+    fixed = rows.shuffle(0, reshuffle=False)
+    assert fit(fixed.shard(0, 2).shuffle(seed), fixed.shard(1, 2))["val_loss"]
+    # One process's share of two parts.
+    assert fit(*(part.shuffle(seed).shard(1, 2) for part in (rows.take(6), rows.skip(6))))["loss"]
