@@ -1,6 +1,9 @@
 """Replacing a file safely, locking one, and noticing that one has changed."""
 
+import errno
+import filecmp
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -11,6 +14,7 @@ from pathlib import Path
 FilePath = str | os.PathLike[str]
 Stamp = list[int] | None
 
+_HUGGING_FACE_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/")
 # Why each file must stay, by its `_identity`.
 _protected: dict[tuple[int, ...], str] = {}
 
@@ -19,9 +23,16 @@ _protected: dict[tuple[int, ...], str] = {}
 def replacing(path: FilePath, keep: Iterable[FilePath] = ()) -> Iterator[Path]:
     """A path to write to, which takes the place of the `destination` if the block ends well."""
     target = destination(path, keep)
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(target.parent))
     draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         yield draft
+        if target.exists() and (reason := _protected.get(_identity(target.stat()))):
+            # A notebook's cell that is run again writes the same bytes, which harms nothing.
+            if filecmp.cmp(draft, target, shallow=False):
+                return
+            raise _refusal(path, reason)
         sync(draft)
         if target.exists() and not target.is_symlink():
             shutil.copymode(target, draft)
@@ -41,32 +52,32 @@ def destination(path: FilePath, keep: Iterable[FilePath] = ()) -> Path:
     if not given.suffix or target.suffix != given.suffix:
         target = given.parent.resolve() / given.name
     if given.exists() and (reason := _objection(target, keep)):
-        raise ValueError(f"Cannot write to {os.fspath(path)!r}: it is {reason}. Give another path.")
+        raise _refusal(path, reason)
     return target
 
 
 def protect(paths: Iterable[Path], reason: str) -> None:
-    """From now on, this process refuses to replace these files, under any of their names."""
+    """From now on, this process refuses to change these files, under any of their names."""
     _protected.update({_identity(path.stat()): reason for path in paths})
 
 
 def _objection(target: Path, keep: Iterable[FilePath]) -> str | None:
     if not target.is_file():
         return "not a regular file"
-    if any(
-        folder.name in ("blobs", "snapshots") and "--" in folder.parent.name
-        for folder in target.parents
-    ):
+    if _HUGGING_FACE_CACHE.search(target.as_posix()):
         return "in Hugging Face's cache, which other programs rely on"
-    status = target.stat()
     # /dev/stdout leads to the log that the stream is sent to.
     for stream in range(3):
         with suppress(OSError):
-            if os.path.samestat(status, os.fstat(stream)):
+            if os.path.samestat(target.stat(), os.fstat(stream)):
                 return "this program's standard input or output"
     if any(os.path.exists(each) and target.samefile(each) for each in keep):
         return "also an input"
-    return _protected.get(_identity(status))
+    return None
+
+
+def _refusal(path: FilePath, reason: str) -> ValueError:
+    return ValueError(f"Cannot write to {os.fspath(path)!r}: it is {reason}. Give another path.")
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -79,6 +79,29 @@ def test_hugging_faces_cache_is_not_harmed(tmp_path):
     assert contents(cache) == before
 
 
+def test_a_folder_that_is_only_named_like_that_cache_is_written_again(tmp_path):
+    (folder := tmp_path / "resnet--lr0.1" / "snapshots").mkdir(parents=True)
+    (path := folder / "best.ckpt").write_text("old")
+    write(path)
+    assert path.read_text() == "new"
+
+
+def test_a_program_that_writes_its_base_may_run_again_in_one_process(tmp_path):
+    base, saved = tmp_path / "base.onnx", tmp_path / "a.ckpt"
+    for _ in range(2):
+        Trainer(mlp()).save_onnx(base)
+        (trainer := Trainer(base, "cross_entropy", adapter=LoRA(2))).step(*blobs())
+        trainer.save(saved)
+    with pytest.raises(ValueError, match="base model of an adapter"):
+        trainer.save_onnx(base)
+    assert Trainer.load(saved).steps == 1
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no such folder: '.*nowhere'"):
+        write(tmp_path / "nowhere" / "a.txt")
+
+
 def test_a_link_to_an_ordinary_file_is_followed_and_the_mode_is_kept(tmp_path):
     (file := tmp_path / "a.txt").touch(0o600)
     (link := tmp_path / "latest.txt").symlink_to(file)

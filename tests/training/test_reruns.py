@@ -86,6 +86,22 @@ def test_inputs_that_are_augmented_with_no_seed_resume_but_not_with_other_target
     assert fit(tmp_path, noisy(False), KillAt(1)).steps == 6
 
 
+def test_a_shuffled_iterable_resumes_though_its_first_labels_repeat_by_chance(tmp_path):
+    class Shuffled:
+        """Each pass begins at the next of these rows."""
+
+        def __init__(self, *firsts):
+            self.firsts = itertools.cycle(firsts)
+
+        def __iter__(self):
+            rows = np.roll(np.arange(6), -next(self.firsts))
+            return ((X[[row]], np.array([row // 3])) for row in rows)
+
+    with pytest.raises(KilledError):
+        fit(tmp_path, Shuffled(0), KillAt(5))
+    assert fit(tmp_path, Shuffled(3, 4, 5, 0), KillAt(1)).steps == 6
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

@@ -15,6 +15,8 @@ Identity = dict[str, Any]
 
 # Wide enough for another device's rounding.
 _TOLERANCE = 1e-3
+# The labels of a small random batch are often the same by chance.
+_REREADS = 32
 
 
 def of_fit(model: TrainableModel, plan: FitPlan) -> tuple[Identity | None, str | None]:
@@ -88,7 +90,10 @@ def _other_data(saved: Identity, plan: FitPlan, ranks: Ranks) -> str | None:
     try:
         plan.feed.load_state_dict(own["training"]["position"])
         if not _is_same(plan.feed, own["training"]):
-            return "it was trained on other data: the inputs, targets or sample weights differ"
+            return (
+                "it was trained on other data: the inputs, targets or sample weights differ. If "
+                "this is the same program again, seed what splits or generates the data"
+            )
         if len(saved["data"]) == ranks.size and not _is_same(plan.validation, own["validation"]):
             return "it had other validation data"
     except ValueError as error:
@@ -102,7 +107,15 @@ def _is_same(feed: Feed | None, saved: dict[str, Any] | None) -> bool:
         return feed is saved
     if feed.is_seeded:
         feed.load_state_dict(saved["position"])
-    if (found := feed.checksums()) == saved["checksums"]:
-        return True
-    triples = zip(saved["checksums"], found, feed.checksums(afresh=True), strict=False)
-    return len(found) == len(saved["checksums"]) and all(a == b or b != c for a, b, c in triples)
+    if len(found := feed.checksums()) != len(saved["checksums"]):
+        return False
+    differing, varying = _differing(found, saved["checksums"]), set[int]()
+    for _ in range(_REREADS if differing else 0):
+        varying |= _differing(found, feed.checksums(afresh=True))
+        if differing <= varying or not varying:
+            break
+    return differing <= varying
+
+
+def _differing(a: list[int], b: list[int]) -> set[int]:
+    return {at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y}

@@ -15,7 +15,7 @@ from ortdata.training._checkpoints import archive, plain_values
 from ortdata.training._model import Arrays, TrainableModel
 from ortdata.training._record import FitRecord
 
-_ADVICE = "Give each fit a folder of its own"
+_ADVICE = "Give each fit a folder of its own, or continue from the file with Trainer.load"
 # A program that is run again may change the device and the threads, but none of these.
 _FIXED_SETTINGS = ("loss", "optimizer", "penalty", "output", "precision", "adapter", "constants")
 
@@ -57,7 +57,7 @@ def take_over(
         if newest.steps > steps or not is_own_folder:
             raise ValueError(
                 f"it is at step {newest.steps} of another fit than this one, which begins at step "
-                f"{first_step}. {_ADVICE}, or continue from the file with Trainer.load"
+                f"{first_step}. {_ADVICE}"
             )
     return False
 
