@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ortdata._ir import Kind, operator_of
 from ortdata._onnx.exporter import as_exported
 from ortdata._onnx.importer import import_model
-from ortdata._onnx.model import Model, ModelSource
+from ortdata._onnx.model import Model, ModelSource, copy_of, input_at
 from ortdata.training._checkpoints import archive, plain_values
 from ortdata.training._model import Arrays, TrainableModel
 from ortdata.training._record import FitRecord
@@ -98,8 +99,12 @@ def _imported_otherwise(
         trained = {*trainable, *model.objective.changing}
         start = {name: x for name, x in model.weights().items() if name in trained}
         # A file that is named has shown its hash.
-        is_named = stored["base"] is not None and base is not None and newest.identity is None
-        if is_named or _hash(_imported_afresh(source, start), model.objective.changing) == own:
+        if stored["base"] is not None and base is not None and newest.identity is None:
+            return source, stored
+        theirs, changing = _imported_afresh(source, start), model.objective.changing
+        if _hash(theirs, changing) == own or (
+            newest.identity is None and _is_freed_otherwise(theirs, model.file_model, changing)
+        ):
             return source, stored
     return None
 
@@ -109,6 +114,24 @@ def _imported_afresh(stored: ModelSource, start: Arrays) -> Model:
     model = import_model(stored)
     before = {n: np.broadcast_to(start[n], x.shape) for n, x in model.weights.items() if n in start}
     return import_model(as_exported(model, before))
+
+
+def _is_freed_otherwise(a: Model, b: Model, changing: Collection[str]) -> bool:
+    """Whether two models differ only in the nodes that were added to free a batch axis."""
+    common = {node.output[0] for node in a.nodes} & {node.output[0] for node in b.nodes}
+
+    def without_edits(model: Model) -> Model:
+        kept, sources = [], dict[str, str]()
+        for node in map(copy_of, model.nodes):
+            node.input[:] = [sources.get(name, name) for name in node.input]
+            kind, name = operator_of(node).kind, node.output[0]
+            if name in common or kind not in Kind.MOVEMENT | Kind.SHAPE | Kind.GENERATOR:
+                kept.append(node)
+            else:
+                sources[name] = input_at(node, 0)
+        return replace(model, nodes=kept)
+
+    return _hash(without_edits(a), changing) == _hash(without_edits(b), changing)
 
 
 def fingerprint(model: TrainableModel) -> str:
