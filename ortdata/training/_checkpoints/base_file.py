@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +23,6 @@ class BaseFile:
     """A model's file and its external data, as they were when a trainer read them."""
 
     files: list[Path]
-    sha256: str
     stamps: list[Stamp]
 
     @classmethod
@@ -35,17 +36,23 @@ class BaseFile:
             files = [path, *_external_files(path)]
         except (DecodeError, ValueError):
             return None
-        if not all(file.is_file() for file in files):
-            return None
-        before, digests = stamps(files), []
-        for file in files:
-            with open(file, "rb") as content:
-                digests.append(hashlib.file_digest(content, "sha256").hexdigest())
-        return cls(files, "+".join(digests), before)
+        return cls(files, stamps(files)) if all(file.is_file() for file in files) else None
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of the files as they are when it is first asked for, as a fit may never need it."""
+        digests = []
+        with suppress(FileNotFoundError):
+            for file in self.files:
+                with open(file, "rb") as content:
+                    digests.append(hashlib.file_digest(content, "sha256").hexdigest())
+        return "+".join(digests)
 
     @property
     def is_unchanged(self) -> bool:
-        return stamps(self.files) == self.stamps
+        """Whether the files, and so their hash, are still those that the trainer read."""
+        # Hashed first, so that the stamps show a change while it was taken too.
+        return bool(self.sha256) and stamps(self.files) == self.stamps
 
     def reference(self) -> dict[str, str]:
         """What a checkpoint stores. It depends on the files from now on, so they are protected."""
