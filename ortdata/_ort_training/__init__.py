@@ -1,5 +1,3 @@
 """Trains the artifacts of onnxruntime-training."""
 
 from ortdata._ort_training.artifacts import fit_artifacts
-
-__all__ = ["fit_artifacts"]

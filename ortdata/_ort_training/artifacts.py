@@ -63,11 +63,8 @@ def fit_artifacts(
     check_batched(data)
     feed, held_out = Feed(data), None if validation is None else scoring_feed(validation)
     check_passes(feed, held_out, epochs, None)
-    history, driver, was_training = (
-        History(loss=[], learning_rate=[]),
-        _Driver(module),
-        module.training,
-    )
+    history = History(loss=[], learning_rate=[])
+    driver, was_training = _Driver(module), module.training
     try:
         if held_out is not None:
             driver.require_eval_model()

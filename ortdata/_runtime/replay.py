@@ -82,10 +82,8 @@ class Replayer:
         self.obstacle = f"ONNX Runtime runs {on_cpu} on the CPU" if on_cpu else str(error)
 
     def _bind(self, wiring: Wiring) -> Any:
-        binding, device = (
-            self._session.native.io_binding()._iobinding,
-            self._session.device.to_ort(),
-        )
+        binding = self._session.native.io_binding()._iobinding
+        device = self._session.device.to_ort()
         for name, *pointer in wiring.inputs:
             binding.bind_input(name, device, *pointer)
         for name, *pointer in wiring.outputs:

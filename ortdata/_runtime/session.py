@@ -27,7 +27,7 @@ _live: "weakref.WeakSet[Session]" = weakref.WeakSet()
 class Session:
     """A serialized model, loaded on one device with a stated number of threads.
 
-    On CUDA, `tf32` lets float32 products round their inputs, and `capture` records CUDA graphs.
+    On CUDA, `tf32` lets float32 matmuls round their inputs, and `capture` records CUDA graphs.
     `shares_arena` is for a model whose kernels keep no memory between runs.
     `library` is the path of our custom operators.
     """

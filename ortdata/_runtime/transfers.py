@@ -15,9 +15,6 @@ from ortdata._runtime.cuda import using
 from ortdata._runtime.devices import Device
 from ortdata._runtime.session import Session, SessionCache
 
-# ONNX's number for the integers of each size in bytes. Moving needs no other types.
-_ELEMENTS = {1: 3, 2: 5, 4: 6, 8: 7}
-_IR_VERSION, _OPSET = 10, 21
 # What cuDNN and vectorised kernels take for granted, in bytes.
 _ALIGNMENT = 16
 
@@ -72,21 +69,12 @@ def _session(op: str, sizes: tuple[int, ...], device: Device) -> Session:
 
 
 def _model(op: str, sizes: Sequence[int]) -> bytes:
-    """A ModelProto by its field numbers, because a loader does not import onnx."""
-    names = [f"in{index}" for index in range(len(sizes))]
-    node = b"".join(_field(1, name) for name in names) + _field(2, "out") + _field(4, op)
-    inputs = b"".join(_field(11, _port(*port)) for port in zip(names, sizes, strict=True))
-    graph = _field(1, node) + _field(2, op) + inputs + _field(12, _port("out", sizes[0]))
-    return _field(1, _IR_VERSION) + _field(7, graph) + _field(8, _field(2, _OPSET))
+    """On the integers of each size in bytes. Moving needs no other types."""
+    # A loader on the CPU does not import onnx.
+    from onnx import parser
 
-
-def _port(name: str, size: int) -> bytes:
-    return _field(1, name) + _field(2, _field(1, _field(1, _ELEMENTS[size])))
-
-
-def _field(number: int, value: int | str | bytes) -> bytes:
-    """Every number and length here is below 128, and so takes one byte."""
-    if isinstance(value, int):
-        return bytes([number << 3, value])
-    content = value.encode() if isinstance(value, str) else value
-    return bytes([number << 3 | 2, len(content)]) + content
+    names, types = [f"in{at}" for at in range(len(sizes))], [f"int{8 * n}[]" for n in sizes]
+    inputs = ", ".join(f"{kind} {name}" for kind, name in zip(types, names, strict=True))
+    graph = f"move ({inputs}) => ({types[0]} out) {{out = {op}({', '.join(names)})}}"
+    header = '<ir_version: 10, opset_import: ["": 21]>'
+    return parser.parse_model(header + graph).SerializeToString()

@@ -14,7 +14,7 @@ from ortdata.optim import Optimizer
 
 
 @dataclass(eq=False, repr=False)
-class _Arguments:
+class _ModelArguments:
     model: ModelSource
     _: KW_ONLY
     loss: LossSource | None = None
@@ -49,7 +49,7 @@ def _replaced(options: Any, path: str, value: object, key: str) -> Any:
 
 
 @dataclass(eq=False, repr=False)
-class OrtClassifier(_Arguments, Classifier):
+class OrtClassifier(_ModelArguments, Classifier):
     """Fits any ONNX model as a classifier.
 
     The model gives a score for each class in the order of `classes_`, one score for two classes,
@@ -90,7 +90,7 @@ class OrtClassifier(_Arguments, Classifier):
 
 
 @dataclass(eq=False, repr=False)
-class OrtRegressor(_Arguments, Regressor):
+class OrtRegressor(_ModelArguments, Regressor):
     """Fits any ONNX model as a regressor.
 
     The parameters and attributes are `OrtClassifier`'s. y has the shape of the model's output, and

@@ -10,10 +10,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from ortdata._onnx.exporter import Head
 from ortdata._options import check_flag, check_number
 from ortdata._runtime import check_threads
 from ortdata.estimators import _pickling
-from ortdata.estimators._epochs import EpochFit, Progress
+from ortdata.estimators._epochs import EpochFit
 from ortdata.estimators._inputs import CONVERSION, check_verbose, is_plain, samples_of
 from ortdata.estimators._model import EstimatorModel
 from ortdata.estimators._tasks import Classification, Regression, Task, r2
@@ -31,6 +32,8 @@ class _Record:
     best_loss_: float | None
     validation_scores_: list[float] | None
     best_validation_score_: float | None
+    _stalled_epochs = 0
+    _optimizer_state: dict[str, Any] | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -119,11 +122,13 @@ class Estimator(_Record, BaseEstimator):
             rng = check_random_state(self.random_state)
             if is_first:
                 model.start(task, samples, rng)
-            fit = EpochFit(self, task, model, rng, partial, vars(self).get("_progress", Progress()))
+            fit = EpochFit(self, task, model, rng, partial)
+            fit.stalled_epochs, fit.optimizer_state = self._stalled_epochs, self._optimizer_state
             try:
                 model.train(task, samples, partial, fit.run)
             finally:
-                self._progress = fit.progress
+                self._stalled_epochs = fit.stalled_epochs
+                self._optimizer_state = fit.optimizer_state
         except DivergenceError:
             raise
         except BaseException:
@@ -171,10 +176,9 @@ class Estimator(_Record, BaseEstimator):
             check_is_fitted(self)
         return self._task(), model
 
-    def _predict(self, X: Any) -> Any:
+    def _scores(self, X: Any) -> tuple[Head, np.ndarray]:
         task, model = self._fitted()
-        scores = model.scores(task, self._checked_X(X, reset=False))
-        return task.predictions(model.head(task), scores)
+        return model.head(task), model.scores(task, self._checked_X(X, reset=False))
 
     def _to_onnx(self, dtype: np.dtype | None = None) -> onnx.ModelProto:
         """In this type, if the model's can be chosen."""
@@ -201,13 +205,13 @@ class Classifier(ClassifierMixin, Estimator):
 
     def predict(self, X: Any) -> Any:
         """The likeliest label of each row, or for multilabel data, a 0 or 1 for each label."""
-        return self._predict(X)
+        head, scores = self._scores(X)
+        return self._task().predictions(head, scores)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """A probability for each row and each of `classes_`."""
-        task, model = self._fitted()
-        scores = model.scores(task, self._checked_X(X, reset=False))
-        return model.head(task).probabilities(scores)
+        head, scores = self._scores(X)
+        return head.probabilities(scores)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
@@ -238,7 +242,8 @@ class Regressor(RegressorMixin, Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The prediction for each row: a vector if y was one."""
-        return self._predict(X)
+        head, scores = self._scores(X)
+        return self._task().predictions(head, scores)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, averaged over the outputs."""

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,32 +17,22 @@ from ortdata.training import DivergenceError, Trainer, model_of
 _SMALLEST_RATE = 1e-6
 
 
-@dataclass(frozen=True)
-class Progress:
-    """What one call hands on to the next, besides the weights and the public record."""
-
-    stalled_epochs: int = 0
-    # "slots" names the kind of optimizer, and "arrays", "steps" and "rate" are its state.
-    optimizer: dict[str, Any] | None = None
-
-
 class EpochFit(Callback):
     """One call of `fit` or `partial_fit`.
 
     It reads the estimator's arguments, and writes its record, such as `loss_curve_`.
     """
 
+    # What one call hands on to the next, besides the weights and that record.
+    stalled_epochs = 0
+    # "slots" names the kind of optimizer, and "arrays", "steps" and "rate" are its state.
+    optimizer_state: dict[str, Any] | None = None
+
     def __init__(
-        self,
-        estimator: Any,
-        task: Task,
-        model: EstimatorModel,
-        rng: np.random.RandomState,
-        partial: bool,
-        progress: Progress,
+        self, estimator: Any, task: Task, model: EstimatorModel, rng: Any, partial: bool
     ) -> None:
         self._estimator, self._task, self._model = estimator, task, model
-        self._rng, self._partial, self.progress = rng, partial, progress
+        self._rng, self._partial = rng, partial
         self._best_weights: Weights = {}
         self._has_converged = False
 
@@ -96,10 +85,11 @@ class EpochFit(Callback):
         estimator.loss_curve_.append(estimator.loss_)
         self._say(f"Iteration {estimator.n_iter_}, loss = {estimator.loss_:.8f}")
         stalled = self._loss_stalled() if held_out is None else self._score_stalled(run, held_out)
-        self._count_stalled(self.progress.stalled_epochs + 1 if stalled else 0)
-        if (rate := self._model.rate_after(estimator.t_)) is not None:
-            run.trainer.learning_rate = rate
-        if self.progress.stalled_epochs > estimator.n_iter_no_change:
+        self.stalled_epochs = self.stalled_epochs + 1 if stalled else 0
+        if self._model.schedule == "invscaling":
+            decay = (estimator.t_ + 1) ** estimator.power_t
+            run.trainer.learning_rate = estimator.learning_rate_init / decay
+        if self.stalled_epochs > estimator.n_iter_no_change:
             self._slow_down_or_stop(run)
 
     def on_fit_end(self, run: Run) -> None:
@@ -125,7 +115,7 @@ class EpochFit(Callback):
 
     def _load_state(self, trainer: Trainer) -> None:
         """Only `partial_fit` continues with the optimizer's state, if that is of its kind."""
-        state, saved = model_of(trainer).state, self.progress.optimizer
+        state, saved = model_of(trainer).state, self.optimizer_state
         if not (self._partial and saved and saved["slots"] == list(state.layout.slots)):
             saved = {"arrays": {}, "steps": 0, "rate": 1.0}
         slots = state.layout.initial_slots() | saved["arrays"]
@@ -136,13 +126,12 @@ class EpochFit(Callback):
         state = model_of(trainer).state
         arrays = state.read(slots=True)
         self._model.update({n: arrays.pop(n) for n in self._model.weights if n in arrays})
-        optimizer = {
+        self.optimizer_state = {
             "slots": list(state.layout.slots),
             "arrays": arrays,
             "steps": state.steps,
             "rate": state.rate_scale,
         }
-        self.progress = replace(self.progress, optimizer=optimizer)
 
     def _report_divergence(self, error: DivergenceError) -> None:
         estimator = self._estimator
@@ -173,7 +162,7 @@ class EpochFit(Callback):
         return score < best + estimator.tol
 
     def _slow_down_or_stop(self, run: Run) -> None:
-        estimator, slows = self._estimator, self._model.slows_when_stalled
+        estimator, slows = self._estimator, self._model.schedule == "adaptive"
         watched = "Training loss" if self._held_out is None else "Validation score"
         news = (
             f"{watched} did not improve more than tol={estimator.tol:f} for "
@@ -181,15 +170,12 @@ class EpochFit(Callback):
         )
         if slows and run.trainer.learning_rate > _SMALLEST_RATE:
             run.trainer.learning_rate /= 5
-            self._count_stalled(0)
+            self.stalled_epochs = 0
             self._say(f"{news} Setting learning rate to {run.trainer.learning_rate:f}")
             return
         self._say(f"{news}{' Learning rate too small.' * slows} Stopping.")
         self._has_converged = True
         run.stop()
-
-    def _count_stalled(self, epochs: int) -> None:
-        self.progress = Progress(epochs, self.progress.optimizer)
 
     def _say(self, line: str) -> None:
         if self._estimator.verbose and not self._model.shows_bar:

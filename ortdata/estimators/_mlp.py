@@ -21,7 +21,7 @@ class _Learned:
 
 
 @dataclass(eq=False, repr=False)
-class _Arguments(_Learned):
+class _MLPArguments(_Learned):
     _: KW_ONLY
     solver: str = "adam"
     alpha: float = 0.0001
@@ -44,7 +44,7 @@ class _Arguments(_Learned):
 
 
 @dataclass(eq=False, repr=False)
-class OrtMLPClassifier(_Arguments, Classifier):
+class OrtMLPClassifier(_MLPArguments, Classifier):
     """A multi-layer perceptron classifier, trained on ONNX Runtime.
 
     It takes the arguments and sets the attributes of `sklearn.neural_network.MLPClassifier`, and
@@ -69,11 +69,11 @@ class OrtMLPClassifier(_Arguments, Classifier):
     activation: str = "relu"
     loss = "log_loss"
 
-    partial_fit = available_if(_Arguments._is_stochastic)(Classifier.partial_fit)
+    partial_fit = available_if(_MLPArguments._is_stochastic)(Classifier.partial_fit)
 
 
 @dataclass(eq=False, repr=False)
-class OrtMLPRegressor(_Arguments, Regressor):
+class OrtMLPRegressor(_MLPArguments, Regressor):
     """A multi-layer perceptron regressor, trained on ONNX Runtime.
 
     It takes the arguments and sets the attributes of `sklearn.neural_network.MLPRegressor`, and
@@ -94,4 +94,4 @@ class OrtMLPRegressor(_Arguments, Regressor):
     hidden_layer_sizes: Any = (100,)
     activation: str = "relu"
 
-    partial_fit = available_if(_Arguments._is_stochastic)(Regressor.partial_fit)
+    partial_fit = available_if(_MLPArguments._is_stochastic)(Regressor.partial_fit)

@@ -38,6 +38,10 @@ class EstimatorModel(Protocol):
     def is_started(self) -> bool: ...
 
     @property
+    def schedule(self) -> str:
+        """scikit-learn's `learning_rate`, where the solver follows it."""
+
+    @property
     def weights(self) -> Weights:
         """Those that training may change."""
 
@@ -51,12 +55,6 @@ class EstimatorModel(Protocol):
     def train(self, task: Task, samples: Samples, partial: bool, run: RunEpochs) -> None: ...
 
     def batches(self, trainer: Trainer, samples: Samples, order: Order) -> Iterable[Any]: ...
-
-    def rate_after(self, rows_seen: int) -> float | None:
-        """The next epoch's learning rate, if that follows a schedule."""
-
-    @property
-    def slows_when_stalled(self) -> bool: ...
 
     def head(self, task: Task, dtype: np.dtype | None = None) -> Head:
         """That of what `to_onnx` gives."""

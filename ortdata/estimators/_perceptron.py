@@ -106,15 +106,9 @@ class Perceptron:
         _check_finite(samples.X, "X")
         return NarrowedBatches(samples, size, order)
 
-    def rate_after(self, rows_seen: int) -> float | None:
-        mlp = self._mlp
-        if (mlp.solver, mlp.learning_rate) == ("sgd", "invscaling"):
-            return mlp.learning_rate_init / (rows_seen + 1) ** mlp.power_t
-        return None
-
     @property
-    def slows_when_stalled(self) -> bool:
-        return (self._mlp.solver, self._mlp.learning_rate) == ("sgd", "adaptive")
+    def schedule(self) -> str:
+        return self._mlp.learning_rate if self._mlp.solver == "sgd" else "constant"
 
     def head(self, task: Task, dtype: np.dtype | None = None) -> Head:
         mlp, dtype = self._mlp, self._dtype() if dtype is None else dtype

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,8 +17,7 @@ from ortdata.estimators._tasks import Classification, Regression, Task
 from ortdata.training import Trainer, model_of
 
 
-@dataclass(frozen=True)
-class FittedFile:
+class FittedFile(NamedTuple):
     """The model as `fit` read it, so that a pickle needs no file, and what has changed since."""
 
     model: bytes
@@ -36,7 +34,7 @@ class UserModel:
 
     takes_any_rank = shows_bar = True
     advice = "Lower the optimizer's learning rate, scale the data, or use optim.ClipByGlobalNorm."
-    slows_when_stalled = False
+    schedule = "constant"
 
     def __init__(self, estimator: Any) -> None:
         self._estimator, self._attributes = estimator, vars(estimator)
@@ -54,7 +52,7 @@ class UserModel:
         return self._file.weights
 
     def update(self, weights: Weights) -> None:
-        self._attributes["_file"] = replace(self._file, weights=self.weights | weights)
+        self._attributes["_file"] = self._file._replace(weights=self.weights | weights)
 
     def check_settings(self) -> None:
         """The trainer checks them."""
@@ -64,14 +62,10 @@ class UserModel:
         loss = given.loss or "squared_error"
         probe = Trainer(given.model, loss, trainable=given.trainable, output=given.output)
         objective = model_of(probe).objective
-        model, head = with_weights(objective.model, {}), _head(task, objective, samples.X.shape)
+        model, weights = with_weights(objective.model, {}), model_of(probe).state.read()
+        head = _head(task, objective, samples.X.shape)
         self._attributes["_file"] = FittedFile(
-            model.SerializeToString(),
-            model_of(probe).state.read(),
-            head.output,
-            seed,
-            head.link,
-            head.width,
+            model.SerializeToString(), weights, head.output, seed, head.link, head.width
         )
 
     def train(self, task: Task, samples: Samples, partial: bool, run: RunEpochs) -> None:
@@ -103,9 +97,6 @@ class UserModel:
         return samples.loader(
             size, order, self._estimator.device, "overlap" if overlaps else "short"
         )
-
-    def rate_after(self, rows_seen: int) -> None:
-        return None
 
     def head(self, task: Task, dtype: np.dtype | None = None) -> Head:
         file = self._file

@@ -29,7 +29,7 @@ class LeakyReLU(_Activation):
     Parameters
     ----------
     alpha : float
-        The slope below zero.
+        The derivative below zero.
     """
 
     alpha: float = 0.01

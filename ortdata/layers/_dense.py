@@ -43,7 +43,7 @@ class Flatten(Layer):
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """A vector of `features` for each integer from 0 to ``count - 1``, drawn from N(0, 1).
+    """A vector of `features` for each integer from 0 to ``count - 1``, sampled from N(0, 1).
 
     As the first layer, it gives the model an input of int64.
 

@@ -13,7 +13,7 @@ from ortdata._ir import Graph, Tensor
 
 @dataclass
 class Parameters:
-    """Draws and names the weights of a model as its layers ask for them."""
+    """Samples and names the weights of a model as its layers ask for them."""
 
     graph: Graph
     dtype: np.dtype

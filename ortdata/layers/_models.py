@@ -35,7 +35,7 @@ def sequential(
     layers : sequence of layers
         The weights of the layer at position k are named ``"k.weight"`` and ``"k.bias"``.
     input_shape : int or sequence
-        The shape of one row. None is a length that may vary.
+        The shape of one row. None is a dynamic dimension.
     dtype : dtype
         The type of the weights.
     seed : int, optional
@@ -60,7 +60,7 @@ def with_head(
     after: str | None = None,
     seed: int | None = None,
 ) -> onnx.ModelProto:
-    """A copy of a model that goes on through these layers, to the one output ``"output"``.
+    """A copy of a model that continues through these layers, to the one output ``"output"``.
 
     Parameters
     ----------

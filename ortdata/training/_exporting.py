@@ -96,11 +96,8 @@ def _append(file: BinaryIO, location: str, stub: onnx.TensorProto, value: np.nda
     plain = np.ascontiguousarray(value).data if is_plain(value) else None
     file.write(plain or numpy_helper.from_array(value).raw_data)
     stub.data_location = stub.EXTERNAL
-    for key, entry in {
-        "location": location,
-        "offset": start,
-        "length": file.tell() - start,
-    }.items():
+    place = {"location": location, "offset": start, "length": file.tell() - start}
+    for key, entry in place.items():
         stub.external_data.add(key=key, value=str(entry))
 
 

@@ -96,7 +96,7 @@ def test_targets_and_trainable_choose_what_trains():
     assert list(trainer.gradients(X, np.eye(3)[y])[1]) == trainer.trainable
     with pytest.raises(ValueError, match=r"targets has 'query', which matches none of '0\.weight'"):
         Trainer(mlp(), adapter=LoRA(targets=["query"]))
-    with pytest.raises(ValueError, match="matrix products, but the model has none"):
+    with pytest.raises(ValueError, match="matmuls, but the model has none"):
         Trainer(product("t = Mul(X, w) out = Relu(t)", w=4), adapter=LoRA())
 
 

@@ -5,16 +5,3 @@ from ortdata._passes.adapters.loading import from_peft, from_runtime
 from ortdata._passes.adapters.lora import Adaptation, LoRA, attach
 from ortdata._passes.adapters.peft import peft_files
 from ortdata._passes.adapters.sites import packed_weights
-
-__all__ = [
-    "Adaptation",
-    "LoRA",
-    "attach",
-    "from_peft",
-    "from_runtime",
-    "merged",
-    "packed_weights",
-    "peft_files",
-    "runtime_arrays",
-    "with_adapter_inputs",
-]

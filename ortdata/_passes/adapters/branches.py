@@ -1,17 +1,17 @@
 """The nodes that add a low-rank update to a site, in the traced model or in a file."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import helper
 
-from ortdata._onnx.model import constant_node, copy_of, replace_all, subgraphs
+from ortdata._onnx.model import NodeWriter, copy_of, replace_all, subgraphs
 from ortdata._passes.adapters.exposing import exposed
 from ortdata._passes.adapters.sites import Site
 
 Nodes = list[onnx.NodeProto]
+_UNADAPTED = ":lora:base"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def is_beside(sites: list[Site]) -> bool:
 def with_branches(nodes: Iterable[onnx.NodeProto], branches: Iterable[Branch], opset: int) -> Nodes:
     """Copies of the nodes, with each branch added. The factors must exist before all of them."""
     first: Nodes = []
-    after: dict[str, Callable[[str], Nodes]] = {}
+    after: dict[str, Nodes] = {}
     replaced = {}
     for branch in branches:
         if is_beside(branch.sites):
@@ -49,16 +49,14 @@ def with_branches(nodes: Iterable[onnx.NodeProto], branches: Iterable[Branch], o
     return first + _edited(parts, after, replaced)
 
 
-def _exposing(node: onnx.NodeProto, matmuls: Container[str], opset: int) -> Nodes:
+def _exposing(node: onnx.NodeProto, matmuls: Mapping[str, Nodes], opset: int) -> Nodes:
     """The node is taken apart only if it hides one of these matmuls."""
     parts = exposed(node, opset)
     return parts if any(name in matmuls for part in parts for name in part.output) else [node]
 
 
 def _edited(
-    nodes: Iterable[onnx.NodeProto],
-    after: Mapping[str, Callable[[str], Nodes]],
-    replaced: Mapping[str, str],
+    nodes: Iterable[onnx.NodeProto], after: Mapping[str, Nodes], replaced: Mapping[str, str]
 ) -> Nodes:
     result = []
     for node in map(copy_of, nodes):
@@ -68,40 +66,25 @@ def _edited(
             replace_all(inner.node, _edited(inner.node, after, replaced))
         for index, name in enumerate(node.output):
             if name in after:
-                node.output[index] = f"{name}:lora:base"
-                result += after[name](node.output[index])
+                node.output[index] += _UNADAPTED
+                result += after[name]
     return result
 
 
-def _beside(branch: Branch, site: Site) -> Callable[[str], Nodes]:
-    nodes: Nodes = []
-
-    def add(op: str, *inputs: str | np.ndarray) -> str:
-        names = []
-        for each in inputs:
-            names.append(each if isinstance(each, str) else f"{site.y}:lora:{len(nodes)}")
-            if not isinstance(each, str):
-                nodes.append(constant_node(names[-1], each))
-        nodes.append(_node(op, names, f"{site.y}:lora:{len(nodes)}"))
-        return nodes[-1].output[0]
-
-    x = str(site.x)
+def _beside(branch: Branch, site: Site) -> Nodes:
+    new, x, y = NodeWriter(f"{site.y}:lora:"), str(site.x), str(site.y)
     if branch.dropout:
-        x = add("Dropout", x, np.array(branch.dropout, np.float32), np.array(True))
-    low = add("MatMul", x, branch.down)
+        x = new.add("Dropout", x, new.constant(branch.dropout, "float32"), new.constant(1, bool))
+    low = new.add("MatMul", x, branch.down)
     if site.gain != 1:
-        low = add("Mul", low, np.array(site.gain, branch.dtype))
-    change = add("MatMul", low, branch.up)
-    return lambda base: [*nodes, _node("Add", [base, change], str(site.y))]
+        low = new.add("Mul", low, new.constant(site.gain, branch.dtype))
+    new.add("Add", y + _UNADAPTED, new.add("MatMul", low, branch.up), output=y)
+    return new.nodes
 
 
 def _on_weight(branch: Branch) -> Nodes:
-    site, result = branch.sites[0], branch.adapted_weight
-    nodes = [_node("MatMul", [branch.down, branch.up], f"{result}:delta")]
-    if site.transposed:
-        nodes.append(_node("Transpose", nodes[0].output, f"{result}:transposed"))
-    return [*nodes, _node("Add", [site.weight, nodes[-1].output[0]], result)]
-
-
-def _node(op: str, inputs: Iterable[str], output: str) -> onnx.NodeProto:
-    return helper.make_node(op, list(inputs), [output], output)
+    site, new = branch.sites[0], NodeWriter(f"{branch.adapted_weight}:")
+    delta = new.add("MatMul", branch.down, branch.up)
+    delta = new.add("Transpose", delta) if site.transposed else delta
+    new.add("Add", site.weight, delta, output=branch.adapted_weight)
+    return new.nodes

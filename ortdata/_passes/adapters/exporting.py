@@ -44,10 +44,8 @@ def with_adapter_inputs(
     for branch in branches:
         down, up, site = branch.down, branch.up, branch.sites[0]
         # Each has a rank of its own: that of a joined query, key and value is the sum of theirs.
-        element, rank = (
-            helper.np_dtype_to_tensor_dtype(branch.dtype),
-            f"lora_rank_{len(ports) // 2}",
-        )
+        element = helper.np_dtype_to_tensor_dtype(branch.dtype)
+        rank = f"lora_rank_{len(ports) // 2}"
         factors[down], factors[up] = factors[down][:, :0], factors[up][:0]
         ports.append(helper.make_tensor_value_info(down, element, [site.inputs, rank]))
         ports.append(helper.make_tensor_value_info(up, element, [rank, site.outputs]))

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from ortdata._ir import OPSET, is_float
-from ortdata._onnx.model import Model, constant_node, names_read, walk_back
+from ortdata._onnx.model import Model, NodeWriter, names_read, walk_back
 from ortdata._onnx.parameters import as_patterns
 from ortdata._options import check_number
 from ortdata._passes.adapters.branches import Branch, is_beside, with_branches
@@ -119,7 +118,7 @@ def _chosen(targets: Targets, lora: LoRA, reached: set[str]) -> set[str]:
     adapters = [adapter for adapter in targets.adapters if adapter.weight in eligible]
     if not adapters and not adapted:
         raise ValueError(
-            "LoRA adapts the weights of matrix products, but the model has none. Leave `adapter` "
+            "LoRA adapts the weights of matmuls, but the model has none. Leave `adapter` "
             "out, and choose what trains with `trainable`."
         )
     heads, names = targets.heads(), [each.weight for x in adapters for each in x.factors]
@@ -148,20 +147,15 @@ def _adapters(targets: Targets, chosen: Collection[str]) -> Iterator[Adapter]:
         yield replace(adapter, factors=factors)
 
 
-def _matrices(adapter: Adapter, branch: Branch, scale: float) -> Iterator[onnx.NodeProto]:
+def _matrices(adapter: Adapter, branch: Branch, scale: float) -> list[onnx.NodeProto]:
     """`Adapter.matrices`, transposed. The scale goes on B, which is smaller than any activation."""
-    factor, down, up = f"{branch.up}:scale", [], []
-    yield constant_node(factor, np.array(scale, branch.dtype))
+    new, down, up = NodeWriter(f"{branch.up}:"), [], []
+    factor = new.constant(scale, branch.dtype)
     for each in adapter.factors:
-        down.append(f"{each.a}:transposed")
-        up.append(f"{each.b}:transposed")
-        yield helper.make_node("Transpose", [each.a], down[-1:], perm=[1, 0])
-        yield helper.make_node("Mul", [each.b, factor], [f"{each.b}:scaled"])
-        yield helper.make_node("Transpose", [f"{each.b}:scaled"], up[-1:], perm=[1, 0])
+        down.append(new.add("Transpose", each.a, perm=[1, 0]))
+        b = new.add("Transpose", new.add("Mul", each.b, factor), perm=[1, 0])
         before, after = adapter.padding(each)
-        if before or after:
-            yield constant_node(f"{each.b}:pads", np.array([0, before, 0, after], np.int64))
-            yield helper.make_node("Pad", [up[-1], f"{each.b}:pads"], [f"{each.b}:padded"])
-            up[-1] = f"{each.b}:padded"
-    for parts, name, axis in ((down, branch.down, 1), (up, branch.up, 0)):
-        yield helper.make_node("Concat", parts, [name], axis=axis)
+        up.append(new.add("Pad", b, new.constant([0, before, 0, after])) if before or after else b)
+    new.add("Concat", *down, output=branch.down, axis=1)
+    new.add("Concat", *up, output=branch.up, axis=0)
+    return new.nodes

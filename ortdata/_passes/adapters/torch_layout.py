@@ -99,9 +99,8 @@ class TorchLayout(Targets):
         # The builder adds 1 to the scales of Gemma's norms.
         may_be_gemma = self.is_from_builder and (self.architecture or "gemma").startswith("gemma")
         is_rearranged = is_made_up(weight) and weight not in self.sites
-        if is_fused or (may_be_gemma and "norm" in title) or is_rearranged:
-            _refuse(_COMPUTED, title)
-        if self._is_computed(weight):
+        is_shifted = may_be_gemma and "norm" in title
+        if is_fused or is_shifted or is_rearranged or self._is_computed(weight):
             _refuse(_COMPUTED, title)
 
     def _owners(self, weight: str) -> set[str]:
