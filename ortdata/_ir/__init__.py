@@ -16,7 +16,7 @@ from ortdata._ir.links import (
     softplus_input,
     varies_in_kind,
 )
-from ortdata._ir.local import local
+from ortdata._ir.locality import local
 from ortdata._ir.operators import Kind, Operator, operator, operator_of, operators
 from ortdata._ir.recursion import recursive
 from ortdata._ir.rewriting import Readers, rewrite
