@@ -40,6 +40,7 @@ from ortdata._ir.sizes import (
     larger,
     length_of,
     may_equal,
+    owners,
     product,
     typical,
 )
@@ -137,6 +138,7 @@ __all__ = [
     "operators",
     "origins",
     "output_kind",
+    "owners",
     "placeholders",
     "places_in",
     "product",

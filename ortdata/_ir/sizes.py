@@ -99,6 +99,18 @@ def length_of(tensor_name: str, axis: int) -> Size:
     return _opaque("Shape", tensor_name, axis)
 
 
+def owners(*dims: Dim) -> set[str]:
+    """The names of the tensors whose shapes these lengths are computed from."""
+    names, pending = set(), [*dims]
+    while pending:
+        for op, operands in _split(pending.pop())[1]:
+            if op == "Shape":
+                names.add(operands[0])
+            else:
+                pending += operands
+    return names
+
+
 def larger(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from ortdata._ir.inference import TensorType, listed
-from ortdata._ir.sizes import Dim, Size
+from ortdata._ir.sizes import Dim, owners
 from ortdata._ir.tensor import Node, ShapeError, Tensor
 from ortdata._ir.walk import ancestors, reads, unaliased
 
@@ -52,14 +52,7 @@ class Body:
     def outer_shape(self, x: Tensor) -> list[Dim | None]:
         """x's shape, with None for a length that can be asked only inside the body."""
         names = {each.name for each in self.tensors}
-
-        def is_inner(dim: object) -> bool:
-            operands = (
-                (a for u in dim.unknowns for a in u.operands) if isinstance(dim, Size) else ()
-            )
-            return dim in names or any(map(is_inner, operands))
-
-        return [None if is_inner(dim) else dim for dim in x.shape]
+        return [None if names & owners(dim) else dim for dim in x.shape]
 
 
 def scan(

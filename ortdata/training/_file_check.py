@@ -55,6 +55,10 @@ def _fault(model: Model, objective: Objective, batch: Mapping[str, np.ndarray]) 
     names = [name for name in wanted if given.keys() >= {*needed_inputs(model, name)}]
     # A graph is freed only by a collection, so it must not hold the file's large arrays.
     learnt = {name: x for name, x in model.weights.items() if model.is_parameter(name)}
+    # With scales for inputs, the runtime would decode all the quantized weights at once.
+    codes = {name for name, x in model.weights.items() if x.dtype.itemsize == 1}
+    for name in (n for node in model.nodes if codes & {*node.input} for n in node.input):
+        learnt.pop(name, None)
     rest = {name: x for name, x in model.weights.items() if name not in learnt}
     bare = replace(model, nodes=unrounded(model.nodes), weights=rest, original=None)
     inputs = given | {name: graph.input(name, x.dtype, x.shape) for name, x in learnt.items()}

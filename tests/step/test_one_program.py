@@ -177,3 +177,15 @@ def test_sums_of_lengths_are_equal_in_any_order_and_keep_their_values(terms):
     assert sum(parts) - sum(parts[1:]) == parts[0]
     for shape in product([0, 1, 5], [2, 7]):
         assert Guards({"x": shape}).equal(sum(parts), sum(summands(*shape)))
+
+
+def test_a_slice_whose_length_only_it_knows_is_no_selection(all_large):
+    graph = """g (float[n, t, 2] X) => (float[n, u, 2] out) {
+        mixed = MatMul(X, w) out = Slice(mixed, zero, end, one, two) }"""
+    bounds = {"zero": [0], "end": [2**62], "one": [1], "two": [2]}
+    model = parse(graph, w=np.float32([[1, 3], [2, 7]]), **bounds)
+    trainer = Trainer(model, lambda z: z.sum([1, 2]), trainable=["w"], **NATIVE)
+    for length in (5, 8):
+        np.testing.assert_allclose(
+            trainer.gradients(np.ones((2, length, 2)))[1]["w"], (length + 1) // 2
+        )

@@ -59,7 +59,9 @@ def _aligned(x: Tensor, y: Tensor, mixed: set[int]) -> dict[int, int]:
 
 
 def _view(x: Tensor, before: PositionLayout | None, after: PositionLayout) -> Positionwise | None:
-    return before and Positionwise(
+    if before is None:
+        return None
+    return Positionwise(
         [(x, before)], lambda packed: [packed.reshape([packed.shape[0], *after.features])]
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ortdata._ir import Kind, Node, Tensor, carried_axes, product
+from ortdata._ir import Kind, Node, Tensor, carried_axes, owners, product
 from ortdata._passes.compaction.layouts import PositionLayout
 from ortdata._passes.compaction.needs import Masked, Need, Picked
 
@@ -27,6 +27,10 @@ def selection(
     if len(late) != 1 or node.domain or any(x.known_shape is None for x in tensors):
         return None
     (x,), first = late, node.inputs[0]
+    # Masks are computed first, and so cannot wait for a dimension that the model gives.
+    given_by = map(node.graph.tensor_named, owners(*x.shape, *node.output.shape))
+    if not all(each.node is None or is_early(each) for each in given_by):
+        return None
     with node.graph.within(None, order=0):
         if node.op == "Mul":
             return _masked(x, ~node.inputs[x is first].equals(0))
