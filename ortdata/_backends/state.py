@@ -11,6 +11,8 @@ from ortdata._step import StateLayout
 
 # Past this many bytes, a snapshot lies in a temporary file.
 _MAX_SNAPSHOT_IN_MEMORY = 2**26
+# So many bytes show that most arrays are not all zeros.
+_GLANCE = 4096
 
 
 class State:
@@ -95,10 +97,28 @@ class State:
         if sum(array.nbytes for array in arrays) > _MAX_SNAPSHOT_IN_MEMORY:
             # A full disk costs memory, and not the fit.
             with suppress(OSError):
-                file: Any = files.enter_context(_spilled(arrays))
-                return lambda: (file.seek(0), [file.readinto(array.data) for array in arrays])
+                return _saved_in_a_file(arrays, files)
         copies = [array.copy() for array in arrays]
         return lambda: list(map(np.copyto, arrays, copies))
+
+
+def _saved_in_a_file(arrays: Sequence[np.ndarray], files: ExitStack) -> Callable[[], None]:
+    """Arrays of zeros are not written. At the start, that is two thirds of Adam's state."""
+    zeros: list[np.ndarray] = []
+    written: list[np.ndarray] = []
+    for array in arrays:
+        data = array.reshape(-1).view(np.uint8)
+        (written if data[:_GLANCE].any() or data.max(initial=0) else zeros).append(array)
+    file: Any = files.enter_context(_spilled(written))
+
+    def copy_back() -> None:
+        file.seek(0)
+        for array in written:
+            file.readinto(array.data)
+        for array in zeros:
+            array.fill(0)
+
+    return copy_back
 
 
 def _spilled(arrays: Sequence[np.ndarray]) -> IO[bytes]:

@@ -2,6 +2,7 @@
 
 import tempfile
 
+import numpy as np
 import pytest
 
 from ortdata import DivergenceError, Trainer, callbacks, optim
@@ -36,3 +37,14 @@ def test_a_diverged_fit_returns_to_its_last_epoch(monkeypatch, tmp_path, kernels
     trainer.learning_rate = wanted.learning_rate
     assert trainer.step(*batches[0]) == wanted.step(*batches[0])
     assert_same_parameters(trainer, wanted, 1e-7)
+
+
+def test_a_snapshot_in_a_file_restores_the_zeros_that_it_leaves_out(monkeypatch):
+    monkeypatch.setattr(state, "_MAX_SNAPSHOT_IN_MEMORY", 0)
+    monkeypatch.setattr(state, "_GLANCE", 0)
+    trainer = Trainer(mlp(), "cross_entropy", optim.Adam())
+    before = trainer._state.read(slots=True)
+    with trainer._state.snapshot() as restore:
+        trainer.step(*blobs())
+        restore()
+    np.testing.assert_equal(trainer._state.read(slots=True), before)
