@@ -9,6 +9,7 @@ from ortdata._backends.compilation import Compilation, Target
 from ortdata._backends.native.commit import commit, store_node
 from ortdata._backends.native.fusion import fuse, join_operands, use_bfloat16
 from ortdata._backends.native.regions import Regions
+from ortdata._backends.native.rematerialization import rematerialize
 from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.sparse_gradients import leave_unwritten, make_sparse
 from ortdata._ir import Tensor, length_of
@@ -29,6 +30,7 @@ def lower_to_regions(unit: Compilation) -> Compilation:
     if options.has_bfloat16:
         use_bfloat16(selection)
     join_operands(selection)
+    rematerialize(selection)
     if plan:
         make_sparse(selection)
     regions = Regions(graph, selection)
