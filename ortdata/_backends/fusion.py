@@ -45,8 +45,8 @@ def _fused(node: Node, readers: Readers, can_fuse: CanFuse) -> Tensor | None:
             continue
         matmul = before(x)
         # LoRA adds two matmuls of flat rows, each of which has got its shape back.
-        if (view := readers.only(x, "Reshape")) and (flat := readers.only(bias, "Reshape")):
-            x, bias = view.inputs[0], flat.inputs[0]
+        if (left := readers.only(x, "Reshape")) and (right := readers.only(bias, "Reshape")):
+            x, bias = left.inputs[0], right.inputs[0]
             matmul = before(x) if x.known_shape == bias.known_shape else None
         if matmul and matmul.input(2) is None:
             scaling = readers.only(bias, "Mul")

@@ -51,10 +51,13 @@ def product(
     b: Strided,
     addend: Strided | None,
     result: Strided,
+    _low: None,
+    _up: None,
+    _codes: None,
     alpha: float,
     beta: float,
     relu: bool,
-    _: bool,
+    *_: bool,
 ) -> list[LaunchPart]:
     """A sum along one further axis, over which both operands are spread."""
     shape = (*result.shape, a.shape[-1])
