@@ -1,9 +1,7 @@
 """Cuts a user's model at one of its values, and joins another graph on there."""
 
-from collections.abc import Callable
-
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from ortdata._autodiff import Mode
 from ortdata._ir import IR_VERSION, OPSET, Graph, Tensor, is_float
@@ -13,12 +11,11 @@ from ortdata._onnx.model import (
     ModelSource,
     at_opset,
     names_defined,
-    names_read,
     opset_of,
-    rename_values,
+    rename_graph,
     replace_all,
+    trim,
     unused_name,
-    walk_back,
 )
 from ortdata._onnx.tracing import trace
 
@@ -65,57 +62,33 @@ class Stump:
         """The stump, then the head, whose private names get the prefix."""
         model = as_exported(self._model, {})
         graph, spare = model.graph, unused_name(self._reserved, {*self._names, self._reserved})
-        _prune(graph, self._cut, {name for node in head.graph.node for name in node.input})
         _raise_opset(model)
-        _rename(graph, lambda name: spare if name == self._reserved else name)
+        rename_graph(graph, lambda name: spare if name == self._reserved else name)
         cut = spare if self._cut == self._reserved else self._cut
         # The file may hold in float16 what was traced in float32.
         wanted = next(p.type.tensor_type.elem_type for p in head.graph.input if p.name == _CUT)
         graph.node.append(helper.make_node("Cast", [cut], [prefix + _CUT], prefix, to=wanted))
         kept = {*self._model.inputs, *(weight.name for weight in head.graph.initializer)}
-        _rename(head.graph, lambda n: n if n in kept or n == self._reserved else prefix + n)
+        rename_graph(head.graph, lambda n: n if n in kept or n == self._reserved else prefix + n)
         for node in head.graph.node:
             node.name = node.name and prefix + node.name
         graph.node.extend(head.graph.node)
         graph.initializer.extend(head.graph.initializer)
         replace_all(graph.output, head.graph.output)
-        self._label_lengths(graph, prefix)
-        return model
-
-    def _label_lengths(self, graph: onnx.GraphProto, prefix: str) -> None:
+        trim(graph)
         # Equal labels promise equal lengths, and the head's were chosen apart from the model's.
         for dim in graph.output[0].type.tensor_type.shape.dim:
             if dim.dim_param:
                 dim.dim_param = prefix + dim.dim_param
-
-
-def _prune(graph: onnx.GraphProto, cut: str, also_read: set[str]) -> None:
-    kept, reached = walk_back(graph.node, [cut], names_read)
-    replace_all(graph.node, [node for _, node in kept])
-    for field in (graph.initializer, graph.input, graph.value_info):
-        for index in reversed(range(len(field))):
-            if field[index].name not in reached and field[index].name not in also_read:
-                del field[index]
+        return model
 
 
 def _raise_opset(model: onnx.ModelProto) -> None:
     """The head's nodes are valid from OPSET on."""
     if (version := opset_of(model)) < OPSET:
         graph = model.graph
-        small = {
-            tensor.name: onnx.numpy_helper.to_array(tensor)
-            for tensor in graph.initializer
-            if len(tensor.dims) == 1
-        }
+        small = {x.name: numpy_helper.to_array(x) for x in graph.initializer if len(x.dims) == 1}
         replace_all(graph.node, at_opset(graph.node, version, small))
         others = [each for each in model.opset_import if each.domain]
         replace_all(model.opset_import, [helper.make_opsetid("", OPSET), *others])
     model.ir_version = max(model.ir_version, IR_VERSION)
-
-
-def _rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
-    for node in graph.node:
-        rename_values(node, new_name)
-    for values in (graph.input, graph.initializer, graph.value_info):
-        for value in values:
-            value.name = new_name(value.name)

@@ -79,6 +79,12 @@ MODULES = {
         norm=nn.GroupNorm(2, 6),
         lstm=nn.LSTM(4, 3, batch_first=True),
     ),
+    "short names": lambda: Net(
+        lambda net, x: net.dense(x) / net.t * net.v,
+        dense=nn.Linear(4, 2),
+        t=number(1.5),
+        v=number([0.5]),
+    ),
     "scalar": lambda: Net(
         lambda net, x: net.dense(x) * net.scale * 2.5, dense=nn.Linear(4, 2), scale=number(2.5)
     ),

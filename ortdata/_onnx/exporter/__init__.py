@@ -3,13 +3,3 @@
 from ortdata._onnx.exporter.heads import Head, usual_loss
 from ortdata._onnx.exporter.weights import as_exported, embed, for_inference, with_weights
 from ortdata._onnx.model import is_plain
-
-__all__ = [
-    "Head",
-    "as_exported",
-    "embed",
-    "for_inference",
-    "is_plain",
-    "usual_loss",
-    "with_weights",
-]

@@ -20,13 +20,14 @@ from ortdata._onnx.model import (
     all_graphs,
     is_zip_map,
     names_defined,
-    prune,
-    rename_values,
+    rename_graph,
+    trim,
     unused_name,
 )
 from ortdata._onnx.tracing import graph_inputs, needed_inputs, trace
 
 Link = Literal["identity", "exp", "logistic", "softmax", "normalize"]
+Shapes = Mapping[str, Sequence[int]]
 
 _MIN_OPSET = 9
 _OPS = {"identity": "Identity", "exp": "Exp", "logistic": "Sigmoid", "softmax": "Softmax"}
@@ -47,21 +48,16 @@ class Head:
     output: str
     link: Link
     dtype: np.dtype
-    # The shape of one row's scores. None is a length that varies.
+    # The shape of one row's scores. None is a dynamic dimension.
     row_shape: tuple[int | None, ...]
 
     @classmethod
     def for_classes(
-        cls,
-        model: Model,
-        output: str,
-        *,
-        multilabel: bool = False,
-        shapes: Mapping[str, Sequence[int]] | None = None,
+        cls, model: Model, output: str, *, multilabel: bool = False, shapes: Shapes | None = None
     ) -> Self:
         """A score for each class, one for two classes, or one for each of several labels.
 
-        `shapes` gives those of the inputs, where the file leaves too much open.
+        `shapes` gives those of the inputs, where the file has too many dynamic dimensions.
         """
         scores = _traced(model, output, shapes or {})
         kind = output_kind(scores)
@@ -73,12 +69,7 @@ class Head:
 
     @classmethod
     def for_values(
-        cls,
-        model: Model,
-        output: str,
-        *,
-        rates: bool = False,
-        shapes: Mapping[str, Sequence[int]] | None = None,
+        cls, model: Model, output: str, *, rates: bool = False, shapes: Shapes | None = None
     ) -> Self:
         """With `rates`, the output is read as the Poisson loss reads it."""
         scores = _traced(model, output, shapes or {})
@@ -149,12 +140,8 @@ class Head:
         else:
             # A lone class is predicted whatever the score.
             labels = _storable(np.resize(classes, max(2, len(classes))))
-            tail.give(
-                0,
-                tail.add("Gather", tail.constant(labels, labels.dtype), chosen),
-                labels.dtype,
-                ["rows"],
-            )
+            label = tail.add("Gather", tail.constant(labels, labels.dtype), chosen)
+            tail.give(0, label, labels.dtype, ["rows"])
         tail.give(1, found, self.dtype, ["rows", max(2, width)])
         return tail.finish()
 
@@ -190,7 +177,7 @@ def usual_loss(model: Model, output: str) -> str:
     return "binary_cross_entropy" if is_binary else "cross_entropy"
 
 
-def _traced(model: Model, output: str, shapes: Mapping[str, Sequence[int]]) -> Tensor:
+def _traced(model: Model, output: str, shapes: Shapes) -> Tensor:
     """The output as training sees it, where no weight's value is known."""
     dims = {
         name: [model.fixed_rows or shapes[name][0], *shapes[name][1:]]
@@ -222,7 +209,7 @@ class _Tail(NodeWriter):
         self._names = [unused_name(name, taken) for name in names] if keep_outputs else list(names)
         if not keep_outputs:
             renamed = {name: unused_name(f"ortdata:{name}", taken) for name in names}
-            _rename(graph, renamed)
+            rename_graph(graph, lambda name: renamed.get(name, name))
             self.scores = renamed.get(self.scores, self.scores)
             graph.ClearField("output")
         if stated.get(head.output) in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
@@ -238,13 +225,8 @@ class _Tail(NodeWriter):
 
     def finish(self) -> list[str]:
         """Drop what only the earlier outputs needed."""
-        graph = self._graph
-        graph.node.extend(self.nodes)
-        needed = prune(graph)
-        for field in (graph.initializer, graph.input):
-            for index in reversed(range(len(field))):
-                if field[index].name not in needed:
-                    del field[index]
+        self._graph.node.extend(self.nodes)
+        trim(self._graph)
         return self._names
 
 
@@ -254,10 +236,3 @@ def _require_standard_operators(model: onnx.ModelProto) -> None:
         model.opset_import.append(helper.make_opsetid("", _MIN_OPSET))
     elif max(standard) < _MIN_OPSET:
         model.CopyFrom(version_converter.convert_version(model, _MIN_OPSET))
-
-
-def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
-    for node in graph.node:
-        rename_values(node, lambda name: names.get(name, name))
-    for value in (*graph.value_info, *graph.input, *graph.initializer):
-        value.name = names.get(value.name, value.name)

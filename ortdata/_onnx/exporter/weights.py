@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ortdata._onnx.exporter.centring import centre_groups
-from ortdata._onnx.exporter.vector_products import as_matrix_products, vector_operands
+from ortdata._onnx.exporter.workarounds import work_around_runtime
 from ortdata._onnx.model import (
     Model,
     Notes,
@@ -53,8 +52,7 @@ def as_exported(model: Model, weights: Weights, store: Store | None = None) -> o
 def for_inference(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
     proto = as_exported(model, weights, store)
     leave_training_mode(proto.graph)
-    as_matrix_products(proto, vector_operands(model))
-    centre_groups(proto)
+    work_around_runtime(proto, model)
     return proto
 
 

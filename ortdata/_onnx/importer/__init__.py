@@ -2,5 +2,3 @@
 
 from ortdata._onnx.importer.feeding import with_constants, with_text_encoded
 from ortdata._onnx.importer.importer import import_model
-
-__all__ = ["import_model", "with_constants", "with_text_encoded"]

@@ -6,12 +6,10 @@ from ortdata._autodiff import LOWERINGS, UnsupportedOperatorError
 from ortdata._ir import read_attribute, schema_of
 from ortdata._onnx.model import attribute, label, standard_op
 
-_PADDINGS = ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID")
+_ANY_OPERATOR = {"auto_pad": ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID")}
 _SCATTERINGS = ("add", "max", "mean", "min", "mul", "none")
 _REDUCTIONS = ("mean", "none", "sum")
 _CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
-    **{key: {"auto_pad": _PADDINGS} for key in ["AveragePool", "LpPool", "MaxPool"]},
-    **{key: {"auto_pad": _PADDINGS} for key in ["Conv", "ConvInteger", "ConvTranspose"]},
     **{key: {"mode": ("CRD", "DCR")} for key in ["DepthToSpace", "SpaceToDepth"]},
     **{key: {"reduction": _SCATTERINGS} for key in ["ScatterElements", "ScatterND"]},
     "Gelu": {"approximate": ("none", "tanh")},
@@ -21,7 +19,6 @@ _CHOICES: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "NegativeLogLikelihoodLoss": {"reduction": _REDUCTIONS},
     "Pad": {"mode": ("constant", "edge", "reflect", "wrap")},
-    "QLinearConv": {"auto_pad": _PADDINGS},
     "Resize": {
         "mode": ("cubic", "linear", "nearest"),
         "nearest_mode": ("ceil", "floor", "round_prefer_ceil", "round_prefer_floor"),
@@ -107,15 +104,13 @@ _CONTRIB = {op: row for ops, row in _CONTRIB_ROWS.items() for op in ops.split()}
 def check_attributes(node: onnx.NodeProto) -> None:
     if (node.domain, node.op_type) in LOWERINGS and schema_of(node.op_type, node.domain) is None:
         _check_contrib(node)
-    choices = _CHOICES.get(standard_op(node), {})
+    choices = _ANY_OPERATOR | _CHOICES.get(standard_op(node), {})
     for each in node.attribute if standard_op(node) else ():
+        numbers = each.ints or [each.i if each.type == each.INT else 1]
         # An empty text is how some exporters leave out auto_pad.
         if each.name in choices and each.s and attribute(node, each.name) not in choices[each.name]:
             wanted = f"one of {', '.join(choices[each.name])}"
-        elif (
-            each.name in _POSITIVE
-            and min(each.ints or [each.i if each.type == each.INT else 1]) < 1
-        ):
+        elif each.name in _POSITIVE and min(numbers) < 1:
             wanted = "positive"
         else:
             continue

@@ -16,13 +16,7 @@ import numpy as np
 import onnx
 
 from ortdata._autodiff import Mode
-from ortdata._ir import (
-    Kind,
-    RowAnalysis,
-    Tensor,
-    in_order,
-    operator_of,
-)
+from ortdata._ir import Kind, RowAnalysis, Tensor, in_order, operator_of
 from ortdata._onnx.importer.edits import BatchEdit, BatchEditor, RepeatedAxis, repeating
 from ortdata._onnx.model import (
     Model,
@@ -149,11 +143,8 @@ class _Search:
         self._editor = BatchEditor(self._values, self._rows, size, self._taken)
         self._first_input = next(iter(model.inputs))
         self._makers = {name: node for _, node in self._nodes for name in node.output}
-        self._first_reader = {
-            name: place
-            for place, (_, node) in reversed(list(enumerate(self._nodes)))
-            for name in names_read(node)
-        }
+        last_to_first = reversed(list(enumerate(self._nodes)))
+        self._first_reader = {name: at for at, (_, n) in last_to_first for name in names_read(n)}
         declared = torch_inputs(model.skeleton.graph).values()
         # A parameter that the file declares has its own shape, whatever its values.
         self._declared = {x.name for x in declared if x.name in given and size > 1}

@@ -120,11 +120,8 @@ class BatchEditor:
             return None
         axis, shape = rows.place.axis, self._at_size(x.shape)
         starts, stops, axes, steps = (self._at_size(listed(each) or []) for each in given)
-        block, length, after = (
-            product([rows.place.inner, self._size]),
-            shape[axis],
-            shape[axis + 1 :],
-        )
+        block = product([rows.place.inner, self._size])
+        length, *after = shape[axis:]
         if not isinstance(block, int) or not is_static([length, *after, *starts, *stops]):
             return None
         if node.op_type == "Split":
@@ -136,9 +133,8 @@ class BatchEditor:
         if not is_along_rows or steps not in ([], [1]) or any(n % block for n in chain(*cuts)):
             return None
         new, before = self._writer(node), [0] * axis
-        apart = new.add(
-            "Reshape", node.input[0], new.constant([*before, length // block, -1, *after])
-        )
+        split = new.constant([*before, length // block, -1, *after])
+        apart = new.add("Reshape", node.input[0], split)
         for name, (start, stop) in zip(node.output, cuts, strict=True):
             batches = new.constant(range(start // block, stop // block))
             picked = new.add("Gather", apart, batches, axis=axis)

@@ -73,9 +73,8 @@ def _extend(model: Model, nodes: Iterable[onnx.NodeProto]) -> None:
         if is_true is None:
             model.nodes.append(node)
         else:
-            _extend(
-                model, _spliced(node, attribute(node, f"{'then' if is_true else 'else'}_branch"))
-            )
+            branch = attribute(node, "then_branch" if is_true else "else_branch")
+            _extend(model, _spliced(node, branch))
 
 
 def _decided(model: Model, condition: str) -> bool | None:
@@ -87,9 +86,8 @@ def _decided(model: Model, condition: str) -> bool | None:
 
 
 def _spliced(node: onnx.NodeProto, branch: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    yield from (
-        constant_node(each.name, numpy_helper.to_array(each)) for each in branch.initializer
-    )
+    for each in branch.initializer:
+        yield constant_node(each.name, numpy_helper.to_array(each))
     yield from branch.node
     for port, name in zip(branch.output, node.output, strict=True):
         yield helper.make_node("Identity", [port.name], [name])

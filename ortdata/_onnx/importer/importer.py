@@ -8,7 +8,7 @@ import onnx
 
 from ortdata._ir import Kind, operator_of
 from ortdata._onnx.importer.batch_axis import with_free_batch, without_repeated_parameters
-from ortdata._onnx.importer.same_padding import spell_out_padding
+from ortdata._onnx.importer.same_padding import make_pads_explicit
 from ortdata._onnx.importer.validation import validate
 from ortdata._onnx.model import (
     Model,
@@ -44,7 +44,7 @@ def import_model(source: ModelSource) -> Model:
     _use_short_domain(skeleton)
     inline_functions(skeleton)
     validate(skeleton)
-    spell_out_padding(skeleton, weights, must=stored is None)
+    make_pads_explicit(skeleton, weights, must=stored is None)
     file, in_file = copy_of(skeleton), dict(weights)
     notes = stored or find_parameters(skeleton, weights)
     in_file, weights = _widened(in_file, weights)

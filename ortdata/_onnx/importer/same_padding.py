@@ -1,4 +1,4 @@
-"""Spells out the padding of a dilated pooling under `auto_pad`.
+"""Gives explicit pads to a dilated pooling that has `auto_pad`.
 
 ONNX Runtime pads such a node as if it had no dilation, so it would run the export as another
 model than the one that the standard defines, and that is trained.
@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from ortdata._ir import Kind, operator_of
 from ortdata._onnx.model import (
@@ -17,10 +16,11 @@ from ortdata._onnx.model import (
     inferred_shapes,
     label,
     pop_attribute,
+    set_attribute,
 )
 
 
-def spell_out_padding(
+def make_pads_explicit(
     model: onnx.ModelProto, weights: Mapping[str, np.ndarray], *, must: bool
 ) -> None:
     """Where that cannot be done, a model is refused if it `must`. A stored one has to open."""
@@ -28,9 +28,9 @@ def spell_out_padding(
     shapes = inferred_shapes(model, weights) if nodes else {}
     for node in nodes:
         if (pads := _pads(node, shapes.get(node.input[0]))) is not None:
-            for name in ("auto_pad", "ceil_mode", "pads"):
-                pop_attribute(node, name)
-            node.attribute.append(helper.make_attribute("pads", pads))
+            pop_attribute(node, "auto_pad")
+            pop_attribute(node, "ceil_mode")
+            set_attribute(node, "pads", pads)
         elif must:
             raise ValueError(
                 f"The model's node {label(node)} has dilations and auto_pad, which ONNX Runtime "

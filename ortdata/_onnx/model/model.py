@@ -13,7 +13,7 @@ from ortdata._onnx.model.precision import traced_type
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output as it is traced. None is a free length, or an unknown rank."""
+    """An input or output as it is traced. None is a dynamic dimension, or an unknown rank."""
 
     dtype: np.dtype
     shape: tuple[int | None, ...] | None

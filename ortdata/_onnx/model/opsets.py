@@ -145,9 +145,8 @@ def _resize_from_corner(edit: _Upgrade) -> None:
     shrinks = factors is not None and factors.min() < 1
     mode = attribute(edit.node, "mode")
     if factors is not None and shrinks and factors.max() > 1 and mode == "nearest":
-        x = edit.add(
-            "Resize", x, "", edit.constant(factors.clip(min=1), np.float32), **_corner(mode, False)
-        )
+        larger = edit.constant(factors.clip(min=1), np.float32)
+        x = edit.add("Resize", x, "", larger, **_corner(mode, False))
         scales = edit.constant(factors.clip(max=1), np.float32)
     edit.become("Resize", x, "", scales, **_corner(mode, shrinks))
 

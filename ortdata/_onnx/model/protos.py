@@ -1,6 +1,7 @@
 """Small questions about, and edits to, the messages of a user's model."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import count
 from math import prod
@@ -116,6 +117,19 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(inner.node)
 
 
+def writers_of(nodes: Iterable[onnx.NodeProto]) -> dict[str, onnx.NodeProto]:
+    return {name: node for node in nodes for name in node.output if name}
+
+
+def readers_of(nodes: Iterable[onnx.NodeProto]) -> dict[str, list[tuple[onnx.NodeProto, int]]]:
+    """For any name, the nodes that have it as an input, each with its place there."""
+    found = defaultdict(list)
+    for node in nodes:
+        for index, name in enumerate(node.input):
+            found[name].append((node, index))
+    return found
+
+
 def names_read(node: onnx.NodeProto) -> list[str]:
     """A node's inputs, and the outer values that its subgraphs read."""
     captured = (name for inner in subgraphs(node) for name in outer_names(inner))
@@ -156,13 +170,25 @@ class NodeWriter:
 
 def rename_values(node: onnx.NodeProto, new_name: Callable[[str], str]) -> None:
     """Rename every value that the node or its subgraphs read or write."""
-    for each in all_nodes([node]):
-        each.input[:] = [name and new_name(name) for name in each.input]
-        each.output[:] = [name and new_name(name) for name in each.output]
-        for inner in subgraphs(each):
-            for values in (inner.input, inner.output, inner.initializer, inner.value_info):
-                for value in values:
-                    value.name = new_name(value.name)
+    node.input[:] = [name and new_name(name) for name in node.input]
+    node.output[:] = [name and new_name(name) for name in node.output]
+    for inner in subgraphs(node):
+        rename_graph(inner, new_name)
+
+
+def rename_graph(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
+    for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+        value.name = new_name(value.name)
+    for node in graph.node:
+        rename_values(node, new_name)
+
+
+def replace_nodes(outer: onnx.GraphProto, rule: Callable[[onnx.NodeProto], Nodes | None]) -> None:
+    """Put in each node's place those that the rule gives for it, if any, in subgraphs too."""
+    for graph in reversed(list(all_graphs(outer))):
+        if any(parts := [*map(rule, graph.node)]):
+            pairs = zip(parts, graph.node, strict=True)
+            replace_all(graph.node, (each for part, node in pairs for each in part or [node]))
 
 
 def walk_back(
@@ -182,10 +208,16 @@ def walk_back(
 
 def prune(graph: onnx.GraphProto) -> set[str]:
     """Remove the nodes that no output needs, which the runtime would run. Gives the names left."""
-    nodes, needed = walk_back(graph.node, [port.name for port in graph.output], names_read)
-    for index in sorted(set(range(len(graph.node))).difference(dict(nodes)), reverse=True):
-        del graph.node[index]
+    needed = walk_back(graph.node, [port.name for port in graph.output], names_read)[1]
+    _remove(graph.node, lambda node: needed.isdisjoint(node.output))
     return needed
+
+
+def trim(graph: onnx.GraphProto) -> None:
+    """`prune`, and then remove the inputs and initializers that nothing reads."""
+    needed = prune(graph)
+    for field in (graph.initializer, graph.input, graph.value_info):
+        _remove(field, lambda value: value.name not in needed)
 
 
 def names_used(graph: onnx.GraphProto) -> set[str]:
@@ -196,10 +228,13 @@ def names_used(graph: onnx.GraphProto) -> set[str]:
 def drop_unread(graph: onnx.GraphProto, names: Iterable[str]) -> None:
     """Remove those of these constants that nothing reads, of which the runtime would warn."""
     unread = set(names) - names_used(graph) - {port.name for port in graph.input}
-    for index in reversed(range(len(graph.node))):
-        if standard_op(graph.node[index]) == "Constant" and graph.node[index].output[0] in unread:
-            del graph.node[index]
+    _remove(graph.node, lambda node: standard_op(node) == "Constant" and node.output[0] in unread)
     for field in (graph.initializer, graph.value_info):
-        for index in reversed(range(len(field))):
-            if field[index].name in unread:
-                del field[index]
+        _remove(field, lambda value: value.name in unread)
+
+
+def _remove(field: Any, is_unwanted: Callable[[Any], bool]) -> None:
+    """Unlike `replace_all`, this copies none of the messages that stay."""
+    for index in reversed(range(len(field))):
+        if is_unwanted(field[index]):
+            del field[index]

@@ -90,21 +90,21 @@ def difference_from_file(file: Model, feeds: Arrays, rows: int, found: Arrays) -
         for name, x in found.items():
             if x.shape != wanted[name].shape:
                 return f"output {name!r:.200} has shape {x.shape}, and not {wanted[name].shape}"
-        gaps = {name: _gap(x, wanted[name]) for name, x in found.items()}
-        limits = {name: 1e-6 + share * _gap(np.zeros(()), x) for name, x in wanted.items()}
+        errors = {name: _distance(x, wanted[name]) for name, x in found.items()}
+        limits = {name: 1e-6 + share * _distance(np.zeros(()), x) for name, x in wanted.items()}
         # An ill-conditioned model differs as much from itself, on values that are nearly the same.
         for seed in range(_JITTERED_RUNS):
-            if all(gaps[name] <= limits[name] for name in found):
+            if all(errors[name] <= limits[name] for name in found):
                 return None
             random = np.random.default_rng(seed)
             weights = file.weights | {name: _jittered(x, random) for name, x in varied.items()}
             given = {name: _jittered(x, random) for name, x in feeds.items()}
             for name, x in results(replace(file, weights=weights), given).items():
-                limits[name] = max(limits[name], 10 * _gap(x, wanted[name]))
+                limits[name] = max(limits[name], 10 * _distance(x, wanted[name]))
     except RUNTIME_ERRORS:
         # This runtime lacks an operator or an opset, or the file cannot take these rows.
         return None
-    wrong = (f"output {n!r:.200} is off by {gaps[n]:.3g}" for n in found if gaps[n] > limits[n])
+    wrong = (f"output {n!r:.200} is off by {x:.3g}" for n, x in errors.items() if x > limits[n])
     return next(wrong, None)
 
 
@@ -143,11 +143,11 @@ def _joined(parts: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     return np.concatenate(parts, axes[0])[(slice(None),) * axes[0] + (slice(shape[axes[0]]),)]
 
 
-def _gap(found: np.ndarray, wanted: np.ndarray) -> float:
+def _distance(found: np.ndarray, wanted: np.ndarray) -> float:
     """The largest difference, where the runtime's own result is finite."""
     with np.errstate(all="ignore"):
-        gaps = np.where(np.isfinite(wanted), abs(found - wanted), 0)
-    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+        errors = np.where(np.isfinite(wanted), abs(found - wanted), 0)
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0))
 
 
 def _jittered(x: np.ndarray, random: np.random.Generator) -> np.ndarray:

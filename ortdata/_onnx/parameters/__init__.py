@@ -9,22 +9,6 @@ from ortdata._onnx.parameters.names import (
     module_of,
 )
 from ortdata._onnx.parameters.patterns import Matcher, as_patterns, some_of
-from ortdata._onnx.parameters.records import torch_inputs, torch_origins
+from ortdata._onnx.parameters.records import folded_from, torch_inputs, torch_origins
 from ortdata._onnx.parameters.roles import varying_names
 from ortdata._onnx.parameters.values import is_filled
-
-__all__ = [
-    "Matcher",
-    "as_patterns",
-    "find_parameters",
-    "is_filled",
-    "is_made_up",
-    "joined_weights",
-    "layer_of",
-    "layer_weights",
-    "module_of",
-    "some_of",
-    "torch_inputs",
-    "torch_origins",
-    "varying_names",
-]

@@ -133,7 +133,9 @@ class Rule:
         if records.FOLDED_BY_TORCHSCRIPT.fullmatch(name):
             # The exporters that name no module fold literals into initializers too.
             return self._is_unoptimized and use.node.name.startswith("/")
-        return not is_made_up(name) and operator_of(use.node).kind in Kind.ELEMENTWISE
+        # `t` and `v` are names that only other tools make up.
+        is_chosen = self._is_unoptimized or not is_made_up(name)
+        return is_chosen and operator_of(use.node).kind in Kind.ELEMENTWISE
 
     def _is_filler_of_filter(self, bias: np.ndarray, node: onnx.NodeProto) -> bool:
         if bias.any() or operator_of(node).kind not in Kind.LINEAR:

@@ -58,11 +58,8 @@ def _initializers(body: onnx.GraphProto) -> dict[str, np.ndarray]:
 def _constants(body: onnx.GraphProto, in_layers: set[str]) -> dict[str, np.ndarray]:
     nodes = [n for n in body.node if standard_op(n) == "Constant" and n.output[0] in in_layers]
     arrays = {node.output[0]: constant_value(node) for node in nodes}
-    return {
-        n: x
-        for n, x in arrays.items()
-        if is_float(x.dtype) and x.ndim and (x.size == 1 or not is_filled(x))
-    }
+    floats = {n: x for n, x in arrays.items() if is_float(x.dtype) and x.ndim}
+    return {n: x for n, x in floats.items() if x.size == 1 or not is_filled(x)}
 
 
 def _layer_inputs(graph: onnx.GraphProto) -> set[str]:

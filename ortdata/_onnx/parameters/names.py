@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx
 
 from ortdata._ir import operator_of
-from ortdata._onnx.model import Model, all_nodes
+from ortdata._onnx.model import Model, all_nodes, readers_of
 from ortdata._onnx.parameters.records import (
     SCOPES,
     properties,
@@ -123,10 +123,7 @@ class _Clues:
         graph, self._weights = model.skeleton.graph, model.weights
         self._torch_inputs, self._origins = torch_inputs(graph), torch_origins(graph)
         self._is_tensorflow = model.skeleton.producer_name in ("tf2onnx", "keras2onnx")
-        self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        for node in all_nodes(graph.node):
-            for index, name in enumerate(node.input):
-                self._readers[name].append((node, index))
+        self._readers = readers_of(all_nodes(graph.node))
 
     def names(self, weight: str) -> Iterator[str]:
         if not self._weights[weight].ndim:
@@ -211,13 +208,13 @@ class _Clues:
                         found[".".join(scopes[:count])].add(".".join(path[:end]))
         return found
 
-    def _beside_bias(self, product: onnx.NodeProto) -> Iterator[str]:
+    def _beside_bias(self, matmul: onnx.NodeProto) -> Iterator[str]:
         """A bias is never transposed, so it keeps its name where its weight does not."""
-        adding = [product]
+        adding = [matmul]
         # A MatMulInteger's sums are cast and scaled first.
-        for _ in range(3 if product.op_type == "MatMulInteger" else 1):
+        for _ in range(3 if matmul.op_type == "MatMulInteger" else 1):
             adding = [node for each in adding for node, _ in self._readers.get(each.output[0], ())]
-        for node in (product, *adding) if product.op_type != "Mul" else ():
+        for node in (matmul, *adding) if matmul.op_type != "Mul" else ():
             for name in node.input:
                 weight = name.removesuffix("bias") + "weight"
                 if name.endswith("bias") and name in self._weights and weight not in self._weights:

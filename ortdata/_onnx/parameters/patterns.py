@@ -31,7 +31,7 @@ class Matcher:
 
     def __init__(self, model: Model, *, are_new: bool = False) -> None:
         self._model = model
-        # The patterns that were stored with a model go on taking what they took.
+        # The patterns that were stored with a model keep taking what they took.
         self.is_strict = are_new or not model.is_stored
 
     @cached_property
@@ -87,7 +87,7 @@ class Matcher:
         if missed and self.is_strict:
             raise ValueError(
                 f"{what} names a module that {some_of(missed)} may belong to, but the file has "
-                "lost their source names. Add them as they are spelt here, or after a '!'."
+                "lost their source names. Add them as they are written here, or after a '!'."
             )
         return chosen
 

@@ -47,13 +47,17 @@ def torch_origins(graph: onnx.GraphProto) -> Origins:
     parameters = {each.name for each in torch_inputs(graph).values() if each.kind == "PARAMETER"}
     origins = {name: frozenset([name]) for name in parameters}
     for value in graph.value_info if parameters else ():
-        notes = properties(value)
-        if _FOLDED_FROM in notes:
-            sources = parameters.intersection(re.findall(r"'([^']*)'", notes[_FOLDED_FROM]))
-            origins.setdefault(value.name, frozenset(sources))
-        elif notes.get(_KIND) in ("BUFFER", "CONSTANT_TENSOR"):
+        if (sources := folded_from(value)) is not None:
+            origins.setdefault(value.name, frozenset(parameters.intersection(sources)))
+        elif properties(value).get(_KIND) in ("BUFFER", "CONSTANT_TENSOR"):
             origins.setdefault(value.name, frozenset())
     return origins
+
+
+def folded_from(value: onnx.ValueInfoProto) -> list[str] | None:
+    """The values that the exporter computed this one from, if it did."""
+    listing = properties(value).get(_FOLDED_FROM)
+    return None if listing is None else re.findall(r"'([^']*)'", listing)
 
 
 def record_origin(value: onnx.ValueInfoProto, parameters: frozenset[str]) -> None:

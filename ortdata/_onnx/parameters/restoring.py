@@ -25,11 +25,8 @@ def restore_biases(graph: onnx.GraphProto, weights: dict[str, np.ndarray]) -> No
             continue
         sources = [inputs[each] for each in records.torch_call(node).arguments if each in inputs]
         biases = [name for kind, name in sources if kind == "PARAMETER" and name.endswith("bias")]
-        if (
-            len(biases) == 1
-            and (weight := weights.get(node.input[1])) is not None
-            and weight.ndim > 1
-        ):
+        weight = weights.get(node.input[1])
+        if len(biases) == 1 and weight is not None and weight.ndim > 1:
             is_first = node.op_type == "Conv" or attribute(node, "transB")
             count = len(weight) if is_first else weight.shape[1] * (attribute(node, "group") or 1)
             zeros = np.zeros(count, weight.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from ortdata._ir import Kind, is_float, operator_of
-from ortdata._onnx.model import constant_value, flattened, names_read, standard_op
+from ortdata._onnx.model import constant_value, flattened, names_read, standard_op, writers_of
 from ortdata._onnx.parameters.values import is_filled, is_per_feature
 
 
@@ -78,7 +78,7 @@ class Dataflow:
         self.nodes: list[onnx.NodeProto] = []
         self.uses: dict[str, Use] = {}
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        self._writers = {name: node for node in nodes for name in node.output if name}
+        self._writers = writers_of(nodes)
         # For each value that is not data, its arrays, and the last role that each can still have.
         self._sources = {name: {name: Role.WEIGHT} for name in self.arrays}
         # What has been divided by a spread, and has not yet had a bias added.

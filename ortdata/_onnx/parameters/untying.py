@@ -12,11 +12,13 @@ import onnx
 from ortdata._ir import Kind, is_float, operator_of
 from ortdata._onnx.model import (
     add_weight,
+    all_nodes,
     names_defined,
-    names_read,
+    readers_of,
     replace_all,
     standard_op,
     unused_name,
+    writers_of,
 )
 from ortdata._onnx.parameters import records
 from ortdata._onnx.parameters.modules import ModulePath, Modules
@@ -48,13 +50,10 @@ def untie(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> dict[str, s
     is_torch = model.producer_name == "pytorch"
     if is_intact and is_torch and any(map(records.is_torchscript_node, graph.node)):
         return copies
-    reads: dict[str, list[_Read]] = defaultdict(list)
-    for node in graph.node:
-        for index, name in enumerate(node.input):
-            if name in weights and is_float(weights[name].dtype):
-                reads[name].append((node, index))
+    reads = readers_of(graph.node)
+    shared = [name for name, found in reads.items() if len(found) > 1 and name in weights]
     owners, taken, edits = _Owners(graph, weights), names_defined(graph), []
-    for name in (name for name, found in reads.items() if len(found) > 1):
+    for name in (name for name in shared if is_float(weights[name].dtype)):
         groups = owners.grouped(name, reads[name])
         for owner, group in groups.items():
             # The name of a parameter promises its layout, which a folded matrix may not have.
@@ -82,10 +81,7 @@ def _replace_aliases(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> 
     """
     graph, copies = model.graph, {}
     aliases = [n for n in graph.node if standard_op(n) == "Identity" and n.input[0] in weights]
-    readers: dict[str, list[_Read]] = defaultdict(list)
-    for node in graph.node if aliases else ():
-        for index, name in enumerate(names_read(node)):
-            readers[name].append((node, index))
+    readers = readers_of(all_nodes(graph.node) if aliases else ())
     outputs = {port.name for port in graph.output}
     for alias in aliases:
         source, name = alias.input[0], alias.output[0]
@@ -219,4 +215,4 @@ class _Owners:
 
     @cached_property
     def _writers(self) -> dict[str, onnx.NodeProto]:
-        return {name: node for node in self._graph.node for name in node.output}
+        return writers_of(self._graph.node)

@@ -10,16 +10,3 @@ from ortdata._onnx.tracing.reach import (
     running_statistics,
 )
 from ortdata._onnx.tracing.replay import Replay, trace
-
-__all__ = [
-    "Replay",
-    "batch_axes",
-    "graph_inputs",
-    "learnable_weights",
-    "needed_inputs",
-    "needed_nodes",
-    "obstacles",
-    "running_statistics",
-    "trace",
-    "trace_rows",
-]

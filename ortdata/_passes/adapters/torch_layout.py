@@ -9,7 +9,7 @@ import onnx
 
 from ortdata._ir import Kind, operator_of
 from ortdata._onnx.model import Model
-from ortdata._onnx.parameters import is_made_up, module_of, some_of, torch_inputs
+from ortdata._onnx.parameters import folded_from, is_made_up, module_of, some_of, torch_inputs
 from ortdata._passes.adapters.targets import Targets, unwrapped
 
 # peft adapts a torch.nn.MultiheadAttention as one module, with its output projection inside.
@@ -114,13 +114,8 @@ class TorchLayout(Targets):
         return any(name.endswith(".weight") for name in self.weights)
 
     @cached_property
-    def _folded_from(self) -> dict[str, list[str]]:
-        return {
-            value.name: re.findall(r"'([^']*)'", note.value)
-            for value in self.model.skeleton.graph.value_info
-            for note in value.metadata_props
-            if note.key.endswith(".folded_from")
-        }
+    def _folded_from(self) -> dict[str, list[str] | None]:
+        return {value.name: folded_from(value) for value in self.model.skeleton.graph.value_info}
 
     def _is_computed(self, weight: str) -> bool:
         """Whether a tool has folded something into the weight, such as a scale or a BatchNorm."""

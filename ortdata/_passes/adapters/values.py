@@ -1,6 +1,5 @@
 """An index of the values of a file, in which adapters look for their places."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -10,7 +9,16 @@ import onnx
 from onnx import helper
 
 from ortdata._ir import is_float, operator
-from ortdata._onnx.model import Model, all_graphs, all_nodes, attribute, constant_value, opset_of
+from ortdata._onnx.model import (
+    Model,
+    all_graphs,
+    all_nodes,
+    attribute,
+    constant_value,
+    opset_of,
+    readers_of,
+    writers_of,
+)
 from ortdata._passes.adapters.exposing import exposed
 
 _FLOATS = {getattr(onnx.TensorProto, name) for name in ("BFLOAT16", "DOUBLE", "FLOAT", "FLOAT16")}
@@ -25,17 +33,13 @@ class Values:
         self._outputs = {port.name for each in all_graphs(graph) for port in each.output}
         opset = opset_of(model.skeleton)
         self.nodes = list(all_nodes([x for node in graph.node for x in exposed(node, opset)]))
-        self._writers = {name: node for node in self.nodes for name in node.output}
-        self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in self.nodes:
-            for name in node.input:
-                self._readers[name].append(node)
+        self._writers, self._readers = writers_of(self.nodes), readers_of(self.nodes)
 
     def writer(self, name: str) -> onnx.NodeProto | None:
         return self._writers.get(name)
 
     def readers(self, name: str) -> list[onnx.NodeProto]:
-        return self._readers.get(name, [])
+        return [node for node, _ in self._readers[name]]
 
     def reader(self, name: str, *ops: str) -> onnx.NodeProto | None:
         """The only node that reads this value, if it is one of these operators."""

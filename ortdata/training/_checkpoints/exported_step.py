@@ -12,7 +12,7 @@ import safetensors.numpy
 from ortdata._backends import serialize
 from ortdata._disk import FilePath, replacing
 from ortdata._ir import Tensor
-from ortdata._onnx.model import rename_values
+from ortdata._onnx.model import rename_graph
 from ortdata._onnx.parameters import some_of
 from ortdata._step import LOSS_GROUP, counter_name, exported_graphs, slot_name
 from ortdata.training._model import TrainableModel
@@ -72,10 +72,7 @@ def _standard(outputs: Mapping[str, Tensor], names: Mapping[str, str]) -> bytes:
         raise ValueError(
             f"An exported step has standard operators only, but the model needs {some_of(foreign)}."
         )
-    for node in proto.graph.node:
-        rename_values(node, lambda name: names.get(name, name))
-    for port in proto.graph.input:
-        port.name = names.get(port.name, port.name)
+    rename_graph(proto.graph, lambda name: names.get(name, name))
     return proto.SerializeToString()
 
 
