@@ -201,10 +201,7 @@ def _texts(cells: pa.StringArray, missing: Collection[str], is_path: bool) -> np
     if not is_path and (raw_bytes(texts)[0] == 0xA0).any():
         texts = pc.replace_substring(texts, "\N{NO-BREAK SPACE}", " ")
     objects = texts.to_numpy(zero_copy_only=False, writable=True)
-    # Only a short text may be a missing value, and long ones are slow to hash.
-    longest = max((len(word.encode()) for word in missing), default=0)
-    short = np.flatnonzero(np.diff(raw_bytes(texts)[1]) <= longest)
-    objects[short[np.asarray(pc.is_in(texts.take(short), pa.array(missing, pa.string())))]] = ""
+    objects[np.asarray(pc.is_in(texts, pa.array(missing, pa.string())))] = ""
     return objects if distinct is None else objects[distinct.indices.to_numpy()]
 
 

@@ -11,7 +11,6 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -143,7 +142,7 @@ class TextFile:
 
     def _check(self, data: bytes, line: int) -> None:
         try:
-            _ = data.isascii() or _is_utf8(data) or data.decode()
+            _ = data.isascii() or data.decode()
         except UnicodeDecodeError as error:
             *above, start = (data[: error.start] + b"?").splitlines()
             place = f", line {line + len(above)}, column {len(start.decode('utf-8-sig'))}"
@@ -158,15 +157,6 @@ class TextFile:
             f"({found}). Save the table as CSV in UTF-8, or give its encoding, such as "
             f"{options.hint('encoding', 'cp1252')} or {options.hint('encoding', 'utf-16')}."
         )
-
-
-def _is_utf8(data: bytes) -> bool:
-    """Arrow's check makes no string, and so takes a fraction of the time that decoding does."""
-    bounds = pa.py_buffer(np.array([0, len(data)], np.int32))
-    with suppress(pa.ArrowInvalid):
-        pa.StringArray.from_buffers(1, bounds, pa.py_buffer(data)).validate(full=True)
-        return True
-    return False
 
 
 def _cleaned(data: bytes) -> bytes:
