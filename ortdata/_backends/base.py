@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._backends.native.library import Library
+from ortdata._backends.native.row_cache import Outlook
 from ortdata._backends.program import BoundProgram, Program, runtime_errors
 from ortdata._backends.program_cache import ProgramCache
 from ortdata._backends.serializing import Serialized
@@ -72,7 +73,7 @@ class Backend(ABC):
     ) -> None:
         self.recipe, self.device, self.threads, self.library = recipe, device, threads, library
         self.state = self._new_state(recipe.objective.model.weights)
-        self.programs = ProgramCache()
+        self.programs, self.outlook = ProgramCache(), Outlook()
         # Not a method: a program that held this object would keep device memory until a collection.
         path = library.path if library else None
         self.session = partial(Session, device=device, threads=threads, tf32=tf32, library=path)

@@ -1,6 +1,6 @@
 """A compiled graph, loaded in the runtime."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import RLock
 from typing import Any
@@ -44,6 +44,8 @@ class BoundProgram(Program):
 
     # Where a step or an update writes its losses.
     losses: np.ndarray
+    # If a frozen front was cut off: from a batch's arrays, the inputs that stand for it.
+    front: Callable[[Sequence[Any]], dict[str, Any]] | None = None
 
     def __init__(
         self,
@@ -86,7 +88,11 @@ class BoundProgram(Program):
 
     def batch(self, arrays: Sequence[Any], start: int, rows: int) -> dict[str, Any]:
         """The inputs for these rows."""
-        return {name: aligned(arrays[at][start : start + rows]) for at, name in self.fed.items()}
+        fed = {name: aligned(arrays[at][start : start + rows]) for at, name in self.fed.items()}
+        if self.front is None:
+            return fed
+        with self._lock:
+            return fed | self.front([aligned(x[start : start + rows]) for x in arrays])
 
     def _bind(self, binding: Binding, arrays: Mapping[str, Any]) -> Binding:
         for name, array in arrays.items():

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from ortdata._ir import Tensor
 
+# The composite that marks what a frozen front gives.
+KEPT = "Kept"
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -25,3 +28,5 @@ class Forward:
     recomputes: bool = False
     # Whether the back end gains from shapes that depend on the batch's values.
     skips_work: bool = False
+    # The inputs that hold the rows, if those may come again.
+    batch: Sequence[Tensor] = ()

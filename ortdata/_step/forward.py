@@ -97,7 +97,8 @@ def batch_loss(
 def loss_of(objective: Objective, batch: Tensors, outputs: Tensors, settings: Forward) -> BatchLoss:
     """The weighted sum of the terms, after the passes. Several count their batch by its rows."""
     found = [_term_loss(term, batch, outputs[term.output]) for term in objective.terms]
-    means = run_passes(replace(settings, outputs=[*(x.mean for x in found), *settings.outputs]))
+    wanted = [*(x.mean for x in found), *settings.outputs]
+    means = run_passes(replace(settings, outputs=wanted, batch=[*batch.values()]))
     found = [replace(each, mean=mean) for each, mean in zip(found, means, strict=False)]
     by_output = dict(zip(objective.scored_outputs, found, strict=True))
     dtype = np.result_type(*(each.mean.dtype for each in found))

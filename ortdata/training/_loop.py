@@ -67,7 +67,7 @@ class Loop(Run):
             while self.epoch < self.epochs and not self.stopped:
                 self._epoch()
         finally:
-            self._is_running = False
+            self._is_running = self._model.backend.outlook.repeats = False
             self._plan.feed.close()
             for callback in begun:
                 callback.on_fit_end(self)
@@ -76,7 +76,8 @@ class Loop(Run):
         return self.history
 
     def _epoch(self) -> None:
-        state = self._model.state
+        state, outlook = self._model.state, self._model.backend.outlook
+        outlook.repeats, outlook.ranks = self.epoch + 1 < self.epochs, self._ranks.size
         if self.batch == 0:
             self._loss = RunningLoss()
             self._positions.mark()

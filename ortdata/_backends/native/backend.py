@@ -1,16 +1,20 @@
 """The back end of ortdata's own CPU kernels."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ortdata._backends.compilation import CompileOptions
+from ortdata._backends.native.front import KEPT_INPUT, FrontRunner
 from ortdata._backends.native.lowering import NATIVE, STARTS
+from ortdata._backends.native.row_cache import RowCache
 from ortdata._backends.native.state import InPlaceState
 from ortdata._backends.portable.backend import PortableBackend
 from ortdata._backends.program import EMBED_UP_TO, BoundProgram
 from ortdata._backends.serializing import Serialized, serialize
+from ortdata._passes import marked_front
 from ortdata._runtime import default_threads
 from ortdata._step import Built, GraphKind, Signature, next_name
 from ortdata.loader import Block
@@ -37,10 +41,14 @@ class NativeBackend(PortableBackend):
         if not signature or any(0 in field.shape for field in signature):
             return {}
         graph = next(iter(built.outputs.values())).graph
+        if any(x.name.startswith(KEPT_INPUT) for x in graph.inputs):
+            return {}
         scalars = {x.name: "step" for x in graph.inputs if x.name not in self.state.current}
         return scalars | {field.name: "rows" for field in signature}
 
     def _steps(self, program: BoundProgram, block: Block) -> Any:
+        if program.front is not None:
+            return self._steps_behind_front(program, block)
         if STARTS not in program.inputs:
             return super()._steps(program, block)
         (arrays, starts, _), first = block, self.state.steps
@@ -51,6 +59,16 @@ class NativeBackend(PortableBackend):
         columns |= zip(self._loss_names, losses, strict=True)
         program.run(columns | {STARTS: np.asarray(starts, np.int64)})
         return losses[:, : self.state.steps - first + 1].tolist()
+
+    def _steps_behind_front(self, program: BoundProgram, block: Block) -> Any:
+        found = []
+        for step, start in enumerate(block.starts, self.state.steps):
+            self._scalars[...] = self.next_scalars(1)
+            program.run(program.batch(block.arrays, start, block.rows))
+            found.append(program.losses.tolist())
+            if not self._commit(step, program.losses[0]):
+                break
+        return list(zip(*found, strict=True))
 
     def _commit(self, step: int, loss: float) -> bool:
         """The library has counted the step, unless it has refused it."""
@@ -63,6 +81,11 @@ class NativeBackend(PortableBackend):
         return InPlaceState(self.recipe.layout, weights)
 
     def _load(self, kind: GraphKind, built: Built, signature: Signature) -> BoundProgram:
+        runner = None
+        if front := marked_front(built.outputs.values()):
+            load = partial(super()._load, GraphKind.PREDICTION)
+            runner = FrontRunner(front, signature, load, self.state, RowCache(self.outlook))
         program = super()._load(kind, built, signature)
+        program.front = runner
         program.share(self.state.bookkeeping)
         return program

@@ -1,5 +1,18 @@
 """Computes only the positions on which the loss depends, and those that rows share only once."""
 
-from ortdata._passes.compaction.rewriter import compact
+from ortdata._passes.compaction.attention import Attention
+from ortdata._passes.compaction.demand import Demands
+from ortdata._passes.compaction.layouts import PositionLayout
+from ortdata._passes.compaction.rewriter import compact, early_tensors, packings_for, paying_demands
+from ortdata._passes.compaction.selections import Selection
 
-__all__ = ["compact"]
+__all__ = [
+    "Attention",
+    "Demands",
+    "PositionLayout",
+    "Selection",
+    "compact",
+    "early_tensors",
+    "packings_for",
+    "paying_demands",
+]

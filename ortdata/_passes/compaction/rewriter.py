@@ -13,7 +13,7 @@ from ortdata._passes.compaction.packing import Packing
 from ortdata._passes.compaction.positionwise import Positionwise
 from ortdata._passes.compaction.selections import Selection
 from ortdata._passes.compaction.sharing import first_alike
-from ortdata._passes.forward import Forward
+from ortdata._passes.forward import KEPT, Forward
 
 # Of multiplications. Below it, finding the positions and planning for their count costs more.
 WORTH_COMPACTING = 2**24
@@ -26,14 +26,19 @@ def compact(forward: Forward) -> Forward:
     nodes = ancestors(forward.outputs, kernel_reads)
     if sum(map(_multiplications, nodes)) < WORTH_COMPACTING:
         return forward
-    early, passed_over = _early(nodes, forward.weights), set[Node]()
-    while True:
-        demands = Demands(nodes, forward.outputs, early, passed_over)
-        if not (idle := _idle_selections(demands)):
-            break
-        passed_over |= idle
-    _Rewriter(demands, early).run()
+    early = early_tensors(nodes, forward.weights)
+    _Rewriter(paying_demands(nodes, forward.outputs, early), early).run()
     return forward
+
+
+def paying_demands(
+    nodes: Sequence[Node], outputs: Sequence[Tensor], early: Collection[Tensor]
+) -> Demands:
+    """The demands of those selections that save enough."""
+    passed_over = set[Node]()
+    while idle := _idle_selections(demands := Demands(nodes, outputs, early, passed_over)):
+        passed_over |= idle
+    return demands
 
 
 def _multiplications(node: Node) -> int:
@@ -42,7 +47,7 @@ def _multiplications(node: Node) -> int:
     return typical(node.inputs[0].size) * typical(node.output.shape[1])
 
 
-def _early(nodes: Sequence[Node], weights: Collection[Tensor]) -> set[Tensor]:
+def early_tensors(nodes: Sequence[Node], weights: Collection[Tensor]) -> set[Tensor]:
     """The tensors that follow from the batch by cheap nodes, such as its masks."""
     state = {x for node in ancestors(weights, operands) for x in operands(node)} | set(weights)
     early = {x for node in nodes for x in kernel_reads(node) if x.node is None} - state
@@ -51,6 +56,11 @@ def _early(nodes: Sequence[Node], weights: Collection[Tensor]) -> set[Tensor]:
         if is_cheap and early.issuperset(kernel_reads(node)) and state.isdisjoint(node.outputs):
             early.update(node.outputs)
     return early
+
+
+def packings_for(demands: Demands) -> Packings:
+    attentions = (p.how for p in demands.plans.values() if isinstance(p.how, Attention))
+    return Packings([each for each in attentions if each.steps == each.keys])
 
 
 def _idle_selections(demands: Demands) -> set[Node]:
@@ -76,8 +86,7 @@ def _idle_selections(demands: Demands) -> set[Node]:
 class _Rewriter:
     def __init__(self, demands: Demands, early: Collection[Tensor]) -> None:
         self._demands, self._early = demands, early
-        attentions = (p.how for p in demands.plans.values() if isinstance(p.how, Attention))
-        self._packings = Packings([each for each in attentions if each.steps == each.keys])
+        self._packings = packings_for(demands)
         self._packed: dict[Tensor, tuple[Tensor, Packing]] = {}
         self._packing = cache(self._choose_packing)
 
@@ -148,7 +157,7 @@ class _Rewriter:
                 return None
             for x, layout in _operands(how):
                 if x.node not in plans and _varies_by_row(layout, steps):
-                    if x not in self._early or x in self._packed:
+                    if not (x in self._early or x.made_by(KEPT)) or x in self._packed:
                         return None
                     inputs[x, layout] = None
         is_uniform = all(each.steps == steps for each in self._packings.attentions(need.size))

@@ -8,7 +8,7 @@ import numpy as np
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.table import FLOATS, decomposition, kernel
-from ortdata._ir import Dim, Node, Tensor
+from ortdata._ir import Dim, Node, Tensor, ancestors, kernel_reads
 
 
 def _is_spelt_out(node: Node) -> bool:
@@ -24,6 +24,15 @@ def _window(node: Node) -> list[Dim]:
     return [number for axis in axes for number in axis]
 
 
+def _is_frozen(weight: Tensor) -> bool:
+    """Whether constants give it, as they do a quantized one."""
+    leaves = [
+        weight,
+        *(x for node in ancestors([weight], kernel_reads) for x in kernel_reads(node)),
+    ]
+    return all(x.node is not None or x.is_constant for x in leaves)
+
+
 @kernel("Conv", "ConvTranspose", when=_is_spelt_out)
 def _conv(
     assembler: Assembler, node: Node, given: Strided, w: Strided, bias: Strided | None = None
@@ -31,9 +40,8 @@ def _conv(
     given, out = assembler.dense(given), assembler.empty(given.dtype, node.output.shape)
     x, y, unknown = (given, out, "y") if node.op == "Conv" else (out, given, "x")
     bias = bias and assembler.dense(bias)
-    assembler.call(
-        "convolution", x, assembler.dense(w), y, unknown, bias, node["group"], *_window(node)
-    )
+    settings = [node["group"], _is_frozen(node.inputs[1]), *_window(node)]
+    assembler.call("convolution", x, assembler.dense(w), y, unknown, bias, *settings)
     return [out]
 
 
@@ -41,9 +49,8 @@ def _conv(
 def _conv_gradient(assembler: Assembler, node: Node, other: Strided, y: Strided) -> list[Strided]:
     other, out = assembler.dense(other), assembler.empty(y.dtype, node.output.shape)
     x, w, unknown = (out, other, "x") if node.op == "ConvInputGradient" else (other, out, "w")
-    assembler.call(
-        "convolution", x, w, assembler.dense(y), unknown, None, node["groups"], *node["window"]
-    )
+    settings = [node["groups"], False, *node["window"]]
+    assembler.call("convolution", x, w, assembler.dense(y), unknown, None, *settings)
     return [out]
 
 

@@ -179,6 +179,7 @@ Kernel convolution(Arguments& arguments) {
                                         : Unknown::kWeights;
   const View bias = arguments.optional_view();
   const Int groups = arguments.integer();
+  const bool is_frozen = arguments.integer();
   require(groups > 0 && w.rank == x.rank && w.rank > 2 && w.shape[0] % groups == 0,
           "filters in whole groups");
   const Convolution found{x,
@@ -190,7 +191,8 @@ Kernel convolution(Arguments& arguments) {
                           Window(arguments, x, y),
                           x.shape[0],
                           w.shape[1],
-                          w.shape[0] / groups};
+                          w.shape[0] / groups,
+                          is_frozen};
   require(x.shape[1] == found.channels * groups && y.shape[1] == w.shape[0] &&
               w.size(2) == Int(found.window.taps.size()),
           "weights that fit its channels");

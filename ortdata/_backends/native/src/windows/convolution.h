@@ -16,6 +16,8 @@ struct Convolution {
   Window window;
   // `channels` and `filters` are those of one group.
   Int images, channels, filters;
+  // With frozen weights, an image's result does not depend on the number of images.
+  bool is_frozen;
 };
 
 // For one channel and one filter in each group, and a short stride.

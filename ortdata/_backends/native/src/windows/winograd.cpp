@@ -301,10 +301,11 @@ bool suits_winograd(const Convolution& given) {
   const View &w = given.w, &y = given.y;
   if (w.rank != 4 || w.shape[2] != 3 || w.shape[3] != 3 || given.x.size() == 0) return false;
   const Int patches = ceil_div(y.shape[2], 2) * ceil_div(y.shape[3], 2);
+  const Int images = given.is_frozen ? 16 : given.images;
   // The transforms need many channels and patches to pay, and odd lengths waste part of a patch.
   return given.window.is_gapless && given.groups == 1 &&
          std::min(given.channels, given.filters) >= std::max(2 * kLanes<T>, 16) &&
-         given.images * patches >= 48 && 4 * patches <= 1.5 * y.size(2);
+         images * patches >= 48 && 4 * patches <= 1.5 * y.size(2);
 }
 
 template <class T>
