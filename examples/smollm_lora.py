@@ -17,7 +17,7 @@ import onnxruntime
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from ortdata import LoRA, Trainer, losses, optim
+from ortdata import LoRA, OrtDataLoader, Trainer, optim
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE, TUNED = Path("smollm-int4/model.onnx"), Path("smollm-dates.onnx")
@@ -38,8 +38,8 @@ def questions_and_answers(count):
     return [(f"Write {day.day} {day:%B %Y} as", f" {day}") for day in days]
 
 
-def batch_of(pairs, encode):
-    """Only the answers count, and the padding comes last."""
+def padded(pairs, encode):
+    """Only the answers count. The padding after them needs no mask, and costs no time."""
     ids = np.zeros((len(pairs), LENGTH), np.int64)
     labels = np.full_like(ids, IGNORED)
     for row, (question, answer) in enumerate(pairs):
@@ -85,17 +85,12 @@ def main():
         return tokenizer.encode(text).ids
 
     pairs = questions_and_answers(HELD_OUT + STEPS * BATCH_SIZE)
-    test, starts = pairs[:HELD_OUT], range(HELD_OUT, len(pairs), BATCH_SIZE)
+    test, train = pairs[:HELD_OUT], padded(pairs[HELD_OUT:], encode)
     report(BASE, test, encode, tokenizer.decode)
 
-    trainer = Trainer(
-        BASE,
-        losses.NextToken(ignore_index=IGNORED),
-        optim.Adam(optim.LinearDecay(1.5e-3, STEPS)),
-        adapter=LoRA(rank=8),
-        seed=0,
-    )
-    trainer.fit([batch_of(pairs[at : at + BATCH_SIZE], encode) for at in starts], verbose=True)
+    optimizer = optim.Adam(optim.LinearDecay(1.5e-3, STEPS))
+    trainer = Trainer(BASE, "next_token", optimizer, adapter=LoRA(rank=8), seed=0)
+    trainer.fit(OrtDataLoader(*train, batch_size=BATCH_SIZE, seed=0), verbose=True)
     trainer.save_onnx(TUNED)
     report(TUNED, test, encode, tokenizer.decode)
 

@@ -286,7 +286,10 @@ def test_nothing_is_kept_of_rows_that_do_not_come_again():
 
 
 class Convolutional(nn.Module):
-    """Wide enough for Winograd's kernel. Its head reads two of the frozen layers."""
+    """With sizes at which Winograd's kernel pays for six images, but not for two.
+
+    Its head reads two of the frozen layers.
+    """
 
     def __init__(self):
         super().__init__()
@@ -303,14 +306,14 @@ class Convolutional(nn.Module):
 @pytest.mark.parametrize(("is_training", "tensors"), [(False, 2), (True, 1)])
 def test_images_up_to_a_batch_norm_that_trains(is_training, tensors, computed, monkeypatch):
     module = Convolutional().train(is_training)
-    X, y = torch.randn(ROWS, 3, 8, 8).numpy(), np.arange(ROWS) % CLASSES
+    X, y = torch.randn(ROWS, 3, 16, 16).numpy(), np.arange(ROWS) % CLASSES
     file = export(module, torch.tensor(X), "torchscript", fold=False)
     trainer = trainer_of(file, HEAD)
     for rows in (slice(6), slice(6), slice(4, 9), slice(2, 7)):
         wanted = torch_step(module, "head", X[rows], y[rows])
         assert trainer.step(X[rows], y[rows]) == pytest.approx(wanted, rel=1e-4)
     assert len(computed) == 6 + 6 + 3 + 1
-    assert sum(x.size for x in computed[0]) == tensors * 32 * 4 * 4
+    assert sum(x.size for x in computed[0]) == tensors * 32 * 8 * 8
 
     def fit():
         trainer = trainer_of(file, HEAD)

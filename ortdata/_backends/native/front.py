@@ -84,7 +84,8 @@ def _fed(label: str, tensors: Sequence[Tensor]) -> list[str]:
     """Make each tensor an input of its graph, and give their names."""
     names = [f"{label}:{at}" for at in range(len(tensors))]
     for name, x in zip(names, tensors, strict=True):
-        x.graph.replace(x, x.graph.input(name, x.dtype, x.shape))
+        x.graph.inputs.append(given := x.graph.new_tensor((x.dtype, x.shape), name=name))
+        x.graph.replace(x, given)
     return names
 
 

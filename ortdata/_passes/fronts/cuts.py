@@ -1,4 +1,4 @@
-"""Finds where to cut a graph, so that all before the cut follows from one row and frozen weights."""
+"""Finds where to cut a graph, so that what is before follows from a row and frozen weights."""
 
 from collections.abc import Collection, Sequence
 from math import prod

@@ -61,7 +61,7 @@ def _needed(x: Tensor, demands: Demands, rows: Dim) -> Tensor:
     """A tensor that is needed whole has one step."""
     if (demand := demands.of.get(x)) and demand.need.size != rows:
         size = demand.need.size
-        in_order = PositionLayout.along([size, x.size // size], [0]).reshaped(x.shape)
+        in_order = PositionLayout.along((size, x.size // size), [0]).reshaped(x.shape)
         if divides(rows, size) and demand.layout == in_order:
             return packings_for(demands).mask(demand.need).reshape([rows, size // rows]).detach()
     return x.graph.full([rows, 1], True, bool).detach()
