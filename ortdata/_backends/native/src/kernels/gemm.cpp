@@ -187,11 +187,11 @@ template <int PerElement, class T, class Visit>
 void by_blocks(const Product<T>& whole, Visit visit) {
   const Int depth = depth_of<PerElement>(whole), height = ceil_div(depth, PerElement) + whole.rank;
   const bool is_distant = is_flat(whole) || whole.k * whole.n * Int(sizeof(T)) > kDistantBytes;
-  // While all of a stays in the cache, a wide block saves nothing, and the first is not fetched.
-  // But short runs of very long rows are slow to read.
-  const bool has_long_rows = whole.b.row_stride * Int(sizeof(T)) > kFirstLevelBytes;
-  const bool is_short = !has_long_rows && is_distant && !is_flat(whole) &&
-                        whole.m * depth * Int(sizeof(T)) <= kBlockBytes;
+  // The first block is not fetched ahead, so blocks are narrow where that costs nothing: a is read
+  // in place and stays in the cache, and b's rows are not so long that pieces of them read slowly.
+  const bool is_short = is_distant && PerElement == 1 && whole.a.column_stride == 1 &&
+                        whole.m * depth * Int(sizeof(T)) <= kBlockBytes &&
+                        whole.b.row_stride * Int(sizeof(T)) <= kFirstLevelBytes;
   const Int width = block_width<T>(whole.n, height, is_short ? kBlockBytes / 4 : kBlockBytes);
   const auto block_at = [&](Int done, Int column) {
     return terms_of(part_of(whole, 0, whole.m, column, width), done, depth);
