@@ -113,3 +113,9 @@ def test_many_unsupported_nodes_make_a_short_message():
     with pytest.raises(ValueError, match=r"Op0 'v1', local.Op0 'v51' \(4 in all\)") as caught:
         Trainer(parse(f"v0 = Mul(X, W) {chain} Y = Neg(v200)", W=(3,)))
     assert len(str(caught.value)) < 800
+
+
+def test_a_weight_is_followed_through_any_number_of_views():
+    views = " ".join(f"v{n + 1} = Transpose(v{n})" for n in range(1500))
+    trainer = Trainer(parse(f"{views} Y = MatMul(X, v1500)", v0=(3, 3)))
+    assert "9 of 9 values train" in str(trainer.summary())

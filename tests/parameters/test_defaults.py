@@ -48,6 +48,13 @@ def test_a_mask_is_no_parameter_unless_it_is_named():
     assert Trainer(model, trainable=["mask"]).trainable == ["mask"]
 
 
+@pytest.mark.parametrize("hidden", [-1e9, -np.inf])
+def test_a_mask_after_a_matmul_is_not_its_bias(hidden):
+    body = "Z = MatMul(X, W) M = Add(Z, K) Y = Softmax(M)"
+    trainer = assert_trains(parse(body, W=(3, 3), K=np.float32([0, hidden, 0])), X)
+    assert trainer.trainable == ["W"]
+
+
 def test_a_merged_bias_is_untied_but_not_that_of_a_layer_used_twice():
     body = "a = Gemm(X, W, B) b = Gemm(a, W, B) c = MatMul(b, V) Y = Add(c, B)"
     trainer = assert_trains(parse(body, W=(3, 3), V=(3, 3), B=ZEROS), X)

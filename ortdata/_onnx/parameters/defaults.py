@@ -100,6 +100,8 @@ class Rule:
     def _by_role(self, name: str, array: np.ndarray, use: Use) -> Verdict | None:
         if use.role is Role.SETTING or not (array.ndim or self._is_variable(name, use)):
             return Verdict(Status.CONSTANT)
+        if use.role in (Role.NONE, Role.BIAS) and values.is_mask(array):
+            return Verdict(Status.CONSTANT, "is a mask")
         if name in self._preprocessing and not self._is_declared(name):
             return Verdict(Status.FROZEN, self._preprocessing[name])
         if use.role is Role.BIAS and self._is_filler_of_filter(array, use.node):
@@ -112,8 +114,6 @@ class Rule:
         return _TRAINS
 
     def _by_values(self, name: str, array: np.ndarray, use: Use) -> Verdict:
-        if use.role is Role.NONE and values.is_mask(array):
-            return Verdict(Status.CONSTANT, "is a mask")
         if reason := values.formula(array):
             return Verdict(Status.FROZEN, reason)
         if use.role is Role.WEIGHT or self._is_declared(name):

@@ -148,12 +148,11 @@ class _Clues:
 
     def uses(self, value: str) -> Iterator[tuple[onnx.NodeProto, int]]:
         # Its own readers come first: a layer's later calls, which are numbered, read a copy.
-        readers = self._readers.get(value, ())
-        for node, index in sorted(readers, key=lambda use: is_view(use[0])):
-            if not is_view(node):
-                yield node, index
-            elif index == 0:
-                yield from self.uses(node.output[0])
+        pending = [value]
+        while pending:
+            readers = self._readers.get(pending.pop(), ())
+            yield from (use for use in readers if not is_view(use[0]))
+            pending += [node.output[0] for node, at in readers if is_view(node) and not at][::-1]
 
     def _torch_names(self, weight: str, node: onnx.NodeProto, role: str) -> Iterator[str]:
         read = map(self._torch_inputs.get, torch_call(node).arguments)
