@@ -6,6 +6,7 @@ opset. Few operators have changed their form, so each change is an entry here.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,34 +102,31 @@ def _changed_at(version: int, *ops: str) -> Callable[[_Change], _Change]:
     return register
 
 
-@_changed_at(13, "ReduceSum", "Squeeze", "Unsqueeze")
-@_changed_at(18, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
-@_changed_at(18, "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd")
-def _axes(edit: _Upgrade) -> None:
-    edit.to_input("axes", 1)
+# The attributes that became the inputs after the first, each with its type as `to_input` takes it.
+_BECAME_INPUTS: dict[tuple[int, str], dict[str, Any]] = {
+    (10, "Slice"): dict.fromkeys(["starts", "ends", "axes"], np.int64),
+    (11, "Clip"): {"min": None, "max": None},
+    (11, "Pad"): {"pads": np.int64, "value": None},
+    (12, "Dropout"): {"ratio": np.float32},
+    (13, "Split"): {"split": np.int64},
+    (13, "ReduceSum Squeeze Unsqueeze"): {"axes": np.int64},
+    (18, "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare"): {"axes": np.int64},
+    (18, "ReduceMax ReduceMean ReduceMin ReduceProd"): {"axes": np.int64},
+}
 
 
-@_changed_at(10, "Slice")
-def _slice(edit: _Upgrade) -> None:
-    for index, name in enumerate(["starts", "ends", "axes"], 1):
-        edit.to_input(name, index)
+def _to_inputs(types: Mapping[str, Any], edit: _Upgrade) -> None:
+    for index, (name, dtype) in enumerate(types.items(), 1):
+        edit.to_input(name, index, dtype)
+
+
+for (_version, _ops), _types in _BECAME_INPUTS.items():
+    _changed_at(_version, *_ops.split())(partial(_to_inputs, _types))
 
 
 @_changed_at(10, "TopK")
 def _top_k(edit: _Upgrade) -> None:
     set_input(edit.node, 1, edit.constant([pop_attribute(edit.node, "k")]))
-
-
-@_changed_at(11, "Clip")
-def _clip(edit: _Upgrade) -> None:
-    edit.to_input("min", 1, None)
-    edit.to_input("max", 2, None)
-
-
-@_changed_at(11, "Pad")
-def _pad(edit: _Upgrade) -> None:
-    edit.to_input("pads", 1)
-    edit.to_input("value", 2, None)
 
 
 @_changed_at(11, "Scatter")
@@ -167,22 +165,12 @@ def _resize_without_placeholders(edit: _Upgrade) -> None:
             edit.node.input[index] = ""
 
 
-@_changed_at(12, "Dropout")
-def _dropout(edit: _Upgrade) -> None:
-    edit.to_input("ratio", 1, np.float32)
-
-
 @_changed_at(13, "Softmax", "LogSoftmax", "Hardmax")
 def _over_all_later_axes(edit: _Upgrade) -> None:
     axis, x = pop_attribute(edit.node, "axis", 1), edit.node.input[0]
     if axis != -1:
         rows = edit.add(edit.node.op_type, edit.add("Flatten", x, axis=axis))
         edit.become("Reshape", rows, edit.add("Shape", x), allowzero=1)
-
-
-@_changed_at(13, "Split")
-def _split_lengths(edit: _Upgrade) -> None:
-    edit.to_input("split", 1)
 
 
 @_changed_at(18, "Split")

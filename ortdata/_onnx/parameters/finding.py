@@ -22,8 +22,8 @@ from ortdata._onnx.parameters.values import formula, is_per_feature
 
 def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> Notes:
     """Edits the model and the dict, and never an array."""
-    hoist_weights(model.graph, weights)
-    lifted = _lift(model, weights)
+    lifted = hoist_weights(model.graph, weights)
+    lifted |= _lift(model, weights, lifted)
     restore_splits(model.graph, weights)
     copies = untie(model, weights)
     retie(model.graph, weights)
@@ -39,7 +39,7 @@ def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> N
     if not trained and all(is_per_feature(weights[n]) or not formula(weights[n]) for n in frozen):
         frozen = []
     return Notes(
-        constants=constants,
+        constants=[*constants, *sorted(lifted.intersection(weights).difference(verdicts))],
         mirrored=mirrored_nodes(model.graph),
         file_types={},
         frozen=frozen,
@@ -50,12 +50,12 @@ def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> N
     )
 
 
-def _lift(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> set[str]:
+def _lift(model: onnx.ModelProto, weights: dict[str, np.ndarray], hoisted: set[str]) -> set[str]:
     """Turn the Constant nodes that hold parameters or statistics into initializers."""
     graph = model.graph
     held = {n.output[0]: constant_value(n) for n in graph.node if standard_op(n) == "Constant"}
     held = {name: x for name, x in held.items() if is_float(x.dtype) and x.ndim}
-    verdicts = Rule(model, weights, set()).verdicts() if held else {}
+    verdicts = Rule(model, weights, hoisted).verdicts() if held else {}
     lifted = [n for n in held if n in verdicts and verdicts[n].status is not Status.CONSTANT]
     for name in lifted:
         add_weight(graph, weights, name, held[name])
