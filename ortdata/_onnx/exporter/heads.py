@@ -225,6 +225,9 @@ class _Tail(NodeWriter):
 
     def finish(self) -> list[str]:
         """Drop what only the earlier outputs needed."""
+        # The converter for skl2onnx knows the head's nodes by these names.
+        for node in self.nodes:
+            node.name = "" if node.output[0] in self._names else node.output[0]
         self._graph.node.extend(self.nodes)
         trim(self._graph)
         return self._names
