@@ -105,9 +105,15 @@ def _are_logits_of(p: np.ndarray, binary: np.ndarray, classes: np.ndarray) -> bo
     """Whether the links give `p` back: a sigmoid, and a softmax along some axis."""
 
     def is_close(found: np.ndarray, wanted: np.ndarray) -> bool:
-        return not (abs(found - wanted) > 1e-2).any()
+        # A wrong link shows in every row, and rounding that the model magnifies only in some.
+        return any(not (row > 1e-2).any() for row in np.atleast_1d(abs(found - wanted)))
+
+    def is_softmax(axis: int) -> bool:
+        # Not as shares of a small total: the runtime's Sigmoid has only an absolute accuracy.
+        total = p.sum(axis, keepdims=True)
+        scale = np.maximum(total, 1)
+        return is_close(special.softmax(classes, axis) * total / scale, p / scale)
 
     with np.errstate(all="ignore"):
-        shares = ((special.softmax(classes, a), p / p.sum(a, keepdims=True)) for a in range(p.ndim))
-        is_softmax = not p.ndim or any(is_close(*pair) for pair in shares)
-        return is_softmax and is_close(special.expit(binary), p.clip(0, 1))
+        has_classes = not p.ndim or any(map(is_softmax, range(p.ndim)))
+        return has_classes and is_close(special.expit(binary), p.clip(0, 1))

@@ -98,6 +98,14 @@ def test_a_link_that_is_wrongly_removed_is_refused(link, finder, monkeypatch):
         Trainer(parse(f"Z = MatMul(X, W) Y = {link}(Z)", W=(3, 3))).predict(X)
 
 
+@pytest.mark.parametrize("bias", [-12, -17, -40, -120])
+def test_a_model_that_is_sure_of_no_label_raises_no_alarm(bias):
+    model = parse("Z = Gemm(X, W, B) Y = Sigmoid(Z)", W=(3, 3), B=normal(3) + bias)
+    logits = X @ normal(3, 3, seed=1) + normal(3) + bias
+    loss = Trainer(model, "binary_cross_entropy").step(X, np.ones((5, 3)))
+    assert loss == pytest.approx(np.logaddexp(0, -logits).mean(), rel=1e-4)
+
+
 def test_weights_may_be_set_before_the_first_batch():
     trainer = Trainer(einsum())
     trainer.set_parameters({"V": np.zeros((400, 2))})
