@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import ortdata._backends.native.backend as native
 from ortdata import DivergenceError, Trainer, losses, optim
+from ortdata._backends.native import sparse_gradients
 from tests.kernels.running import kernels_in
 
 WORDS = 2000
@@ -74,7 +75,8 @@ def assert_as(module, trainer):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """Those of every program that is compiled."""
+    """Those of every program that is compiled, now that a small table counts as large."""
+    monkeypatch.setattr(sparse_gradients, "LARGE_TABLE", 2**16)
     found, serialize = set(), native.serialize
 
     def spy(*args, **settings):
@@ -136,7 +138,7 @@ def test_clipping_penalties_and_shared_tables(kind, clip, penalty, kernels):
         assert "gather_gradient" not in kernels
 
 
-def test_an_update_that_would_not_be_finite_is_refused_for_unused_rows_too():
+def test_an_update_that_would_not_be_finite_is_refused_for_unused_rows_too(kernels):
     trainer = Trainer(
         exported(Bag()), "cross_entropy", optimizer=optim.Adam(eps=0), kernels="native"
     )
@@ -144,9 +146,21 @@ def test_an_update_that_would_not_be_finite_is_refused_for_unused_rows_too():
     with pytest.raises(DivergenceError):
         trainer.step(*batches()[0])
     np.testing.assert_equal(trainer.get_parameters(), before)
+    assert "row_sums" in kernels
+
+
+def test_adamw_resumes_to_the_bit(tmp_path):
+    """A resumed run knows no bounds, and finds the idle rows anew."""
+    first = Trainer(exported(Bag(300)), "cross_entropy", optim.AdamW(), kernels="native")
+    first.fit(batches()[:3])
+    first.save(tmp_path / "run.ckpt")
+    second = Trainer.load(tmp_path / "run.ckpt")
+    for trainer in (first, second):
+        trainer.fit(batches()[3:])
+    np.testing.assert_equal(second.get_parameters(), first.get_parameters())
 
 
 def test_an_index_out_of_range_is_refused():
-    trainer = Trainer(exported(Bag()), "cross_entropy", kernels="native")
+    trainer = Trainer(exported(Bag(300)), "cross_entropy", kernels="native")
     with pytest.raises(ValueError, match=str(WORDS)):
         trainer.step(np.full((2, 4), WORDS), [0, 1])

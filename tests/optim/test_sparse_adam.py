@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from ortdata import Trainer, layers, optim
+from ortdata._backends.native import sparse_gradients
+from ortdata._passes.compaction import rewriter
 from tests.kernels.test_sparse_gradients import (
     Bag,
     assert_as,
@@ -15,6 +17,7 @@ from tests.kernels.test_sparse_gradients import (
     kernels,  # noqa: F401
     torch_steps,
 )
+from tests.passes import sequence_models
 from tests.training.test_exported_step import Client
 
 
@@ -52,6 +55,15 @@ def test_sparse_adam_leaves_a_row_that_has_no_gradient(choice):
     assert np.flatnonzero(moved).tolist() == [7, 8]
 
 
+def test_sparse_adam_on_a_table_of_one_column(monkeypatch):
+    monkeypatch.setattr(sparse_gradients, "LARGE_TABLE", 1)
+    module = Bag(1, sparse=True)
+    trainer = sparse_adam(module, kernels="native")
+    trainer.fit(batches())
+    torch_sparse_adam(module, batches())
+    assert_as(module, trainer)
+
+
 def test_sparse_adam_with_accumulation():
     module = Bag(sparse=True)
     trainer = sparse_adam(module)
@@ -62,7 +74,7 @@ def test_sparse_adam_with_accumulation():
 
 
 def test_sparse_adam_resumes_to_the_bit(tmp_path):
-    first = sparse_adam(Bag())
+    first = sparse_adam(Bag(300))
     for batch in batches()[:3]:
         first.step(*batch)
     first.save(tmp_path / "run.ckpt")
@@ -108,3 +120,18 @@ def test_with_every_row_used_and_clipping_it_is_adam_but_for_eps(choice):
     ]
     sparse, dense = ([trainer.step(X, y) for _ in range(5)] for trainer in trainers)
     assert sparse == pytest.approx(dense, rel=1e-5)
+
+
+def test_the_same_rows_move_with_and_without_compaction(monkeypatch):
+    """Word 1 is a real token at first, and then only stands where the mask hides it."""
+    model, found = sequence_models.exported(sequence_models.Model("mean", "all").eval()), []
+    for worth in (1, 2**90):
+        monkeypatch.setattr(rewriter, "WORTH_COMPACTING", worth)
+        trainer = Trainer(model, "cross_entropy", optim.SparseAdam(), kernels="native")
+        X, _ = sequence_models.batch(6, 7, "right", 0)
+        ids, mask = X.values()
+        trainer.step(X | {"ids": ids * 0 + 1}, np.arange(6) % 2)
+        before = trainer.get_parameters()["words.weight"]
+        trainer.step(X | {"ids": np.where(mask, 2 + ids % 3, 1)}, np.arange(6) % 2)
+        found.append(np.flatnonzero((trainer.get_parameters()["words.weight"] != before).any(1)))
+    assert [each.tolist() for each in found] == [[2, 3, 4]] * 2

@@ -11,8 +11,8 @@ from ortdata._backends.native.expressions import Expression, Step
 from ortdata._backends.native.selection import Selection
 from ortdata._ir import Dim, Node, Tensor, larger, operands, product, rewrite
 
-# A table of fewer elements stays in the cache, where its zeros cost next to nothing.
-LARGE_TABLE = 2**16
+# A table of fewer elements stays in the cache, where its zeros cost less than finding its rows.
+LARGE_TABLE = 2**19
 
 
 def make_sparse(selection: Selection) -> None:
@@ -48,10 +48,10 @@ def make_sparse(selection: Selection) -> None:
         picked, indices = (y.graph.concat(pair, 0) for pair in pairs)
         return [_summed(picked, indices, *shape).reshape(y.shape)]
 
-    # UsedRows has no kernel, so the selection lists only its expansion.
-    read = (x.node for node in selection.nodes for x in operands(node))
-    rewrite(selection.nodes, sparse)
-    rewrite(dict.fromkeys(node for node in read if node and node.op == "UsedRows"), sparse)
+    # UsedRows has no kernel, so the last node of its expansion stands for it.
+    used = (x for node in selection.nodes for x in operands(node) if x.made_by("UsedRows"))
+    meant = {selection.resolve(x).node: x.node for x in used}
+    rewrite(selection.nodes, lambda node: sparse(meant.get(node) or node))
     selection.refresh()
 
 
