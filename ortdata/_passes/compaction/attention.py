@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from ortdata._autodiff import AttentionSettings, ScoreTables, ragged_attention
-from ortdata._ir import Dim, Node, Tensor, divides, product
+from ortdata._ir import Dim, Kind, Node, Tensor, divides, product
 from ortdata._passes.compaction.layouts import PositionLayout
 from ortdata._passes.compaction.packing import Packing
 
@@ -39,8 +39,12 @@ class Attention:
         own, *layouts = (_by_row_and_step(x, rows) for x in (node.output, *node.inputs[:3]))
         if own != layout or None in layouts:
             return None
-        masks = _early_summands(node.input(3), is_early)
-        return cls(node, layout, tuple(filter(None, layouts)), rows, tuple(masks))
+        summands = _summands(node.input(3), is_early)
+        # A learned table, as of relative positions, is small beside a mask. Any other late summand
+        # may hold a mask that hides all that the early ones show.
+        is_known = all(is_early(x) or _is_learned_table(x) for x in summands)
+        masks = tuple(filter(is_early, summands)) if is_known else ()
+        return cls(node, layout, tuple(filter(None, layouts)), rows, masks)
 
     @property
     def tables(self) -> ScoreTables:
@@ -101,9 +105,17 @@ def _by_row_and_step(x: Tensor, rows: Dim) -> PositionLayout | None:
     return PositionLayout.along(shape, [0, 2]).reshaped(x.shape)
 
 
-def _early_summands(bias: Tensor | None, is_early: Callable[[Tensor], bool]) -> list[Tensor]:
-    """A learned bias, as of relative positions, is small beside a mask."""
-    if bias is None or is_early(bias):
+def _summands(bias: Tensor | None, is_early: Callable[[Tensor], bool]) -> list[Tensor]:
+    if bias is None or is_early(bias) or (node := bias.made_by("Add")) is None:
         return [] if bias is None else [bias]
-    node = bias.made_by("Add")
-    return [x for part in node.inputs for x in _early_summands(part, is_early)] if node else []
+    return [x for part in node.inputs for x in _summands(part, is_early)]
+
+
+def _is_learned_table(x: Tensor) -> bool:
+    """Whether x holds only copies of a weight's elements."""
+    while (node := x.node) is not None and node.inputs:
+        copies = node.operator.kind in Kind.VIEW | Kind.SELECTION or node.operator.converts
+        if not (copies or node.inputs == [node.forward]):
+            return False
+        x = node.inputs[0]
+    return True

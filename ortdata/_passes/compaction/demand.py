@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from ortdata._ir import Node, Tensor, kernel_reads
+from ortdata._ir import Node, Tensor, carried_axes, kernel_reads
 from ortdata._passes.compaction.attention import Attention
 from ortdata._passes.compaction.layouts import PositionLayout
-from ortdata._passes.compaction.needs import Need, Seen
+from ortdata._passes.compaction.needs import InRows, Need, Seen
 from ortdata._passes.compaction.positionwise import Positionwise, positionwise
 from ortdata._passes.compaction.selections import Selection, selection
 
@@ -27,6 +27,8 @@ class Plan:
     need: Need | None
     # For attention, None if that is every key.
     keys: Need | None = None
+    # For a selection that gives its whole output, but right only in these rows.
+    rows: Need | None = None
 
 
 class Demands:
@@ -78,8 +80,14 @@ class Demands:
             return None
         if must_refine and (found.layout.position_axes != [0, 1] or found.operand.rank < 3):
             return None
+        rows = None
+        if must_refine and demand and _keeps_rows(node, found.operand, demand.layout):
+            rows = demand.need
+            found = found._replace(
+                need=Need(found.need.size, frozenset([InRows(found.need, rows)]))
+            )
         self._need(node, [(found.operand, found.layout, found.need)])
-        return Plan(found, demand.need if demand and found.numbers is not None else None)
+        return Plan(found, demand.need if demand and found.numbers is not None else None, rows=rows)
 
     def _attention(self, node: Node, layout: PositionLayout, need: Need) -> Plan | None:
         if (how := Attention.of(node, layout, self._early.__contains__)) is None:
@@ -114,6 +122,13 @@ class Demands:
 
     def _need_all(self, tensors: Iterable[Tensor]) -> None:
         self.of |= dict.fromkeys(tensors)
+
+
+def _keeps_rows(node: Node, x: Tensor, layout: PositionLayout) -> bool:
+    """Whether the output's positions are its rows, and each comes from the same row of x."""
+    y = node.output
+    is_carried = carried_axes(y).get(node.inputs.index(x), {}).get(0) == 0
+    return is_carried and x.shape[0] == y.shape[0] and layout == PositionLayout.along(y.shape, [0])
 
 
 def _are_alike(a: Demand, b: Demand) -> bool:

@@ -18,7 +18,7 @@ class Need:
 
     # Of the batch's positions, needed or not.
     size: Dim
-    sets: frozenset["Masked | Picked | Seen"]
+    sets: frozenset["Masked | Picked | Seen | InRows"]
     # With every position that these attend to, however indirectly.
     is_closed: bool = False
 
@@ -49,6 +49,14 @@ class Seen:
     queries: Need
 
 
+@dataclass(frozen=True)
+class InRows:
+    """Those of some positions that lie in needed rows, such as rows whose weight is not 0."""
+
+    positions: Need
+    rows: Need
+
+
 class Packings:
     """Builds each need's mask and packing once, from the batch's inputs and targets alone."""
 
@@ -69,8 +77,9 @@ class Packings:
             # In a fixed order, so that the same model always gives the same graph.
             masks = sorted((self._of_set(each, need.size) for each in need.sets), key=_order)
             with masks[0].graph.within(None, order=0):
-                mask = reduce(lambda a, b: a.op("Or", b), masks)
-                self._masks[need] = self._closed(mask) if need.is_closed else mask
+                # Each set is closed alone, so that a need with more sets never has fewer positions.
+                closed = map(self._closed, masks) if need.is_closed else masks
+                self._masks[need] = reduce(lambda a, b: a.op("Or", b), closed)
         return self._masks[need]
 
     def attentions(self, size: Dim) -> list[Attention]:
@@ -78,11 +87,16 @@ class Packings:
         fitting = (each for each in self._attentions if each.rows * each.steps == size)
         return list({(each.rows, each.masks): each for each in fitting}.values())
 
-    def _of_set(self, positions: Masked | Picked | Seen, size: Dim) -> Tensor:
+    def _of_set(self, positions: Masked | Picked | Seen | InRows, size: Dim) -> Tensor:
         if isinstance(positions, Masked):
             return positions.mask
         if isinstance(positions, Seen):
             return positions.attention.seen_by(self.mask(positions.queries))
+        if isinstance(positions, InRows):
+            mask, rows = self.mask(positions.positions), self.mask(positions.rows)
+            with mask.graph.within(None, order=0):
+                by_row = mask.reshape([rows.size, size // rows.size])
+                return (by_row & rows.unsqueeze(1)).reshape([size])
         numbers, graph = positions.numbers, positions.numbers.graph
         if positions.among is not None:
             numbers = numbers.op("Gather", self.packing(positions.among).index)

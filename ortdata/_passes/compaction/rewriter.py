@@ -27,6 +27,9 @@ def compact(forward: Forward) -> Forward:
     if sum(map(_multiplications, nodes)) < WORTH_COMPACTING:
         return forward
     early = early_tensors(nodes, forward.weights)
+    # Demand stops at a weight, which would get no gradient if it were built again.
+    leaves = {x.node for x in forward.weights}
+    nodes = [node for node in nodes if node not in leaves]
     _Rewriter(paying_demands(nodes, forward.outputs, early), early).run()
     return forward
 
@@ -73,7 +76,7 @@ def _idle_selections(demands: Demands) -> set[Node]:
     # A selection that leads to another saves what that one does.
     for plan in reversed(found.values()):
         assert isinstance(plan.how, Selection)
-        for positions in plan.need.sets if plan.need else ():
+        for positions in need.sets if (need := plan.need or plan.rows) else ():
             work[positions] += sum(work[each] for each in plan.how.need.sets)
     return {
         node

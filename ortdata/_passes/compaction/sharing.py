@@ -5,8 +5,11 @@ from functools import reduce
 
 import numpy as np
 
-from ortdata._ir import Tensor
+from ortdata._ir import Tensor, larger
 from ortdata._passes.compaction.attention import Attention
+
+# A row is compared with so many of the first, or memory would grow with the square of the batch.
+_MOST_SOURCES = 16
 
 
 def first_alike(mask: Tensor, inputs: Sequence[Tensor], attentions: Sequence[Attention]) -> Tensor:
@@ -18,14 +21,19 @@ def first_alike(mask: Tensor, inputs: Sequence[Tensor], attentions: Sequence[Att
     graph, rows, steps = mask.graph, attentions[0].rows, attentions[0].steps
     needed = mask.reshape([rows, steps])
     is_plain = reduce(Tensor.__and__, (_attends_plainly(each, needed) for each in attentions))
-    agree = is_plain.unsqueeze(1) & is_plain.unsqueeze(0)
+    sources = graph.arange(rows + _MOST_SOURCES - larger(rows, _MOST_SOURCES))
+
+    def paired(x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.unsqueeze(1), x.op("Gather", sources).unsqueeze(0)
+
+    agree = Tensor.__and__(*paired(is_plain))
     for x in inputs:
         values = x.reshape([rows, steps, x.size // mask.size])
-        agree &= _all(values.unsqueeze(1).equals(values.unsqueeze(0)), 3)
-    mine, theirs = needed.unsqueeze(1), needed.unsqueeze(0)
+        agree &= _all(Tensor.equals(*paired(values)), 3)
+    mine, theirs = paired(needed)
     differs = (mine & theirs & ~agree).op("Or", mine.op("Xor", theirs))
     is_alike = differs.cast(np.int64).op("CumSum", graph.constant(2, np.int64)).equals(0)
-    own, other = graph.arange(rows).reshape([rows, 1, 1]), graph.arange(rows).reshape([rows, 1])
+    own, other = graph.arange(rows).reshape([rows, 1, 1]), sources.unsqueeze(1)
     first = is_alike.where(other, own).reduce("ReduceMin", 1).minimum(own.squeeze(2))
     return (first * steps + graph.arange(steps)).reshape([mask.size])
 
