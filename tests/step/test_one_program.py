@@ -18,7 +18,13 @@ from tests.passes.sequence_models import Model, exported
 from tests.passes.test_compaction import LOSS, PADDINGS, assert_as_torch, labelled
 
 NATIVE = {"kernels": "native", "threads": 1, "seed": 0}
-ENDINGS = [("mean", "all"), ("first", "all"), ("shifted", "causal"), ("last", "causal")]
+ENDINGS = [
+    ("mean", "all"),
+    ("first", "all"),
+    ("shifted", "causal"),
+    # The oldest runtime has no ArgMax of integers.
+    pytest.param("last", "causal", marks=pytest.mark.stock_only),
+]
 
 
 @pytest.fixture
