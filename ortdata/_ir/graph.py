@@ -52,7 +52,8 @@ class Graph:
         self.source: NodeSource | None = None
         # In the order, of the nodes that are added now. None is after all others.
         self.place: int | None = None
-        self._replaced: list[tuple[Tensor, Node | None]] = []
+        # Each tensor that a pass has replaced, with the node that made it before.
+        self.replaced: list[tuple[Tensor, Node | None]] = []
         self._rewired: set[Node] = set()
         self._order = count()
         self._named_lengths: dict[str, Size] = {}
@@ -70,19 +71,19 @@ class Graph:
     @contextmanager
     def reverting(self) -> Iterator[None]:
         """Undo the block's replacements at its end, as they are for one back end alone."""
-        count = len(self._replaced)
+        count = len(self.replaced)
         try:
             yield
         finally:
-            while len(self._replaced) > count:
-                old, node = self._replaced.pop()
+            while len(self.replaced) > count:
+                old, node = self.replaced.pop()
                 old.node = node
 
     def replace(self, old: Tensor, new: Tensor) -> None:
         """Make `old` an alias of `new`, for all that reads it. Passes call this by `rewrite`."""
         alias = self.alias(new, [new], same_gradient).node
         assert alias is not None
-        self._replaced.append((old, old.node))
+        self.replaced.append((old, old.node))
         alias.outputs, old.node = [old], alias
 
     def copy(self, node: Node, value: Callable[[Tensor], Tensor]) -> list[Tensor]:

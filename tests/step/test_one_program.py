@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from ortdata import OrtDataLoader, Trainer, losses
 from ortdata._backends import GraphFunction
 from ortdata._backends.native import backend
-from ortdata._ir import Guards, length_of
+from ortdata._backends.native.selection import Selection
+from ortdata._ir import Graph, Guards, length_of
 from ortdata._passes.compaction import packing, rewriter
 from ortdata._step import signature
 from tests.models import assert_same_parameters, mlp, parse
@@ -195,3 +196,20 @@ def test_a_slice_whose_length_only_it_knows_is_no_selection(all_large):
         np.testing.assert_allclose(
             trainer.gradients(np.ones((2, length, 2)))[1]["w"], (length + 1) // 2
         )
+
+
+def test_a_frozen_scale_for_each_feature_is_no_mask(programs, all_large):
+    graph = "g (float[n, 2] X) => (float[n, 2] out) { y = MatMul(X, w) out = Mul(y, scale) }"
+    model = parse(graph, w=np.float32([[1, 3], [2, 7]]), scale=np.float32([2, 5]))
+    trainer = Trainer(model, lambda z: z.sum(1), trainable=["w"], **NATIVE)
+    np.testing.assert_allclose(trainer.gradients(np.ones((3, 2)))[1]["w"], [[2, 5], [2, 5]])
+    assert programs == [["Region"]]
+
+
+def test_a_selection_sees_the_rewrite_of_an_alias_that_it_looks_through():
+    x = Graph().input("x", np.float32, [2])
+    alias = x.exp().detach()
+    selection = Selection([alias.log()])
+    x.graph.replace(alias, x.sqrt())
+    selection.refresh()
+    assert [node.op for node in selection.nodes] == ["Sqrt", "Log"]

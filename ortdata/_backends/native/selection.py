@@ -35,14 +35,22 @@ class Selection:
         self._computable: dict[Tensor, bool] = {}
         self._reads: dict[Node, list[Tensor]] = {}
         self._as_found: dict[Node, tuple[list[Any], list[Node | None]]] = {}
+        self._replaced, self._replacements = graph.replaced, len(graph.replaced)
         self.outputs = outputs
         self.refresh()
 
     def refresh(self) -> None:
         """Find the nodes again, after a rewrite."""
+        replaced, self._replacements = self._replaced[self._replacements :], len(self._replaced)
+        # What was not selected may lie anywhere between a node and the tensor that it reads.
+        is_all_stale = any(node not in self._reads for _, node in replaced)
         for node, (inputs, makers) in self._as_found.items():
             # A tensor that is replaced gets another node, and a node that is rewired another list.
-            if node.inputs is not inputs or [x.node for x in self._reads[node]] != makers:
+            if (
+                is_all_stale
+                or node.inputs is not inputs
+                or [x.node for x in self._reads[node]] != makers
+            ):
                 self._find(node)
         self.nodes = ancestors(map(self.resolve, self.outputs), self.reads)
 

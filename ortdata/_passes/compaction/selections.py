@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from ortdata._ir import Kind, Node, Tensor, carried_axes, owners, product
 from ortdata._passes.compaction.layouts import PositionLayout
 from ortdata._passes.compaction.needs import Masked, Need, Picked
@@ -33,7 +35,8 @@ def selection(
         return None
     with node.graph.within(None, order=0):
         if node.op == "Mul":
-            return _masked(x, ~node.inputs[x is first].equals(0))
+            factor = node.inputs[x is first]
+            return None if _hides_little(factor) else _masked(x, ~factor.equals(0))
         if node.op == "Where" and x is not first:
             return _masked(x, first if x is node.inputs[1] else ~first)
         if node.op == "MatMul" and x is not first and x.rank == first.rank == 3:
@@ -43,11 +46,16 @@ def selection(
     return None
 
 
+def _hides_little(x: Tensor) -> bool:
+    """Whether it is a constant with few zeros, such as a frozen scale for each feature."""
+    return x.value is not None and int(np.count_nonzero(x.value)) > 0.9 * x.value.size
+
+
 def _masked(x: Tensor, mask: Tensor) -> Selection | None:
     """The positions are the one or two axes along which the mask varies."""
     shape = (1,) * (x.rank - mask.rank) + mask.shape
     axes = [axis for axis, size in enumerate(shape) if size != 1]
-    if len(shape) != x.rank or len(axes) not in (1, 2):
+    if len(shape) != x.rank or len(axes) not in (1, 2) or _hides_little(mask):
         return None
     if any(shape[axis] != x.shape[axis] for axis in axes):
         return None
