@@ -90,7 +90,7 @@ def main():
 
     optimizer = optim.Adam(optim.LinearDecay(1.5e-3, STEPS))
     trainer = Trainer(BASE, "next_token", optimizer, adapter=LoRA(rank=8), seed=0)
-    trainer.fit(OrtDataLoader(*train, batch_size=BATCH_SIZE, seed=0), verbose=True)
+    trainer.fit(OrtDataLoader(*train, batch_size=BATCH_SIZE, random_iter=False), verbose=True)
     trainer.save_onnx(TUNED)
     report(TUNED, test, encode, tokenizer.decode)
 

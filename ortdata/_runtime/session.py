@@ -30,6 +30,7 @@ class Session:
     On CUDA, `tf32` lets float32 matmuls round their inputs, and `capture` records CUDA graphs.
     `shares_arena` is for a model whose kernels keep no memory between runs.
     `library` is the path of our custom operators.
+    `takes_turns` stops its threads from spinning after a run, while another session's work.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Session:
         capture: bool = False,
         shares_arena: bool = False,
         library: str | None = None,
+        takes_turns: bool = False,
     ) -> None:
         self.device = device
         self._turn: Any = None
@@ -52,6 +54,8 @@ class Session:
         # A pattern is a second block of memory for every input shape, and saves no time.
         options.enable_mem_pattern = False
         flush_in_pool(options)
+        if takes_turns:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         if library is not None:
             options.register_custom_ops_library(library)
         disabled = restrict_optimizers(options)

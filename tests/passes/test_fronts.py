@@ -180,12 +180,16 @@ def test_a_row_that_is_padded_to_another_length(
     assert (len(computed) == 2 * ROWS) == is_found
 
 
-def test_positions_that_depend_on_the_padded_length_are_told_apart():
+def test_positions_that_depend_on_the_padded_length_are_told_apart(computed):
     class Stretched(Model):
         def forward(self, ids, mask):
-            x = self.words(ids) + torch.arange(ids.shape[1])[:, None] / ids.shape[1]
+            x = self.words(ids) + torch.arange(ids.shape[1])[:, None] / ids.shape[1] * torch.arange(
+                16
+            )
             for block in self.blocks:
-                x = block(x, (1 - mask[:, None, None].float()) * -1e9, torch.zeros(4))
+                x = block(
+                    functional.softplus(x), (1 - mask[:, None, None].float()) * -1e9, torch.zeros(4)
+                )
             return self._ended(x, mask)
 
     X, y = texts(module := Stretched("mean").eval())
@@ -194,6 +198,7 @@ def test_positions_that_depend_on_the_padded_length_are_told_apart():
         padded = {name: np.pad(x, [(0, 0), (0, extra)]) for name, x in X.items()}
         wanted = torch_step(module, ("blocks.2", "head"), padded, y)
         assert trainer.step(padded, y) == pytest.approx(wanted, rel=1e-5)
+    assert len(computed) == 3 * ROWS
 
 
 def test_a_dataset_whose_batches_have_their_own_lengths(computed, monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._backends.compilation import CompileOptions
-from ortdata._backends.native.front import KEPT_INPUT, FrontRunner
+from ortdata._backends.native.front import FrontRunner, is_cut
 from ortdata._backends.native.lowering import NATIVE, STARTS
 from ortdata._backends.native.row_cache import RowCache
 from ortdata._backends.native.state import InPlaceState
@@ -38,11 +38,9 @@ class NativeBackend(PortableBackend):
 
     def _paging(self, built: Built, signature: Signature) -> dict[str, str]:
         """A step's inputs are the batch, the state, and the scalars of that step."""
-        if not signature or any(0 in field.shape for field in signature):
+        if not signature or any(0 in field.shape for field in signature) or is_cut(built):
             return {}
         graph = next(iter(built.outputs.values())).graph
-        if any(x.name.startswith(KEPT_INPUT) for x in graph.inputs):
-            return {}
         scalars = {x.name: "step" for x in graph.inputs if x.name not in self.state.current}
         return scalars | {field.name: "rows" for field in signature}
 
@@ -79,6 +77,11 @@ class NativeBackend(PortableBackend):
 
     def _new_state(self, weights: Mapping[str, np.ndarray]) -> InPlaceState:
         return InPlaceState(self.recipe.layout, weights)
+
+    def _bound(
+        self, built: Built, signature: Signature, compiled: Serialized, **options: Any
+    ) -> BoundProgram:
+        return super()._bound(built, signature, compiled, takes_turns=is_cut(built), **options)
 
     def _load(self, kind: GraphKind, built: Built, signature: Signature) -> BoundProgram:
         runner = None

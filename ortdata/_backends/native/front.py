@@ -17,7 +17,7 @@ from ortdata._passes import Front
 from ortdata._step import Built, Field, Signature
 from ortdata.loader import Block
 
-KEPT_INPUT, _NEEDED_INPUT = "ortdata:kept", "ortdata:needed"
+_AT_CUT = "ortdata:cut:"
 
 
 class FrontRunner:
@@ -38,10 +38,10 @@ class FrontRunner:
         shown += [] if key.lengths is None else [key.lengths]
         self._describe = GraphFunction({f"ortdata:key:{at}": x for at, x in enumerate(shown)})
         with front.marks[0].graph.reverting():
-            masks = [Field(name, np.dtype(bool), ()) for name in _fed(_NEEDED_INPUT, front.needed)]
+            masks = [Field(name, np.dtype(bool), ()) for name in _fed("needed", front.needed)]
             values = {f"ortdata:front:{at}": x for at, x in enumerate(front.values)}
             self._program = load(Built(values), (*signature, *masks))
-        self._marks = _fed(KEPT_INPUT, front.marks)
+        self._marks = _fed("kept", front.marks)
 
     def __call__(self, batch: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         described = self._describe(dict(zip(self._fields, batch, strict=False)))
@@ -80,9 +80,14 @@ class FrontRunner:
         return [[x[row][mask[row]] for x, mask in pairs] for row in range(len(rows))]
 
 
+def is_cut(built: Built) -> bool:
+    """Whether the graph is one of the two parts that a `FrontRunner` has made."""
+    return any(x.name.startswith(_AT_CUT) for x in next(iter(built.outputs.values())).graph.inputs)
+
+
 def _fed(label: str, tensors: Sequence[Tensor]) -> list[str]:
     """Make each tensor an input of its graph, and give their names."""
-    names = [f"{label}:{at}" for at in range(len(tensors))]
+    names = [f"{_AT_CUT}{label}:{at}" for at in range(len(tensors))]
     for name, x in zip(names, tensors, strict=True):
         x.graph.inputs.append(given := x.graph.new_tensor((x.dtype, x.shape), name=name))
         x.graph.replace(x, given)

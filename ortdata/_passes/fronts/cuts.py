@@ -44,12 +44,12 @@ def best_cut(
     outputs: Sequence[Tensor], costly: Collection[Tensor], batch: Sequence[Tensor]
 ) -> list[Tensor]:
     """The tensors to keep, out of the `costly` frozen ones: those that save most for their size."""
-    nodes, rows = ancestors(outputs, _sources), RowAnalysis(batch)
+    nodes, rows = ancestors(outputs, sources), RowAnalysis(batch)
     front = _front(nodes, costly, rows)
     place = {node: at for at, node in enumerate(front)}
     last_read = dict.fromkeys(outputs, len(front))
     for node in nodes:
-        for x in _sources(node):
+        for x in sources(node):
             last_read[x] = max(last_read.get(x, 0), place.get(node, len(front)))
     work, live, cuts = 0, list[Tensor](), []
     for at, node in enumerate(front):
@@ -70,18 +70,18 @@ def _front(nodes: Sequence[Node], costly: Collection[Tensor], rows: RowAnalysis)
     for node in nodes:
         if node.output in costly:
             try:
-                if mixed.isdisjoint(_sources(node)):
+                if mixed.isdisjoint(sources(node)):
                     found[node] = rows[node.output]
             except MixedRowsError:
                 pass
             if node not in found:
                 mixed.update(node.outputs)
     ends = [node.output for node in found if node.operator.kind not in Kind.VIEW]
-    leading = set(ancestors(ends, _sources))
+    leading = set(ancestors(ends, sources))
     return [node for node, axis in found.items() if axis and node in leading]
 
 
-def _sources(node: Node) -> Sequence[Tensor]:
+def sources(node: Node) -> Sequence[Tensor]:
     """A function that compaction builds again as a whole is not cut inside."""
     return kernel_reads(node) if node.local is None else node.local.operands
 

@@ -1,11 +1,11 @@
 """Says what a front's result for a row depends on, so that the row can be looked up by that.
 
 In general that is the row of each input. But a row of tokens comes padded to many lengths. Where
-the front works position by position, or attends under a mask, it is what the first layers are
-given, such as embeddings and masks, up to the last step that is needed.
+the front works position by position, or attends under a mask, it is what those nodes are given,
+such as tokens, positions and masks, up to the last step that is needed.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -32,6 +32,7 @@ from ortdata._passes.compaction import (
     packings_for,
     paying_demands,
 )
+from ortdata._passes.fronts.cuts import sources
 
 # A matmul cuts a longer sum into blocks by its length, so that padding would change its rounding.
 _LONGEST_SUM = 512
@@ -54,8 +55,8 @@ class RowKey:
 def row_key(values: Sequence[Tensor], inputs: Sequence[Tensor]) -> RowKey:
     """The key of the front that computes the values from the inputs, all with their rows first."""
 
-    def reads(node: Node) -> list[Tensor]:
-        return [] if node.output in inputs else kernel_reads(node)
+    def reads(node: Node) -> Sequence[Tensor]:
+        return [] if node.output in inputs else sources(node)
 
     nodes = ancestors(values, reads)
     read = {x for node in nodes for x in reads(node)}
@@ -63,6 +64,12 @@ def row_key(values: Sequence[Tensor], inputs: Sequence[Tensor]) -> RowKey:
         return _Unpadding(nodes, values, inputs).key()
     except (_PaddingMattersError, MixedRowsError):
         return RowKey([KeyPart(x) for x in inputs if x in read])
+
+
+def _data(node: Node) -> Sequence[Tensor]:
+    """What the node reads, but for a shape."""
+    takes_shape = node.operator.kind is Kind.RESHAPE or node.op == "Expand"
+    return sources(node)[: 1 if takes_shape else None]
 
 
 class _PaddingMattersError(Exception):
@@ -74,13 +81,19 @@ class _Unpadding:
         self, nodes: Sequence[Node], values: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> None:
         self._values, self._rows = values, RowAnalysis(inputs)
-        self._early = early_tensors(ancestors(values, kernel_reads), ())
+        early = early_tensors(ancestors(values, kernel_reads), ())
         self._varying = set(inputs)
         for node in nodes:
-            if not self._varying.isdisjoint(kernel_reads(node)):
+            if not self._varying.isdisjoint(sources(node)):
                 self._varying.update(node.outputs)
-        self._nodes = [node for node in nodes if node.output not in self._early]
-        self._demands = paying_demands(self._nodes, values, self._early)
+        self._demands = paying_demands(nodes, values, early)
+        # With the cheap nodes that act on each position, so that a token stands for its embedding.
+        self._nodes = [
+            node
+            for node in nodes
+            if node.output not in early
+            or (node in self._demands.plans and self._ignores_padding(node))
+        ]
 
     def key(self) -> RowKey:
         rows, plans = self._rows.count, self._demands.plans.values()
@@ -92,7 +105,10 @@ class _Unpadding:
         steps, widths = size // rows, [x.shape[2] for x in self._values]
         if not (isinstance(steps, Size) and is_static(widths)):
             raise _PaddingMattersError
-        given = [x for node in self._nodes for x in self._given_to(node)]
+        if not all(map(self._ignores_padding, self._nodes)):
+            raise _PaddingMattersError
+        outside = self._varying.difference(x for node in self._nodes for x in node.outputs)
+        given = [x for node in self._nodes for x in _data(node) if x in outside]
         packings = packings_for(self._demands)
         masks = [packings.mask(need).reshape([rows, steps]) for need in dict.fromkeys(needs)]
         graph, is_needed = masks[0].graph, reduce(lambda a, b: a.op("Or", b), masks)
@@ -103,17 +119,8 @@ class _Unpadding:
         parts = [self._part(x, steps) for x in dict.fromkeys(given)]
         return RowKey([*parts, *(KeyPart(mask, (0,)) for mask in masks)], lengths)
 
-    def _given_to(self, node: Node) -> list[Tensor]:
-        """What the node reads that follows cheaply from the batch."""
-        reads = kernel_reads(node)
-        if node.operator.kind is Kind.RESHAPE or node.op == "Expand":
-            reads = reads[:1]
-        if not self._ignores_padding(node, reads):
-            raise _PaddingMattersError
-        return [x for x in reads if x in self._early and x in self._varying]
-
-    def _ignores_padding(self, node: Node, reads: Collection[Tensor]) -> bool:
-        plan = self._demands.plans.get(node)
+    def _ignores_padding(self, node: Node) -> bool:
+        plan, reads = self._demands.plans.get(node), _data(node)
         if plan is None:
             is_masked_sum = node.op == "ReduceSum" and self._selects(node.inputs[0].made_by("Mul"))
             return all(map(self._is_fixed, [*node.outputs, *(() if is_masked_sum else reads)]))
@@ -124,7 +131,7 @@ class _Unpadding:
             return plan.need is None
         operands = dict(plan.how.operands)
         features = [dim for layout in operands.values() for dim in layout.features]
-        rest = () if node.local else [x for x in reads if x not in operands]
+        rest = [x for x in reads if x not in operands]
         return is_static(features) and all(map(self._is_fixed, rest))
 
     def _selects(self, node: Node | None) -> bool:
