@@ -67,6 +67,10 @@ class Wired(nn.Module):
         learned = self.relative(BEHIND + STEPS).permute(2, 0, 1)
         return self._body(x, padding(mask) + learned.masked_fill(BEHIND < 0, -1e9))
 
+    def mask_inside_a_computed_bias(self, x, _, mask):
+        learned = self.relative(BEHIND + STEPS).permute(2, 0, 1) + hiding(BEHIND < 0)
+        return self._body(x, padding(mask) + learned * 2)
+
     def float_mask(self, x, ids, mask):
         return pooled(self._body(x, padding(mask)), mask * (ids - 3) * 0.1)
 
@@ -105,6 +109,7 @@ class Wired(nn.Module):
         ("computed_table", 2),
         ("two_taps_under_a_window", STEPS),
         ("mask_inside_a_learned_bias", STEPS),
+        ("mask_inside_a_computed_bias", STEPS),
         ("float_mask", STEPS),
         ("steep_alibi", STEPS),
         ("two_sequences_of_one_length", STEPS),

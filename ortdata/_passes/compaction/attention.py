@@ -39,12 +39,8 @@ class Attention:
         own, *layouts = (_by_row_and_step(x, rows) for x in (node.output, *node.inputs[:3]))
         if own != layout or None in layouts:
             return None
-        summands = _summands(node.input(3), is_early)
-        # A learned table, as of relative positions, is small beside a mask. Any other late summand
-        # may hold a mask that hides all that the early ones show.
-        is_known = all(is_early(x) or _is_learned_table(x) for x in summands)
-        masks = tuple(filter(is_early, summands)) if is_known else ()
-        return cls(node, layout, tuple(filter(None, layouts)), rows, masks)
+        masks = _masks(node.input(3), is_early) or ()
+        return cls(node, layout, tuple(filter(None, layouts)), rows, tuple(masks))
 
     @property
     def tables(self) -> ScoreTables:
@@ -105,10 +101,22 @@ def _by_row_and_step(x: Tensor, rows: Dim) -> PositionLayout | None:
     return PositionLayout.along(shape, [0, 2]).reshaped(x.shape)
 
 
-def _summands(bias: Tensor | None, is_early: Callable[[Tensor], bool]) -> list[Tensor]:
-    if bias is None or is_early(bias) or (node := bias.made_by("Add")) is None:
+def _masks(bias: Tensor | None, is_early: Callable[[Tensor], bool]) -> list[Tensor] | None:
+    """The bias's early summands, or None if the rest may hide all the keys that these show.
+
+    A learned table, as of relative positions, is small beside a mask.
+    """
+    if bias is None or is_early(bias):
         return [] if bias is None else [bias]
-    return [x for part in node.inputs for x in _summands(part, is_early)]
+    if node := bias.made_by("Add"):
+        a, b = (_masks(x, is_early) for x in node.inputs)
+        return None if a is None or b is None else a + b
+    if (node := bias.made_by("Where")) and is_early(condition := node.inputs[0]):
+        branches, zero = node.inputs[1:], bias.graph.constant(0, bias.dtype)
+        if all(is_early(x) or _is_learned_table(x) for x in branches):
+            with bias.graph.within(None, order=0):
+                return [condition.where(*(x if is_early(x) else zero for x in branches))]
+    return [] if _is_learned_table(bias) else None
 
 
 def _is_learned_table(x: Tensor) -> bool:
