@@ -88,7 +88,7 @@ class Model(nn.Module):
         if self.ending == "max":
             return self.head(x.masked_fill(shares == 0, -5.0).amax(1))
         if self.ending == "last":
-            last = (mask * torch.arange(mask.shape[1])).argmax(1)
+            last = (mask * torch.arange(mask.shape[1])).float().argmax(1)
             return self.head(x)[torch.arange(mask.shape[0]), last]
         if self.ending == "shifted":
             return self.head(x)[:, :-1]
