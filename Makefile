@@ -27,7 +27,7 @@ test-slow: .venv/ready examples/web/node_modules
 	.venv/bin/python -m pytest -q -m "slow or browser" $(ARGS)
 
 # The trainer on the standard graph, which is what runs where the kernels were not built.
-TRAINER = $(addprefix tests/,adapters callbacks execution layers losses optim training)
+TRAINER = $(addprefix tests/,adapters callbacks layers losses optim training cuda/test_device_steps.py)
 test-standard: .venv/ready
 	ORTDATA_KERNELS=standard \
 		.venv/bin/python $(PYTEST) -m "not slow and not stock_only" $(TRAINER) $(ARGS)

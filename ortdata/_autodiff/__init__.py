@@ -25,34 +25,3 @@ from ortdata._autodiff.rules.losses import cross_entropy, cross_entropy_with_der
 from ortdata._autodiff.rules.ragged_attention import ragged_attention
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS
 from ortdata._autodiff.user_code import UserTensor, call_user
-
-__all__ = [
-    "DIFFERENTIABLE",
-    "LOWERINGS",
-    "RULES",
-    "SEQUENCE_OPERATORS",
-    "AttentionSettings",
-    "Call",
-    "Gradients",
-    "LimitError",
-    "Mode",
-    "Rule",
-    "ScoreTables",
-    "Subgraph",
-    "UnsupportedOperatorError",
-    "UserTensor",
-    "call_user",
-    "conditional",
-    "cross_entropy",
-    "cross_entropy_with_derivative",
-    "gradients",
-    "looped",
-    "one_hot",
-    "own_rule",
-    "pull_back",
-    "ragged_attention",
-    "scanned",
-    "scanned_by_row",
-    "softplus",
-    "with_gradient",
-]

@@ -99,7 +99,7 @@ def _sum_leading(grad: Tensor, axes: int) -> Tensor:
     rows, width = product(grad.shape[:axes]), grad.shape[axes:]
     if len(width) != 1 or rows == 1:
         return grad.sum(range(axes))
-    # A bias's gradient, in the form that every target runs fastest.
+    # A bias's gradient, in the form that every back end runs fastest.
     return grad.reshape([rows, *width]).sum(0, keepdims=True).reshape(width)
 
 

@@ -10,31 +10,7 @@ from ortdata._backends.native.commit import BOUNDS, COUNTERS
 from ortdata._backends.native.library import Library, check_kernels, choose_library, cuda_headers
 from ortdata._backends.native.lowering import NATIVE, STARTS
 from ortdata._backends.portable.backend import PortableBackend
-from ortdata._backends.portable.passes import PORTABLE, STANDARD_CPU
+from ortdata._backends.portable.passes import PORTABLE
 from ortdata._backends.program import GraphFunction
 from ortdata._backends.serializing import serialize
 from ortdata._backends.state import State
-
-__all__ = [
-    "BOUNDS",
-    "COUNTERS",
-    "CUDA",
-    "NATIVE",
-    "NATIVE_CUDA",
-    "PORTABLE",
-    "STANDARD_CPU",
-    "STARTS",
-    "Backend",
-    "CompileOptions",
-    "CudaBackend",
-    "GraphFunction",
-    "Library",
-    "NativeBackend",
-    "PortableBackend",
-    "State",
-    "check_kernels",
-    "choose_library",
-    "cuda_headers",
-    "serialize",
-    "warn_of_cpu",
-]

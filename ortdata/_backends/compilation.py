@@ -1,4 +1,4 @@
-"""A graph on its way through a target's passes, and what the caller tells them."""
+"""A graph on its way through a back end's passes, and what the caller tells them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +33,8 @@ class CompileOptions:
 
 @dataclass(frozen=True)
 class Compilation:
+    """A graph, and what a back end's passes have made of it so far."""
+
     graph: Graph
     outputs: Mapping[str, Tensor]
     options: CompileOptions
@@ -48,4 +50,4 @@ class Compilation:
 
 Pass = Callable[[Compilation], Compilation]
 # From a graph's outputs to the nodes that one runtime runs.
-Target = Sequence[Pass]
+Pipeline = Sequence[Pass]

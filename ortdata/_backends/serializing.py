@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ortdata._backends.compilation import Compilation, CompileOptions, Target
+from ortdata._backends.compilation import Compilation, CompileOptions, Pipeline
 from ortdata._backends.portable.passes import PORTABLE
 from ortdata._ir import (
     COMPOSITE_DOMAIN,
@@ -34,7 +34,7 @@ class Serialized:
     model: onnx.ModelProto
     # Large constants, which are inputs of the model so that every session shares one copy.
     constants: dict[str, np.ndarray]
-    # The elements of the largest tensor, which is infinite if a length is open.
+    # The elements of the largest tensor, which is infinite if a dimension is dynamic.
     largest: float
     # The CUDA source of each kernel that must be loaded before the model, by its name.
     kernels: Mapping[str, str]
@@ -42,7 +42,7 @@ class Serialized:
 
 def serialize(
     outputs: Mapping[str, Tensor],
-    target: Target = PORTABLE,
+    target: Pipeline = PORTABLE,
     options: CompileOptions | None = None,
     *,
     keep_inputs: Sequence[Tensor] = (),

@@ -86,8 +86,8 @@ class Encoding:
         return all(x is None or x.is_constant for x in self.parts)
 
 
-def decode_for_product(node: Node) -> Tensor | None:
-    """The product, with a copy of an encoded weight that waits for the other operand."""
+def decode_for_matmul(node: Node) -> Tensor | None:
+    """The matmul, with a copy of an encoded weight that waits for the other operand."""
     graph = node.inputs[0].graph
     for index in (0, 1):
         encoding, other = graph.encodings.get(node.inputs[index]), node.inputs[1 - index]

@@ -81,6 +81,7 @@ class Graph:
 
     def replace(self, old: Tensor, new: Tensor) -> None:
         """Make `old` an alias of `new`, for all that reads it. Passes call this by `rewrite`."""
+        assert new.dtype == old.dtype, f"{new} cannot stand for {old}."
         alias = self.alias(new, [new], same_gradient).node
         assert alias is not None
         self.replaced.append((old, old.node))
@@ -217,7 +218,7 @@ class Graph:
         expansion: Sequence[Tensor | TensorType],
         rule: Callable[..., Any] | None = None,
     ) -> list[Tensor]:
-        """Name a computation, so that a target with a kernel for it can run that instead.
+        """Name a computation, so that a back end with a kernel for it can run that instead.
 
         `expansion` has each output in standard operators, or else the type of one that only the
         kernel gives, for its gradient's kernel to read.

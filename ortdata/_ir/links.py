@@ -135,7 +135,7 @@ def _is_softmax(x: Tensor) -> bool:
 
 
 def _is_mixture(terms: Node | None) -> bool:
-    """Whether a product weighs probabilities by a softmax, as gates and attention do."""
+    """Whether a matmul weighs probabilities by a softmax, as gates and attention do."""
     return any(_is_softmax(gate) and _is_probability(part) for gate, part in _both_orders(terms))
 
 

@@ -48,6 +48,8 @@ class Kind(Flag):
 
 @dataclass(frozen=True)
 class Operator:
+    """A row of the table."""
+
     kind: Kind
     # Two runs may differ.
     is_random: bool = False

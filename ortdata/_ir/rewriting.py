@@ -1,4 +1,4 @@
-"""The one way in which a pass changes a graph.
+"""How a pass replaces a tensor for all its readers. `Graph.rewire` does so for one reader.
 
 A tensor that is replaced becomes an alias of its replacement. So its readers need not be rebuilt,
 and neither do the gradient rules that have kept hold of it.
@@ -23,9 +23,11 @@ def rewrite(nodes: Iterable[Node], rule: Rewrite) -> bool:
     for node in nodes:
         graph = node.graph
         with graph.within(node.source, node.order):
-            if (results := rule(node)) is not None:
-                is_changed = True
-                for old, new in zip(node.outputs, results, strict=True):
+            results = rule(node)
+            for old, new in zip(node.outputs, results or node.outputs, strict=True):
+                # A rule that builds the same node again is given the old one.
+                if new is not old:
+                    is_changed = True
                     graph.replace(old, new)
     return is_changed
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from ortdata._ir.encoded import decode_after_gather, decode_for_product
+from ortdata._ir.encoded import decode_after_gather, decode_for_matmul
 from ortdata._ir.folding import OPEN_ENDS
 from ortdata._ir.inference import broadcast, listed, reshaped
 from ortdata._ir.sizes import Dim, Size, is_static, product
@@ -364,7 +364,7 @@ def _drop_empty_padding(node: Node) -> Tensor | None:
 
 @_rewrites("MatMul")
 def _matrices_for_vectors(node: Node) -> Tensor | None:
-    """A default session fuses a Transpose wrongly into a product with a vector."""
+    """A default session fuses a Transpose wrongly into a matmul with a vector."""
     a, b = node.inputs
     if b.rank == 1:
         return (a @ b.unsqueeze(1)).squeeze(-1)
@@ -389,5 +389,5 @@ def _absorb_transposes(node: Node) -> Tensor | None:
     return None
 
 
-_rewrites("Gemm", "MatMul")(decode_for_product)
+_rewrites("Gemm", "MatMul")(decode_for_matmul)
 _rewrites("Gather")(decode_after_gather)

@@ -103,7 +103,7 @@ def loop(
     condition: Tensor | None,
     states: Tensors,
 ) -> tuple[list[Tensor], list[Tensor], Dim]:
-    """Run `step(iteration, states)`, which gives whether to go on, the next states and results.
+    """Run `step(iteration, states)`, which gives whether to continue, the next states and results.
 
     Gives the last states, the stacked results, and the number of iterations. The states keep their
     shapes, and no more than `count` iterations run.

@@ -11,17 +11,6 @@ from ortdata._passes.links import binary_logits, class_logits
 from ortdata._passes.precision import autocast
 from ortdata._passes.recompute import recompute
 
-__all__ = [
-    "PASSES",
-    "Forward",
-    "Front",
-    "Precision",
-    "binary_logits",
-    "class_logits",
-    "marked_front",
-    "run_passes",
-]
-
 PASSES: Sequence[Callable[[Forward], Forward]] = (
     mark_front,
     compact,

@@ -22,6 +22,8 @@ Tensors = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class BatchLoss:
+    """A batch's mean loss, and what that batch counts for."""
+
     mean: Tensor
     # What the batch counts for: its rows, or its positions that count, by the sample weights.
     weight: Tensor

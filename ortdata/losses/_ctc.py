@@ -52,8 +52,8 @@ class CTC(Loss):
         log_likelihood = _log_sum(joint.slice(1, 0, 1), 2).reshape([logits.shape[0], 1, 1])
         loss = (log_likelihood > _NEVER / 2).where(-log_likelihood, np.inf)
         posterior = joint.op("Softmax", axis=2) @ one_hot(states.unsqueeze(2), logits, 2)
-        slope = log_probabilities.exp() - posterior.assuming(logits.shape)
-        loss = logits.graph.alias(loss, [logits], lambda _, grad: (slope * grad,))
+        derivative = log_probabilities.exp() - posterior.assuming(logits.shape)
+        loss = logits.graph.alias(loss, [logits], lambda _, grad: (derivative * grad,))
         return loss / lengths.maximum(1).unsqueeze(2).cast(loss.dtype), domain
 
     def _usual_target(self, prediction: Tensor) -> tuple[np.dtype, Shape]:

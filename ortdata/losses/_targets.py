@@ -99,5 +99,5 @@ def _reshaped(target: Tensor, shape: Shape) -> Tensor:
         return target.reshape(shape)
     if target.graph.guards.differ(target.size, product(shape)):
         raise ShapeError(f"y has shape {target.shape}, which does not fit {shape}.")
-    # Lengths that may differ are spelt out, so that the runtime refuses and does not broadcast.
+    # Lengths that may differ are stated, so that the runtime refuses and does not broadcast.
     return target.graph.add_node("Reshape", [target, target.graph.ints(shape)], {}, [shape])[0]

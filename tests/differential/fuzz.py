@@ -22,6 +22,7 @@ from torch.nn.utils import parameters_to_vector
 
 from ortdata import DivergenceError, Trainer, losses, optim
 from ortdata._passes.compaction import rewriter
+from ortdata._step import signature
 from tests.differential.blocks import BLOCKS, WIDTHS, Chain
 from tests.exported.torch_oracle import export, with_distinct_weights
 
@@ -123,6 +124,13 @@ class Case:
 @mock.patch.object(rewriter, "WORTH_COMPACTING", 1)
 def check(case, targets=TARGETS):
     """Raise if training on any target differs from torch's."""
+    # One module in three is compiled as a large one is, with dynamic dimensions from the start.
+    limit = 0 if case.seed % 3 == 1 else np.inf
+    with mock.patch.multiple(signature, MANY_NODES=0, MANY_WEIGHTS=limit):
+        _check(case, targets)
+
+
+def _check(case, targets):
     module = case.module()
     start = parameters_to_vector(module.parameters()).detach().numpy().copy()
     model = _exported(case, module)

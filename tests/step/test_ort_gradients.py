@@ -81,7 +81,7 @@ def test_the_builder_is_right_wherever_it_is_used(op, monkeypatch):
     monkeypatch.setattr(harness, "gradients", _foreign.foreign_gradients)
     for case in CASES:
         if case.op == op:
-            harness.check(case, open_shapes=False)
+            harness.check(case, dynamic_shapes=False)
     assert asked[op]
 
 

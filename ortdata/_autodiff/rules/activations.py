@@ -104,7 +104,7 @@ def _gelu(node: Node, grad: Tensor) -> Gradients:
         scaled = x * math.sqrt(0.5)
         density = (-math.log(math.pi) / 2 - scaled * scaled).exp()
         derivative = scaled.op("Erf") * 0.5 + 0.5 + scaled * density
-    return (grad * x.graph.composite("GeluSlope", [x], settings, [derivative])[0],)
+    return (grad * x.graph.composite("GeluDerivative", [x], settings, [derivative])[0],)
 
 
 @rule("Softmax")

@@ -64,7 +64,7 @@ def _lower_average_pool(call: Call) -> list[Tensor]:
         return [_window_sums(x, window) / _counts(call)]
     lengths = output_lengths(call.op, window)
     attributes = attributes_of(window) | {"count_include_pad": 1}
-    # The native target runs this form as a convolution.
+    # The native back end runs this form as a convolution.
     planes = _as_one_channel(x)
     (means,) = x.graph.add_node(
         "AveragePool", [planes], attributes, [[*planes.shape[:2], *lengths]]

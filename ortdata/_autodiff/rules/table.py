@@ -18,6 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Rule:
+    """How an operator is differentiated."""
+
     # (node, a gradient or None for each output) -> a gradient or None for each leading input
     function: Callable[..., Gradients]
     # The gradients may have the broadcast shape of the inputs; the engine sums them back.

@@ -1,1 +1,1 @@
-"""The passes of the CUDA targets."""
+"""The passes of the CUDA back ends."""

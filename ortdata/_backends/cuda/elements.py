@@ -42,7 +42,7 @@ def copy(source: Strided, target: Strided) -> list[LaunchPart]:
 def gather(table: Strided, indices: Strided, picked: Strided) -> list[LaunchPart]:
     stage, (_, count, width), length = LaunchPart(), picked.shape, table.shape[1]
     index = f"{stage.pointer(indices)}[i / {width} % {count}]"
-    # Only a step's own tables have an open length, and the host has written their indices.
+    # Only a step's own tables have a dynamic dimension, and the host has written their indices.
     if isinstance(length, int):
         index = f"i / {count * width} * {length} + within({index}, {length})"
     value = f"{stage.pointer(table)}[({index}) * {width} + i % {width}]"

@@ -1,4 +1,4 @@
-"""The pass that turns all but the large products and convolutions into generated kernels."""
+"""The pass that turns all but the large matmuls and convolutions into generated kernels."""
 
 from dataclasses import replace
 from typing import Any

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping
 
 import onnx
 
-from ortdata._ir import COMPOSITE_DOMAIN
+from ortdata._ir import COMPOSITE_DOMAIN, Kind, operator_of
 from ortdata._onnx.model import subgraphs
 
 # These keep packed weights in the arena, or may hold a node that does.
-_KEEP_MEMORY = frozenset({"GRU", "If", "LSTM", "Loop", "RNN", "Scan"})
+_KEEP_MEMORY = Kind.RECURRENT | Kind.CONTROL_FLOW
 
 
 def can_share_arena(graph: onnx.GraphProto) -> bool:
     """Whether each kernel is known to keep nothing in the arena between runs."""
     return all(
-        node.op_type not in _KEEP_MEMORY
+        operator_of(node).kind not in _KEEP_MEMORY
         and (node.domain in ("", COMPOSITE_DOMAIN) or node.op_type == "FusedMatMul")
         for node in graph.node
     )
@@ -39,7 +39,8 @@ def _fallen(graph: onnx.GraphProto, on_cpu: Mapping[str, str], outer: set[str]) 
         for body in (bodies := subgraphs(node)):
             counters = body.input[:2] if node.op_type == "Loop" else ()
             yield from _fallen(body, on_cpu, of_shapes | {port.name for port in counters})
-        if node.op_type in ("Shape", "Size") or (not bodies and of_shapes.issuperset(node.input)):
+        is_shape = operator_of(node).kind is Kind.SHAPE
+        if is_shape or (not bodies and of_shapes.issuperset(node.input)):
             of_shapes.update(node.output)
         elif node.name in on_cpu:
             yield node.op_type

@@ -1,4 +1,4 @@
-"""Chooses the nodes that generated kernels run. cuBLAS and cuDNN keep the large products."""
+"""Chooses the nodes that generated kernels run. cuBLAS and cuDNN keep the large matmuls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _COMPUTING = frozenset(
     {"ChannelSums", "CrossEntropy", "LogSoftmax", "Range", "ReduceSum", "ReduceSumSquare"}
     | {"Softmax", "Standardise", "StandardiseGradient", "SumOfProducts"}
 )
-# Of multiplications. So small a product is mostly its launch, and can share one.
+# Of multiplications. So small a matmul is mostly its launch, and can share one.
 _SMALL_PRODUCT = 2**20
 # Kernels count elements in 32 bits, and a last block runs past the end.
 _MAX_ELEMENTS = 2**30
@@ -39,7 +39,7 @@ class CudaSelection(Selection):
 def has_fixed_shapes(outputs: Sequence[Tensor]) -> bool:
     """Whether every length can be compiled in, and no shape is computed on the CPU."""
     return all(
-        node.op not in ("Shape", "Size") and all(map(_is_fixed, node.outputs))
+        node.operator.kind is not Kind.SHAPE and all(map(_is_fixed, node.outputs))
         for node in computing(outputs)
     )
 

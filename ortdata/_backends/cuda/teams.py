@@ -1,4 +1,4 @@
-"""Stages in which a team of threads shares a row, a sum, or an element of a small product."""
+"""Stages in which a team of threads shares a row, a sum, or an element of a small matmul."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""The native target: runs of nodes become regions, each of which is one node of our library."""
+"""The native back end: runs of nodes become regions, each of which is one node of our library."""

@@ -14,6 +14,8 @@ from ortdata._ir import Dim, NodeSource, ShapeError, Size, product
 
 @dataclass(frozen=True)
 class Instruction:
+    """One call of a kernel in a region."""
+
     kernel: str
     # Views, lengths, floats and words. None is an optional view that is left out.
     arguments: Sequence[Any]
@@ -95,7 +97,7 @@ class Assembler:
         return self.reshape(self.dense(x), [product(x.shape[a:b]) for a, b in edges])
 
     def assume(self, x: Strided, shape: Sequence[Dim]) -> Strided:
-        """The view, with lengths that are spelt otherwise. The region checks that they agree."""
+        """The view, with lengths that are written otherwise. The region checks that they agree."""
         if x.shape == tuple(shape):
             return x
         for found, wanted in zip(x.shape, shape, strict=True):

@@ -1,11 +1,11 @@
-"""The native target's pass."""
+"""The native back end's pass."""
 
 from dataclasses import replace
 from math import inf
 
 import numpy as np
 
-from ortdata._backends.compilation import Compilation, Target
+from ortdata._backends.compilation import Compilation, Pipeline
 from ortdata._backends.native.commit import commit, store_node
 from ortdata._backends.native.fusion import fuse, join_operands, use_bfloat16
 from ortdata._backends.native.regions import Regions
@@ -79,4 +79,4 @@ def _repeating(unit: Compilation, regions: Regions) -> Compilation:
     )
 
 
-NATIVE: Target = (lower_to_regions,)
+NATIVE: Pipeline = (lower_to_regions,)

@@ -1,4 +1,4 @@
-"""The three tables that say how the native target runs a node.
+"""The three tables that say how the native back end runs a node.
 
 A *kernel* lowers it to calls of the library. A *formula* spells an element-wise node in a chain's
 operations. A *decomposition* rewrites it in nodes that have one of those.

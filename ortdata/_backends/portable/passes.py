@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ortdata._backends.compilation import Compilation, Target
+from ortdata._backends.compilation import Compilation, Pipeline
 from ortdata._backends.fusion import fuse_matmuls
 from ortdata._ir import Node, Readers, computing, reads, unaliased
 
@@ -22,5 +22,4 @@ def _can_fuse(matmul: Node, node: Node) -> bool:
 
 
 # Standard operators alone, for any runtime.
-PORTABLE: Target = (fuse_for_runtime,)
-STANDARD_CPU = PORTABLE
+PORTABLE: Pipeline = (fuse_for_runtime,)

@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
 _TRAINS = Verdict(Status.TRAINS)
 
 
-class Rule:
+class DefaultsRule:
     """Judges the arrays of one file. `lifted` are the initializers that were Constant nodes."""
 
     def __init__(

@@ -12,7 +12,7 @@ from ortdata._onnx.model import (
     replace_all,
     standard_op,
 )
-from ortdata._onnx.parameters.defaults import Rule, Status
+from ortdata._onnx.parameters.defaults import DefaultsRule, Status
 from ortdata._onnx.parameters.hoisting import hoist_weights
 from ortdata._onnx.parameters.restoring import restore_biases, restore_splits
 from ortdata._onnx.parameters.retying import retie
@@ -29,7 +29,7 @@ def find_parameters(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> N
     retie(model.graph, weights)
     restore_biases(model.graph, weights)
     lifted |= {copy for copy, name in copies.items() if name in lifted}
-    verdicts = Rule(model, weights, lifted).verdicts()
+    verdicts = DefaultsRule(model, weights, lifted).verdicts()
     verdicts = {name: verdicts[name] for name in sorted(weights) if name in verdicts}
     constants, frozen, trained = (
         [name for name, verdict in verdicts.items() if verdict.status is status]
@@ -55,7 +55,7 @@ def _lift(model: onnx.ModelProto, weights: dict[str, np.ndarray], hoisted: set[s
     graph = model.graph
     held = {n.output[0]: constant_value(n) for n in graph.node if standard_op(n) == "Constant"}
     held = {name: x for name, x in held.items() if is_float(x.dtype) and x.ndim}
-    verdicts = Rule(model, weights, hoisted).verdicts() if held else {}
+    verdicts = DefaultsRule(model, weights, hoisted).verdicts() if held else {}
     lifted = [n for n in held if n in verdicts and verdicts[n].status is not Status.CONSTANT]
     for name in lifted:
         add_weight(graph, weights, name, held[name])

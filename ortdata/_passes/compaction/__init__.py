@@ -4,15 +4,4 @@ from ortdata._passes.compaction.attention import Attention
 from ortdata._passes.compaction.demand import Demands
 from ortdata._passes.compaction.layouts import PositionLayout
 from ortdata._passes.compaction.rewriter import compact, early_tensors, packings_for, paying_demands
-from ortdata._passes.compaction.selections import Selection
-
-__all__ = [
-    "Attention",
-    "Demands",
-    "PositionLayout",
-    "Selection",
-    "compact",
-    "early_tensors",
-    "packings_for",
-    "paying_demands",
-]
+from ortdata._passes.compaction.selections import Selector

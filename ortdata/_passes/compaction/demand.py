@@ -9,7 +9,7 @@ from ortdata._passes.compaction.attention import Attention
 from ortdata._passes.compaction.layouts import PositionLayout
 from ortdata._passes.compaction.needs import InRows, Need, Seen
 from ortdata._passes.compaction.positionwise import Positionwise, positionwise
-from ortdata._passes.compaction.selections import Selection, selection
+from ortdata._passes.compaction.selections import Selector, selection
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Demand:
 class Plan:
     """How a node is computed at the needed positions of its outputs alone."""
 
-    how: Positionwise | Attention | Selection
+    how: Positionwise | Attention | Selector
     # None for a selection whose whole output is needed.
     need: Need | None
     # For attention, None if that is every key.

@@ -11,7 +11,7 @@ from ortdata._passes.compaction.layouts import PositionLayout
 from ortdata._passes.compaction.needs import Need, Packings
 from ortdata._passes.compaction.packing import Packing
 from ortdata._passes.compaction.positionwise import Positionwise
-from ortdata._passes.compaction.selections import Selection
+from ortdata._passes.compaction.selections import Selector
 from ortdata._passes.compaction.sharing import first_alike
 from ortdata._passes.forward import KEPT, Forward
 
@@ -72,16 +72,16 @@ def _idle_selections(demands: Demands) -> set[Node]:
     for node, plan in demands.plans.items():
         for positions in plan.need.sets if plan.need else ():
             work[positions] += _multiplications(node)
-    found = {node: p for node, p in demands.plans.items() if isinstance(p.how, Selection)}
+    found = {node: p for node, p in demands.plans.items() if isinstance(p.how, Selector)}
     # A selection that leads to another saves what that one does.
     for plan in reversed(found.values()):
-        assert isinstance(plan.how, Selection)
+        assert isinstance(plan.how, Selector)
         for positions in need.sets if (need := plan.need or plan.rows) else ():
             work[positions] += sum(work[each] for each in plan.how.need.sets)
     return {
         node
         for node, plan in found.items()
-        if isinstance(plan.how, Selection)
+        if isinstance(plan.how, Selector)
         and sum(work[each] for each in plan.how.need.sets) < WORTH_COMPACTING
     }
 
@@ -101,7 +101,7 @@ class _Rewriter:
     def _rewrite(self, node: Node, plan: Plan) -> None:
         how = plan.how
         if plan.need is None:
-            assert isinstance(how, Selection)
+            assert isinstance(how, Selector)
             if (found := self._packed.get(x := how.operand)) is not None:
                 dense = found[1].unpacked(found[0], how.layout, x.shape)
                 node.graph.rewire(node, lambda each: dense if each is x else each)
@@ -154,7 +154,7 @@ class _Rewriter:
             return None
         steps, inputs = attentions[0].steps, dict[tuple[Tensor, PositionLayout], None]()
         for plan in plans.values():
-            if isinstance(how := plan.how, Selection):
+            if isinstance(how := plan.how, Selector):
                 return None
             if isinstance(how, Attention) and not _may_be_causal(how, plan, need):
                 return None

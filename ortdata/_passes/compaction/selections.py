@@ -12,7 +12,7 @@ from ortdata._passes.compaction.needs import Masked, Need, Picked
 IsEarly = Callable[[Tensor], bool]
 
 
-class Selection(NamedTuple):
+class Selector(NamedTuple):
     operand: Tensor
     layout: PositionLayout
     need: Need
@@ -22,7 +22,7 @@ class Selection(NamedTuple):
 
 def selection(
     node: Node, is_early: IsEarly, among: tuple[PositionLayout, Need] | None
-) -> Selection | None:
+) -> Selector | None:
     """`among` is what is needed of the node's output, unless all is."""
     late = [x for x in node.inputs if x is not None and not is_early(x)]
     tensors = [x for x in (*node.inputs, node.output) if x is not None]
@@ -51,7 +51,7 @@ def _hides_little(x: Tensor) -> bool:
     return x.value is not None and int(np.count_nonzero(x.value)) > 0.9 * x.value.size
 
 
-def _masked(x: Tensor, mask: Tensor) -> Selection | None:
+def _masked(x: Tensor, mask: Tensor) -> Selector | None:
     """The positions are the one or two axes along which the mask varies."""
     shape = (1,) * (x.rank - mask.rank) + mask.shape
     axes = [axis for axis, size in enumerate(shape) if size != 1]
@@ -60,10 +60,10 @@ def _masked(x: Tensor, mask: Tensor) -> Selection | None:
     if any(shape[axis] != x.shape[axis] for axis in axes):
         return None
     need = Need(mask.size, frozenset([Masked(mask.reshape([mask.size]))]))
-    return Selection(x, PositionLayout.along(x.shape, axes), need)
+    return Selector(x, PositionLayout.along(x.shape, axes), need)
 
 
-def _picked(node: Node, x: Tensor, among: tuple[PositionLayout, Need] | None) -> Selection | None:
+def _picked(node: Node, x: Tensor, among: tuple[PositionLayout, Need] | None) -> Selector | None:
     """The same node, on the positions' numbers, shows which ones it takes."""
     rank = min(x.rank - 1, 2)
     if node.op == "GatherND":
@@ -82,5 +82,5 @@ def _picked(node: Node, x: Tensor, among: tuple[PositionLayout, Need] | None) ->
     picked = picked.assuming([*shape, *[1] * len(features)]).reshape([product(shape)])
     layout = PositionLayout.along(x.shape, range(rank))
     if among and among[0] == PositionLayout.along(node.output.shape, range(len(shape))):
-        return Selection(x, layout, Need(size, frozenset([Picked(picked, among[1])])), picked)
-    return Selection(x, layout, Need(size, frozenset([Picked(picked, None)])))
+        return Selector(x, layout, Need(size, frozenset([Picked(picked, among[1])])), picked)
+    return Selector(x, layout, Need(size, frozenset([Picked(picked, None)])))

@@ -27,7 +27,7 @@ from ortdata._ir import (
 )
 from ortdata._passes.compaction import (
     Attention,
-    Selection,
+    Selector,
     early_tensors,
     packings_for,
     paying_demands,
@@ -98,7 +98,7 @@ class _Unpadding:
     def key(self) -> RowKey:
         rows, plans = self._rows.count, self._demands.plans.values()
         needs = [need for plan in plans for need in (plan.need, plan.keys) if need]
-        needs += [plan.how.need for plan in plans if isinstance(plan.how, Selection)]
+        needs += [plan.how.need for plan in plans if isinstance(plan.how, Selector)]
         sizes = {need.size for need in needs}
         if len(sizes) != 1 or not divides(rows, size := sizes.pop()):
             raise _PaddingMattersError
@@ -126,7 +126,7 @@ class _Unpadding:
             return all(map(self._is_fixed, [*node.outputs, *(() if is_masked_sum else reads)]))
         if isinstance(plan.how, Attention):
             return plan.keys is not None
-        if isinstance(plan.how, Selection):
+        if isinstance(plan.how, Selector):
             # Whatever reads a masked tensor is checked in its turn.
             return plan.need is None
         operands = dict(plan.how.operands)
@@ -136,7 +136,7 @@ class _Unpadding:
 
     def _selects(self, node: Node | None) -> bool:
         plan = self._demands.plans.get(node) if node else None
-        return plan is not None and isinstance(plan.how, Selection)
+        return plan is not None and isinstance(plan.how, Selector)
 
     def _is_fixed(self, x: Tensor) -> bool:
         """Whether the rows are its only dynamic dimension."""

@@ -66,7 +66,7 @@ def on_new_onnx(case):
     return replace(case, needs_new_onnx=True)
 
 
-def check(case, *, open_shapes):
+def check(case, *, dynamic_shapes):
     rng = np.random.RandomState(zlib.crc32(str(case).encode()))
     point = {f"in{i}": x.draw(rng) for i, x in enumerate(case.inputs) if isinstance(x, Floats)}
     evaluate, step, tolerance = _oracle(case)
@@ -77,7 +77,7 @@ def check(case, *, open_shapes):
         results = evaluate(point | {name: point[name] + shift})
         return sum((results[i] * weights).sum() for i, weights in upstream.items())
 
-    found = _ours(case, point, upstream, open_shapes)
+    found = _ours(case, point, upstream, dynamic_shapes)
     for values, _ in found:
         for value, wanted in zip(values, expected.values(), strict=True):
             assert value.shape == wanted.shape
@@ -125,14 +125,14 @@ def _oracle(case):
     return lambda point: session.run(None, _single(point)), 2e-3, 2e-2
 
 
-def _ours(case, point, upstream, open_shapes):
+def _ours(case, point, upstream, dynamic_shapes):
     """The values and the gradients, on each CPU target."""
     graph, model = Graph(), import_model(_model(case, np.float32))
     given = {}
     for name, value in point.items():
         index = int(name[2:])
         free = range(value.ndim) if case.free is None else [*case.free, *[()] * 9][index]
-        shape = [None if open_shapes and a in free else n for a, n in enumerate(value.shape)]
+        shape = [None if dynamic_shapes and a in free else n for a, n in enumerate(value.shape)]
         given[name] = graph.input(name, np.float32, shape)
     mode = Mode(True, 0, graph.constant(0.0))
     results = trace(model, [f"out{i}" for i in upstream], given, mode)

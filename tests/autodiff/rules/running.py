@@ -15,7 +15,7 @@ from ortdata._runtime.session import Session
 class Traced:
     """`nodes` is ONNX text that ends in `y`. Arrays are inputs, and other values constants."""
 
-    def __init__(self, nodes, *, open_shapes=False, threads=1, seed=0, training=True, **values):
+    def __init__(self, nodes, *, dynamic_shapes=False, threads=1, seed=0, training=True, **values):
         self.feeds = {name: x for name, x in values.items() if isinstance(x, np.ndarray)}
         header = '<ir_version: 10, opset_import: ["": 21]> nodes () => (float y)'
         model = parser.parse_model(f"{header} {{ {nodes} }}")
@@ -25,7 +25,7 @@ class Traced:
             if name in self.feeds:
                 kind = helper.np_dtype_to_tensor_dtype(x.dtype)
                 model.graph.input.append(helper.make_tensor_value_info(name, kind, [None] * x.ndim))
-                is_open = open_shapes and x.dtype.kind == "f"
+                is_open = dynamic_shapes and x.dtype.kind == "f"
                 given[name] = graph.input(name, x.dtype, [None] * x.ndim if is_open else x.shape)
             else:
                 constant = np.float32(x) if isinstance(x, float) else np.array(x)

@@ -30,7 +30,7 @@ def test_drops_the_ratio_and_scales_the_rest(shape, ratio):
 
 def test_the_mask_is_the_same_in_every_graph_and_release():
     wanted = "111100110100101000011010"
-    for options in [{}, {"open_shapes": True}, {"threads": 2, "on": np.array(True)}]:
+    for options in [{}, {"dynamic_shapes": True}, {"threads": 2, "on": np.array(True)}]:
         mask = dropout(np.ones((2, 3, 4), np.float32), seed=7, **options).value(2**52 + 5) != 0
         assert "".join(map(str, mask.ravel().astype(int))) == wanted
 

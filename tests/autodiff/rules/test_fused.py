@@ -47,8 +47,8 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_gradient_equals_finite_differences(case):
-    check(case, open_shapes=False)
-    check(case, open_shapes=True)
+    check(case, dynamic_shapes=False)
+    check(case, dynamic_shapes=True)
 
 
 def grouped_model(settings=""):

@@ -41,7 +41,7 @@ SLICES = st.builds(slice, BOUNDS, BOUNDS, st.sampled_from([1, 1, 2, -1])).filter
 
 @settings(max_examples=40, deadline=None)
 @given(st.tuples(SLICES, SLICES), st.booleans(), st.booleans())
-def test_slices_send_their_gradients_back_to_their_places(parts, open_shapes, fed):
+def test_slices_send_their_gradients_back_to_their_places(parts, dynamic_shapes, fed):
     x = np.arange(14, dtype=np.float32).reshape(2, 7)
     places = np.concatenate([np.arange(7)[part] for part in parts])
     bounds = {
@@ -51,7 +51,7 @@ def test_slices_send_their_gradients_back_to_their_places(parts, open_shapes, fe
     }
     nodes = " ".join(f"part{k} = Slice(x, start{k}, stop{k}, axes, step{k})" for k in range(2))
     nodes += " y = Concat<axis=1>(part0, part1)"
-    traced = Traced(nodes, x=x, axes=[1], open_shapes=open_shapes, **bounds)
+    traced = Traced(nodes, x=x, axes=[1], dynamic_shapes=dynamic_shapes, **bounds)
     upstream, wanted = x[:, places] + 1, np.zeros_like(x)
     np.add.at(wanted.T, places, upstream.T)
     np.testing.assert_array_equal(traced.gradients(upstream)[0], wanted)
@@ -69,7 +69,7 @@ def test_gradients_of_neighbouring_parts_are_joined(order):
 
 
 @given(st.data(), st.lists(st.integers(1, 3), min_size=2, max_size=4), st.booleans())
-def test_a_part_is_picked_from_a_transposed_and_reshaped_tensor(data, shape, open_shapes):
+def test_a_part_is_picked_from_a_transposed_and_reshaped_tensor(data, shape, dynamic_shapes):
     x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     order = data.draw(st.permutations(range(x.ndim)))
     moved = x.transpose(order)
@@ -78,7 +78,7 @@ def test_a_part_is_picked_from_a_transposed_and_reshaped_tensor(data, shape, ope
     index = data.draw(st.integers(-view.shape[axis], view.shape[axis] - 1))
     reshape = "Identity(t)" if view is moved else "Reshape(t, dims)"
     nodes = f"t = Transpose<perm={order}>(x) v = {reshape} y = Gather<axis={axis}>(v, index)"
-    traced = Traced(nodes, x=x, dims=view.shape, index=index, open_shapes=open_shapes)
+    traced = Traced(nodes, x=x, dims=view.shape, index=index, dynamic_shapes=dynamic_shapes)
     wanted = view.take(index, axis)
     np.testing.assert_array_equal(traced.value(), wanted, strict=True)
     (grad,) = traced.gradients(wanted + 1)

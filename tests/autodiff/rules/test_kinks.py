@@ -76,8 +76,8 @@ def assert_equals_torch(nodes, function, inputs, constants):
     wanted = function(*tensors)
     upstream = np.asarray(np.random.RandomState(0).uniform(1, 2, wanted.shape), np.float32)
     grads = torch.autograd.grad(wanted, tensors, torch.from_numpy(upstream))
-    for open_shapes in (True, False):
-        traced = Traced(nodes, open_shapes=open_shapes, **arrays, **constants)
+    for dynamic_shapes in (True, False):
+        traced = Traced(nodes, dynamic_shapes=dynamic_shapes, **arrays, **constants)
         found = [traced.value(), *traced.gradients(upstream)]
         for ours, theirs in zip(found, [wanted.detach(), *grads], strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=False)

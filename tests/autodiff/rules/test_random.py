@@ -24,7 +24,7 @@ def test_samples_have_their_distribution_and_are_independent(node):
     traced = Traced(nodes, x=ZEROS)
     y = traced.value()
     assert stats.kstest(y.ravel(), DISTRIBUTIONS[node].cdf).pvalue > 1e-4
-    np.testing.assert_array_equal(Traced(nodes, x=ZEROS, open_shapes=True).value(), y)
+    np.testing.assert_array_equal(Traced(nodes, x=ZEROS, dynamic_shapes=True).value(), y)
     second_node = Traced(f"first = {node} {nodes}", x=ZEROS).value()
     others = traced.value(1), Traced(nodes, x=ZEROS, seed=1).value(), second_node
     for other in (*others, np.roll(y, 1), np.roll(y, 1, 0)):

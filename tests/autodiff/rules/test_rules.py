@@ -22,8 +22,8 @@ CASES = [
     ids=str,
 )
 def test_gradient_equals_finite_differences(case):
-    check(case, open_shapes=False)
-    check(case, open_shapes=True)
+    check(case, dynamic_shapes=False)
+    check(case, dynamic_shapes=True)
 
 
 def test_every_rule_has_a_case():

@@ -38,7 +38,7 @@ T tanh_gate(T x) {
   return sigmoid(x * (T(kLinear) + T(kCubic) * x * x));
 }
 template <class T>
-T tanh_gate_slope(T x) {
+T tanh_gate_derivative(T x) {
   const T spread = tanh_gate(x) * tanh_gate(-x);
   return spread == 0 ? 0 : spread * (T(kLinear) + T(3 * kCubic) * x * x);
 }
@@ -70,9 +70,9 @@ UNARY(Sigmoid, sigmoid(x))
 UNARY(Softplus, x > 0 ? x + log1p(exp(-x)) : log1p(exp(x)))
 UNARY(Relu, x < 0 ? 0 : x)
 UNARY(Gelu, x* normal_cdf(x))
-UNARY(GeluSlope, normal_cdf(x) + x * T(0.3989422804014327) * exp(x * x / -2))
+UNARY(GeluDerivative, normal_cdf(x) + x * T(0.3989422804014327) * exp(x * x / -2))
 UNARY(GeluTanh, x* tanh_gate(x))
-UNARY(GeluTanhSlope, tanh_gate(x) + x * tanh_gate_slope(x))
+UNARY(GeluTanhDerivative, tanh_gate(x) + x * tanh_gate_derivative(x))
 UNARY(RoundToBfloat16, Bfloat16(x))
 BINARY(Add, wrapping(a) + wrapping(b))
 BINARY(Sub, wrapping(a) - wrapping(b))

@@ -23,13 +23,13 @@ void softmax(int block, const T* x, T* y, bool takes_log) {
       [&](int i) { y[i] = takes_log ? found.log_probability(x[i]) : found.probability(x[i]); });
 }
 
-// Each row's loss, and its slope in the logits.
+// Each row's loss, and its derivative in the logits.
 template <int kRows, int kLength, int kTeam, class T>
-void cross_entropy(int block, const T* x, const Int64* labels, T* losses, T* slopes) {
+void cross_entropy(int block, const T* x, const Int64* labels, T* losses, T* derivatives) {
   const Team<kRows, kLength, kTeam> row(block);
-  x += row.item * kLength, slopes += row.item * kLength;
+  x += row.item * kLength, derivatives += row.item * kLength;
   const Exponentials<T> found(row, x);
-  row.each([&](int i) { slopes[i] = found.probability(x[i]) - (i == labels[row.item]); });
+  row.each([&](int i) { derivatives[i] = found.probability(x[i]) - (i == labels[row.item]); });
   if (row.is_leader()) {
     losses[row.item] = -found.log_probability(x[within(labels[row.item], kLength)]);
   }

@@ -1,4 +1,4 @@
-"""How the native target runs each operator. Each module here is a family of them."""
+"""How the native back end runs each operator. Each module here is a family of them."""
 
 from importlib import import_module
 from pkgutil import iter_modules

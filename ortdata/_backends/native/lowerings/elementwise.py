@@ -83,7 +83,7 @@ def _elu(node: Node, x: Expression) -> Expression:
 
 def _gelu(node: Node, x: Expression) -> Expression:
     name = "GeluTanh" if node["approximate"] == "tanh" else "Gelu"
-    return apply(f"{name}Slope" if node.op == "GeluSlope" else name, x)
+    return apply(f"{name}Derivative" if node.op == "GeluDerivative" else name, x)
 
 
 def _extreme(node: Node, *terms: Expression) -> Expression:
@@ -114,7 +114,7 @@ formula("HardSigmoid", lambda node, x: _clip(node, x * node["alpha"] + node["bet
 formula("HardSwish", lambda node, x: x * _clip(node, x * (1 / 6) + 0.5, 0, 1))
 formula("Softsign", lambda _, x: x / (apply("Abs", x) + 1))
 formula("Gelu", _gelu)
-formula("GeluSlope", _gelu)
+formula("GeluDerivative", _gelu)
 formula("Adam", lambda _, *terms: apply_for_several("Adam", 3, *terms))
 formula("Store", lambda _, *terms: list(terms))
 

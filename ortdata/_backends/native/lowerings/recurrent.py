@@ -11,7 +11,7 @@ from typing import Any
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
-from ortdata._backends.native.lowerings.products import multiply
+from ortdata._backends.native.lowerings.matmul import multiply
 from ortdata._backends.native.lowerings.reductions import summed
 from ortdata._backends.native.table import kernel
 from ortdata._ir import Dim, Node

@@ -85,13 +85,13 @@ def _cross_entropy(
 ) -> list[Strided]:
     logits, labels = (x.swapped(node["axis"], -1) for x in (logits, labels))
     labels = assembler.assume(labels, [*logits.shape[:-1], 1])
-    losses, slopes = (assembler.empty(logits.dtype, x.shape) for x in (labels, logits))
-    of_logits, of_slopes = (assembler.flatten(x, x.rank - 1) for x in (logits, slopes))
+    losses, derivatives = (assembler.empty(logits.dtype, x.shape) for x in (labels, logits))
+    of_logits, of_derivatives = (assembler.flatten(x, x.rank - 1) for x in (logits, derivatives))
     assembler.call(
         "cross_entropy",
         of_logits,
         as_indices(assembler, labels),
         assembler.flatten(losses),
-        of_slopes,
+        of_derivatives,
     )
-    return [x.swapped(node["axis"], -1) for x in (losses, slopes)]
+    return [x.swapped(node["axis"], -1) for x in (losses, derivatives)]

@@ -11,7 +11,7 @@ from ortdata._backends.native.table import FLOATS, decomposition, kernel
 from ortdata._ir import Dim, Node, Tensor, ancestors, kernel_reads
 
 
-def _is_spelt_out(node: Node) -> bool:
+def _has_explicit_window(node: Node) -> bool:
     names = ("kernel_shape", "strides", "dilations", "pads")
     return node["auto_pad"] == "NOTSET" and not node["output_shape"] and all(node[n] for n in names)
 
@@ -33,7 +33,7 @@ def _is_frozen(weight: Tensor) -> bool:
     return all(x.node is not None or x.is_constant for x in leaves)
 
 
-@kernel("Conv", "ConvTranspose", when=_is_spelt_out)
+@kernel("Conv", "ConvTranspose", when=_has_explicit_window)
 def _conv(
     assembler: Assembler, node: Node, given: Strided, w: Strided, bias: Strided | None = None
 ) -> list[Strided]:
@@ -73,7 +73,7 @@ def _max_pool_gradient(
 @decomposition("AveragePool")
 def _average_pool(node: Node) -> list[Tensor] | None:
     x, kernel_shape = node.inputs[0], node["kernel_shape"]
-    is_plain = _is_spelt_out(node) and node["count_include_pad"] and not node["ceil_mode"]
+    is_plain = _has_explicit_window(node) and node["count_include_pad"] and not node["ceil_mode"]
     if not is_plain or x.shape[1] != 1 or x.dtype not in FLOATS:
         return None
     weights = x.graph.constant(np.full([1, 1, *kernel_shape], 1 / np.prod(kernel_shape)), x.dtype)

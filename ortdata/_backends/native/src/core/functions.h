@@ -218,7 +218,7 @@ ORTDATA_INLINE V error_function(V x) {
 // GELU is x times the gate.
 template <class V>
 struct GeluGate {
-  V value, slope;
+  V value, derivative;
 };
 
 template <class V>

@@ -73,9 +73,10 @@ OPERATION(Sigmoid, 1, sigmoid(x[0]));
 OPERATION(Softplus, 1, softplus(x[0]));
 OPERATION(Relu, 1, greater_of(V{}, x[0]));
 OPERATION(Gelu, 1, x[0] * gelu_gate(x[0]).value);
-OPERATION(GeluSlope, 1, madd(x[0], gelu_gate(x[0]).slope, gelu_gate(x[0]).value));
+OPERATION(GeluDerivative, 1, madd(x[0], gelu_gate(x[0]).derivative, gelu_gate(x[0]).value));
 OPERATION(GeluTanh, 1, x[0] * gelu_tanh_gate(x[0]).value);
-OPERATION(GeluTanhSlope, 1, madd(x[0], gelu_tanh_gate(x[0]).slope, gelu_tanh_gate(x[0]).value));
+OPERATION(GeluTanhDerivative, 1,
+          madd(x[0], gelu_tanh_gate(x[0]).derivative, gelu_tanh_gate(x[0]).value));
 OPERATION(RoundToBfloat16, 1, round_to_bfloat16(x[0]));
 OPERATION(Equal, 2, truth<V>(x[0] == x[1]));
 OPERATION(Greater, 2, truth<V>(x[0] > x[1]));
@@ -151,8 +152,8 @@ const Operation* of_floats(std::string_view name) {
   return among(
       name,
       kBounded<T, Identity, Add, Sub, Mul, Div, MulAdd, Square, Sqrt, Neg, Sign, Max, Min, Adam>,
-      kPlain<T, Abs, Pow, Exp, Log, Sin, Cos, Erf, Tanh, Sigmoid, Softplus, Relu, Gelu, GeluSlope,
-             GeluTanh, GeluTanhSlope, Equal, Greater, GreaterOrEqual, Where>);
+      kPlain<T, Abs, Pow, Exp, Log, Sin, Cos, Erf, Tanh, Sigmoid, Softplus, Relu, Gelu,
+             GeluDerivative, GeluTanh, GeluTanhDerivative, Equal, Greater, GreaterOrEqual, Where>);
 }
 
 template <class T>

@@ -23,7 +23,7 @@ constexpr Int kMaxDepth = 768;
 constexpr Int kSkew = 16;
 
 // What the forward kernel keeps of each row. The last is the soft cap's derivative at the label.
-enum Statistic { kLargest, kLogSum, kLabelSlope, kStatistics };
+enum Statistic { kLargest, kLogSum, kLabelDerivative, kStatistics };
 
 struct Range {
   Int first, count;
@@ -71,7 +71,7 @@ struct Layer {
     return from_start(context.data<Int>(labels)[row], classes);
   }
   // The derivative of a logit, less its constant `factor`.
-  Vector<T> slope(Vector<T> logit) const {
+  Vector<T> derivative(Vector<T> logit) const {
     return greater_of(1 - logit * logit * (1 / (cap * cap)), Vector<T>{});
   }
   T factor() const { return cap ? cap * scale : scale; }
@@ -262,7 +262,7 @@ class Loss : Layer<T> {
     for (T* at = scores; at < end; at += panel_rows) {
       const Vector<T> logit = load(at), value = exp_of_negative(logit - largest);
       sum += value;
-      store(at, caps ? value * this->slope(logit) : value);
+      store(at, caps ? value * this->derivative(logit) : value);
     }
     const Vector<T> shrink = exp_of_negative(before - largest);
     T* const exponentials = own.exponentials + place + lane;
@@ -289,15 +289,15 @@ class Loss : Layer<T> {
       others += own.exponentials[place + lane] * shrink(own), logits += own.logits[place + lane];
     }
     const T sum = others + std::exp(chosen - largest), log_sum = std::log(sum);
-    const T slope = this->cap ? this->slope(splat(chosen))[0] : 1;
+    const T derivative = this->cap ? this->derivative(splat(chosen))[0] : 1;
     loss = log_sum - (chosen - largest) + (smoothing ? smoothing * chosen - even * logits : 0);
     this->statistic(context, kLargest)[row] = largest;
     this->statistic(context, kLogSum)[row] = log_sum;
-    this->statistic(context, kLabelSlope)[row] = slope;
+    this->statistic(context, kLabelDerivative)[row] = derivative;
     if (!derivative_) return;
     T* const to = context.data<T>(derivative_) + row * depth;
     const T factor = this->factor();
-    for (Int i = 0; i < depth; ++i) to[i] *= (smoothing - others / sum) * slope * factor;
+    for (Int i = 0; i < depth; ++i) to[i] *= (smoothing - others / sum) * derivative * factor;
     for (int task = 0; task < tasks; ++task) {
       const Sums own = sums(context, task);
       const T *weighted = own.weighted + place * depth + lane, share = shrink(own) / sum;
@@ -344,7 +344,7 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
       for (T* row = logits + at.index; row < logits + tile.count * stride; row += stride) {
         const Vector<T> logit = at.only(load(row));
         const Vector<T> value = (exp_of_negative(logit - largest - log_sum) - even) * grad;
-        store(row, layer.cap ? value * layer.slope(logit) : value);
+        store(row, layer.cap ? value * layer.derivative(logit) : value);
       }
     });
     for (Int lane = 0; lane < panel.count; ++lane) {
@@ -352,7 +352,7 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
       if (!tile.holds(label)) continue;
       logits[(label - tile.first) * stride + lane] -=
           (1 - layer.smoothing) * grads[lane] * factor *
-          layer.statistic(context, kLabelSlope)[panel.first + lane];
+          layer.statistic(context, kLabelDerivative)[panel.first + lane];
     }
   };
 

@@ -36,7 +36,7 @@ ORTDATA_FLOAT_KERNEL(softmax);
 
 // For few classes: a row of the batch in each lane.
 template <class T>
-void cross_entropy_across(const T* logits, const Int* labels, T* losses, T* slopes, Int rows,
+void cross_entropy_across(const T* logits, const Int* labels, T* losses, T* derivatives, Int rows,
                           Int classes) {
   Vector<T> columns[kLanes<T>] = {}, largest = splat(-kInfinity<T>), chosen = {}, sum = {};
   for (Int row = 0; row < rows; ++row) {
@@ -49,18 +49,18 @@ void cross_entropy_across(const T* logits, const Int* labels, T* losses, T* slop
   store_some(losses, logarithm(sum) - (chosen - largest), rows);
   for (Int row = 0; row < rows; ++row) {
     for (Int i = 0; i < classes; ++i)
-      slopes[row * classes + i] = columns[i][row] - (i == labels[row]);
+      derivatives[row * classes + i] = columns[i][row] - (i == labels[row]);
   }
 }
 
-// Each row's loss, and its slope in the logits.
+// Each row's loss, and its derivative in the logits.
 template <class T>
 Kernel cross_entropy(Arguments& arguments) {
   const View logits = arguments.dense(kTypeOf<T>);
   const Int rows = logits.shape[0], classes = logits.shape[1];
   const View labels = arguments.dense(Type::kInt64, {rows}),
              losses = arguments.dense(logits.type, {rows});
-  const View slopes = arguments.dense(logits.type, {rows, classes});
+  const View derivatives = arguments.dense(logits.type, {rows, classes});
   require(logits.rank == 2, "a matrix");
   const int tasks = arguments.tasks(rows, 2.0 * logits.size() + 20 * rows);
   return [=](Context& context) {
@@ -69,17 +69,18 @@ Kernel cross_entropy(Arguments& arguments) {
     context.parallel(tasks, rows, [&](Share share) {
       for (Int row = share.first; row < share.last; ++row) {
         const T* x = context.data<T>(logits) + row * classes;
-        T *loss = context.data<T>(losses) + row, *slope = context.data<T>(slopes) + row * classes;
+        T *loss = context.data<T>(losses) + row,
+          *derivative = context.data<T>(derivatives) + row * classes;
         if (classes <= kLanes<T>) {
-          cross_entropy_across(x, label + row, loss, slope,
+          cross_entropy_across(x, label + row, loss, derivative,
                                std::min<Int>(kLanes<T>, share.last - row), classes);
           row += kLanes<T> - 1;
           continue;
         }
-        const Exponentials<T> found(x, slope, classes);
+        const Exponentials<T> found(x, derivative, classes);
         *loss = std::log(found.sum) - (x[from_start(label[row], classes)] - found.largest);
-        scale_row(slope, classes, 1 / found.sum);
-        if (label[row] >= 0) slope[label[row]] -= 1;
+        scale_row(derivative, classes, 1 / found.sum);
+        if (label[row] >= 0) derivative[label[row]] -= 1;
       }
     });
   };
