@@ -54,9 +54,11 @@ def test_an_old_pickle_opens_before_anything_is_imported(files):
     program = """
 import os, pickle
 os.chdir(sys.argv[2])
+# The pickle names this file's mapped functions.
+sys.path.append(sys.argv[3])
 print(len(pickle.load(open(sys.argv[1], "rb"))[0]["csv"]))
 """
-    done = python(program, STORED / "every-stage-1a.pkl", Path.cwd())
+    done = python(program, STORED / "every-stage-1a.pkl", Path.cwd(), STORED.parents[1])
     assert done.stdout == "2\n", done.stderr
 
 
