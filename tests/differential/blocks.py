@@ -66,7 +66,8 @@ class Chain(nn.Module):
             x = function(x)
         if self.mask:
             # A block may have changed the number of steps.
-            is_real = is_real[:, torch.arange(x.shape[1]) % is_real.shape[1]]
+            steps, given = torch.arange(x.shape[1]), torch.arange(is_real.shape[1])
+            is_real = is_real[:, steps.minimum(given.max())]
         x = self._attended(self.after, x, is_real)
         if self.mask and self.pooled:
             return self.head((x * is_real).sum(1) / is_real.sum(1).clamp(min=1))

@@ -214,7 +214,8 @@ class _Reference:
         self._by_row = 0 not in case.dynamic and case.example[0] == 1 and not keeps_statistics
         rows = trainer.to_onnx().graph.input[0].type.tensor_type.shape.dim[0].dim_value
         self._shapes = case.shapes(None if self._by_row else rows)
-        if keeps_statistics and not rows:
+        # torch's BatchNorm and GroupNorm refuse a single value.
+        if not rows and (keeps_statistics or "channel_norm" in dict(case.blocks)):
             self._shapes = [(n + (n * steps == 1), steps) for n, steps in self._shapes]
 
     def change(self, weights):
