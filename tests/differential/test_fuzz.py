@@ -30,6 +30,12 @@ def test_a_layer_stays_one_if_it_is_applied_twice_after_another_of_its_name():
 
 
 @pytest.mark.stock_only
+def test_a_first_state_of_one_number_stays_one_in_a_batch_that_stays_fixed():
+    blocks, options = (("learnt_first_state", 336),), {"dynamic": (), "mask": "causal"}
+    check(Case(3975, blocks, ((2, 5),) * 2, "dynamo", 1, "cross_entropy", **options))
+
+
+@pytest.mark.stock_only
 def test_a_wrong_rule_is_found_and_shrunk_to_its_block(monkeypatch):
     def fails(case):
         return outcome(case, ["standard"]).startswith("AssertionError")

@@ -30,7 +30,7 @@ from ortdata._onnx.model import (
     replace_all,
     unused_name,
 )
-from ortdata._onnx.parameters import is_filled, torch_inputs, torch_origins
+from ortdata._onnx.parameters import is_filled, is_round, torch_inputs, torch_origins
 from ortdata._onnx.tracing import Replay, graph_inputs, needed_nodes
 
 # How many plans may fail to get further than the best so far.
@@ -80,7 +80,9 @@ def without_repeated_parameters(model: Model, reimport: Reimport) -> Model:
         weight = model.weights.get(name)
         if weight is None or weight.ndim < 2 or not parameters or name in parameters:
             continue
-        if _NAMED_AS_REPEATED.fullmatch(name) or (weight.ndim > 2 and not is_filled(weight)):
+        # A new bias or scale holds one round number throughout, and repeats nothing.
+        is_new = is_filled(weight) and is_round(weight)
+        if _NAMED_AS_REPEATED.fullmatch(name) or (weight.ndim > 2 and not is_new):
             for axis in _uniform_axes(weight, size)[:1]:
                 repeats[name] = RepeatedAxis(weight.ndim, axis)
     return reimport(*_edited(model, {}, repeats, size)) if repeats else model

@@ -11,4 +11,4 @@ from ortdata._onnx.parameters.names import (
 from ortdata._onnx.parameters.patterns import Matcher, as_patterns, some_of
 from ortdata._onnx.parameters.records import folded_from, torch_inputs, torch_origins
 from ortdata._onnx.parameters.roles import varying_names
-from ortdata._onnx.parameters.values import is_filled
+from ortdata._onnx.parameters.values import is_filled, is_round
