@@ -18,7 +18,7 @@ WIDTHS = (1, 2, 3, 4, 4, 6, 8)
 class Parts(nn.Module):
     def __init__(self, width, seed):
         super().__init__()
-        self.width, self.pick = width, random.Random(seed).choice
+        self.width, self.seed, self.pick = width, seed, random.Random(seed).choice
         self.layers, self.weights = nn.ModuleList(), nn.ParameterList()
 
     def layer(self, module):
@@ -219,7 +219,8 @@ def channel_norm(p):
         [
             nn.BatchNorm1d(p.width, 0.05),
             nn.GroupNorm(p.pick([1, 2 - p.width % 2]), p.width, 0.05),
-            nn.PReLU(p.width),
+            # With equal slopes, TorchScript writes the same file as for one layer used twice.
+            nn.PReLU(p.width, 0.1 + p.seed / 5000),
         ]
     )
     # After a Conv, an exporter would fold the norm's weights into new ones.

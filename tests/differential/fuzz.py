@@ -37,7 +37,7 @@ OPTIONS = ("training_mode", "partly_frozen", "weighted", "unfolded", "zero_rows"
 
 
 class ExporterError(Exception):
-    """torch cannot export the module, or writes a file that computes something else."""
+    """torch cannot run or export the module, or writes a file that computes something else."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,11 @@ class _Reference:
 
     def _forward(self, module, X, dtype):
         X = torch.tensor(X, dtype=dtype)
-        return torch.cat([module(row) for row in X.split(1)]) if self._by_row else module(X)
+        try:
+            return torch.cat([module(row) for row in X.split(1)]) if self._by_row else module(X)
+        except ValueError as error:
+            # As its norms do, where a block has left a single value.
+            raise ExporterError(f"torch refuses the batch: {error}") from error
 
     def run(self, dtype):
         case, rng = self._case, np.random.RandomState(self._case.seed)
