@@ -17,7 +17,7 @@ from ortdata._ir.links import (
     varies_in_kind,
 )
 from ortdata._ir.locality import local
-from ortdata._ir.operators import Kind, Operator, operator, operator_of, operators
+from ortdata._ir.operators import Kind, Operator, operator, operator_of
 from ortdata._ir.recursion import recursive
 from ortdata._ir.rewriting import Readers, rewrite
 from ortdata._ir.rows import MixedRowsError, RowAnalysis, origins

@@ -147,8 +147,3 @@ def operator(op: str, domain: str = "") -> Operator:
 def operator_of(node: onnx.NodeProto) -> Operator:
     """The row for a node of a file. A node of the IR has its own as `Node.operator`."""
     return operator(node.op_type, node.domain)
-
-
-def operators(kinds: Kind) -> list[str]:
-    """The names of all the operators of these kinds."""
-    return [name for name, row in _OPERATORS.items() if row.kind in kinds]

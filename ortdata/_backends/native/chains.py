@@ -13,8 +13,6 @@ from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.table import FORMULAS, working_type
 from ortdata._ir import Node, Tensor, typical
 
-# They leave each element in its place, so a chain passes through them.
-_TRANSPARENT = ("Reshape",)
 # Up to this size, it is quicker to read a transposed input where it lies than to copy it first.
 _SMALL = 1024
 # A chain's numbers are doubles.
@@ -22,7 +20,10 @@ _EXACT_UP_TO = 2**53
 
 
 class Chains:
-    """A node joins a chain if nothing else reads it. The chain runs in its last node's place."""
+    """A node joins a chain if nothing else reads it. The chain runs in its last node's place.
+
+    A Reshape leaves each element in its place, so a chain passes through it.
+    """
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
@@ -33,16 +34,13 @@ class Chains:
                 continue
             if node.op in FORMULAS:
                 self._last[node] = self._chain_to_join(node) or node
-            elif node.op in _TRANSPARENT and (last := self._chain_to_join(node)):
+            elif node.op == "Reshape" and (last := self._chain_to_join(node)):
                 self._last[node] = last
         self._members: dict[Node, list[Node]] = defaultdict(list)
         inside: dict[Tensor, Node] = {}
         for node in selection.nodes:
             last = self._last.get(node)
-            if (
-                node.op in _TRANSPARENT
-                and inside.get(selection.resolve(node.inputs[0])) is not last
-            ):
+            if node.op == "Reshape" and inside.get(selection.resolve(node.inputs[0])) is not last:
                 self._last.pop(node, None)
             elif last is not None:
                 self._members[last].append(node)
@@ -74,9 +72,7 @@ class Chains:
         for node in self._members[last]:
             operands: list[Any] = [term(x, node) for x in self._selection.data(node)]
             found = (
-                operands[0]
-                if node.op in _TRANSPARENT
-                else FORMULAS[node.op].function(node, *operands)
+                operands[0] if node.op == "Reshape" else FORMULAS[node.op].function(node, *operands)
             )
             computed |= zip(
                 node.outputs, found if isinstance(found, list) else [found], strict=True

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from ortdata._ir import Dim, Shape, Tensor, product, typical
+from ortdata._ir import Dim, Graph, Shape, Tensor, product, typical
 from ortdata._passes.compaction.layouts import PositionLayout
 
 
@@ -31,6 +31,12 @@ class Packing:
         rows = rows if source is None else rows.op("Gather", source)
         count = found.shape[1]
         return cls(found.reshape([count]), mask.where(rows, graph.constant(count, np.int64)))
+
+    @classmethod
+    def of_all(cls, graph: Graph, size: Dim) -> Self:
+        """Every position, each in its own row."""
+        every = graph.arange(size)
+        return cls(every, every)
 
     @cached_property
     def count(self) -> Dim:

@@ -133,15 +133,14 @@ class _Rewriter:
         """Each row lists its own keys, shared or not."""
         if need is not None:
             return self._packings.packing(need)
-        every = attention.node.graph.arange(attention.rows * attention.keys)
-        return Packing(every, every)
+        return Packing.of_all(attention.node.graph, attention.rows * attention.keys)
 
     def _choose_packing(self, need: Need) -> Packing:
         if (inputs := self._row_inputs(need)) is None:
             return self._packings.packing(need)
         mask = self._packings.mask(need)
         with mask.graph.within(None, order=0):
-            every = Packing(mask.graph.arange(need.size), mask.graph.arange(need.size))
+            every = Packing.of_all(mask.graph, need.size)
             by_position = [every.packed(*each) for each in inputs]
             source = first_alike(mask, by_position, self._packings.attentions(need.size))
         return self._packings.packing(need, source)
