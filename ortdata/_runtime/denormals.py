@@ -1,21 +1,17 @@
 """Treats denormal numbers as zero while the runtime works, and only then.
 
 Moments and weights that get no gradient decay into denormals, which x86 processors take some
-hundred times as long over.
+hundred times as long over. On Arm the runtime's pool cannot flush them, so its operators keep them
+on every thread alike. The native kernels flush for themselves.
 """
 
-import ctypes
-import platform
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any
 
-_libc = ctypes.CDLL(None) if (sys.platform, platform.machine()) == ("linux", "x86_64") else None
-# C's fenv_t, whose last word is the MXCSR register.
-_Environment = ctypes.c_uint32 * 8
-# Flush-to-zero for results, and denormals-are-zero for operands, as the pool's threads have.
-_FLUSH_TO_ZERO = 0x8000 | 0x0040
+from ortdata._system import is_x86, x86_flushing_denormals
+
+# Flushes in this thread, and puts its mode back afterwards, whoever changed it.
+flushing_denormals: Any = x86_flushing_denormals if is_x86() else nullcontext
 
 
 def flush_in_pool(options: Any) -> None:
@@ -24,22 +20,5 @@ def flush_in_pool(options: Any) -> None:
     The option may also change the thread that makes the session, for good. So make the session
     inside `flushing_denormals`.
     """
-    if _libc is not None:
+    if is_x86():
         options.add_session_config_entry("session.set_denormal_as_zero", "1")
-
-
-@contextmanager
-def flushing_denormals() -> Iterator[None]:
-    """Flush denormals in this thread, and put its mode back afterwards, whoever changed it."""
-    if _libc is None:
-        yield
-        return
-    saved = _Environment()
-    _libc.fegetenv(saved)
-    flushing = _Environment.from_buffer_copy(saved)
-    flushing[-1] |= _FLUSH_TO_ZERO
-    try:
-        _libc.fesetenv(flushing)
-        yield
-    finally:
-        _libc.fesetenv(saved)

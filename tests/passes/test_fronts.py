@@ -261,7 +261,7 @@ def test_a_fit_resumes_to_the_bit_in_mid_epoch(tmp_path):
 def test_a_share_of_memory_that_runs_out(computed, monkeypatch):
     module = Model("mean").eval()
     file, data, counts = exported(module), texts(module), []
-    monkeypatch.setattr(row_cache, "_memory", lambda: 8 * 6000)
+    monkeypatch.setattr(row_cache, "memory_bytes", lambda: 8 * 6000)
 
     def fit():
         trainer = trainer_of(file)

@@ -1,14 +1,12 @@
 """Keeps what frozen fronts give for each row, within a share of the machine's memory."""
 
-import os
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from weakref import WeakSet
 
 import numpy as np
+
+from ortdata._system import memory_bytes
 
 Entry = Sequence[np.ndarray]
 
@@ -17,8 +15,6 @@ MEMORY_SHARE = 1 / 8
 # What Python spends on an entry, besides its elements.
 _ENTRY_BYTES = 400
 _MAX_REMEMBERED = 2**18
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_ASSUMED_MEMORY = 2**33
 
 
 @dataclass
@@ -56,7 +52,9 @@ class RowCache:
         return found
 
     def offer(self, entries: Mapping[Hashable, Entry]) -> None:
-        room = MEMORY_SHARE * _memory() / self._outlook.ranks - sum(each.size for each in _caches)
+        room = MEMORY_SHARE * memory_bytes() / self._outlook.ranks - sum(
+            each.size for each in _caches
+        )
         is_eager = self._is_hopeful and self._outlook.repeats
         for key, entry in entries.items():
             size = _ENTRY_BYTES + sum(x.nbytes for x in entry)
@@ -69,16 +67,3 @@ class RowCache:
 
 
 _caches: WeakSet[RowCache] = WeakSet()
-
-
-@cache
-def _memory() -> int:
-    """The bytes that the machine has, or its container."""
-    has_count = hasattr(os, "sysconf")
-    found = (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if has_count else _ASSUMED_MEMORY
-    )
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            found = min(found, int(Path(path).read_text(encoding="ascii")))
-    return found

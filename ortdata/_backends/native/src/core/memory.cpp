@@ -1,9 +1,9 @@
 #include "core/memory.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <queue>
+
+#include "core/system.h"
 
 namespace ortdata {
 namespace {
@@ -47,10 +47,6 @@ class FreeRanges {
   std::vector<Range> ranges_{{0, Int(1) << 60}};
 };
 
-void* mapped(Int bytes) {
-  return mmap(nullptr, bytes + kLine, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-}
-
 }  // namespace
 
 Int place(std::vector<Lifetime*> buffers) {
@@ -77,7 +73,7 @@ struct Scratch::Block {
   Int bytes;
 
   static void free(void* block) {
-    if (block) munmap(block, static_cast<Block*>(block)->bytes + kLine);
+    if (block) unmap_memory(block, static_cast<Block*>(block)->bytes + kLine);
   }
 };
 
@@ -85,16 +81,13 @@ Scratch::Scratch(Int bytes) : block_(static_cast<Block*>(idle.exchange(nullptr))
   if (block_ && block_->bytes >= bytes) return;
   Block::free(block_);
   // Pages cost nothing until they are touched, and a longer batch then keeps those that were.
-  void* memory = mapped(2 * bytes);
-  if (memory != MAP_FAILED) {
+  void* memory = map_memory(2 * bytes + kLine);
+  if (memory) {
     bytes *= 2;
   } else {
-    memory = mapped(bytes);
+    memory = map_memory(bytes + kLine);
   }
-  if (memory == MAP_FAILED) fail("there is no memory for %lld MB", (long long)(bytes >> 20));
-#if defined(MADV_HUGEPAGE)
-  madvise(memory, bytes + kLine, MADV_HUGEPAGE);
-#endif
+  if (!memory) fail("there is no memory for %lld MB", (long long)(bytes >> 20));
   block_ = new (memory) Block{bytes};
 }
 

@@ -6,6 +6,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/system.h"
+
 #if defined(__SSE2__)
 #include <immintrin.h>
 #endif
@@ -301,7 +303,7 @@ ORTDATA_INLINE Vector<float> round_to_bfloat16(Vector<float> x) {
 // Adds two products to each lane of `sum`. A lane of a or b holds a pair of bfloat16.
 #if defined(__AVX512F__)
 #define ORTDATA_BFLOAT16
-inline bool has_bfloat16() { return __builtin_cpu_supports("avx512bf16"); }
+inline bool has_bfloat16() { return processor().avx512_bfloat16; }
 
 ORTDATA_INLINE Vector<float> madd_pairs(Vector<float> a, Vector<float> b, Vector<float> sum) {
   // Not the intrinsic, which would let the compiler assume the instruction everywhere.
