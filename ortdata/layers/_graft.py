@@ -17,6 +17,7 @@ from ortdata._onnx.model import (
     trim,
     unused_name,
 )
+from ortdata._onnx.parameters import layer_input
 from ortdata._onnx.tracing import trace
 
 _CUT = "ortdata:cut"
@@ -27,8 +28,12 @@ _SMALL = 4096
 class Stump:
     """The part of a model that computes one value. None of its values has the `reserved` name."""
 
-    def __init__(self, source: ModelSource, cut: str | None, reserved: str) -> None:
+    def __init__(
+        self, source: ModelSource, cut: str | None, layer: str | None, reserved: str
+    ) -> None:
         self._model = import_model(source)
+        if layer is not None:
+            cut = layer_input(self._model, layer, "replace")
         self._reserved = reserved
         self._names = names_defined(self._model.skeleton.graph) | set(self._model.weights)
         floats = [name for name, port in self._model.outputs.items() if is_float(port.dtype)]
@@ -36,7 +41,7 @@ class Stump:
         if self._cut not in self._names:
             raise ValueError(
                 f"after is {cut!r}, but must name a value of floats in the model. Its outputs "
-                f"are {list(self._model.outputs)}."
+                f"are {list(self._model.outputs)}. To name a layer, use replace."
             )
 
     def declare(self, graph: Graph) -> tuple[Tensor, dict[str, Tensor]]:
@@ -47,6 +52,11 @@ class Stump:
         large = {n: w for n, w in self._model.weights.items() if w.size > _SMALL}
         given |= {n: scratch.input(n, w.dtype, w.shape) for n, w in large.items()}
         (value,) = trace(self._model, [self._cut], given, Mode())
+        if not value.is_float:
+            raise ValueError(
+                f"The new layers would read {self._cut!r}, which holds {value.dtype}, but they "
+                "need floats."
+            )
         declared = self._model.outputs.get(self._cut)
         shape = declared.shape if declared and declared.shape else (None,) * value.rank
         if value.known_shape is not None:

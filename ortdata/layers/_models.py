@@ -58,6 +58,7 @@ def with_head(
     layers: Sequence[Layer],
     *,
     after: str | None = None,
+    replace: str | None = None,
     seed: int | None = None,
 ) -> onnx.ModelProto:
     """A copy of a model that continues through these layers, to the one output ``"output"``.
@@ -71,6 +72,9 @@ def with_head(
     after : str, optional
         The output, or any value inside the model, that the layers read. By default the first
         output of floats. What it does not depend on, such as an old head, is removed.
+    replace : str, optional
+        In place of `after`, the source name of a layer, such as ``"fc"`` or ``"classifier"``.
+        The layers read what its first weight was applied to. It and all that follows are removed.
     seed : int, optional
         Fixes the starting weights.
 
@@ -81,8 +85,12 @@ def with_head(
     >>> model = with_head(encoder, [MeanPool(mask="X"), Linear(2)])
     >>> [weight.name for weight in model.graph.initializer]
     ['0.weight', 'head.1.weight', 'head.1.bias']
+    >>> [weight.name for weight in with_head(model, [Linear(5)], replace="head").graph.initializer]
+    ['0.weight', 'head_1.0.weight', 'head_1.0.bias']
     """
-    stump, graph = Stump(model, after, reserved=_OUTPUT), Graph()
+    if after is not None and replace is not None:
+        raise ValueError("Give `after`, a value, or `replace`, a layer, but not both.")
+    stump, graph = Stump(model, after, replace, reserved=_OUTPUT), Graph()
     x, inputs = stump.declare(graph)
     dtype = np.result_type(x.dtype, np.float32)
     prefix = stump.unused_prefix("head")

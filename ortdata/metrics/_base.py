@@ -22,13 +22,17 @@ class ScoredBatch:
     logits : array
         The scores before any Softmax or Sigmoid, with the classes on the last axis.
     target : array
-        y. A loader makes a column of a vector.
+        y. A loader makes a column of a vector. It is empty where InfoNCE has none.
     sample_weight : array
         One for each row.
     is_binary : bool
         Whether each score is a yes-or-no answer of its own.
     ignored : int or None
         The label of the positions that the loss leaves out.
+    X : tuple of arrays
+        The model's inputs.
+    is_contrastive : bool
+        Whether the loss is InfoNCE, so that the prediction holds embeddings.
     """
 
     prediction: np.ndarray
@@ -37,6 +41,8 @@ class ScoredBatch:
     sample_weight: np.ndarray
     is_binary: bool
     ignored: int | None
+    X: Arrays = ()
+    is_contrastive: bool = False
 
     @cached_property
     def labelled(self) -> Arrays:
@@ -83,6 +89,8 @@ class Metric:
     """
 
     higher_is_better: ClassVar[bool] = True
+    # If not, it also scores the embeddings that InfoNCE trains with no y.
+    needs_target: ClassVar[bool] = True
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ class Accuracy(Metric):
         return logits.argmax(axis=1) == labels, weights
 
     def result(self, hits: np.ndarray, weights: np.ndarray) -> float:
-        return _mean(hits, weights)
+        return weighted_mean(hits, weights)
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,10 @@ class TopK(Metric):
 
     def collect(self, batch: ScoredBatch) -> Arrays:
         logits, labels, weights = batch.labelled
-        own = np.take_along_axis(logits, labels[:, None], 1)
-        # Of equal scores the first wins, as in `Accuracy`.
-        is_earlier = np.arange(logits.shape[1]) < labels[:, None]
-        ahead = ~(logits <= own) | ((logits == own) & is_earlier)
-        return ahead.sum(axis=1) < self.k, weights
+        return label_ranks(logits, labels) <= self.k, weights
 
     def result(self, hits: np.ndarray, weights: np.ndarray) -> float:
-        return _mean(hits, weights)
+        return weighted_mean(hits, weights)
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,7 @@ class F1(Metric):
             return float(scores[1])
         shares = np.where(is_multilabel, 1, either > 0) if self.average != "weighted" else support
         counted = slice(1, None, 2) if is_multilabel else slice(None)
-        return _mean(scores[counted], shares[counted])
+        return weighted_mean(scores[counted], shares[counted])
 
 
 @dataclass(frozen=True)
@@ -117,7 +113,7 @@ class AUC(Metric):
             return _area(scores[:, 0], labels == 1, weights)
         present = np.unique(labels[weights > 0])
         areas = np.array([_area(scores[:, each], labels == each, weights) for each in present])
-        return _mean(areas, np.ones(len(areas)))
+        return weighted_mean(areas, np.ones(len(areas)))
 
 
 @dataclass(frozen=True)
@@ -153,10 +149,17 @@ class Perplexity(Metric):
 
     def result(self, log_likelihoods: np.ndarray, weights: np.ndarray) -> float:
         with np.errstate(over="ignore"):
-            return float(np.exp(-_mean(log_likelihoods, weights)))
+            return float(np.exp(-weighted_mean(log_likelihoods, weights)))
 
 
-def _mean(values: np.ndarray, weights: np.ndarray) -> float:
+def label_ranks(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """From 1, for the highest score. Of equal scores the first wins, as in `Accuracy`."""
+    own = np.take_along_axis(logits, labels[:, None], 1)
+    is_earlier = np.arange(logits.shape[1]) < labels[:, None]
+    return 1 + (~(logits <= own) | ((logits == own) & is_earlier)).sum(axis=1)
+
+
+def weighted_mean(values: np.ndarray, weights: np.ndarray) -> float:
     return float(np.average(values, weights=weights)) if weights.any() else math.nan
 
 

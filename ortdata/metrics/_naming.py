@@ -7,13 +7,15 @@ from typing import Any
 from ortdata.metrics import _metrics
 from ortdata.metrics._base import FunctionMetric, Metric
 from ortdata.metrics._metrics import F1, TopK
+from ortdata.metrics._ranking import MRR, Recall
 
 MetricSource = str | Metric | Callable[[Any, Any], float]
 Listed = MetricSource | Iterable[MetricSource]
 MetricsSource = Listed | Mapping[str, Listed]
 
 _DEFAULTS = [kind() for kind in Metric.__subclasses__() if kind.__module__ == _metrics.__name__]
-_BY_NAME = {metric.name: metric for metric in (*_DEFAULTS, F1("macro"), F1("weighted"))}
+_DEFAULTS += [F1("macro"), F1("weighted"), MRR(), Recall()]
+_BY_NAME = {metric.name: metric for metric in _DEFAULTS}
 
 
 def named_metrics(
@@ -47,8 +49,8 @@ def _metric(source: Any) -> Metric:
         return source
     if isinstance(source, str) and source in _BY_NAME:
         return _BY_NAME[source]
-    if isinstance(source, str) and (top := re.fullmatch(r"top_(\d+)", source)):
-        return TopK(int(top[1]))
+    if isinstance(source, str) and (top := re.fullmatch(r"(top_|recall@)(\d+)", source)):
+        return (TopK if top[1] == "top_" else Recall)(int(top[2]))
     if callable(source) and not isinstance(source, type):
         return FunctionMetric(source)
     raise ValueError(

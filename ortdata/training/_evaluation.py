@@ -18,6 +18,7 @@ from ortdata._step import (
 )
 from ortdata.data import Dataset
 from ortdata.loader import OrtDataLoader, Rows
+from ortdata.losses import InfoNCE
 from ortdata.metrics import MetricsSource, ScoredBatch, named_metrics
 from ortdata.training._feed import Batches, Feed, scoring_feed, whole
 from ortdata.training._model import TrainableModel
@@ -116,17 +117,25 @@ class Evaluator:
         self, batches: Batches, start: int, outputs: Mapping[str, np.ndarray]
     ) -> dict[str, ScoredBatch]:
         arrays, _, rows = batches.block
-        (_, y, weight), own = batches.source.split(arrays), slice(start, start + rows)
+        (X, y, weight), own = batches.source.split(arrays), slice(start, start + rows)
         weight = np.ones(rows) if weight is None else weight[own].astype(np.float64)
+        inputs = tuple(x[own] for x in (X.values() if isinstance(X, dict) else [X]))
         shown = {}
-        for name in {output for _, output in self.metrics.values()}:
+        for metric, name in self.metrics.values():
             term, prediction = self._objective.measured[name], outputs[f"{PREDICTION}:{name}"]
-            if (target := term.target_in(y, own)) is None:
+            target, is_contrastive = term.target_in(y, own), isinstance(term.loss, InfoNCE)
+            if target is None and (metric.needs_target or not is_contrastive):
                 raise ValueError(f"Metrics need a target for {name!r}, but the data has none.")
             binary = outputs.get(f"{BINARY_LOGITS}:{name}")
-            logits = outputs.get(f"{LOGITS}:{name}", prediction) if binary is None else binary
             shown[name] = ScoredBatch(
-                prediction, logits, target, weight, binary is not None, term.loss._ignored
+                prediction,
+                outputs.get(f"{LOGITS}:{name}", prediction) if binary is None else binary,
+                np.empty((rows, 0)) if target is None else target,
+                weight,
+                binary is not None,
+                term.loss._ignored,
+                inputs,
+                is_contrastive,
             )
         return shown
 

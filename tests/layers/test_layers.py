@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ortdata import Trainer, layers
+from tests.exported.torch_oracle import EXPORTERS, export, with_distinct_weights
 from tests.importer.files import assert_pickles, normal, operators, parse, run
 
 
@@ -141,6 +142,50 @@ def test_a_head_replaces_what_follows_a_value_and_can_take_another():
     np.testing.assert_allclose(trainer.predict(BATCH["ids"]), expected, atol=1e-6)
 
 
+class Classifier(nn.Module):
+    """Its head has two layers, as RoBERTa's has, and `dense` is also the name of an earlier one."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.ModuleDict({"dense": nn.Linear(4, 6), "norm": nn.LayerNorm(6)})
+        self.classifier = nn.ModuleDict({"dense": nn.Linear(6, 5), "out": nn.Linear(5, 3, False)})
+
+    def values(self, x):
+        pooled = self.body.norm(self.body.dense(x))[:, 0]
+        return pooled, self.classifier.dense(pooled).tanh()
+
+    def forward(self, x):
+        return self.classifier.out(self.values(x)[1]).softmax(1)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_head_takes_the_place_of_a_layer_by_its_source_name(exporter):
+    module, X = with_distinct_weights(Classifier().eval()), normal(5, 2, 4)
+    model = export(module, torch.from_numpy(X), exporter)
+    pooled, hidden = (each.detach().numpy() for each in module.values(torch.from_numpy(X)))
+    for name, read in {"classifier.dense": pooled, "out": hidden}.items():
+        new = layers.with_head(model, [layers.Linear(7, bias=False)], replace=name)
+        weight = Trainer(new).get_parameters()["head.0.weight"]
+        np.testing.assert_allclose(run(new, X)[0], read @ weight, atol=1e-5)
+    kept = Trainer(layers.with_head(model, [], replace="classifier"))
+    assert "classifier" not in str(kept.summary())
+    np.testing.assert_allclose(kept.predict(X), pooled, atol=1e-5)
+    with pytest.raises(ValueError, match=r"fits 2 layers.*'classifier.dense', 'body.dense'"):
+        layers.with_head(model, [], replace="dense")
+    with pytest.raises(ValueError, match=r"'fc', which names no layer.*out', .*'body.dense'"):
+        layers.with_head(model, [], replace="fc")
+
+
+def test_a_head_in_place_of_a_quantized_layer_reads_floats(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    module, X = Classifier().eval(), torch.from_numpy(normal(5, 2, 4))
+    onnx.save(export(module, X, "torchscript"), tmp_path / "float.onnx")
+    quantize_dynamic(tmp_path / "float.onnx", tmp_path / "int8.onnx")
+    found = run(layers.with_head(tmp_path / "int8.onnx", [], replace="classifier"), X.numpy())[0]
+    np.testing.assert_allclose(found, module.values(X)[0].detach(), atol=0.1)
+
+
 @pytest.mark.slow
 def test_a_head_on_minilm_pools_its_token_embeddings():
     from huggingface_hub import hf_hub_download
@@ -168,6 +213,8 @@ def test_a_head_on_minilm_pools_its_token_embeddings():
         (lambda: layers.Dropout(1), "rate is 1"),
         (lambda: layers.with_head(encoder(), [layers.MeanPool("m")]), "mask is 'm'.*'ids'"),
         (lambda: layers.with_head(encoder(), [], after="z"), "after is 'z'.*'output'"),
+        (lambda: layers.with_head(encoder(), [], after="ids"), "holds int64"),
+        (lambda: layers.with_head(encoder(), [], after="E", replace="W"), "not both"),
     ],
 )
 def test_a_layer_that_does_not_fit_says_why(build, message):

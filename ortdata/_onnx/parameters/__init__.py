@@ -1,6 +1,7 @@
 """Which of a file's arrays are parameters, what they are called, and which train by default."""
 
 from ortdata._onnx.parameters.finding import find_parameters
+from ortdata._onnx.parameters.layers import layer_input, layer_inputs
 from ortdata._onnx.parameters.names import (
     is_made_up,
     joined_weights,
