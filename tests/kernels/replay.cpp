@@ -59,8 +59,8 @@ struct Request final : Host {
   }
 
   // Backwards, as no result may depend on the order of the tasks.
-  void parallel(void (*task)(void*, std::size_t), int tasks, void* argument) override {
-    while (tasks-- > 0) task(argument, tasks);
+  void parallel(const ortdata::Job& job) override {
+    for (int task = job.tasks; task-- > 0;) job.run(job.argument, task % job.threads, task);
   }
 
   std::vector<Tensor> tensors;

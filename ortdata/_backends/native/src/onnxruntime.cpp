@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "core/launch.h"
+#include "core/pool.h"
 #include "core/region.h"
 
 namespace ortdata {
@@ -32,7 +33,6 @@ enum Function {
   kKernelContextGetOutput = 91,
   kReleaseTensorTypeAndShapeInfo = 99,
   kKernelContextGetGpuComputeStream = 193,
-  kKernelContextParallelFor = 274,
 };
 
 std::atomic<Api> api;
@@ -94,11 +94,10 @@ struct Runtime final : Host {
     return data;
   }
 
-  void parallel(void (*task)(void*, std::size_t), int tasks, void* argument) override {
-    call(kKernelContextParallelFor, context, task, std::size_t(tasks), std::size_t(0), argument);
-  }
+  void parallel(const Job& job) override { workers.run(job); }
 
   void* context;
+  Workers workers;
 };
 
 template <class Node>
@@ -174,8 +173,6 @@ void* new_domain() {
 
 }  // namespace
 
-#define ORTDATA_EXPORT extern "C" __attribute__((visibility("default")))
-
 ORTDATA_EXPORT Status RegisterCustomOps(void* options, const ApiBase* base) {
   api = base->get_api(kApiVersion);
   return guarded([&] {
@@ -187,15 +184,9 @@ ORTDATA_EXPORT Status RegisterCustomOps(void* options, const ApiBase* base) {
 // Whether this processor runs the build of that name. Ask the baseline's build.
 ORTDATA_EXPORT int ortdata_runs(const char* build) {
   const std::string_view name = build;
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (name == "avx2") return avx2;
-  if (name == "avx512") {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  }
-#endif
-  return name == "baseline";
+  return name == "avx512" ? processor().avx512
+         : name == "avx2" ? processor().avx2
+                          : name == "baseline";
 }
 
 ORTDATA_EXPORT void ortdata_add_kernel(const char* name, Launcher launcher, void* handle) {

@@ -10,6 +10,15 @@
 
 namespace ortdata {
 
+constexpr int kMaxThreads = 256;
+
+// Tasks that may run in any order, on any of the first `threads` threads.
+struct Job {
+  void (*run)(void* argument, int thread, int task);
+  void* argument;
+  int threads, tasks;
+};
+
 // Whoever runs a region: ONNX Runtime, or a test.
 struct Host {
   struct Tensor {
@@ -21,19 +30,43 @@ struct Host {
 
   virtual Tensor input(int index) = 0;
   virtual void* output(int index, const Int* shape, int rank) = 0;
-  virtual void parallel(void (*task)(void*, std::size_t), int tasks, void* argument) = 0;
+  virtual void parallel(const Job& job) = 0;
 
  protected:
   ~Host() = default;
 };
 
-// A task's share of `count` items. It depends on nothing else, so runs repeat to the bit.
+// A kernel cuts its work into tiles by shape alone, and this says how threads share them. The bits
+// that a tile computes must depend neither on its thread nor on the tiles that run with it.
+struct Schedule {
+  Int tiles = 0;
+  // A task is a run of adjacent tiles. One thread takes all the tiles as one task.
+  int threads = 1, tasks = 1;
+};
+
+// The tiles of one task, and the thread that has claimed it.
+struct Tiles {
+  int thread;
+  Int first, last;
+};
+
+struct Range {
+  Int first, last;
+};
+
+// One of `parts` nearly equal parts of `count` items.
+inline Range part_of(Int count, Int parts, Int index) {
+  if (parts == 1) return {0, count};
+  return {count * index / parts, count * (index + 1) / parts};
+}
+
+// A task's share of `count` items.
 struct Share {
   int task;
   Int first, last;
 };
 
-// Memory for each task of one kernel, which lasts for one call.
+// Memory that lasts for one call of a kernel: scratch for each thread, or a sum for each tile.
 struct Workspace {
   int buffer;
   Int bytes;
@@ -55,26 +88,35 @@ struct Context {
   }
 
   template <class T>
-  T* data(const Workspace& workspace, int task) const {
-    return reinterpret_cast<T*>(buffers[workspace.buffer] + task * workspace.bytes);
+  T* data(const Workspace& workspace, Int index) const {
+    return reinterpret_cast<T*>(buffers[workspace.buffer] + index * workspace.bytes);
   }
 
-  // Calls `work(share)` for each task, on the session's threads. It must not throw.
+  // Calls `work(Tiles)` until all the tiles are done, maybe several times on one thread. It must
+  // not throw, nor call `parallel`.
+  template <class Work>
+  void parallel(const Schedule& schedule, Work work) const {
+    struct Call {
+      Work& work;
+      Int tiles, tasks;
+    } call{work, schedule.tiles, schedule.tasks};
+    // Not inlined, or each kernel would be compiled twice.
+    const auto run = [](void* argument, int thread, int task) __attribute__((noinline)) {
+      const Call& call = *static_cast<Call*>(argument);
+      const Range range = part_of(call.tiles, call.tasks, task);
+      call.work(Tiles{thread, range.first, range.last});
+    };
+    if (schedule.threads == 1) return run(&call, 0, 0);
+    host.parallel({run, &call, schedule.threads, schedule.tasks});
+  }
+
+  // The form that cuts by the number of threads. It goes when no kernel uses it.
   template <class Work>
   void parallel(int tasks, Int count, Work work) const {
-    struct Job {
-      Work& work;
-      Int count, tasks;
-    } job{work, count, tasks};
-    // Not inlined, or each kernel would be compiled twice.
-    const auto task = [](void* argument, std::size_t index) __attribute__((noinline)) {
-      const Job& job = *static_cast<Job*>(argument);
-      const Int at = index;
-      job.work(job.tasks == 1
-                   ? Share{0, 0, job.count}
-                   : Share{int(at), job.count * at / job.tasks, job.count * (at + 1) / job.tasks});
-    };
-    tasks == 1 ? task(&job, 0) : host.parallel(task, tasks, &job);
+    parallel(Schedule{tasks, tasks, tasks}, [&](Tiles tiles) {
+      const Range range = part_of(count, tasks, tiles.first);
+      work(Share{int(tiles.first), range.first, range.last});
+    });
   }
 };
 
@@ -84,9 +126,13 @@ class Arguments {
   virtual Int integer() = 0;
   virtual std::string_view word() = 0;
   virtual View optional_view() = 0;
-  virtual Workspace workspace(int tasks, Int bytes_each) = 0;
-  // How many tasks to cut `count` items into. `work` is about their processor cycles in all.
-  virtual int tasks(Int count, double work) const = 0;
+  virtual Workspace workspace(Int count, Int bytes_each) = 0;
+  // `work` is about the processor cycles of all the tiles. Small work stays on few threads.
+  virtual Schedule schedule(Int tiles, double work) const = 0;
+  // How many tiles to cut `count` items into, where each tile costs `overhead` cycles more, even on
+  // one thread, as a partial sum does. It depends on the shape alone, and keeps that cost near 3%.
+  virtual Int parts(Int count, double work, double overhead) const = 0;
+  int tasks(Int count, double work) const { return schedule(count, work).threads; }
   // The type of the view that comes next.
   virtual Type next_type() const = 0;
 

@@ -9,6 +9,10 @@ namespace {
 
 // No length, stride or offset is larger, so that their sums do not overflow.
 constexpr Int kLargest = Int(1) << 48;
+// Enough that a slow or late thread holds up the others for little of a job.
+constexpr Int kTasksPerThread = 8;
+// The cycles that a part may waste for each grain of its work, and the most parts of one sum.
+constexpr double kOverheadPerGrain = 1000, kMostParts = 128;
 
 Int checked_product(Int a, Int b) {
   Int result;
@@ -39,7 +43,7 @@ class Region::Plan final : Arguments {
        std::string_view& source)
       : tokens_(tokens), inputs_(inputs), is_paged_(inputs.size()), source_(source) {
     integer();  // The number of inputs.
-    threads_ = std::max<Int>(integer(), 1);
+    threads_ = std::clamp<Int>(integer(), 1, kMaxThreads);
     grain_ = std::max<Int>(integer(), 1);
     starts_ = integer();
     require(starts_ < Int(inputs.size()), "the starts of its batches");
@@ -242,17 +246,30 @@ class Region::Plan final : Arguments {
     return view;
   }
 
-  Workspace workspace(int tasks, Int bytes_each) override {
+  Workspace workspace(Int count, Int bytes_each) override {
     Buffer& buffer = buffers_.emplace_back();
     buffer.role = kScratch;
     bytes_each = round_up(bytes_each, 64);
-    buffer.life.bytes = checked_product(tasks, bytes_each);
+    buffer.life.bytes = checked_product(count, bytes_each);
     use(buffer);
     return {int(buffers_.size()) - 1, bytes_each};
   }
 
-  int tasks(Int count, double work) const override {
-    return std::max(1.0, std::min<double>(std::min(count, threads_), work / grain_));
+  Schedule schedule(Int tiles, double work) const override {
+    const Int worth = std::max(1.0, std::min<double>(tiles, work / grain_));
+    const Int threads = std::min(worth, threads_);
+    if (threads == 1) return {tiles, 1, 1};
+    const Int most = kTasksPerThread * threads;
+    const Int tasks = worth >= most ? most : worth == tiles ? tiles : worth - worth % threads;
+    return {tiles, int(threads), int(tasks)};
+  }
+
+  Int parts(Int count, double work, double overhead) const override {
+    const double worth = work / (grain_ * std::max(1.0, overhead / kOverheadPerGrain));
+    // A power of two divides evenly among the usual numbers of cores.
+    Int parts = 1;
+    while (2 * parts <= std::min<double>(worth, kMostParts)) parts *= 2;
+    return std::clamp<Int>(count, 1, parts);
   }
 
   void use(Buffer& buffer) {
@@ -300,6 +317,7 @@ Region::~Region() { Scratch::release_idle(); }
 
 void Region::run(Host& host) {
   const std::lock_guard<std::mutex> lock(mutex_);
+  const FlushDenormals flush;
   for (std::size_t port = 0; port < inputs_.size(); ++port) inputs_[port] = host.input(port);
   try {
     if (!plan_ || !plan_->fits(inputs_)) plan_ = std::make_unique<Plan>(tokens_, inputs_, source_);
