@@ -359,9 +359,9 @@ class Worker {
     return across(x, [](auto a, auto b) { return greater_of(a, b); });
   }
 
-  void run(Product<T> product, bool is_cached) const {
-    product.reads_b_in_place = is_cached;
-    multiply(product, memory(scratch_.gemm));
+  void run(Matmul<T> matmul, bool is_cached) const {
+    matmul.reads_b_in_place = is_cached;
+    multiply(matmul, memory(scratch_.gemm));
   }
 
   // The dot products of the band's rows of x with its keys or values, up to a whole vector.
@@ -387,16 +387,16 @@ class Worker {
     do {
       const Int last = std::min(round_up(key + 1, kKeyBlock), band.keys.last);
       const Matrix<T> some{weights + key - band.keys.first, padded<T>(band.keys.size())};
-      Product<T> product{band.queries.size(),
-                         columns,
-                         last - key,
-                         some,
-                         mixed_.from(key, 0),
-                         query_in(result, band.queries.first),
-                         step_of(result),
-                         {},
-                         alpha};
-      run(key == band.keys.first ? product : product.accumulating(), true);
+      Matmul<T> matmul{band.queries.size(),
+                       columns,
+                       last - key,
+                       some,
+                       mixed_.from(key, 0),
+                       query_in(result, band.queries.first),
+                       step_of(result),
+                       {},
+                       alpha};
+      run(key == band.keys.first ? matmul : matmul.accumulating(), true);
       key = last;
     } while (key < band.keys.last);
   }
@@ -406,15 +406,15 @@ class Worker {
                    T alpha) const {
     const Int count = band.keys.size(), columns = result.shape[at_.outer + 2];
     const Int written = std::min(reached_ - band.keys.first, count);
-    const Product<T> whole{count,
-                           columns,
-                           band.queries.size(),
-                           {weights, 1, padded<T>(count)},
-                           of_queries(x, band),
-                           key_in(result, band.keys.first),
-                           step_of(result),
-                           {},
-                           alpha};
+    const Matmul<T> whole{count,
+                          columns,
+                          band.queries.size(),
+                          {weights, 1, padded<T>(count)},
+                          of_queries(x, band),
+                          key_in(result, band.keys.first),
+                          step_of(result),
+                          {},
+                          alpha};
     if (written) run(part_of(whole, 0, written, 0, columns).accumulating(), false);
     if (written < count) run(part_of(whole, written, count, 0, columns), false);
   }

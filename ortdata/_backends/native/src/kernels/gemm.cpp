@@ -12,7 +12,6 @@
 namespace ortdata {
 namespace {
 
-constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 constexpr Int kPanelBytes = kTileVectors * kVectorBytes;
 constexpr Int kMaxDepth = 512, kFirstLevelBytes = 16 * 1024;
 // Half of the second-level cache, which is a megabyte or more on processors with AVX-512.
@@ -20,8 +19,6 @@ constexpr Int kBlockBytes = (kVectorBytes == 64 ? 512 : 256) * 1024;
 // Where a is packed, so many rows are at a time.
 constexpr Int kPackedRows = 48;
 constexpr Int kFlatRows = 32, kFlatColumns = 384, kFlatDepth = 32;
-template <class T>
-constexpr Int kPanel = kPanelBytes / sizeof(T);
 
 // A b of more bytes than this is taken to lie in memory, and not in a cache.
 constexpr Int kDistantBytes = 512 * 1024;
@@ -32,25 +29,25 @@ constexpr Int kTurn = 16;
 // A quantized b is cut at multiples of this.
 constexpr Int kCodes = 16;
 
-// `product` is one tile, whose b has whole vectors in each row, and is followed by `up`.
+// `matmul` is one tile, whose b has whole vectors in each row, and is followed by `up`.
 template <class T, int Rows, int Vectors, bool InPairs>
-void tile(const Product<T>& product, Prefetch& ahead) {
+void tile(const Matmul<T>& matmul, Prefetch& ahead) {
   constexpr int lanes = kLanes<T>;
   Vector<T> sums[Rows][Vectors] = {};
-  const T *a = product.a.data, *b = product.b.data;
-  Int a_row = product.a.row_stride, a_step = product.a.column_stride;
-  const Int b_step = product.b.row_stride;
+  const T *a = matmul.a.data, *b = matmul.b.data;
+  Int a_row = matmul.a.row_stride, a_step = matmul.a.column_stride;
+  const Int b_step = matmul.b.row_stride;
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
-    const T* last = product.c + row * product.c_stride + product.n - 1;
+    const T* last = matmul.c + row * matmul.c_stride + matmul.n - 1;
     __builtin_prefetch(last, 1);
-    if (product.k < kLongSum) continue;
+    if (matmul.k < kLongSum) continue;
 #pragma GCC unroll 4
     for (int line = 1; line < Vectors * kVectorBytes / 64; ++line) {
       __builtin_prefetch(last - line * 64 / sizeof(T), 1);
     }
   }
-  for (Int left = product.k, rank = product.rank;;) {
+  for (Int left = matmul.k, rank = matmul.rank;;) {
     const Int turn = ahead.is_done() ? left : std::min(left, kTurn);
     ahead.advance();
 #pragma GCC unroll 2
@@ -79,11 +76,11 @@ void tile(const Product<T>& product, Prefetch& ahead) {
     }
     if ((left -= turn) > 0) continue;
     if (rank == 0) break;
-    a = product.low.data, a_row = product.low.row_stride, a_step = product.low.column_stride;
+    a = matmul.low.data, a_row = matmul.low.row_stride, a_step = matmul.low.column_stride;
     left = std::exchange(rank, 0);
   }
-  const Finish<T> finish(product);
-  const Int n = product.n;
+  const Finish<T> finish(matmul);
+  const Int n = matmul.n;
   if (n == Vectors * lanes) {
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
@@ -104,17 +101,17 @@ void tile(const Product<T>& product, Prefetch& ahead) {
 }
 
 template <class T, bool InPairs, int... I>
-constexpr std::array<void (*)(const Product<T>&, Prefetch&), sizeof...(I)> tiles(
+constexpr std::array<void (*)(const Matmul<T>&, Prefetch&), sizeof...(I)> tiles(
     std::integer_sequence<int, I...>) {
   return {tile<T, I / kTileVectors + 1, I % kTileVectors + 1, InPairs>...};
 }
 
-// The product of a block. Its b is the first `in_place` columns as they lie, and then the panels.
+// The matmul of a block. Its b is the first `in_place` columns as they lie, and then the panels.
 template <class T, bool InPairs = false>
-void multiply_block(const Product<T>& block, Int in_place, const T* panels, Prefetch& ahead) {
+void multiply_block(const Matmul<T>& block, Int in_place, const T* panels, Prefetch& ahead) {
   static constexpr auto kTiles =
       tiles<T, InPairs>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
-  Product<T> part = block;
+  Matmul<T> part = block;
   for (Int row = 0; row < block.m; row += part.m) {
     // Two tiles of four rows keep the processor busier than one of six and one of two.
     const Int left = block.m - row;
@@ -139,7 +136,7 @@ ORTDATA_INLINE Int even_part(Int length, Int limit, Int unit) {
   return std::max(round_up(part, unit), unit);
 }
 
-// How many columns of this depth make a block. A small product is spared the division.
+// How many columns of this depth make a block. A small matmul is spared the division.
 template <class T>
 ORTDATA_INLINE Int block_width(Int n, Int depth, Int bytes = kBlockBytes) {
   const bool fits = round_up(n, kPanel<T>) * depth * Int(sizeof(T)) <= bytes;
@@ -148,7 +145,7 @@ ORTDATA_INLINE Int block_width(Int n, Int depth, Int bytes = kBlockBytes) {
 
 // Where this block's b lies, to be fetched over so many turns.
 template <class T>
-Prefetch prefetch_of(const Product<T>& block, Int turns) {
+Prefetch prefetch_of(const Matmul<T>& block, Int turns) {
   constexpr Int size = sizeof(T);
   const Matrix<T> b = block.b;
   if (const QuantizedPart part = block.quantized; part.matrix) {
@@ -167,14 +164,14 @@ Prefetch prefetch_of(const Product<T>& block, Int turns) {
 // read once, where it lies, and a few rows at a time, so that the reads run through memory in
 // order.
 template <class T>
-ORTDATA_INLINE bool is_flat(const Product<T>& product) {
-  return product.m <= kFlatRows && product.n >= kFlatColumns && product.a.column_stride != 1 &&
-         product.b.column_stride == 1 && !product.keeps_order;
+ORTDATA_INLINE bool is_flat(const Matmul<T>& matmul) {
+  return matmul.m <= kFlatRows && matmul.n >= kFlatColumns && matmul.a.column_stride != 1 &&
+         matmul.b.column_stride == 1 && !matmul.keeps_order;
 }
 
 // `PerElement` values of k go into one element of a panel.
 template <int PerElement, class T>
-ORTDATA_INLINE Int depth_of(const Product<T>& whole) {
+ORTDATA_INLINE Int depth_of(const Matmul<T>& whole) {
   // A transposed a is packed anew for each block, so its blocks are shallower and wider.
   const Int limit = PerElement * (whole.a.column_stride == 1 ? kMaxDepth
                                   : is_flat(whole)           ? kFlatDepth
@@ -184,7 +181,7 @@ ORTDATA_INLINE Int depth_of(const Product<T>& whole) {
 
 // Calls `visit` with each block, and with what to fetch meanwhile.
 template <int PerElement, class T, class Visit>
-void by_blocks(const Product<T>& whole, Visit visit) {
+void by_blocks(const Matmul<T>& whole, Visit visit) {
   const Int depth = depth_of<PerElement>(whole), height = ceil_div(depth, PerElement) + whole.rank;
   const bool is_distant = is_flat(whole) || whole.k * whole.n * Int(sizeof(T)) > kDistantBytes;
   // The first block is not fetched ahead, so blocks are narrow where that costs nothing: a is read
@@ -198,7 +195,7 @@ void by_blocks(const Product<T>& whole, Visit visit) {
   };
   for (Int column = 0; column < whole.n; column += width) {
     for (Int done = 0; done == 0 || done < whole.k; done += depth) {
-      const Product<T> block = block_at(done, column);
+      const Matmul<T> block = block_at(done, column);
       const bool is_last = done + depth >= whole.k;
       Prefetch ahead;
       if (is_distant && (!is_last || column + width < whole.n)) {
@@ -302,13 +299,13 @@ void pack_tiles(Matrix<T> a, Int rows, Int k, T* packed) {
 
 // A b of one column, which with each row of a is contiguous along k.
 template <class T>
-void multiply_by_vector(const Product<T>& product) {
-  for (Int row = 0; row < product.m; ++row) {
-    const T *a = product.a.from(row, 0).data, *b = product.b.data;
-    T value = sum_along<T>(product.k, [&](auto at) { return at.read(a) * at.read(b); });
-    value *= product.alpha;
-    if (product.addend.data) value += product.beta * *product.addend.from(row, 0).data;
-    product.c[row * product.c_stride] = product.rectifies && value < 0 ? 0 : value;
+void multiply_by_vector(const Matmul<T>& matmul) {
+  for (Int row = 0; row < matmul.m; ++row) {
+    const T *a = matmul.a.from(row, 0).data, *b = matmul.b.data;
+    T value = sum_along<T>(matmul.k, [&](auto at) { return at.read(a) * at.read(b); });
+    value *= matmul.alpha;
+    if (matmul.addend.data) value += matmul.beta * *matmul.addend.from(row, 0).data;
+    matmul.c[row * matmul.c_stride] = matmul.rectifies && value < 0 ? 0 : value;
   }
 }
 
@@ -353,15 +350,21 @@ Int gemm_workspace(Int n, Int k, Int element_size) {
 }
 
 template <class T>
-Int block_depth(const Product<T>& product) {
-  return depth_of<1>(product);
+Int block_depth(const Matmul<T>& matmul) {
+  return depth_of<1>(matmul);
+}
+
+template <class T>
+void multiply_in_cache(const Matmul<T>& matmul) {
+  Prefetch nothing;
+  multiply_block<T>(matmul, matmul.n, nullptr, nothing);
 }
 
 // The vectors lie along k, and two rows of a meet all the columns at once.
 template <class T>
-void multiply_narrow(const Product<T>& product, T* workspace) {
+void multiply_narrow(const Matmul<T>& matmul, T* workspace) {
   constexpr int lanes = kLanes<T>, columns = lanes / 2;
-  by_blocks<1>(product, [&](const Product<T>& block, Prefetch&) {
+  by_blocks<1>(matmul, [&](const Matmul<T>& block, Prefetch&) {
     pack_narrow(block.b, block.n, block.k, workspace);
     const Finish<T> finish(block);
     for (Int row = 0; row < block.m; row += 2) {
@@ -402,28 +405,28 @@ void pack(Matrix<T> b, Int n, Int k, T* packed) {
 }
 
 template <class T>
-void multiply_packed(const Product<T>& product) {
-  const Int width = block_width<T>(product.n, product.k);
+void multiply_packed(const Matmul<T>& matmul) {
+  const Int width = block_width<T>(matmul.n, matmul.k);
   Prefetch nothing;
-  for (Int column = 0; column < product.n; column += width) {
-    multiply_block(part_of(product, 0, product.m, column, width), 0,
-                   product.b.data + column * product.k, nothing);
+  for (Int column = 0; column < matmul.n; column += width) {
+    multiply_block(part_of(matmul, 0, matmul.m, column, width), 0,
+                   matmul.b.data + column * matmul.k, nothing);
   }
 }
 
 template <class T>
-void multiply(const Product<T>& product, T* workspace) {
+void multiply(const Matmul<T>& matmul, T* workspace) {
   // A tile would fill one lane of each vector.
-  const bool is_plain = !product.keeps_order && !product.rank && !product.quantized.matrix;
-  if (is_plain && product.a.column_stride == 1 && product.b.row_stride == 1 && product.k > 1) {
-    if (product.n == 1) return multiply_by_vector(product);
-    if (product.m == 1) return multiply_by_vector(transposed(product));
+  const bool is_plain = !matmul.keeps_order && !matmul.rank && !matmul.quantized.matrix;
+  if (is_plain && matmul.a.column_stride == 1 && matmul.b.row_stride == 1 && matmul.k > 1) {
+    if (matmul.n == 1) return multiply_by_vector(matmul);
+    if (matmul.m == 1) return multiply_by_vector(transposed(matmul));
   }
-  by_blocks<1>(product, [&](const Product<T>& block, Prefetch& ahead) {
+  by_blocks<1>(matmul, [&](const Matmul<T>& block, Prefetch& ahead) {
     const auto spans_little = [&](Int stride) {
       return block.k * std::abs(stride) * Int(sizeof(T)) <= kFirstLevelBytes;
     };
-    const bool is_near = block.reads_b_in_place || block.m <= kTileRows || is_flat(product) ||
+    const bool is_near = block.reads_b_in_place || block.m <= kTileRows || is_flat(matmul) ||
                          spans_little(block.b.row_stride);
     const bool must_pack = block.b.column_stride != 1 || block.rank || block.quantized.matrix;
     const Int in_place = !is_near || must_pack ? 0
@@ -447,7 +450,7 @@ void multiply(const Product<T>& product, T* workspace) {
       const Int rows = std::min(kPackedRows, block.m - row);
       pack_tiles(block.a.from(row, 0), rows, block.k, near);
       for (Int first = 0; first < rows; first += kTileRows) {
-        Product<T> band = part_of(block, row + first, kTileRows, 0, block.n);
+        Matmul<T> band = part_of(block, row + first, kTileRows, 0, block.n);
         band.a = {near + first * block.k, 1, kTileRows};
         multiply_block(band, in_place, workspace, ahead);
       }
@@ -489,9 +492,9 @@ void pack_pairs(Matrix<float> x, Int k, Int count, float* to, Int to_stride) {
 
 }  // namespace
 
-void multiply_bfloat16(const Product<float>& product, float* workspace) {
+void multiply_bfloat16(const Matmul<float>& matmul, float* workspace) {
   constexpr Int panel = kPanel<float>;
-  by_blocks<2>(product, [&](const Product<float>& block, Prefetch& ahead) {
+  by_blocks<2>(matmul, [&](const Matmul<float>& block, Prefetch& ahead) {
     const Int pairs = ceil_div(block.k, 2);
     float* const near = workspace + packed_size<float>(block.n, pairs);
     for (Int column = 0; column < block.n; column += kCodes) {
@@ -502,7 +505,7 @@ void multiply_bfloat16(const Product<float>& product, float* workspace) {
       pack_pairs(some, block.k, columns, workspace + packed_offset<float>(0, column, pairs), panel);
     }
     for (Int row = 0; row < block.m; row += kPackedRows) {
-      Product<float> band = part_of(block, row, kPackedRows, 0, block.n);
+      Matmul<float> band = part_of(block, row, kPackedRows, 0, block.n);
       pack_pairs(band.a.transposed(), band.k, band.m, near, kPackedRows);
       band.a = {near, 1, kPackedRows}, band.k = pairs;
       multiply_block<float, true>(band, 0, workspace, ahead);
@@ -510,17 +513,18 @@ void multiply_bfloat16(const Product<float>& product, float* workspace) {
   });
 }
 #else
-void multiply_bfloat16(const Product<float>&, float*) { __builtin_trap(); }
+void multiply_bfloat16(const Matmul<float>&, float*) { __builtin_trap(); }
 #endif
 
-#define ORTDATA_INSTANTIATE(T)                          \
-  template void multiply(const Product<T>&, T*);        \
-  template Int block_depth(const Product<T>&);          \
-  template void multiply_narrow(const Product<T>&, T*); \
-  template Int packed_size<T>(Int, Int);                \
-  template Int packed_offset<T>(Int, Int, Int);         \
-  template void pack(Matrix<T>, Int, Int, T*);          \
-  template void multiply_packed(const Product<T>&)
+#define ORTDATA_INSTANTIATE(T)                         \
+  template void multiply(const Matmul<T>&, T*);        \
+  template void multiply_in_cache(const Matmul<T>&);   \
+  template Int block_depth(const Matmul<T>&);          \
+  template void multiply_narrow(const Matmul<T>&, T*); \
+  template Int packed_size<T>(Int, Int);               \
+  template Int packed_offset<T>(Int, Int, Int);        \
+  template void pack(Matrix<T>, Int, Int, T*);         \
+  template void multiply_packed(const Matmul<T>&)
 
 ORTDATA_INSTANTIATE(float);
 ORTDATA_INSTANTIATE(double);

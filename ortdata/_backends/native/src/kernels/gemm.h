@@ -1,9 +1,14 @@
-// The matrix product, on one thread. It knows only pointers and strides.
+// The matmul, on one thread. It knows only pointers and strides.
 #pragma once
 
 #include "core/view.h"
 
 namespace ortdata {
+
+// A tile's sums stay in registers. It has so many rows, and the columns of one panel of b.
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+template <class T>
+constexpr Int kPanel = kTileVectors* kLanes<T>;
 
 template <class T>
 struct Matrix {
@@ -31,12 +36,12 @@ struct QuantizedPart {
   }
 };
 
-// The deepest second product that joins the first one's pass.
+// The deepest second matmul that joins the first one's pass.
 constexpr Int kMaxRankOfUpdate = 64;
 
 // c = alpha * (a * b + low * up) + beta * addend, where a is (m, k) and b is (k, n).
 template <class T>
-struct Product {
+struct Matmul {
   Int m, n, k;
   Matrix<T> a, b;
   T* c;
@@ -55,15 +60,18 @@ struct Product {
   // Optional, in place of b.
   QuantizedPart quantized = {};
 
-  Product& accumulating() {
+  Matmul& accumulating() {
     addend = {c, c_stride};
     return *this;
   }
 };
 
 template <class T>
-Product<T> part_of(const Product<T>& whole, Int row, Int rows, Int column, Int columns) {
-  Product<T> part = whole;
+using Product = Matmul<T>;
+
+template <class T>
+Matmul<T> part_of(const Matmul<T>& whole, Int row, Int rows, Int column, Int columns) {
+  Matmul<T> part = whole;
   part.m = std::min(rows, whole.m - row), part.n = std::min(columns, whole.n - column);
   part.a = whole.a.from(row, 0), part.b = whole.b.from(0, column);
   part.c += row * whole.c_stride + column, part.addend = whole.addend.from(row, column);
@@ -74,35 +82,40 @@ Product<T> part_of(const Product<T>& whole, Int row, Int rows, Int column, Int c
 
 // So many terms of each sum, which are added to the `done` ones that c holds.
 template <class T>
-Product<T> terms_of(Product<T> product, Int done, Int count) {
-  if (done + count < product.k) product.rectifies = false, product.rank = 0;
-  if (done > 0) product.accumulating().beta = 1;
-  product.k = std::min(count, product.k - done);
-  product.a = product.a.from(0, done), product.b = product.b.from(done, 0);
-  product.quantized.row += done;
-  return product;
+Matmul<T> terms_of(Matmul<T> matmul, Int done, Int count) {
+  if (done + count < matmul.k) matmul.rectifies = false, matmul.rank = 0;
+  if (done > 0) matmul.accumulating().beta = 1;
+  matmul.k = std::min(count, matmul.k - done);
+  matmul.a = matmul.a.from(0, done), matmul.b = matmul.b.from(done, 0);
+  matmul.quantized.row += done;
+  return matmul;
 }
 
-// Of one with neither a second product nor a quantized b.
+// Of one with neither a second matmul nor a quantized b.
 template <class T>
-Product<T> transposed(const Product<T>& product) {
-  Product<T> result = product;
-  result.m = product.n, result.n = product.m;
-  result.a = product.b.transposed(), result.b = product.a.transposed();
-  result.addend = product.addend.transposed(), result.c_stride = 1;
+Matmul<T> transposed(const Matmul<T>& matmul) {
+  Matmul<T> result = matmul;
+  result.m = matmul.n, result.n = matmul.m;
+  result.a = matmul.b.transposed(), result.b = matmul.a.transposed();
+  result.addend = matmul.addend.transposed(), result.c_stride = 1;
   return result;
 }
 
-// The bytes that `multiply` needs for products up to this size.
+// The bytes that `multiply` needs for matmuls up to this size.
 // Its k counts the rank too.
 Int gemm_workspace(Int n, Int k, Int element_size);
 
 template <class T>
-void multiply(const Product<T>& product, T* workspace);
+void multiply(const Matmul<T>& matmul, T* workspace);
 
 // `multiply` sums so many terms at a time, and adds each such sum to c.
 template <class T>
-Int block_depth(const Product<T>& product);
+Int block_depth(const Matmul<T>& matmul);
+
+// For an a and a b that are in the cache, and are read where they lie. The rows of b are contiguous
+// and can be read up to a whole vector. Each sum is taken in the order of k.
+template <class T>
+void multiply_in_cache(const Matmul<T>& matmul);
 
 // Whether b is so narrow that `multiply` would leave half of each vector empty.
 template <class T>
@@ -110,11 +123,11 @@ bool is_narrow(Int n, Int k) {
   return 1 < n && n <= kLanes<T> / 2 && k >= 4 * kLanes<T>;
 }
 
-// For such a b, and an a with contiguous rows. It takes no second product and no quantized b.
+// For such a b, and an a with contiguous rows. It takes no second matmul and no quantized b.
 template <class T>
-void multiply_narrow(const Product<T>& product, T* workspace);
+void multiply_narrow(const Matmul<T>& matmul, T* workspace);
 
-// For a b that serves many products: its elements, packed, and a product that takes it as its b.
+// For a b that serves many matmuls: its elements, packed, and a matmul that takes it as its b.
 template <class T>
 Int packed_size(Int n, Int k);
 // Where an element lies among them. Each whole vector of a row stays together.
@@ -123,9 +136,9 @@ Int packed_offset(Int row, Int column, Int k);
 template <class T>
 void pack(Matrix<T> b, Int n, Int k, T* packed);
 template <class T>
-void multiply_packed(const Product<T>& product);
+void multiply_packed(const Matmul<T>& matmul);
 
-// With a and b rounded to bfloat16, and no second product. Only where `has_bfloat16()`.
-void multiply_bfloat16(const Product<float>& product, float* workspace);
+// With a and b rounded to bfloat16, and no second matmul. Only where `has_bfloat16()`.
+void multiply_bfloat16(const Matmul<float>& matmul, float* workspace);
 
 }  // namespace ortdata

@@ -71,7 +71,7 @@ void pack_columns(const Quantized& q, Int column, Int columns, Int k, int vector
 }
 
 // A tile with fewer rows repeats its last one.
-void tile(const Product<float>& part, const Int8Group* a, const PanelGroup* b, const float* up) {
+void tile(const Matmul<float>& part, const Int8Group* a, const PanelGroup* b, const float* up) {
   const Int groups = part.k / Int8Group::kSize;
   const Int8Group* rows[kRows];
 #pragma GCC unroll 8
@@ -169,24 +169,24 @@ Int int8_workspace(Int k, Int rank) {
   return k / Int8Group::kSize * sizeof(PanelGroup) + rank * kColumns * sizeof(float);
 }
 
-void multiply_int8(const Product<float>& product, const Int8Group* a, float* workspace) {
-  const Int groups = product.k / Int8Group::kSize;
-  const Quantized& q = *product.quantized.matrix;
+void multiply_int8(const Matmul<float>& matmul, const Int8Group* a, float* workspace) {
+  const Int groups = matmul.k / Int8Group::kSize;
+  const Quantized& q = *matmul.quantized.matrix;
   PanelGroup* const panel = reinterpret_cast<PanelGroup*>(workspace);
   float* const up = reinterpret_cast<float*>(panel + groups);
-  for (Int column = 0; column < product.n; column += kColumns) {
-    const Product<float> band = part_of(product, 0, product.m, column, kColumns);
+  for (Int column = 0; column < matmul.n; column += kColumns) {
+    const Matmul<float> band = part_of(matmul, 0, matmul.m, column, kColumns);
     const Int first = band.quantized.column;
     for (int i = 0; i < kVectors; ++i) {
-      pack_columns(q, first + i * kWidth, band.n - i * kWidth, product.k, i, panel);
+      pack_columns(q, first + i * kWidth, band.n - i * kWidth, matmul.k, i, panel);
     }
-    for (Int i = 0; i < product.rank * kColumns; ++i) {
+    for (Int i = 0; i < matmul.rank * kColumns; ++i) {
       up[i] = i % kColumns < band.n ? *band.up.from(i / kColumns, i % kColumns).data : 0;
     }
-    const Int next = first + kColumns, tiles = ceil_div(product.m, kRows);
+    const Int next = first + kColumns, tiles = ceil_div(matmul.m, kRows);
     Prefetch codes(q.codes + next * q.row_bytes, 1, kColumns * q.row_bytes, 0, tiles);
     Prefetch scales(q.scales + next * q.scale_stride, 1, kColumns * q.scale_stride * 4, 0, tiles);
-    for (Int row = 0; row < product.m; row += kRows) {
+    for (Int row = 0; row < matmul.m; row += kRows) {
       codes.advance(), scales.advance();
       tile(part_of(band, row, kRows, 0, kColumns), a + row * groups, panel, up);
     }

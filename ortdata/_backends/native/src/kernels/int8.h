@@ -22,7 +22,7 @@ void round_block(const float* from, Int block, float* to);
 
 Int int8_workspace(Int k, Int rank);
 
-// `a` has the groups of each row of the product's a, whose b is quantized and transposed.
-void multiply_int8(const Product<float>& product, const Int8Group* a, float* workspace);
+// `a` has the groups of each row of the matmul's a, whose b is quantized and transposed.
+void multiply_int8(const Matmul<float>& matmul, const Int8Group* a, float* workspace);
 
 }  // namespace ortdata

@@ -122,11 +122,11 @@ struct Layer {
     for (Int done = 0; done < depth; done += kMaxDepth) {
       const Matrix<T> input{context.data<T>(packed, 0) + place * depth + done * panel_rows};
       const Int some = std::min(kMaxDepth, depth - done);
-      Product<T> product{tile.count, width, some, weights.from(0, done), input, to, stride};
-      product.addend = Matrix<T>{context.data<T>(bias), 1, 0}.from(tile.first, 0);
-      product.alpha = product.beta = scale;
-      if (done) product.accumulating().beta = 1;
-      multiply_packed(product);
+      Matmul<T> matmul{tile.count, width, some, weights.from(0, done), input, to, stride};
+      matmul.addend = Matrix<T>{context.data<T>(bias), 1, 0}.from(tile.first, 0);
+      matmul.alpha = matmul.beta = scale;
+      if (done) matmul.accumulating().beta = 1;
+      multiply_packed(matmul);
     }
     for (T* row = to; cap && row < to + tile.count * stride; row += stride) {
       for (Int i = 0; i < width; i += kLanes<T>) {
@@ -221,9 +221,8 @@ class Loss : Layer<T> {
         }
         if (!derivative_) return;
         T* const to = own.weighted + place * depth;
-        Product<T> product{depth,    width, tile.count, weights.transposed(),
-                           {scores}, to,    panel_rows};
-        multiply_packed(product.accumulating());
+        Matmul<T> matmul{depth, width, tile.count, weights.transposed(), {scores}, to, panel_rows};
+        multiply_packed(matmul.accumulating());
       });
     }
   }
@@ -377,12 +376,12 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
     const Matrix<T> by_class{grads, stride},
         x{context.data<T>(layer.x) + block.first * depth, depth};
     T* const to = context.data<T>(of_weight);
-    Product<T> product{tile.count, depth, block.count, by_class, x, to + tile.first * depth, depth};
+    Matmul<T> matmul{tile.count, depth, block.count, by_class, x, to + tile.first * depth, depth};
     if (!layer.is_by_class) {
-      product = transposed(product), product.addend = {};
-      product.c = to + tile.first, product.c_stride = layer.classes;
+      matmul = transposed(matmul), matmul.addend = {};
+      matmul.c = to + tile.first, matmul.c_stride = layer.classes;
     }
-    multiply(block.first ? product.accumulating() : product, context.data<T>(workspace, task));
+    multiply(block.first ? matmul.accumulating() : matmul, context.data<T>(workspace, task));
   };
 
   return [=](Context& context) {

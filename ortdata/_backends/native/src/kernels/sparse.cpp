@@ -20,19 +20,19 @@ constexpr Int kWidth = 2048 / sizeof(T);
 // Each multiplication needs a load here, so it pays only up to this share of non-zeros.
 constexpr double kMostDensity = 0.625;
 template <class T>
-constexpr Int kPanel = kVectors* kVectorBytes / sizeof(T);
+constexpr Int kStrip = kVectors* kVectorBytes / sizeof(T);
 template <class T>
 constexpr Int kTurnedStride = kWidth<T> + 64 / sizeof(T);
 // A panel, a packed a, and unfinished sums.
 template <class T>
-constexpr Int kBandWorkspace = (kPanel<T> + kRows) * kDepth + kRows* kTurnedStride<T>;
+constexpr Int kBandWorkspace = (kStrip<T> + kRows) * kDepth + kRows* kTurnedStride<T>;
 // Transposing a result costs as much as so many more non-zeros in each of its sums.
 constexpr double kTurning = 12;
 
-// Packing b costs the same however few the rows are, and a small product is not worth sampling.
+// Packing b costs the same however few the rows are, and a small matmul is not worth sampling.
 template <class T>
 bool is_large(Int m, Int n, Int k) {
-  return m >= 24 && n >= kPanel<T> && k >= 32 && m * n * k >= 1 << 18;
+  return m >= 24 && n >= kStrip<T> && k >= 32 && m * n * k >= 1 << 18;
 }
 
 // The share of non-zeros in a sample of vectors, which is spread over both axes.
@@ -48,13 +48,13 @@ double sampled_density(Matrix<T> a, Int m, Int k) {
   return double(total(counts)) / (samples * kLanes<T>);
 }
 
-// That of a, or 1 for a product that is not to be run here.
+// That of a, or 1 for a matmul that is not to be run here.
 template <class T>
-double density(const Product<T>& product) {
+double density(const Matmul<T>& matmul) {
   const auto can_pack = [](Matrix<T> x) { return x.column_stride == 1 || x.row_stride == 1; };
   const bool suits =
-      is_large<T>(product.m, product.n, product.k) && can_pack(product.a) && can_pack(product.b);
-  return suits ? sampled_density(product.a, product.m, product.k) : 1;
+      is_large<T>(matmul.m, matmul.n, matmul.k) && can_pack(matmul.a) && can_pack(matmul.b);
+  return suits ? sampled_density(matmul.a, matmul.m, matmul.k) : 1;
 }
 
 template <class T>
@@ -77,15 +77,15 @@ void pack_and_mark(Matrix<T> a, Int rows, Int depth, T* packed, Marks* marks) {
 template <class T>
 bool pack_panel(Matrix<T> b, Int depth, T* panel) {
   if (b.column_stride != 1) {
-    copy_transposed(b.data, b.column_stride, panel, kPanel<T>, kPanel<T>, depth);
-    b = {panel, kPanel<T>};
+    copy_transposed(b.data, b.column_stride, panel, kStrip<T>, kStrip<T>, depth);
+    b = {panel, kStrip<T>};
   }
   Vector<T> zeros[kVectors] = {};
   for (Int row = 0; row < depth; ++row) {
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
       const Vector<T> some = load(b.from(row, 0).data + i * kLanes<T>);
-      store(panel + row * kPanel<T> + i * kLanes<T>, some);
+      store(panel + row * kStrip<T> + i * kLanes<T>, some);
       zeros[i] = madd(some, Vector<T>{}, zeros[i]);
     }
   }
@@ -96,7 +96,7 @@ bool pack_panel(Matrix<T> b, Int depth, T* panel) {
 // `block` has a packed a, and one panel as its b. The places in `forced` count as marked. The
 // sums start from `so_far`, if that is given.
 template <class T>
-void multiply_marked(const Product<T>& block, Matrix<T> so_far, const Marks* marks, Marks forced) {
+void multiply_marked(const Matmul<T>& block, Matrix<T> so_far, const Marks* marks, Marks forced) {
   constexpr int lanes = kLanes<T>;
   const Finish<T> finish(block);
   const T *a = block.a.data, *const panel = block.b.data;
@@ -104,7 +104,7 @@ void multiply_marked(const Product<T>& block, Matrix<T> so_far, const Marks* mar
   T* c = block.c;
   for (Int row = 0; row < rows; ++row, a += kDepth, c += c_stride) {
 #pragma GCC unroll 8
-    for (Int i = 0; i < kPanel<T>; i += 64 / sizeof(T)) __builtin_prefetch(c + i, 1);
+    for (Int i = 0; i < kStrip<T>; i += 64 / sizeof(T)) __builtin_prefetch(c + i, 1);
 #pragma GCC unroll 8
     for (Int i = 0; i < kDepth; i += 64 / sizeof(T)) __builtin_prefetch(a + kDepth + i);
     Vector<T> sums[kVectors] = {};
@@ -118,7 +118,7 @@ void multiply_marked(const Product<T>& block, Matrix<T> so_far, const Marks* mar
     for (Marks left = marks[row] | forced; left; left &= left - 1) {
       const std::size_t place = unsigned(__builtin_ctzll(left));
       const Vector<T> factor = broadcast(a + place);
-      const T* b = panel + place * kPanel<T>;
+      const T* b = panel + place * kStrip<T>;
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) sums[i] = madd(factor, load(b + i * lanes), sums[i]);
     }
@@ -129,9 +129,9 @@ void multiply_marked(const Product<T>& block, Matrix<T> so_far, const Marks* mar
 
 // At most kRows rows, whole panels, and one of `multiply`'s blocks along k.
 template <class T>
-void multiply_block(const Product<T>& band, T* workspace) {
-  T *const panel = workspace, *const packed = panel + kDepth * kPanel<T>;
-  Product<T> unfinished{band.m, band.n, band.k, band.a, band.b, band.c, band.c_stride};
+void multiply_block(const Matmul<T>& band, T* workspace) {
+  T *const panel = workspace, *const packed = panel + kDepth * kStrip<T>;
+  Matmul<T> unfinished{band.m, band.n, band.k, band.a, band.b, band.c, band.c_stride};
   if (band.addend.data == band.c) {
     unfinished.c = packed + kRows * kDepth, unfinished.c_stride = kTurnedStride<T>;
   }
@@ -139,11 +139,11 @@ void multiply_block(const Product<T>& band, T* workspace) {
   for (Int done = 0; done < band.k; done += kDepth) {
     const Int depth = std::min(kDepth, band.k - done);
     pack_and_mark(band.a.from(0, done), band.m, depth, packed, marks);
-    for (Int column = 0; column < band.n; column += kPanel<T>) {
-      Product<T> piece =
-          part_of(done + depth == band.k ? band : unfinished, 0, band.m, column, kPanel<T>);
+    for (Int column = 0; column < band.n; column += kStrip<T>) {
+      Matmul<T> piece =
+          part_of(done + depth == band.k ? band : unfinished, 0, band.m, column, kStrip<T>);
       const bool is_finite = pack_panel(piece.b.from(done, 0), depth, panel);
-      piece.a = {packed, kDepth}, piece.b = {panel, kPanel<T>};
+      piece.a = {packed, kDepth}, piece.b = {panel, kStrip<T>};
       const Matrix<T> so_far{done ? unfinished.c + column : nullptr, unfinished.c_stride};
       // Zero times infinity is NaN, which must not be skipped.
       multiply_marked(piece, so_far, marks, is_finite ? 0 : ~Marks{} >> (64 - depth));
@@ -152,7 +152,7 @@ void multiply_block(const Product<T>& band, T* workspace) {
 }
 
 template <class T>
-void multiply_band(const Product<T>& band, Int depth, T* workspace) {
+void multiply_band(const Matmul<T>& band, Int depth, T* workspace) {
   for (Int done = 0; done < band.k; done += depth) {
     multiply_block(terms_of(band, done, depth), workspace);
   }
@@ -160,38 +160,38 @@ void multiply_band(const Product<T>& band, Int depth, T* workspace) {
 
 // Calls `visit` with each band and its corner, and gives how many columns they cover.
 template <class T, class Visit>
-Int by_bands(const Product<T>& product, Visit visit) {
-  const Int whole = product.n / kPanel<T> * kPanel<T>;
-  const Int rows = ceil_div(product.m, ceil_div(product.m, kRows));
+Int by_bands(const Matmul<T>& matmul, Visit visit) {
+  const Int whole = matmul.n / kStrip<T> * kStrip<T>;
+  const Int rows = ceil_div(matmul.m, ceil_div(matmul.m, kRows));
   for (Int column = 0; column < whole; column += kWidth<T>) {
-    for (Int row = 0; row < product.m; row += rows) {
-      visit(part_of(product, row, rows, column, std::min(kWidth<T>, whole - column)), row, column);
+    for (Int row = 0; row < matmul.m; row += rows) {
+      visit(part_of(matmul, row, rows, column, std::min(kWidth<T>, whole - column)), row, column);
     }
   }
   return whole;
 }
 
 template <class T>
-void skip_zeros_of_a(const Product<T>& product, T* workspace) {
-  const Int done = by_bands(product, [&](const Product<T>& band, Int, Int) {
-    multiply_band(band, block_depth(product), workspace);
+void skip_zeros_of_a(const Matmul<T>& matmul, T* workspace) {
+  const Int done = by_bands(matmul, [&](const Matmul<T>& band, Int, Int) {
+    multiply_band(band, block_depth(matmul), workspace);
   });
-  if (done < product.n) multiply(part_of(product, 0, product.m, done, product.n), workspace);
+  if (done < matmul.n) multiply(part_of(matmul, 0, matmul.m, done, matmul.n), workspace);
 }
 
-// As the transposed product, each band of which is then turned into its place.
+// As the transposed matmul, each band of which is then turned into its place.
 template <class T>
-void skip_zeros_of_b(const Product<T>& product, T* workspace) {
-  const Int done = by_bands(transposed(product), [&](Product<T> band, Int column, Int row) {
+void skip_zeros_of_b(const Matmul<T>& matmul, T* workspace) {
+  const Int done = by_bands(transposed(matmul), [&](Matmul<T> band, Int column, Int row) {
     band.c = workspace + kBandWorkspace<T>, band.c_stride = kTurnedStride<T>;
-    multiply_band(band, block_depth(product), workspace);
-    for (Int first = 0; first < band.n; first += kPanel<T> / 4) {
+    multiply_band(band, block_depth(matmul), workspace);
+    for (Int first = 0; first < band.n; first += kStrip<T> / 4) {
       copy_transposed(band.c + first, band.c_stride,
-                      product.c + (row + first) * product.c_stride + column, product.c_stride,
-                      band.m, kPanel<T> / 4);
+                      matmul.c + (row + first) * matmul.c_stride + column, matmul.c_stride, band.m,
+                      kStrip<T> / 4);
     }
   });
-  if (done < product.m) multiply(part_of(product, done, product.m, 0, product.n), workspace);
+  if (done < matmul.m) multiply(part_of(matmul, done, matmul.m, 0, matmul.n), workspace);
 }
 
 }  // namespace
@@ -203,17 +203,17 @@ Int sparse_workspace(Int m, Int n, Int k) {
 }
 
 template <class T>
-void multiply_skipping_zeros(const Product<T>& product, T* workspace) {
-  if (product.rank || product.quantized.matrix) return multiply(product, workspace);
-  const double of_a = density(product);
-  const double of_b = product.addend.data ? 1 : density(transposed(product)) + kTurning / product.k;
-  if (std::min(of_a, of_b) > kMostDensity) return multiply(product, workspace);
-  of_a <= of_b ? skip_zeros_of_a(product, workspace) : skip_zeros_of_b(product, workspace);
+void multiply_skipping_zeros(const Matmul<T>& matmul, T* workspace) {
+  if (matmul.rank || matmul.quantized.matrix) return multiply(matmul, workspace);
+  const double of_a = density(matmul);
+  const double of_b = matmul.addend.data ? 1 : density(transposed(matmul)) + kTurning / matmul.k;
+  if (std::min(of_a, of_b) > kMostDensity) return multiply(matmul, workspace);
+  of_a <= of_b ? skip_zeros_of_a(matmul, workspace) : skip_zeros_of_b(matmul, workspace);
 }
 
 template Int sparse_workspace<float>(Int, Int, Int);
 template Int sparse_workspace<double>(Int, Int, Int);
-template void multiply_skipping_zeros(const Product<float>&, float*);
-template void multiply_skipping_zeros(const Product<double>&, double*);
+template void multiply_skipping_zeros(const Matmul<float>&, float*);
+template void multiply_skipping_zeros(const Matmul<double>&, double*);
 
 }  // namespace ortdata

@@ -36,13 +36,13 @@ class Prefetch {
 template <class T>
 class Finish {
  public:
-  ORTDATA_INLINE explicit Finish(const Product<T>& product)
-      : alpha_(splat(product.alpha)),
-        beta_(splat(product.beta)),
-        floor_(splat<T>(product.rectifies ? 0 : -kInfinity<T>)),
-        addend_(product.addend),
-        c_(product.c),
-        c_stride_(product.c_stride) {}
+  ORTDATA_INLINE explicit Finish(const Matmul<T>& matmul)
+      : alpha_(splat(matmul.alpha)),
+        beta_(splat(matmul.beta)),
+        floor_(splat<T>(matmul.rectifies ? 0 : -kInfinity<T>)),
+        addend_(matmul.addend),
+        c_(matmul.c),
+        c_stride_(matmul.c_stride) {}
 
   template <class At>
   ORTDATA_INLINE void operator()(At at, Int row, Vector<T> sums) const {

@@ -1,4 +1,4 @@
-// Gemm and MatMul: a batch of matrix products, with a bias, a rectifier and a low-rank update.
+// Gemm and MatMul: a batch of matmuls, with a bias, a rectifier and a low-rank update.
 #include "core/functions.h"
 #include "core/kernel.h"
 #include "kernels/int8.h"
@@ -9,14 +9,14 @@ namespace ortdata {
 namespace {
 
 template <class T>
-struct Products {
+struct Batch {
   View a, b, addend, c, low, up;
   QuantizedArgument quantized;
   Int m, n, k, rank, batch;
   T alpha, beta;
   bool rectifies, in_bfloat16, is_frozen, is_transposed, in_int8;
 
-  explicit Products(Arguments& arguments)
+  explicit Batch(Arguments& arguments)
       : a(arguments.view(kTypeOf<T>)),
         b(arguments.optional_view()),
         addend(arguments.optional_view()),
@@ -49,7 +49,7 @@ struct Products {
     require(n <= 1 || c.strides[outer + 1] == 1 || !c.size(), "contiguous rows");
     require(
         !addend || (is_batch_of(addend, m, n) && (n <= 1 || addend.strides[outer + 1] >> 1 == 0)),
-        "a bias of the product's shape");
+        "a bias of the matmul's shape");
     require(!in_bfloat16 || (has_bfloat16() && a.type == Type::kFloat),
             "a processor with bfloat16");
   }
@@ -61,7 +61,7 @@ struct Products {
   }
 
   // The result refers to `codes`, if b is quantized.
-  Product<T> at(const Context& context, Int index, const Quantized* codes = nullptr) const {
+  Matmul<T> at(const Context& context, Int index, const Quantized* codes = nullptr) const {
     const int outer = c.rank - 2;
     const auto matrix = [&](const View& view) {
       if (!view) return Matrix<T>{};
@@ -69,20 +69,20 @@ struct Products {
                        view.strides[outer + 1]};
     };
     T* const result = context.data<T>(c) + c.offset_of(index, outer);
-    Product<T> product{
+    Matmul<T> matmul{
         m,     n,    k,        matrix(a), matrix(b), result, c.strides[outer], matrix(addend),
         alpha, beta, rectifies};
-    product.keeps_order = is_frozen && n > 1;
-    product.rank = rank, product.low = matrix(low), product.up = matrix(up);
-    product.quantized = {codes, is_transposed};
-    return product;
+    matmul.keeps_order = is_frozen && n > 1;
+    matmul.rank = rank, matmul.low = matrix(low), matmul.up = matrix(up);
+    matmul.quantized = {codes, is_transposed};
+    return matmul;
   }
 
   Int workspace_bytes() const {
     return std::max(gemm_workspace(n, k + rank, sizeof(T)), sparse_workspace<T>(m, n, k));
   }
 
-  void run(const Product<T>& part, T* workspace) const {
+  void run(const Matmul<T>& part, T* workspace) const {
     if constexpr (std::is_same_v<T, float>) {
       if (in_bfloat16) return multiply_bfloat16(part, workspace);
     }
@@ -90,9 +90,9 @@ struct Products {
   }
 };
 
-// With few products, each is cut along its longer side.
+// With few matmuls, each is cut along its longer side.
 template <class T>
-Kernel cut_by_result(const Products<T>& all, double work, Arguments& arguments) {
+Kernel cut_by_result(const Batch<T>& all, double work, Arguments& arguments) {
   const bool cuts_columns = 2 * all.n >= all.m;
   // Many columns are cut finely, so that the shares are even. A quantized b needs multiples of 16.
   const Int unit = !cuts_columns ? 12 : std::max(16, (all.n > 16 * kLanes<T> ? 2 : 4) * kLanes<T>);
@@ -105,7 +105,7 @@ Kernel cut_by_result(const Products<T>& all, double work, Arguments& arguments) 
       for (Int index = share.first ? share.first / units : 0; index * units < share.last; ++index) {
         const Int first = std::max<Int>(share.first - index * units, 0) * unit;
         const Int count = (share.last - index * units) * unit - first;
-        const Product<T> whole = all.at(context, index, all.quantized ? &codes : nullptr);
+        const Matmul<T> whole = all.at(context, index, all.quantized ? &codes : nullptr);
         all.run(cuts_columns ? part_of(whole, 0, all.m, first, count)
                              : part_of(whole, first, count, 0, all.n),
                 context.data<T>(workspace, share.task));
@@ -117,13 +117,13 @@ Kernel cut_by_result(const Products<T>& all, double work, Arguments& arguments) 
 // Each task takes some rows of b, and their results are summed. Where b is a layer's weights, these
 // are the rows that the same task updates, so they stay in its core's cache.
 template <class T>
-Kernel cut_by_depth(const Products<T>& all, int tasks, Arguments& arguments) {
+Kernel cut_by_depth(const Batch<T>& all, int tasks, Arguments& arguments) {
   const Workspace workspace = arguments.workspace(tasks, all.workspace_bytes());
   const Workspace partial = arguments.workspace(tasks, all.m * all.n * sizeof(T));
   return [=](Context& context) {
-    const Product<T> whole = all.at(context, 0);
+    const Matmul<T> whole = all.at(context, 0);
     context.parallel(tasks, all.k, [&](Share share) {
-      Product<T> part = whole;
+      Matmul<T> part = whole;
       part.k = share.last - share.first;
       part.a = whole.a.from(0, share.first), part.b = whole.b.from(share.first, 0);
       part.c = context.data<T>(partial, share.task), part.c_stride = all.n;
@@ -147,7 +147,7 @@ Kernel cut_by_depth(const Products<T>& all, int tasks, Arguments& arguments) {
 }
 
 // Rounds a, and then each task takes some columns.
-Kernel in_int8(const Products<float>& all, double work, Arguments& arguments) {
+Kernel in_int8(const Batch<float>& all, double work, Arguments& arguments) {
   const Int block = all.quantized.block_of_4_bits(), groups = all.k / Int8Group::kSize;
   require(
       block >= Int8Group::kSize && all.is_transposed && all.c.rank == 2 && all.a.strides[1] == 1,
@@ -159,7 +159,7 @@ Kernel in_int8(const Products<float>& all, double work, Arguments& arguments) {
   const Workspace workspace = arguments.workspace(tasks, int8_workspace(all.k, all.rank));
   return [=](Context& context) {
     const Quantized codes = all.quantized.at(context);
-    const Product<float> whole = all.at(context, 0, &codes);
+    const Matmul<float> whole = all.at(context, 0, &codes);
     Int8Group* const a = context.data<Int8Group>(rounded, 0);
     context.parallel(rounders, all.m, [&](Share share) {
       for (Int row = share.first; row < share.last; ++row) {
@@ -176,7 +176,7 @@ Kernel in_int8(const Products<float>& all, double work, Arguments& arguments) {
 
 template <class T>
 Kernel product(Arguments& arguments) {
-  const Products<T> all(arguments);
+  const Batch<T> all(arguments);
   if (all.c.size() == 0) return [](Context&) {};
   const double work =
       double(all.c.size()) * (all.k + 4) / (2 * kLanes<T>)+all.batch * 0.25 * all.n * all.k;
