@@ -9,8 +9,10 @@ from ortdata._backends.native.backend import NativeBackend
 from ortdata._backends.native.commit import BOUNDS, COUNTERS
 from ortdata._backends.native.library import Library, check_kernels, choose_library, cuda_headers
 from ortdata._backends.native.lowering import NATIVE, STARTS
+from ortdata._backends.native.trace import peak
 from ortdata._backends.portable.backend import PortableBackend
 from ortdata._backends.portable.passes import PORTABLE
+from ortdata._backends.profiler import Call, Profiler
 from ortdata._backends.program import GraphFunction
 from ortdata._backends.serializing import serialize
 from ortdata._backends.state import State

@@ -1,6 +1,7 @@
 """What every back end is."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ import numpy as np
 
 from ortdata._backends.native.library import Library
 from ortdata._backends.native.row_cache import Outlook
+from ortdata._backends.profiler import Profiler
 from ortdata._backends.program import BoundProgram, Program, runtime_errors
 from ortdata._backends.program_cache import ProgramCache
 from ortdata._backends.serializing import Serialized
@@ -62,6 +64,7 @@ class Backend(ABC):
     checks_each_block = True
     # Why the latest step ran more slowly than this back end can.
     obstacle: str | None = None
+    profiler: Profiler | None = None
 
     def __init__(
         self,
@@ -97,6 +100,18 @@ class Backend(ABC):
         builder = builder or self.builders[kind]
         with self.lock:
             return self.programs.get(kind, builder, self.recipe, exact, partial(self._load, kind))
+
+    def twin(self, profiler: Profiler) -> "Backend":
+        """Another with a copy of the state, which builds the same graphs and has them timed."""
+        twin = type(self)(self.recipe, self.device, self.threads, False, self.library)
+        twin.profiler, twin.session = profiler, partial(profiler.session, self.session)
+        # With no share of memory, a frozen front is computed at each step, as in a first epoch.
+        twin.outlook.ranks = sys.maxsize
+        with self.lock:
+            twin.programs.recall_shapes(self.programs.shapes_seen())
+            twin.state.load(self.state.steps, self.state.read(slots=True))
+            twin.state.rate_scale = self.state.rate_scale
+        return twin
 
     def set_recipe(self, recipe: Recipe) -> None:
         """Build every graph afresh, as each holds the seed and the frozen weights."""

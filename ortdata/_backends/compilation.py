@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ortdata._ir import Graph, Node, Tensor
 
@@ -29,6 +30,8 @@ class CompileOptions:
     paging: Mapping[str, str] = field(default_factory=dict)
     has_bfloat16: bool = False
     device: str = "cpu"
+    # For a profile: each instruction is added to this list, and marked with its place there.
+    marked: list[Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Session:
     `shares_arena` is for a model whose kernels keep no memory between runs.
     `library` is the path of our custom operators.
     `takes_turns` stops its threads from spinning after a run, while another session's work.
+    `profile` is the start of a path, for a log of each node's time.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Session:
         shares_arena: bool = False,
         library: str | None = None,
         takes_turns: bool = False,
+        profile: str | None = None,
     ) -> None:
         self.device = device
         self._turn: Any = None
@@ -56,6 +58,8 @@ class Session:
         flush_in_pool(options)
         if takes_turns:
             options.add_session_config_entry("session.force_spinning_stop", "1")
+        if profile is not None:
+            options.enable_profiling, options.profile_file_prefix = True, profile
         if library is not None:
             options.register_custom_ops_library(library)
         disabled = restrict_optimizers(options)

@@ -43,6 +43,6 @@ from ortdata._step.signature import (
     scoring_names,
 )
 from ortdata._step.split import sum_shapes
-from ortdata._step.summary import Summary
+from ortdata._step.summary import Summary, aligned
 from ortdata._step.terms import TARGET, LossSource, Term
 from ortdata._step.update import update_plan

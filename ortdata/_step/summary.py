@@ -36,7 +36,7 @@ class Summary(str):
         total, trained = sum(e.size for e in entries), sum(e.size for e in entries if e.trains)
         footer = f"{trained:,} of {total:,} values train ({trained / max(total, 1):.1%})."
         notes = [footer, *_reasons(model, reached_weights(model, model.outputs), set(trainable))]
-        summary = cls("\n".join([*_aligned(rows), *notes]))
+        summary = cls("\n".join([*aligned(rows, [_COUNT]), *notes]))
         summary._html = _as_html(rows, notes)
         return summary
 
@@ -94,9 +94,10 @@ def _row(entry: _Entry) -> tuple[str, ...]:
     return entry.parameter, entry.shape, f"{entry.size:,}", trains, entry.initializer
 
 
-def _aligned(rows: Sequence[tuple[str, ...]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], numbers: Collection[int]) -> list[str]:
+    """The lines of a table, with the columns of numbers aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.rjust if index == _COUNT else str.ljust for index in range(len(widths))]
+    pads = [str.rjust if index in numbers else str.ljust for index in range(len(widths))]
     return [
         "  ".join(
             pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)

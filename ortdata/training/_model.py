@@ -1,12 +1,13 @@
 """A model in training: its weights, the optimizer's state, and the back end that changes them."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ortdata._backends import Backend, CudaBackend, NativeBackend, PortableBackend, State
+from ortdata._backends import Backend, CudaBackend, NativeBackend, PortableBackend, Profiler, State
 from ortdata._checksums import unseeded_note
 from ortdata._ir import is_float, operator_of
 from ortdata._onnx.model import Model, ModelSource, all_nodes
@@ -235,6 +236,14 @@ class TrainableModel:
         other = self._successor(base, weights, first_steps, adapter=lora, trainable=trainable)
         other.set_parameters(weights)
         return other
+
+    def twin(self, profiler: Profiler) -> "TrainableModel":
+        """Another for this rank alone, whose steps are timed and leave this one as it is."""
+        twin = copy(self)
+        twin.ranks, twin.backend = Ranks(), self.backend.twin(profiler)
+        twin.validator = InputValidator(twin.backend, self._file_check)
+        twin.prepare = twin.validator.prepare
+        return twin
 
     def _successor(
         self,

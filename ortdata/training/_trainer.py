@@ -28,6 +28,7 @@ from ortdata.training._history import History
 from ortdata.training._loop import Loop
 from ortdata.training._model import TrainableModel
 from ortdata.training._plan import FitPlan, checkpoint_folders, listed_callbacks
+from ortdata.training._profile import Profile, profile
 from ortdata.training._ranks import Ranks
 from ortdata.training._record import FitRecord
 from ortdata.training._settings import TrainerSettings
@@ -219,6 +220,13 @@ class Trainer:
     ) -> tuple[float, dict[str, np.ndarray]]:
         """The loss and each trainable parameter's gradient, with penalties and before clipping."""
         return gradients(self._model, self._model.convert(X, y, sample_weight))
+
+    def profile(self, X: Any, y: Any = None) -> Profile:
+        """Where a step on this batch spends its time, by layer and by kernel, as a table.
+
+        It takes a few steps on a copy of the state, so the trainer stays as it is.
+        """
+        return profile(self._model, self._model.convert(X, y))
 
     def evaluate(self, data: Any) -> float:
         """The mean loss in inference mode, without penalties.

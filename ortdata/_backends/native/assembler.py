@@ -24,6 +24,8 @@ class Instruction:
     # Lengths whose computing fails if the shapes do not fit.
     checks: Sequence[Size]
     source: NodeSource | None
+    # Of a matmul or a convolution: lengths whose product counts its multiplications, for a profile.
+    sizes: Sequence[Dim] = ()
 
     @property
     def dims(self) -> list[Any]:
@@ -57,9 +59,9 @@ class Assembler:
         waits = [self.ready.get(root, 0) for root in self._lengths.roots(dims)]
         return max([self._first_region, *waits, *(x.buffer.ready for x in views)])
 
-    def call(self, kernel: str, *arguments: Any) -> None:
+    def call(self, kernel: str, *arguments: Any, sizes: Sequence[Dim] = ()) -> None:
         views = [each for each in arguments if isinstance(each, Strided)]
-        instruction = Instruction(kernel, arguments, views, self._checks, self.source)
+        instruction = Instruction(kernel, arguments, views, self._checks, self.source, sizes)
         self._checks, ready = [], self._ready_for(views, instruction.dims)
         while len(self.regions) <= ready:
             self.regions.append([])

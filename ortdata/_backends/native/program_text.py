@@ -40,14 +40,22 @@ class ProgramText:
             for instruction in same:
                 for check in instruction.checks:
                     self._length(check)
-                arguments = map(self._argument, instruction.arguments)
-                calls.append(" ".join([instruction.kernel, *arguments]))
+                if (marked := options.marked) is not None:
+                    sizes = instruction.sizes
+                    calls.append(self._call("mark", [len(marked), len(sizes), *sizes]))
+                    marked.append(instruction)
+                calls.append(self._call(instruction.kernel, instruction.arguments))
+        if options.marked is not None:
+            calls.append(self._call("mark", [-1, 0]))
         self._lines.append("#")
         buffers = [self._declaration(buffer) for buffer in self._buffers]
         first_rows = -1 if starts is None else self._port(starts)
         header = f"{len(self.inputs)} {options.threads} {options.grain} {first_rows}"
         sections = [header, len(self._table), *self._lines, len(buffers), *buffers, *calls]
         return "\n".join(map(str, sections))
+
+    def _call(self, kernel: str, arguments: Sequence[Any]) -> str:
+        return " ".join([kernel, *map(self._argument, arguments)])
 
     def _argument(self, value: Any) -> str:
         match value:
