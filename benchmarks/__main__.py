@@ -10,6 +10,7 @@ NAMES = [
     "loader",
     "pipeline",
     "exported",
+    "architectures",
     "bfloat16",
     "transformers",
     "fine_tuning",

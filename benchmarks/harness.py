@@ -15,18 +15,23 @@ class Result:
     note: str
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[str, Result]:
+def race(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 3,
+    clock: Callable[[], float] = time.perf_counter,
+    typical: Callable[[list[float]], float] = statistics.median,
+) -> dict[str, Result]:
     """Each contender's median time, with what it last returned as a note."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     notes = {}
     for _ in range(rounds):
         for name, contender in contenders.items():
             gc.collect()
-            start = time.perf_counter()
+            start = clock()
             note = contender()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
             notes[name] = "" if note is None else str(note)
-    return {name: Result(statistics.median(times[name]), notes[name]) for name in contenders}
+    return {name: Result(typical(times[name]), notes[name]) for name in contenders}
 
 
 def verdict(is_met: bool) -> str:

@@ -18,15 +18,29 @@ class Work(NamedTuple):
     y: np.ndarray
 
 
-def torch_steps(module: Any, X: Any, y: np.ndarray, steps: int) -> Callable[[], str]:
-    optimizer = torch.optim.Adam(module.parameters(), 1e-4, fused=True)
-    inputs = {k: torch.from_numpy(v) for k, v in X.items()} if isinstance(X, dict) else None
-    target = torch.from_numpy(y)
+def torch_steps(
+    module: Any,
+    X: Any,
+    y: np.ndarray,
+    steps: int,
+    optimizer: Any = None,
+    layout: torch.memory_format = torch.preserve_format,
+) -> Callable[[], str]:
+    """`layout` is that of any images."""
+
+    def tensor(x: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(x).to(memory_format=layout) if x.ndim == 4 else torch.from_numpy(x)
+
+    optimizer = optimizer or torch.optim.Adam(module.parameters(), 1e-4, fused=True)
+    inputs = {name: tensor(x) for name, x in X.items()} if isinstance(X, dict) else None
+    # A sequence's positions are rows to torch's loss.
+    target = torch.from_numpy(y.ravel() if y.ndim == 2 else y)
 
     def run() -> str:
         for _ in range(steps):
             optimizer.zero_grad()
-            logits = module(**inputs) if inputs else module(torch.from_numpy(X))
+            logits = module(**inputs) if inputs else module(tensor(X))
+            logits = logits.flatten(0, 1) if y.ndim == 2 else logits
             loss = torch.nn.functional.cross_entropy(logits, target)
             loss.backward()
             optimizer.step()
