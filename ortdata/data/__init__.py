@@ -8,6 +8,8 @@ from ortdata.data._caching.stages import DiskCache
 from ortdata.data._container import Container
 from ortdata.data._dataset import Dataset, stage_of
 from ortdata.data._sources.hdf5 import read_hdf5
+from ortdata.data._sources.image_folders import image_files, labelled_images, read_images
+from ortdata.data._sources.images import as_array, rgb_image
 from ortdata.data._sources.sequences import read_sequences
 from ortdata.data._splits import Splits, check_held_out, interleave
 from ortdata.data._stage import next_chunk_size
@@ -23,6 +25,7 @@ __all__ = [  # noqa: F405
     "interleave",
     "read_csv",
     "read_hdf5",
+    "read_images",
     "read_parquet",
     "read_sequences",
     "read_table",

@@ -7,6 +7,7 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator
 
 from ortdata._onnx.model import ModelSource
+from ortdata._passes.adapters import LoRA
 from ortdata._step import LossSource, PenaltySource
 from ortdata.estimators._base import Classifier, Regressor
 from ortdata.estimators._user_model import UserModel
@@ -22,6 +23,7 @@ class _ModelArguments:
     trainable: Sequence[str] | None = None
     output: str | None = None
     penalty: PenaltySource = None
+    adapter: LoRA | None = None
 
     _kind_of_model = UserModel
 
@@ -58,11 +60,12 @@ class OrtClassifier(_ModelArguments, Classifier):
     Parameters
     ----------
     model : ModelProto, bytes or path
-        It has one input, of any rank. It is never changed, and each fit starts from its weights.
+        It is never changed, and each fit starts from its weights. X may have any rank. For several
+        inputs it is a dict, or a structured array, which scikit-learn's searches can split.
     loss : optional
         As in `Trainer`. It is given class indices. By default cross-entropy, or binary
         cross-entropy for one score and for multilabel data.
-    optimizer, trainable, output, penalty, device, threads
+    optimizer, trainable, output, penalty, adapter, device, threads
         As in `Trainer`.
     max_iter, batch_size, shuffle, random_state, warm_start
         As in scikit-learn's `MLPClassifier`. `random_state` also fixes the dropout masks.

@@ -15,7 +15,7 @@ from ortdata._options import check_flag, check_number
 from ortdata._runtime import check_threads
 from ortdata.estimators import _pickling
 from ortdata.estimators._epochs import EpochFit
-from ortdata.estimators._inputs import CONVERSION, check_verbose, is_plain, samples_of
+from ortdata.estimators._inputs import CONVERSION, check_verbose, is_plain, named_inputs, samples_of
 from ortdata.estimators._model import EstimatorModel
 from ortdata.estimators._tasks import Classification, Regression, Task, r2
 from ortdata.loader import check_sparse, unmasked
@@ -159,10 +159,12 @@ class Estimator(_Record, BaseEstimator):
             raise ValueError("partial_fit does not support early_stopping=True")
 
     def _checked_X(self, X: Any, reset: bool) -> Any:
-        """X as an array or CSR matrix. Its values are left to the model, which checks them."""
+        """X as an array, a CSR matrix or a dict. The model checks its values."""
         fits = is_plain(X) and X.shape[1] == getattr(self, "n_features_in_", None)
         if fits and not hasattr(self, "feature_names_in_"):
             return X
+        if self._model().takes_any_rank and (inputs := named_inputs(X)) is not None:
+            return inputs
         X = unmasked(X, "X")
         if self._model().takes_any_rank and np.ndim(X) != 2:
             # Only the model knows which of the other axes may vary.

@@ -1,13 +1,13 @@
 """The data of a fit, its batches, and checks that all estimators share."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortdata.loader import OrtDataLoader, ingest
+from ortdata.loader import OrtDataLoader, ingest, is_sparse
 
 Weights = dict[str, np.ndarray]
 
@@ -44,7 +44,8 @@ class Samples(NamedTuple):
 
     def take(self, rows: slice | np.ndarray) -> "Samples":
         weight = None if self.weight is None else self.weight[rows]
-        return Samples(self.X[rows], self.y[rows], weight)
+        X = {k: x[rows] for k, x in self.X.items()} if isinstance(self.X, dict) else self.X[rows]
+        return Samples(X, self.y[rows], weight)
 
     def loader(self, size: int, order: Order, device: Any, last: Any = "short") -> OrtDataLoader:
         given = None if order.is_as_stored else order
@@ -70,6 +71,13 @@ def samples_of(X: Any, y: np.ndarray, sample_weight: Any) -> Samples:
     if weight is not None and not weight.any():
         raise ValueError("sample_weight is zero in every row, but some weight must be above zero.")
     return Samples(X, y, None if weight is None or (weight == 1).all() else weight)
+
+
+def named_inputs(X: Any) -> dict[str, Any] | None:
+    """The array for each of a model's inputs, if X is a mapping or a structured array."""
+    if isinstance(X, np.ndarray):
+        return {name: X[name] for name in X.dtype.names} if X.dtype.names else None
+    return dict(X) if isinstance(X, Mapping) and not is_sparse(X) else None
 
 
 def is_plain(X: Any) -> bool:

@@ -60,10 +60,10 @@ class UserModel:
     def start(self, task: Task, samples: Samples, rng: np.random.RandomState) -> None:
         given, seed = self._estimator, int(rng.randint(2**31))
         loss = given.loss or "squared_error"
-        probe = Trainer(given.model, loss, trainable=given.trainable, output=given.output)
-        objective = model_of(probe).objective
-        model, weights = with_weights(objective.model, {}), model_of(probe).state.read()
-        head = _head(task, objective, samples.X.shape)
+        choice = {name: getattr(given, name) for name in ("trainable", "output", "adapter")}
+        probe = model_of(Trainer(given.model, loss, seed=seed, **choice))
+        model, weights = with_weights(probe.file_model, {}), probe.state.read()
+        head = _head(task, probe.objective, samples)
         self._attributes["_file"] = FittedFile(
             model.SerializeToString(), weights, head.output, seed, head.link, head.width
         )
@@ -127,6 +127,7 @@ class UserModel:
             "trainable": given.trainable,
             "output": file.output,
             "penalty": given.penalty,
+            "adapter": given.adapter,
             "seed": file.seed,
         }
 
@@ -145,15 +146,16 @@ def _default_loss(task: Task, width: int) -> str:
     return "binary_cross_entropy" if width == 1 or task.is_multilabel else "cross_entropy"
 
 
-def _head(task: Task, objective: Objective, shape: tuple[int, ...]) -> Head:
-    model, output = objective.model, objective.output
-    if len(objective.output_inputs) != 1:
+def _head(task: Task, objective: Objective, samples: Samples) -> Head:
+    model, output, names = objective.model, objective.output, objective.output_inputs
+    inputs = samples.X if isinstance(samples.X, dict) else dict.fromkeys(names[:1], samples.X)
+    if not inputs.keys() >= set(names):
+        has = f"has {list(inputs)}" if inputs is samples.X else "is one array"
         raise ValueError(
-            f"Output {output!r} needs the inputs {objective.output_inputs}, but an "
-            "estimator has one X. For several inputs, use ortdata.Trainer."
+            f"Output {output!r} needs the inputs {names}, but X {has}. Give a dict with an array "
+            "for each."
         )
-    (name,) = objective.output_inputs
-    shapes = {name: fitted_shape(name, shape, model.inputs[name])}
+    shapes = {name: fitted_shape(name, inputs[name].shape, model.inputs[name]) for name in names}
     if not isinstance(task, Classification):
         rates = isinstance(objective.loss, losses.Poisson)
         return Head.for_values(model, output, rates=rates, shapes=shapes)
@@ -162,8 +164,8 @@ def _head(task: Task, objective: Objective, shape: tuple[int, ...]) -> Head:
     if head.width != classes and (head.width != 1 or classes > 2 or task.is_multilabel):
         raise ValueError(
             f"y has {classes} classes, but the model's output {output!r} has shape "
-            f"{(shape[0], *head.row_shape)}. It must give a score for each class, or one for two "
-            "classes."
+            f"{(len(samples.y), *head.row_shape)}. It must give a score for each class, or one "
+            "for two classes."
         )
     return head
 

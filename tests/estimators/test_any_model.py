@@ -5,11 +5,12 @@ import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import numpy_helper
+from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.model_selection import GridSearchCV
 
-from ortdata import OrtClassifier, OrtDataLoader, OrtRegressor, Trainer, layers, losses, optim
+from ortdata import LoRA, OrtClassifier, OrtDataLoader, OrtRegressor, Trainer, layers, losses, optim
 from tests.estimators.problems import TARGETS, WEIGHTS, X, network, run_exported
 from tests.importer.files import parse
 
@@ -205,3 +206,41 @@ def test_a_weight_that_is_named_like_a_slot_changes_nothing():
 
     y = TARGETS["values"]
     assert_array_equal(fitted("w:first"), fitted("b"))
+
+
+def two_inputs():
+    return parse(
+        "A = MatMul(a, W) B = MatMul(b, V) Y = Add(A, B)",
+        "(float[N, 2] a, float[N, 3] b) => (float[N, 3] Y)",
+        W=(2, 3),
+        V=(3, 3),
+    )
+
+
+def test_a_dict_of_inputs_trains_as_the_same_columns_side_by_side():
+    y, inputs = X[:, :3].argmax(1), {"b": X[:, 2:].tolist(), "a": X[:, :2]}
+    one = parse("Y = MatMul(X, W)", "(float[N, 5] X) => (float[N, 3] Y)", W=(5, 3))
+    start = np.vstack([numpy_helper.to_array(each) for each in two_inputs().graph.initializer])
+    one.graph.initializer[0].CopyFrom(numpy_helper.from_array(start, "W"))
+    ours = OrtClassifier(two_inputs(), early_stopping=True, **QUICK).fit(inputs, y)
+    joined = OrtClassifier(one, early_stopping=True, **QUICK).fit(X, y)
+    assert_allclose(ours.predict_proba(inputs), joined.predict_proba(X), atol=1e-5)
+    with pytest.raises(ValueError, match=r"needs the inputs \['a', 'b'\], but X has \['a'\]"):
+        ours.fit({"a": X[:, :2]}, y)
+
+    fields = np.ascontiguousarray(X).view([("a", X.dtype, 2), ("b", X.dtype, 3)])[:, 0]
+    search = GridSearchCV(OrtRegressor(two_inputs(), **QUICK), {"max_iter": [1, 30]}, cv=2)
+    assert search.fit(fields, X[:, 1:4]).best_score_ > 0.95
+
+
+def test_an_adapter_trains_as_in_the_trainer_and_pickles():
+    y, options = X[:, :3].argmax(1), QUICK | {"shuffle": False, "max_iter": 3}
+    ours = OrtClassifier(linear(3), adapter=LoRA(rank=2), **options).set_params(adapter__rank=1)
+    seed = np.random.RandomState(0).randint(2**31)
+    trainer = Trainer(linear(3), "cross_entropy", optim.Adam(0.03), adapter=LoRA(rank=1), seed=seed)
+    trainer.fit(OrtDataLoader(X, y, batch_size=10, order=lambda epoch: np.arange(len(X))), 3)
+    again = pickle.loads(pickle.dumps(ours.fit(X, y)))
+    assert_allclose(again.predict_proba(X), softmax(trainer.predict(X), 1))
+    assert_allclose(run_exported(again, X)["probabilities"], ours.predict_proba(X))
+    change = weights_of(again)["0.weight"] - numpy_helper.to_array(linear(3).graph.initializer[0])
+    assert np.linalg.matrix_rank(change, tol=1e-9) == 1
