@@ -114,6 +114,7 @@ CASES = [
     case("sum", "y = ReduceSum(x, axes)", x=(37, 5, 67), axes=[0, 2]),
     case("sum", "y = ReduceMean(x, axes)", x=(3, 70, 35), axes=[1]),
     case("sum", "y = ReduceSumSquare(x, axes)", x=(3, 4500), axes=[1]),
+    case("sum", "y = ReduceSum(x, axes)", x=(1100, 70), axes=[0]),
     case("sum", "y = ReduceSumSquare(x)", x=(7, 4500)),
     case("copy", "t = Transpose<perm=[0, 2, 1]>(x) y = Concat<axis=1>(t, t)", x=(3, 37, 21)),
     case("copy", "y = Pad(x, pads)", x=(5, 6, 19), pads=[0, 2, -1, 0, 1, 3]),

@@ -3,8 +3,10 @@
 `python -m tests.kernels.engines` builds the programs that the last two need.
 """
 
+import os
 import struct
 import subprocess
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +30,40 @@ class Refusal(Exception):
     """A kernel's own error."""
 
 
+def on_threads(model, threads):
+    """A copy whose regions take so many threads."""
+    copy = deepcopy(model)
+    for node in copy.graph.node:
+        if node.op_type == "Region":
+            inputs, _, rest = node.attribute[0].s.split(b" ", 2)
+            node.attribute[0].s = b"%b %d %b" % (inputs, threads, rest)
+    return copy
+
+
+def bits(x):
+    """NaNs count as one, since the processor picks their sign by the order of the operands."""
+    return np.where(np.isnan(x), np.nan, x).tobytes() if x.dtype.kind == "f" else x.tobytes()
+
+
 class InRuntime:
     def __init__(self, library):
         self.has_bfloat16, self._path = library.has_bfloat16, library.path
 
     def run(self, model, feeds, threads=1):
-        session = Session(model.SerializeToString(), threads=threads, library=self._path)
+        """What runs on several threads must give the same bits on 1, 8 and 32, in place too."""
+        others = {}
+        for count in (1, 8, 32) if threads > 1 and os.environ.get("EQUAL_BITS") else ():
+            copies = deepcopy(feeds)
+            others[count] = [*self._run(on_threads(model, count), copies), *copies.values()]
+        found = self._run(model, feeds)
+        for count, other in others.items():
+            for place, (a, b) in enumerate(zip([*found, *feeds.values()], other, strict=True)):
+                is_same = bits(a) == bits(b)
+                assert is_same, f"Result {place} differs between {threads} and {count} threads."
+        return found
+
+    def _run(self, model, feeds):
+        session = Session(model.SerializeToString(), threads=1, library=self._path)
         try:
             return session.run({port.name: feeds[port.name] for port in model.graph.input})
         except RUNTIME_ERRORS as error:

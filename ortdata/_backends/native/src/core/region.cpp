@@ -85,6 +85,9 @@ class Region::Plan final : Arguments {
                           ? host.output(buffer.port, &steps, 1)
                           : host.output(buffer.port, buffer.shape, buffer.rank);
       addresses_[index] = static_cast<char*>(address);
+      // The steps after a refused one write nothing.
+      if (buffer.role == kOutput && buffer.paging == kByStep)
+        std::fill_n(addresses_[index], steps * buffer.life.bytes, 0);
     }
     Context context{host, addresses_.data()};
     for (Int step = 0; step < steps && !context.is_halted; ++step) {

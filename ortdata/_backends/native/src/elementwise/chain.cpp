@@ -129,11 +129,12 @@ Chain::Chain(Arguments& arguments) : type_(Type(arguments.integer())) {
   }
   bounds_.resize(slots_);
   is_sparse_.resize(inputs_.size());
-  const double work = size_ * (0.25 * (steps_.size() + inputs_.size()) + 0.25);
-  tasks_ = arguments.tasks(ceil_div(size_ * size_of(type_), kBlockBytes), work);
-  blocks_ = arguments.workspace(tasks_, slots_ * kBlockStride);
-  table_ = arguments.workspace(tasks_, slots_ * sizeof(Slot));
-  ranges_ = arguments.workspace(tasks_, outputs_.size() * sizeof(Interval));
+}
+
+Int Chain::blocks() const { return ceil_div(size_ * size_of(type_), kBlockBytes); }
+
+Int Chain::scratch_bytes() const {
+  return slots_ * (kBlockStride + sizeof(Slot)) + sparse_.size() * sizeof(Int);
 }
 
 void Chain::read_sparse(Arguments& arguments) {
@@ -149,7 +150,6 @@ void Chain::read_sparse(Arguments& arguments) {
     sparse_.push_back({input, values, arguments.dense(Type::kInt64, {values.shape[0]})});
     is_sparse_[input] = true;
   }
-  cursors_ = arguments.workspace(tasks_, sparse_.size() * sizeof(Int));
   if (!(shortcut_.exists = arguments.integer())) return;
   for (Int count = arguments.integer(); count > 0; --count) {
     shortcut_.zeros.push_back(place_among(outputs_));
@@ -181,11 +181,12 @@ bool Chain::take_shortcut(const Context& context, Int first, Int count) const {
 }
 
 template <class T>
-void Chain::run_share(const Context& context, Share share, bool writes, int measured) const {
+void Chain::run_as(const Context& context, Range range, char* scratch, bool writes, int measured,
+                   Interval* ranges) const {
   constexpr Int block_size = kBlockBytes / sizeof(T);
-  char* const blocks = context.data<char>(blocks_, share.task);
-  Slot* const slots = context.data<Slot>(table_, share.task);
-  Interval* const ranges = context.data<Interval>(ranges_, share.task);
+  char* const blocks = scratch;
+  Slot* const slots = reinterpret_cast<Slot*>(blocks + slots_ * kBlockStride);
+  Int* const cursors = reinterpret_cast<Int*>(slots + slots_);
   const int inputs = inputs_.size(), outputs = outputs_.size(), output_slot = first_output();
   for (int slot = inputs; slot < slots_; ++slot) {
     slots[slot] = {blocks + slot * kBlockStride, slot < output_slot ? 0 : kVectorBytes};
@@ -194,10 +195,9 @@ void Chain::run_share(const Context& context, Share share, bool writes, int meas
     }
   }
   for (int i = 0; i < measured; ++i) ranges[i] = {0, 0};
-  Int* const cursors = sparse_.empty() ? nullptr : context.data<Int>(cursors_, share.task);
   std::fill_n(cursors, sparse_.size(), 0);
-  const Int end = std::min(share.last * block_size, size_);
-  for (Int first = share.first * block_size, count; first < end; first += count) {
+  const Int end = std::min(range.last * block_size, size_);
+  for (Int first = range.first * block_size, count; first < end; first += count) {
     count = std::min(block_size, end - first);
     // The last few elements are a block of their own, so that only they are copied.
     if (count > 16 * kLanes<T>) count -= count % kLanes<T>;
@@ -240,19 +240,12 @@ void Chain::run_share(const Context& context, Share share, bool writes, int meas
   }
 }
 
-void Chain::execute(const Context& context, bool writes, int measured, Interval* ranges) const {
-  context.parallel(tasks_, ceil_div(size_ * size_of(type_), kBlockBytes), [&](Share share) {
-    with_type(type_, [&](auto zero) {
-      using T = decltype(zero);
-      if constexpr (sizeof(T) > 1) run_share<T>(context, share, writes, measured);
-    });
+void Chain::run(const Context& context, Range blocks, char* scratch, bool writes, int measured,
+                Interval* ranges) const {
+  with_type(type_, [&](auto zero) {
+    using T = decltype(zero);
+    if constexpr (sizeof(T) > 1) run_as<T>(context, blocks, scratch, writes, measured, ranges);
   });
-  for (int i = 0; i < measured; ++i) {
-    ranges[i] = {0, 0};
-    for (int task = 0; task < tasks_; ++task) {
-      ranges[i] = hull(ranges[i], context.data<Interval>(ranges_, task)[i]);
-    }
-  }
 }
 
 void Chain::bound(const Interval* inputs, Interval* outputs) const {
@@ -272,7 +265,14 @@ void Chain::bound(const Interval* inputs, Interval* outputs) const {
 namespace {
 
 Kernel chain(Arguments& arguments) {
-  return [chain = Chain(arguments)](Context& context) { chain.run(context); };
+  Chain chain(arguments);
+  const Schedule schedule = arguments.schedule(chain.blocks(), chain.work());
+  const Workspace scratch = arguments.workspace(schedule.threads, chain.scratch_bytes());
+  return [=, chain = std::move(chain)](Context& context) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      chain.run(context, {tiles.first, tiles.last}, context.data<char>(scratch, tiles.thread));
+    });
+  };
 }
 ORTDATA_KERNEL(chain);
 

@@ -14,14 +14,18 @@ class Chain {
   // Reads which inputs are sparse, and the shortcut for the blocks in which they are all zero.
   void read_sparse(Arguments& arguments);
 
-  void run(const Context& context) const { execute(context, true, 0, nullptr); }
-  // Also gives the range of each of the first `measured` outputs. It writes only if it `writes`.
-  void execute(const Context& context, bool writes, int measured, Interval* ranges) const;
+  // Computes these blocks, and writes them if it `writes`. It also gives the range of each of the
+  // first `measured` outputs there.
+  void run(const Context& context, Range blocks, char* scratch, bool writes = true,
+           int measured = 0, Interval* ranges = nullptr) const;
   // From bounds on the inputs, those on the outputs.
   void bound(const Interval* inputs, Interval* outputs) const;
 
   Type type() const { return type_; }
-  int tasks() const { return tasks_; }
+  Int blocks() const;
+  // About its processor cycles.
+  double work() const { return size_ * 0.25 * (steps_.size() + inputs_.size() + 1); }
+  Int scratch_bytes() const;
   const std::vector<View>& inputs() const { return inputs_; }
   const std::vector<View>& outputs() const { return outputs_; }
   // The values that an input holds, but for any zeros that are left out.
@@ -49,7 +53,8 @@ class Chain {
   template <class T>
   bool take_shortcut(const Context& context, Int first, Int count) const;
   template <class T>
-  void run_share(const Context& context, Share share, bool writes, int measured) const;
+  void run_as(const Context& context, Range range, char* scratch, bool writes, int measured,
+              Interval* ranges) const;
   int first_output() const { return inputs_.size() + constants_.size(); }
 
   Type type_;
@@ -59,9 +64,8 @@ class Chain {
   std::vector<Sparse> sparse_;
   std::vector<char> is_sparse_;
   Shortcut shortcut_;
-  int slots_, tasks_;
+  int slots_;
   Int size_;
-  Workspace blocks_, table_, ranges_, cursors_;
   mutable std::vector<Interval> bounds_;
 };
 

@@ -46,12 +46,12 @@ Kernel copy(Arguments& arguments) {
   const Int width = rows == 1 ? std::min<Int>(columns, 1 << 14) : columns;
   const Int pieces = ceil_div(columns, width), bands = ceil_div(rows, kBand) * pieces;
   const Int units = to.size(0, outer) * bands;
-  const int tasks = arguments.tasks(units, 0.5 * to.size());
+  const Schedule schedule = arguments.schedule(units, 0.5 * to.size());
   return [=](Context& context) {
-    context.parallel(tasks, units, [&](Share share) {
+    context.parallel(schedule, [&](Tiles tiles) {
       with_type(to.type, [&](auto zero) {
         using T = decltype(zero);
-        for (Int unit = share.first; unit < share.last; ++unit) {
+        for (Int unit = tiles.first; unit < tiles.last; ++unit) {
           const Int row = unit % bands / pieces * kBand, column = unit % pieces * width;
           const auto start = [&](const View& view) {
             return context.data<T>(view) + view.offset_of(unit / bands, outer) +

@@ -21,15 +21,15 @@ struct Lookup {
 
 Kernel gather(Arguments& arguments) {
   const Lookup at(arguments);
-  const int tasks = arguments.tasks(at.outer * at.count, 0.5 * at.picked.size());
+  const Schedule schedule = arguments.schedule(at.outer * at.count, 0.5 * at.picked.size());
   return [=](Context& context) {
     const Int* indices = context.data<Int>(at.indices);
     const Int bytes = at.width * size_of(at.table.type);
     check_indices(indices, at.count, at.length);
     if (at.picked.size() == 0) return;
-    context.parallel(tasks, at.outer * at.count, [&](Share share) {
-      Int table = share.first / at.count * at.length, position = share.first % at.count;
-      for (Int row = share.first; row < share.last; ++row) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      Int table = tiles.first / at.count * at.length, position = tiles.first % at.count;
+      for (Int row = tiles.first; row < tiles.last; ++row) {
         const Int source = table + from_start(indices[position], at.length);
         std::memcpy(context.bytes(at.picked) + row * bytes,
                     context.bytes(at.table) + source * bytes, bytes);
@@ -40,25 +40,31 @@ Kernel gather(Arguments& arguments) {
 }
 ORTDATA_KERNEL(gather);
 
+// Each task reads all the indices to find its own, so a thread gets only one.
+Schedule scanning_schedule(const Arguments& arguments, Int rows, double work) {
+  const int threads = arguments.schedule(rows, work).threads;
+  return {rows, threads, threads};
+}
+
 template <class T>
 Kernel gather_gradient(Arguments& arguments) {
   const Lookup at(arguments);
   require(at.table.type == kTypeOf<T>, "floats");
-  const int tasks =
-      arguments.tasks(at.outer * at.length, 0.25 * (at.table.size() + at.picked.size()));
+  const Schedule schedule = scanning_schedule(arguments, at.outer * at.length,
+                                              0.25 * (at.table.size() + at.picked.size()));
   return [=](Context& context) {
     const Int* indices = context.data<Int>(at.indices);
     check_indices(indices, at.count, at.length);
     if (at.table.size() == 0) return;
     // Each task owns some of the table's rows, and so adds to each in the order of the indices.
-    context.parallel(tasks, at.outer * at.length, [&](Share share) {
+    context.parallel(schedule, [&](Tiles tiles) {
       T* table = context.data<T>(at.table);
-      std::fill(table + share.first * at.width, table + share.last * at.width, 0);
-      for (Int outer = share.first / at.length; outer * at.length < share.last; ++outer) {
+      std::fill(table + tiles.first * at.width, table + tiles.last * at.width, 0);
+      for (Int outer = tiles.first / at.length; outer * at.length < tiles.last; ++outer) {
         const T* picked = context.data<T>(at.picked) + outer * at.count * at.width;
         for (Int i = 0; i < at.count; ++i) {
           const Int row = outer * at.length + from_start(indices[i], at.length);
-          if (share.first <= row && row < share.last)
+          if (tiles.first <= row && row < tiles.last)
             add_row(picked + i * at.width, table + row * at.width, at.width);
         }
       }
@@ -85,7 +91,7 @@ Kernel row_sums(Arguments& arguments) {
   };
   const Int words = ceil_div(length, 64);
   const Workspace workspace = arguments.workspace(1, words * sizeof(Marks));
-  const int tasks = arguments.tasks(room, 0.5 * picked.size());
+  const Schedule schedule = scanning_schedule(arguments, room, 0.5 * picked.size());
   return [=](Context& context) {
     const Int* index = context.data<Int>(indices);
     check_indices(index, count, length);
@@ -103,14 +109,14 @@ Kernel row_sums(Arguments& arguments) {
       }
     }
     std::fill(numbers + used, numbers + room, length - 1);
-    context.parallel(tasks, room, [&](Share share) {
+    context.parallel(schedule, [&](Tiles tiles) {
       T* const to = context.data<T>(sums);
-      std::fill(to + share.first * width, to + share.last * width, 0);
+      std::fill(to + tiles.first * width, to + tiles.last * width, 0);
       for (Int i = 0; i < count; ++i) {
         const Int row = from_start(index[i], length);
         const Marks near = marks[row / 64];
         const Int place = near.before + __builtin_popcountll(near.bits & ((1ull << row % 64) - 1));
-        if (share.first <= place && place < share.last) {
+        if (tiles.first <= place && place < tiles.last) {
           add_row(context.data<T>(picked) + i * width, to + place * width, width);
         }
       }

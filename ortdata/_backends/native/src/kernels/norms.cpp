@@ -16,10 +16,10 @@ Kernel standardise(Arguments& arguments) {
   const T epsilon = arguments.real();
   const bool centres = arguments.integer();
   require(x.rank == 2, "a matrix");
-  const int tasks = arguments.tasks(rows, x.size());
+  const Schedule schedule = arguments.schedule(rows, x.size());
   return [=](Context& context) {
-    context.parallel(tasks, rows, [&](Share share) {
-      for (Int row = share.first; row < share.last; ++row) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int row = tiles.first; row < tiles.last; ++row) {
         const T* from = context.data<T>(x) + row * length;
         T* to = context.data<T>(unit) + row * length;
         const T mean =
@@ -45,10 +45,10 @@ Kernel standardise_gradient(Arguments& arguments) {
   const View result = arguments.dense(grad.type, {rows, length});
   const bool centres = arguments.integer();
   require(grad.rank == 2, "a matrix");
-  const int tasks = arguments.tasks(rows, grad.size());
+  const Schedule schedule = arguments.schedule(rows, grad.size());
   return [=](Context& context) {
-    context.parallel(tasks, rows, [&](Share share) {
-      for (Int row = share.first; row < share.last; ++row) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int row = tiles.first; row < tiles.last; ++row) {
         const T *g = context.data<T>(grad) + row * length,
                 *u = context.data<T>(unit) + row * length;
         T* to = context.data<T>(result) + row * length;
@@ -101,12 +101,12 @@ Kernel batch_norm(Arguments& arguments) {
              variances = vector();
   const T epsilon = arguments.real();
   require(x.rank == 3 && y.has_shape_of(x), "tensors of (rows, channels, pixels)");
-  const int tasks = arguments.tasks(channels, x.size());
+  const Schedule schedule = arguments.schedule(channels, x.size());
   return [=](Context& context) {
     const T* from = context.data<T>(x);
     T* to = context.data<T>(y);
-    context.parallel(tasks, channels, [&](Share share) {
-      for (Int index = share.first; index < share.last; ++index) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int index = tiles.first; index < tiles.last; ++index) {
         const Channel<T> channel(x, index);
         const T mean =
             channel.sum([&](auto at, Int row) { return at.read(from + row); }) / channel.count();
@@ -135,12 +135,12 @@ Kernel batch_norm_gradient(Arguments& arguments) {
   const T epsilon = arguments.real();
   require(x.rank == 3 && grad.has_shape_of(x) && grad_x.has_shape_of(x),
           "tensors of (rows, channels, pixels)");
-  const int tasks = arguments.tasks(channels, x.size());
+  const Schedule schedule = arguments.schedule(channels, x.size());
   return [=](Context& context) {
     const T *from = context.data<T>(x), *g = context.data<T>(grad);
     T* to = context.data<T>(grad_x);
-    context.parallel(tasks, channels, [&](Share share) {
-      for (Int index = share.first; index < share.last; ++index) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int index = tiles.first; index < tiles.last; ++index) {
         const Channel<T> channel(x, index);
         const T mean = context.data<T>(means)[index],
                 precision = 1 / std::sqrt(context.data<T>(variances)[index] + epsilon);

@@ -1,5 +1,6 @@
 // Sums, and sums of products, along any axes.
 #include "core/kernel.h"
+#include "kernels/copy.h"
 
 namespace ortdata {
 namespace {
@@ -52,26 +53,39 @@ void add_matrix(Operand<T> a, Operand<T> b, Operand<T> out, Int rows, Int column
   }
 }
 
-// A long contiguous row, of which each task sums a part.
-template <class T>
-Kernel sum_of_row(Arguments& arguments, View a, View b, View out, bool is_product) {
-  // What one task alone would take, with much of the row in the caches of other cores.
-  const int tasks = arguments.tasks(a.size(), 2.0 * a.size());
-  const Workspace parts = arguments.workspace(tasks, sizeof(T));
-  return [=](Context& context) {
-    context.parallel(tasks, a.size(), [&](Share share) {
-      const auto part = [&](const View& view) {
-        return Operand<T>{context.data<T>(view) + share.first, 0, 1};
-      };
-      T* sum = context.data<T>(parts, share.task);
-      *sum = 0;
-      (is_product ? add_matrix<T, true> : add_matrix<T, false>)(part(a), part(b), {sum, 0, 0}, 1,
-                                                                share.last - share.first);
-    });
-    T total = 0;
-    for (int task = 0; task < tasks; ++task) total += *context.data<T>(parts, task);
-    *context.data<T>(out) = total;
-  };
+// An axis that is cut into tiles, at multiples of `unit`.
+struct Cut {
+  int axis;
+  Int unit, units = 1;
+
+  // The outermost axis that is summed, or that is kept. If there is none, it is one unit.
+  Cut(const View& out, bool is_summed) {
+    const auto suits = [&] { return out.shape[axis] > 1 && (out.strides[axis] == 0) == is_summed; };
+    for (axis = 0; axis < out.rank - 1 && !suits();) ++axis;
+    const bool is_banded = is_summed && axis == out.rank - 2;
+    unit = axis == out.rank - 1 ? 64 : is_banded ? kBand : 1;
+    if (suits()) units = ceil_div(out.shape[axis], unit);
+  }
+
+  void narrow(View& view, Range range) const {
+    if (range.last - range.first == units) return;
+    view.offset += range.first * unit * view.strides[axis];
+    view.shape[axis] = std::min(range.last * unit, view.shape[axis]) - range.first * unit;
+  }
+};
+
+// Adds into `result`, which the view `out` describes.
+template <class T, bool IsProduct>
+void add_views(const Context& context, const View& a, const View& b, const View& out, T* result) {
+  const int outer = a.rank - 2;
+  for (Int index = 0, count = a.size(0, outer); index < count; ++index) {
+    const auto matrix = [&](const View& view, T* data) {
+      return Operand<T>{data + view.offset_of(index, outer), view.strides[outer],
+                        view.strides[outer + 1]};
+    };
+    add_matrix<T, IsProduct>(matrix(a, context.data<T>(a)), matrix(b, context.data<T>(b)),
+                             matrix(out, result + out.offset), a.shape[outer], a.shape[outer + 1]);
+  }
 }
 
 template <class T>
@@ -89,34 +103,44 @@ Kernel sum(Arguments& arguments) {
   }
   sort_axes({&a, &b, &out});
   merge_axes({&a, &b, &out}, 2);
-  if (whole.size() == 1 && a.is_dense() && b.is_dense()) {
-    return sum_of_row<T>(arguments, a, b, whole, is_product);
+  out.offset = 0;
+  const Cut kept(out, false), summed(out, true);
+  // The axes further out have no say, so that a row of a batch gets the same bits in any batch.
+  Int inner_results = 1;
+  for (int axis = summed.axis; axis < a.rank; ++axis) {
+    if (out.strides[axis]) inner_results *= out.shape[axis];
   }
-  // Tasks share out the outermost axis that is kept.
-  int cut = 0;
-  while (cut < a.rank - 1 && out.strides[cut] == 0) ++cut;
-  const Int unit = cut == a.rank - 1 ? 16 : 1;
-  const Int units = out.strides[cut] ? ceil_div(a.shape[cut], unit) : 1;
-  const int tasks = arguments.tasks(units, 0.25 * a.size()), outer = a.rank - 2;
+  const Int parts = arguments.parts(summed.units, 0.25 * a.size(summed.axis), inner_results);
+  const Int size = whole.size();
+  const Workspace partial = arguments.workspace(parts - 1, size * sizeof(T));
+  const Schedule adding = arguments.schedule(parts * kept.units, 0.25 * a.size());
+  const Schedule by_results = arguments.schedule(ceil_div(size, kBand), 0.125 * parts * size);
   return [=](Context& context) {
-    std::fill_n(context.data<T>(whole), whole.size(), 0);
+    const auto sums = [&](Int part) {
+      return part ? context.data<T>(partial, part - 1) : context.data<T>(whole);
+    };
+    context.parallel(by_results, [&](Tiles tiles) {
+      const Int first = tiles.first * kBand, count = std::min(tiles.last * kBand, size) - first;
+      for (Int part = 0; part < parts; ++part) std::fill_n(sums(part) + first, count, 0);
+    });
     if (a.size() == 0) return;
-    context.parallel(tasks, units, [&](Share share) {
-      View views[] = {a, b, out};
-      for (View& view : views) {
-        if (tasks == 1) break;
-        view.offset += share.first * unit * view.strides[cut];
-        view.shape[cut] = std::min(share.last * unit, view.shape[cut]) - share.first * unit;
+    context.parallel(adding, [&](Tiles tiles) {
+      for (Int part = tiles.first / kept.units; part * kept.units < tiles.last; ++part) {
+        const Int start = part * kept.units;
+        View views[] = {a, b, out};
+        for (View& view : views) {
+          summed.narrow(view, part_of(summed.units, parts, part));
+          kept.narrow(view, {std::max<Int>(tiles.first - start, 0),
+                             std::min(tiles.last - start, kept.units)});
+        }
+        (is_product ? add_views<T, true> : add_views<T, false>)(context, views[0], views[1],
+                                                                views[2], sums(part));
       }
-      for (Int index = 0, count = views[0].size(0, outer); index < count; ++index) {
-        const auto matrix = [&](const View& view) {
-          T* data = context.data<T>(view) + view.offset_of(index, outer);
-          return Operand<T>{data, view.strides[outer], view.strides[outer + 1]};
-        };
-        (is_product ? add_matrix<T, true>
-                    : add_matrix<T, false>)(matrix(views[0]), matrix(views[1]), matrix(views[2]),
-                                            views[0].shape[outer], views[0].shape[outer + 1]);
-      }
+    });
+    if (parts == 1) return;
+    context.parallel(by_results, [&](Tiles tiles) {
+      const Int first = tiles.first * kBand, count = std::min(tiles.last * kBand, size) - first;
+      for (Int part = 1; part < parts; ++part) add_row(sums(part) + first, sums(0) + first, count);
     });
   };
 }

@@ -37,15 +37,15 @@ Kernel rotary(Arguments& arguments) {
   merge_axes({&y, &x, &own, &other}, 1);
   const int last = y.rank - 1;
   const Int rows = size ? y.size() : 0;
-  const int tasks = arguments.tasks(rows, 0.25 * size);
+  const Schedule schedule = arguments.schedule(rows, 0.25 * size);
   return [=](Context& context) {
-    context.parallel(tasks, rows, [&](Share share) {
-      for (Int row = share.first; row < share.last;) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int row = tiles.first; row < tiles.last;) {
         const auto start = [&](const View& view) {
           return context.data<T>(view) + view.offset_of(row, view.rank);
         };
         T *from = start(x), *a = start(own), *b = start(other), *to = start(y);
-        const Int count = std::min(round_up(row + 1, y.shape[last]), share.last) - row;
+        const Int count = std::min(round_up(row + 1, y.shape[last]), tiles.last) - row;
         for (Int i = 0; i < count; ++i) {
           rotate(from + i * x.strides[last], a + i * own.strides[last], b + i * other.strides[last],
                  to + i * y.strides[last], depth, is_interleaved);

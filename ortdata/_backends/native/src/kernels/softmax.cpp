@@ -15,10 +15,10 @@ Kernel softmax(Arguments& arguments) {
   const View y = arguments.dense(x.type, {rows, length});
   const bool takes_log = arguments.integer();
   require(x.rank == 2, "a matrix");
-  const int tasks = arguments.tasks(rows, 2.0 * x.size());
+  const Schedule schedule = arguments.schedule(rows, 2.0 * x.size());
   return [=](Context& context) {
-    context.parallel(tasks, rows, [&](Share share) {
-      for (Int row = share.first; row < share.last; ++row) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int row = tiles.first; row < tiles.last; ++row) {
         const T* from = context.data<T>(x) + row * length;
         T* to = context.data<T>(y) + row * length;
         const Exponentials<T> found(from, to, length);
@@ -62,18 +62,18 @@ Kernel cross_entropy(Arguments& arguments) {
              losses = arguments.dense(logits.type, {rows});
   const View derivatives = arguments.dense(logits.type, {rows, classes});
   require(logits.rank == 2, "a matrix");
-  const int tasks = arguments.tasks(rows, 2.0 * logits.size() + 20 * rows);
+  const Schedule schedule = arguments.schedule(rows, 2.0 * logits.size() + 20 * rows);
   return [=](Context& context) {
     const Int* label = context.data<Int>(labels);
     check_indices(label, rows, classes);
-    context.parallel(tasks, rows, [&](Share share) {
-      for (Int row = share.first; row < share.last; ++row) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int row = tiles.first; row < tiles.last; ++row) {
         const T* x = context.data<T>(logits) + row * classes;
         T *loss = context.data<T>(losses) + row,
           *derivative = context.data<T>(derivatives) + row * classes;
         if (classes <= kLanes<T>) {
           cross_entropy_across(x, label + row, loss, derivative,
-                               std::min<Int>(kLanes<T>, share.last - row), classes);
+                               std::min<Int>(kLanes<T>, tiles.last - row), classes);
           row += kLanes<T> - 1;
           continue;
         }
