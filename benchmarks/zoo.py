@@ -229,7 +229,9 @@ HELD_OUT = {
     "detector": Architecture("a feature pyramid of width 128, 4 images of 256 x 256", detector),
     # Each side samples its own masks.
     "bart": Architecture("2 + 2 layers with dropout, 4 x (128 + 64) tokens", bart, 1e-2),
-    "whisper": Architecture("2 + 2 layers of Whisper-tiny, 2 x 10 s of sound", whisper),
+    "whisper": Architecture(
+        "2 + 2 layers of Whisper-tiny, 2 x 10 s of sound", whisper, needs_dynamo=True
+    ),
     "wavenet": Architecture("8 dilated 1-D convolutions of width 64, 4 x 4,000 steps", wavenet),
     "swin": Architecture("2 stages of Swin-T, 4 images of 224 x 224", swin),
 }
