@@ -15,6 +15,7 @@ FilePath = str | os.PathLike[str]
 Stamp = list[int] | None
 
 _HUGGING_FACE_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/")
+_IN_CACHE = "in Hugging Face's cache, which other programs rely on"
 # Why each file must stay, by its `_identity`.
 _protected: dict[tuple[int, ...], str] = {}
 
@@ -56,6 +57,48 @@ def destination(path: FilePath, keep: Iterable[FilePath] = ()) -> Path:
     return target
 
 
+@contextmanager
+def replacing_folder(path: FilePath) -> Iterator[Path]:
+    """An empty folder, which takes the place of all at `path` if the block ends well."""
+    target = folder_destination(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    stem = f".{target.name[:20]}.{secrets.token_hex(4)}"
+    draft, old = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.old")
+    draft.mkdir()
+    try:
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            sync(file)
+        # No system renames a folder over a full one, so the old one steps aside first.
+        try:
+            if target.exists():
+                shutil.copymode(target, draft)
+                target.rename(old)
+            draft.rename(target)
+        except BaseException:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            raise
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def folder_destination(path: FilePath) -> Path:
+    """The folder that a write to `path` replaces. Raises ValueError if that would do harm."""
+    target = Path(os.path.realpath(path))
+    if not next(filter(Path.exists, (target, *target.parents))).is_dir():
+        raise _refusal(path, "a file, or in one, and no folder")
+    if _HUGGING_FACE_CACHE.search(f"{target.as_posix()}/"):
+        raise _refusal(path, _IN_CACHE)
+    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+        raise _refusal(path, "the working folder or a mount, so only a folder in it can be written")
+    for file in filter(Path.is_file, target.rglob("*")) if _protected else ():
+        if reason := _protected.get(_identity(file.stat())):
+            raise _refusal(file, reason)
+    return target
+
+
 def protect(paths: Iterable[Path], reason: str) -> None:
     """From now on, this process refuses to change these files, under any of their names."""
     _protected.update({_identity(path.stat()): reason for path in paths})
@@ -65,7 +108,7 @@ def _objection(target: Path, keep: Iterable[FilePath]) -> str | None:
     if not target.is_file():
         return "not a regular file"
     if _HUGGING_FACE_CACHE.search(target.as_posix()):
-        return "in Hugging Face's cache, which other programs rely on"
+        return _IN_CACHE
     # /dev/stdout leads to the log that the stream is sent to.
     for stream in range(3):
         with suppress(OSError):

@@ -30,6 +30,8 @@ DATASET_PICKLE = Format(2)
 DATASET_STATE = Format(1)
 ESTIMATOR_PICKLE = Format(1)
 EXPORTED_STEP = Format(1)
+# A saved folder's ortdata.json, and what a stored model holds of the folder that it came from.
+FOLDER = Format(1)
 # What the model in a checkpoint or a pickle records of its parameters.
 # Version 3 adds scalars that are parameters, and the copies that untying made.
 MODEL_NOTES = Format(3)

@@ -5,7 +5,7 @@ from onnx import helper, numpy_helper
 
 from ortdata._autodiff import Mode
 from ortdata._ir import IR_VERSION, OPSET, Graph, Tensor, is_float
-from ortdata._onnx.exporter import as_exported
+from ortdata._onnx.exporter import as_exported, finish_graft
 from ortdata._onnx.importer import import_model
 from ortdata._onnx.model import (
     ModelSource,
@@ -14,7 +14,6 @@ from ortdata._onnx.model import (
     opset_of,
     rename_graph,
     replace_all,
-    trim,
     unused_name,
 )
 from ortdata._onnx.parameters import layer_input
@@ -85,7 +84,8 @@ class Stump:
         graph.node.extend(head.graph.node)
         graph.initializer.extend(head.graph.initializer)
         replace_all(graph.output, head.graph.output)
-        trim(graph)
+        renamed = {self._reserved: spare} if self._reserved in self._names else {}
+        finish_graft(model, self._model, renamed, has_weights=bool(head.graph.initializer))
         # Equal labels promise equal lengths, and the head's were chosen apart from the model's.
         for dim in graph.output[0].type.tensor_type.shape.dim:
             if dim.dim_param:

@@ -51,25 +51,39 @@ class LoadedAdapter(NamedTuple):
 
 
 def inference_model(trained: Trained, adapter_inputs: bool) -> onnx.ModelProto:
-    model = _deployed(trained, adapter_inputs)
+    model = deployed(trained, adapter_inputs)
     return for_inference(model, model.weights)
 
 
 def save_model(trained: Trained, path: FilePath, adapter_inputs: bool) -> None:
     """One file where it fits, else with the weights in ``<path>.data``, which are not copied."""
-    model, data_path = _deployed(trained, adapter_inputs), Path(f"{Path(path)}.data")
+    model, data_path = deployed(trained, adapter_inputs), Path(f"{Path(path)}.data")
     # The source may be replaced as a whole, but must not lose its external data alone.
     with replacing(path, keep=model.files[1:]) as draft:
-        if sum(map(_size, model.skeleton.graph.initializer)) <= _MAX_EMBEDDED:
-            draft.write_bytes(for_inference(model, model.weights).SerializeToString())
+        if not is_too_large(model):
+            write_model(model, draft)
             return
         keep = () if model.files[:1] == (Path(path).absolute(),) else model.files
-        with replacing(data_path, keep) as data, open(data, "wb") as file:
-            proto = for_inference(model, model.weights, partial(_append, file, data_path.name))
-            draft.write_bytes(proto.SerializeToString())
+        with replacing(data_path, keep) as data:
+            write_model(model, draft, (data, data_path.name))
 
 
-def _deployed(trained: Trained, adapter_inputs: bool) -> Model:
+def is_too_large(model: Model) -> bool:
+    """For one file."""
+    return sum(map(_size, model.skeleton.graph.initializer)) > _MAX_EMBEDDED
+
+
+def write_model(model: Model, path: Path, external: tuple[Path, str] | None = None) -> None:
+    """`external` is where the weights are written, and the name that the model gives that file."""
+    if external is None:
+        proto = for_inference(model, model.weights)
+    else:
+        with open(external[0], "wb") as file:
+            proto = for_inference(model, model.weights, partial(_append, file, external[1]))
+    path.write_bytes(proto.SerializeToString())
+
+
+def deployed(trained: Trained, adapter_inputs: bool) -> Model:
     """The model with its current weights, and with any adapter in the form that is exported."""
     model, adaptation, weights, changed = trained
     if adaptation is None:

@@ -54,7 +54,7 @@ def test_a_path_that_names_no_file_gets_a_short_error(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"model\.onnx"):
         Trainer(tmp_path / "model.onnx")
     (tmp_path / "model.onnx").touch()
-    with pytest.raises(ValueError, match=r"is a folder, but must be an ONNX file.*'model\.onnx'"):
+    with pytest.raises(ValueError, match=r"model\.onnx' is not an ONNX model"):
         Trainer(tmp_path)
 
 

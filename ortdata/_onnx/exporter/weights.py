@@ -36,6 +36,8 @@ def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
     mirrored = write_coefficients(proto.graph, current)
     _declare_initializers(proto)
     Notes.of(model, mirrored, file_types).attach(proto)
+    if model.folder.files:
+        model.folder.attach(proto)
     return proto
 
 

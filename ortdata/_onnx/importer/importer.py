@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
 
+from ortdata._folders import ADAPTER, Folder, names_folder
 from ortdata._ir import Kind, operator_of
 from ortdata._onnx.importer.batch_axis import with_free_batch, without_repeated_parameters
 from ortdata._onnx.importer.same_padding import make_pads_explicit
@@ -32,7 +34,7 @@ from ortdata._onnx.model import (
     widened,
 )
 from ortdata._onnx.parameters import find_parameters
-from ortdata._runtime import RUNTIME_ERRORS
+from ortdata._runtime import RUNTIME_ERRORS, read_adapter
 
 _MADE_UP_LENGTH = 32
 
@@ -40,7 +42,8 @@ _MADE_UP_LENGTH = 32
 def import_model(source: ModelSource) -> Model:
     """A model that ortdata stored keeps the parameters and the shapes that it had then."""
     skeleton, weights, files = read(source)
-    stored = pop_notes(skeleton)
+    stored, folder = pop_notes(skeleton), Folder.pop(skeleton)
+    folder = folder or _open_folder(source, files, skeleton, weights)
     _use_short_domain(skeleton)
     inline_functions(skeleton)
     validate(skeleton)
@@ -52,7 +55,7 @@ def import_model(source: ModelSource) -> Model:
     skeleton = onnx.load_from_string(skeleton.SerializeToString())
     model = _traced_form(skeleton, weights, notes)
     if stored:
-        return replace(model, files=files)
+        return replace(model, files=files, folder=folder)
     original = replace(model, skeleton=file, nodes=[], weights=in_file)
     reimport = partial(_traced_form, notes=notes)
     freed = with_free_batch(model, reimport)
@@ -60,7 +63,24 @@ def import_model(source: ModelSource) -> Model:
     model = freed if freed and is_freed else without_repeated_parameters(model, reimport)
     is_ours = file.producer_name == "ortdata"
     is_kept = model.skeleton == file and (is_ours or all(map(_is_traced_as_it_is, file.graph.node)))
-    return replace(model, files=files, original=None if is_kept else original)
+    return replace(model, files=files, folder=folder, original=None if is_kept else original)
+
+
+def _open_folder(
+    source: ModelSource,
+    files: tuple[Path, ...],
+    skeleton: onnx.ModelProto,
+    weights: dict[str, np.ndarray],
+) -> Folder:
+    """The file's folder. If its tuning is in a switchable adapter, this switches that on."""
+    if not files:
+        return Folder()
+    folder = Folder.around(files[0], is_named=names_folder(source))
+    if folder.has_adapter:
+        weights |= read_adapter(files[0].with_name(ADAPTER))
+        for stub in skeleton.graph.initializer:
+            stub.dims[:] = weights[stub.name].shape
+    return replace(folder, has_external_data=len(files) > 1)
 
 
 def _widened(*sets: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import onnx
 
+from ortdata._folders import Folder
 from ortdata._ir import is_float, read_type
 from ortdata._onnx.model.precision import traced_type
 
@@ -68,6 +69,8 @@ class Model:
     text: TextEncoder | None = None
     # The files that it was read from: the model's own, then those of its external data.
     files: tuple[Path, ...] = ()
+    # The tokenizer and the configs that came with it, if any.
+    folder: Folder = field(default_factory=Folder)
     # The file before the importer changed it, to check against. A stored model has none.
     original: "Model | None" = None
 

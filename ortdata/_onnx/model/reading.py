@@ -12,7 +12,8 @@ from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ortdata._excerpts import quote, quote_some, shorten
+from ortdata._excerpts import quote, shorten
+from ortdata._folders import located
 from ortdata._onnx.model.protos import dense, is_plain
 
 ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
@@ -20,7 +21,7 @@ ModelSource = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray], tuple[Path, ...]]:
     """A private copy whose initializers are stubs, their arrays, and the files that were read."""
-    model = _parse(source)
+    model = _parse(source := located(source))
     if not model.graph.output or not model.opset_import:
         raise ValueError(
             f"{_title(source)} is not an ONNX model: it has no outputs, or names no opset."
@@ -70,13 +71,6 @@ def _parse(source: ModelSource) -> onnx.ModelProto:
         raise TypeError(
             f"model is a {type(source).__name__}, but must be an onnx.ModelProto, its bytes or a "
             "path."
-        )
-    if not isinstance(source, bytes) and os.path.isdir(source):
-        found = [path for pattern in ("*.onnx", "*/*.onnx") for path in Path(source).glob(pattern)]
-        names = sorted(str(path.relative_to(source)) for path in found)
-        raise ValueError(
-            f"{_title(source)} is a folder, but must be an ONNX file. It holds "
-            f"{quote_some(names) or 'none'}."
         )
     try:
         return onnx.load_from_string(

@@ -1,6 +1,5 @@
 """How a file's weights lie in the torch model that it came from, as far as the file shows."""
 
-import json
 import re
 from functools import cached_property
 
@@ -35,10 +34,8 @@ class TorchLayout(Targets):
     @cached_property
     def architecture(self) -> str | None:
         """Of a builder's file. Only the configuration beside it tells Phi-3 from Llama."""
-        beside = [path.with_name("genai_config.json") for path in self.model.files[:1]]
-        if not (self.is_from_builder and beside and beside[0].is_file()):
-            return None
-        return str(json.loads(beside[0].read_bytes())["model"]["type"])
+        config = self.model.folder.config("genai_config.json") if self.is_from_builder else {}
+        return str(config["model"]["type"]) if config else None
 
     @property
     def may_be_fused(self) -> bool:

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Self
 
 import onnx
-from google.protobuf.message import DecodeError
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from ortdata._disk import Stamp, protect, stamps
-from ortdata._onnx.model import ModelSource, all_graphs
+from ortdata._folders import external_data, located
+from ortdata._onnx.model import ModelSource
 
 _NEEDED = "the base model of an adapter, whose checkpoints cannot open without it"
 
@@ -28,14 +27,12 @@ class BaseFile:
     @classmethod
     def of(cls, source: ModelSource) -> Self | None:
         """None unless the source is the path of a model, which the importer then reports."""
+        source = located(source)
         if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
             return None
         # Not resolved: in a Hugging Face cache, external data lies beside the link.
         path = Path(source).absolute()
-        try:
-            files = [path, *_external_files(path)]
-        except (DecodeError, ValueError):
-            return None
+        files = [path, *(path.parent / location for location in external_data(path))]
         return cls(files, stamps(files)) if all(file.is_file() for file in files) else None
 
     @cached_property
@@ -81,10 +78,3 @@ def find_base(reference: dict[str, str], moved_to: ModelSource | None) -> ModelS
             "of the file that it was trained on as Trainer.load(model=...)"
         )
     return source
-
-
-def _external_files(path: Path) -> list[Path]:
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    tensors = (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer)
-    locations = {ExternalDataInfo(each).location for each in tensors if uses_external_data(each)}
-    return [path.parent / location for location in sorted(locations)]
