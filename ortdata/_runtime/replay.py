@@ -1,6 +1,8 @@
 """Runs a model as CUDA graphs where it can be captured, and node by node where it cannot."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from ortdata._runtime.arrays import DeviceArray
@@ -10,6 +12,8 @@ from ortdata._runtime.session import Session
 
 # A session frees its graphs only when it ends.
 _MAX_GRAPHS = 64
+# About how far the host runs ahead of the device, and so how long Ctrl-C waits.
+_QUEUED_SECONDS = 0.1
 
 Pointer = tuple[str, Any, tuple[int, ...], int]
 
@@ -39,15 +43,28 @@ class Replayer:
         # Why the model is not captured.
         self.obstacle = obstacle
         self._graphs: dict[tuple[Wiring, int], tuple[Any, Any]] = {}
+        # The bindings of the replays that may still be under way, and when the first began.
+        self._queue: list[Any] = []
+        self._began, self._queue_length = 0.0, 1
         try:
             self._session = load(capture=obstacle is None)
         except RUNTIME_ERRORS as error:
             self._stop_capturing(error)
 
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        """Around calls of `run`. However it ends, their outputs are then written."""
+        try:
+            yield
+        finally:
+            self._wait()
+
     def run(self, wiring: Wiring) -> None:
-        """Returns once the outputs are written."""
+        """A replay is only launched, so that the device never waits for the host between two."""
         # The provider keeps each thread's graphs apart.
         key = wiring, thread_serial()
+        if key not in self._graphs or len(self._queue) >= self._queue_length:
+            self._wait()
         if self.obstacle is None and key not in self._graphs:
             try:
                 self._graphs[key] = self._capture(wiring)
@@ -56,8 +73,11 @@ class Replayer:
                 self._stop_capturing(error)
         with self._session.running():
             # Uncaptured, it is bound anew: an input that a CPU node reads is copied as it is bound.
-            run = self._session.native._sess.run_with_iobinding
-            run(*self._graphs.get(key) or (self._bind(wiring), None))
+            binding, options = self._graphs.get(key) or (self._bind(wiring), None)
+            if options is not None:
+                self._began = self._began if self._queue else perf_counter()
+                self._queue.append(binding)
+            self._session.native._sess.run_with_iobinding(binding, options)
 
     def nodes_on_cpu(self) -> dict[str, str]:
         return self._session.nodes_on_cpu()
@@ -71,7 +91,17 @@ class Replayer:
         with alone():
             binding = self._bind(wiring)
             self._session.native._sess.run_with_iobinding(binding, options)
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         return binding, options
+
+    def _wait(self) -> None:
+        if self._queue:
+            with self._session.running():
+                self._queue[-1].synchronize_outputs()
+            self._queue_length = int(
+                len(self._queue) * _QUEUED_SECONDS / (perf_counter() - self._began)
+            )
+            self._queue.clear()
 
     def _stop_capturing(self, error: Exception) -> None:
         if isinstance(error, DeviceError):

@@ -4,14 +4,14 @@ import ctypes
 import os
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext, suppress
 from itertools import count
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ortdata._runtime.cuda import CUDA_PROVIDER, DeviceError, shared_arena, using
+from ortdata._runtime.cuda import CUDA_PROVIDER, DeviceError, using
 from ortdata._runtime.denormals import flush_in_pool, flushing_denormals
 from ortdata._runtime.devices import CPU, Device
 from ortdata._runtime.flavour import ort
@@ -28,7 +28,6 @@ class Session:
     """A serialized model, loaded on one device with a stated number of threads.
 
     On CUDA, `tf32` lets float32 matmuls round their inputs, and `capture` records CUDA graphs.
-    `shares_arena` is for a model whose kernels keep no memory between runs.
     `library` is the path of our custom operators.
     `takes_turns` stops its threads from spinning after a run, while another session's work.
     `profile` is the start of a path, for a log of each node's time.
@@ -42,13 +41,11 @@ class Session:
         *,
         tf32: bool = False,
         capture: bool = False,
-        shares_arena: bool = False,
         library: str | None = None,
         takes_turns: bool = False,
         profile: str | None = None,
     ) -> None:
         self.device = device
-        self._turn: Any = None
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads or default_threads()
         # Every failure is raised as well, so the log would only repeat it.
@@ -66,11 +63,6 @@ class Session:
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.is_cuda:
             providers = _cuda_providers(options, device, tf32, capture)
-            with using():
-                self._turn = shared_arena(device.index) if shares_arena else None
-        if self._turn is not None:
-            options.add_session_config_entry("session.use_env_allocators", "1")
-            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         self.new_graph_id = count(1).__next__
         with self.running(), flushing_denormals():
             self.native = ort.InferenceSession(
@@ -93,12 +85,7 @@ class Session:
 
     def running(self) -> Any:
         """A context around any call that makes the session compute or allocate."""
-        return self._on_device() if self.device.has_own_memory else nullcontext()
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        with using(), self._turn or nullcontext():
-            yield
+        return using() if self.device.has_own_memory else nullcontext()
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         with self.running(), flushing_denormals():
@@ -115,6 +102,8 @@ def _cuda_providers(options: Any, device: Device, tf32: bool, capture: bool) -> 
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     # The runtime accepts some CPU nodes in a captured model, and a replay would skip them.
     options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(capture)))
+    # A captured graph keeps using memory that its arena has taken back. So no arena is shared
+    # through the environment, from which the runtime would also take every new OrtValue.
     settings = {"use_tf32": int(tf32), "enable_cuda_graph": int(capture)}
     # Where a device is named, the runtime logs a warning about plugins for each session.
     return [(CUDA_PROVIDER, settings | ({"device_id": device.index} if device.index else {}))]

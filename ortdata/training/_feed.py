@@ -219,7 +219,9 @@ class Feed:
                 starts, left = left[: self._block_limit], left[self._block_limit :]
                 done += len(starts)
                 self._position.reach(epoch, done, loader._batch_count(epoch))
-                yield self._batches(Block(arrays, starts, size), rows, self._splits_pairs)
+                yield self._batches(
+                    Block(arrays, starts, size), rows, self._splits_pairs, self._resident
+                )
 
     def _counted(self, batches: Iterable[Any]) -> Iterator[Batches]:
         for batch in batches:

@@ -82,15 +82,13 @@ class TrainerSettings:
 
     def library(self) -> Library | None:
         """The native kernels, unless the standard graph is to run."""
-        obstacle = None
-        # The CUDA kernels are not tested on a GPU, so only this argument can choose them.
-        if (device := require_device(self.device)).has_own_memory and self.kernels != "native":
-            return None
-        if device.is_cuda:
+        obstacle = None if self.autodiff == "ortdata" else f"autodiff is {self.autodiff!r}"
+        library, device = choose_library(self.kernels, obstacle), require_device(self.device)
+        if library and device.is_cuda:
             require_nvrtc()
-        if self.autodiff != "ortdata":
-            obstacle = f"autodiff is {self.autodiff!r}"
-        return choose_library(self.kernels, obstacle)
+        # No compiler serves the simulated device, unless a test lends it one.
+        is_simulated = device.has_own_memory and not device.is_cuda
+        return None if is_simulated and self.kernels != "native" else library
 
     @classmethod
     def restored(cls, stored: dict[str, Any], kernels: str | None = None) -> Self:

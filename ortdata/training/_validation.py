@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -49,6 +50,8 @@ class InputValidator:
         self._allows_nan = any(operator_of(node).takes_missing for node in model.nodes)
         self._target_types = {term.target: model.outputs[term.output].dtype for term in terms}
         self._names: dict[object, list[str]] = {}
+        # Rows on a device never change, so they are checked once for each kind of graph.
+        self._passed: WeakKeyDictionary[Any, set[GraphKind]] = WeakKeyDictionary()
         self._masks = _summed_masks(model)
         self._misuse = MisuseCheck(self._objective)
         self._trusts_gradients = backend.recipe.autodiff == "ortdata"
@@ -57,7 +60,8 @@ class InputValidator:
         """The program for these batches, once their values have passed its checks."""
         backend, signature = self._backend, self.signature(kind, batches)
         program = backend.program(kind, signature)
-        for data in batches.unchecked:
+        passed = self._passed.setdefault(batches.resident[0], set()) if batches.resident else set()
+        for data in () if kind in passed else batches.unchecked:
             own = signature
             if data is not batches.source:
                 own = self.signature(
@@ -68,6 +72,7 @@ class InputValidator:
                 self._misuse(arrays, self._predict, shuffles_rows=batches.splits_pairs)
             self._check_values(data, own, program.domains)
             backend.check_indices(kind, data, own)
+            passed.add(kind)
         for start in batches.block.starts[:1] if self.file_check.is_due else ():
             self.file_check(self._objective, batch_arrays(signature, batches, start))
         if not self._trusts_gradients and kind in _DIFFERENTIATING:

@@ -44,10 +44,11 @@ CASES = {
     "embedding": (models.embedding, {}),
     "LSTM": (lambda: models.recurrent("LSTM"), {}),
     "GRU": (lambda: models.recurrent("GRU"), {}),
-    "native mlp": (models.mlp, {"kernels": "native"}),
-    "native attention": (models.attention, {"kernels": "native", "precision": "bfloat16"}),
-    "native cnn": (models.cnn, {"kernels": "native"}),
-    "native GRU": (lambda: models.recurrent("GRU"), {"kernels": "native"}),
+    **{
+        f"standard {make.__name__}": (make, {"kernels": "standard", "precision": "bfloat16"})
+        for make in (models.mlp, models.cnn, models.attention)
+    },
+    "standard GRU": (lambda: models.recurrent("GRU"), {"kernels": "standard"}),
 }
 
 
@@ -75,7 +76,7 @@ def test_a_later_epoch_is_nothing_but_replays(case, gpu, capsys):
     with counting(gpu) as first:
         trainer.fit(loader, 2, verbose=True)
     assert "without a CUDA graph" not in capsys.readouterr().err
-    assert (first["own_launches"] > 0) == case.startswith("native")
+    assert (first["own_launches"] > 0) != case.startswith("standard")
     with counting(gpu) as later:
         _one_step(trainer, loader)
     assert (later["captures"], later["launches"], later["replays"]) == (0, 0, 1)
@@ -150,24 +151,27 @@ def test_the_command_line_warns_of_a_fall_and_keeps_off_a_capture(gpu, tmp_path,
     assert users == [1]
 
 
-def test_all_programs_share_one_arena(gpu):
+def test_no_new_array_lies_in_memory_that_a_replay_writes(gpu):
     model, X = nn.sequential([nn.Linear(4096), nn.Tanh(), nn.Linear(3)], 2), models.floats(8000, 2)
-    trainer, loader = on_gpu(model, X, batch_size=4096)
-    with counting(gpu) as first:
+    trainer, _ = on_gpu(model, X, batch_size=4096)
+    with counting(gpu) as step:
         trainer.step(X[:4096], np.zeros(4096))
-    with counting(gpu) as others:
-        trainer.fit(loader, validation=loader)
-    assert first["device_bytes"] > 2**27
-    assert others["device_bytes"] < first["device_bytes"] / 20
+    with counting(gpu) as array:
+        ort.OrtValue.ortvalue_from_shape_and_type([2**26], np.uint8, "cuda")
+    assert step["device_bytes"] > 2**27
+    assert array["device_bytes"] >= 2**26
 
 
-def test_no_constant_lies_in_the_arena_where_a_replay_would_overwrite_it(gpu):
-    model, X = models.strided()
-    Trainer(model, "cross_entropy", device="cuda").step(X, models.LABELS)
-    with counting(gpu) as grown:
-        Session(model.SerializeToString(), require_device("cuda"), shares_arena=True)
-    assert grown["uploaded_bytes"] > 0
-    assert grown["uploads_to_old_memory"] == 0
+def test_the_host_waits_for_many_replays_at_once(gpu, monkeypatch):
+    monkeypatch.setattr(backend, "_MAX_STEPS", 1)
+    monkeypatch.setattr(replay, "_QUEUED_SECONDS", 1e3)
+    model, X = models.mlp()
+    trainer, loader = on_gpu(model, np.resize(X, (200, 20)), batch_size=2)
+    trainer.fit(loader)
+    with counting(gpu) as later:
+        trainer.fit(loader)
+    assert later["replays"] == 100
+    assert 0 < later["waits"] < 50
 
 
 def test_a_trainer_that_is_dropped_waits_for_another_threads_capture(gpu):

@@ -59,7 +59,9 @@ def test_a_sample_weight_weighs_each_token_of_its_row():
 
 def tagger(rate=0.5, **options):
     model = layers.sequential([layers.Embedding(9, 3), layers.Linear(4)], [None], seed=0)
-    return Trainer(model, losses.CrossEntropy(ignore_index=-100), optim.SGD(rate), **options)
+    return Trainer(
+        model, losses.CrossEntropy(ignore_index=-100), optim.SGD(rate), tf32=False, **options
+    )
 
 
 def test_the_mean_is_over_tokens_however_they_are_padded_and_batched(device):

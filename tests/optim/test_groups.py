@@ -21,7 +21,7 @@ def test_groups_equal_several_of_torchs_optimizers(device, tmp_path):
         "*": optim.AdamW(0.03, weight_decay=0.5),
     }
     optimizer = optim.ClipByGlobalNorm(optim.Groups(groups), 0.3)
-    trainer = Trainer(mlp(), "cross_entropy", optimizer, device=device)
+    trainer = Trainer(mlp(), "cross_entropy", optimizer, device=device, tf32=False)
     weights = {n: torch.tensor(x, requires_grad=True) for n, x in trainer.get_parameters().items()}
     theirs = [
         torch.optim.Adagrad(

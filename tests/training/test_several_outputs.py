@@ -118,7 +118,7 @@ def test_an_epochs_loss_counts_each_terms_own_labels(device, accumulate, weights
     wanted = np.average(kinds, weights=shares * (LABELS != -100))
     wanted += 0.25 * np.average(abs((code @ b).numpy().ravel() - Y["size"]), weights=shares)
     penalty = losses.L2(0.01, ["a"])
-    trainer = Trainer(MODEL, LOSS, optim.SGD(0.0), penalty=penalty, device=device)
+    trainer = Trainer(MODEL, LOSS, optim.SGD(0.0), penalty=penalty, device=device, tf32=False)
     rows = OrtDataLoader(X, Y, weights, batch_size=5, random_iter=False)
     history = trainer.fit(rows, validation=rows, accumulate=accumulate)
     assert history["val_loss"] == pytest.approx([wanted], rel=1e-5)

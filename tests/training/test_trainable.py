@@ -110,7 +110,9 @@ def test_the_summary_counts_and_escapes():
 
 
 def test_unfreezing_in_stages_equals_torchs(device):
-    trainer = Trainer(mlp(), "cross_entropy", optim.Adam(0.02), trainable=["2"], device=device)
+    trainer = Trainer(
+        mlp(), "cross_entropy", optim.Adam(0.02), trainable=["2"], device=device, tf32=False
+    )
     theirs = {n: torch.tensor(x) for n, x in trainer.get_parameters().items()}
     optimizer = torch.optim.Adam(theirs.values(), 0.02)
     for stage in (["2"], ["2", "0.weight"], ["0"]):

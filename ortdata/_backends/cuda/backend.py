@@ -13,7 +13,7 @@ import onnx
 from ortdata._backends.base import Backend
 from ortdata._backends.cuda.compiling import compiled_for_device
 from ortdata._backends.cuda.index_check import IndexCheck
-from ortdata._backends.cuda.placement import can_share_arena, warn_of_cpu
+from ortdata._backends.cuda.placement import warn_of_cpu
 from ortdata._backends.cuda.staging import Staging
 from ortdata._backends.cuda.state import DeviceState
 from ortdata._backends.program import EMBED_UP_TO, RUNNING, Program, runtime_errors
@@ -175,7 +175,7 @@ class CudaBackend(Backend):
                 program.wiring(shared | current, _as_next(other) | {LAST_LOSS: last_loss})
                 for current, other in (sides, sides[::-1])
             ]
-            with runtime_errors(RUNNING):
+            with runtime_errors(RUNNING), program.replayer.queued():
                 for _ in range(replays):
                     program.replayer.run(wirings[state.side])
                     state.steps += stride
@@ -190,7 +190,7 @@ class CudaBackend(Backend):
         return max(min(_MAX_STEPS, _MAX_NODES // single.nodes) - 1, 0) | 1
 
     def _replay(self, program: ReplayedProgram, inputs: Arrays, outputs: Arrays) -> None:
-        with runtime_errors(RUNNING):
+        with runtime_errors(RUNNING), program.replayer.queued():
             program.replayer.run(program.wiring(inputs, outputs))
         self.obstacle = program.replayer.obstacle or self.obstacle
 
@@ -212,14 +212,13 @@ class CudaBackend(Backend):
 
     def _load(self, kind: GraphKind, built: Built, signature: Signature) -> Program:
         compiled = self.compile(built, signature)
-        model, shares_arena = compiled.model, can_share_arena(compiled.model.graph)
+        model = compiled.model
         constants = {name: self._upload(array) for name, array in compiled.constants.items()}
         if kind in (GraphKind.STEP, GraphKind.SUMS, GraphKind.UPDATE):
-            session = partial(self.session, shares_arena=shares_arena)
-            replayed = ReplayedProgram(built, signature, model, constants, session)
+            replayed = ReplayedProgram(built, signature, model, constants, self.session)
             warn_of_cpu(model.graph, replayed.replayer.nodes_on_cpu())
             return replayed
-        program = self._bound(built, signature, compiled, shares_arena=shares_arena)
+        program = self._bound(built, signature, compiled)
         warn_of_cpu(model.graph, program.session.nodes_on_cpu())
         program.share(constants)
         return program

@@ -1,24 +1,12 @@
-"""What a model for the CUDA provider may share, and what of it has fallen to the CPU."""
+"""What a model for the CUDA provider leaves to the CPU."""
 
 import warnings
 from collections.abc import Iterator, Mapping
 
 import onnx
 
-from ortdata._ir import COMPOSITE_DOMAIN, Kind, operator_of
+from ortdata._ir import Kind, operator_of
 from ortdata._onnx.model import subgraphs
-
-# These keep packed weights in the arena, or may hold a node that does.
-_KEEP_MEMORY = Kind.RECURRENT | Kind.CONTROL_FLOW
-
-
-def can_share_arena(graph: onnx.GraphProto) -> bool:
-    """Whether each kernel is known to keep nothing in the arena between runs."""
-    return all(
-        operator_of(node).kind not in _KEEP_MEMORY
-        and (node.domain in ("", COMPOSITE_DOMAIN) or node.op_type == "FusedMatMul")
-        for node in graph.node
-    )
 
 
 def warn_of_cpu(graph: onnx.GraphProto, on_cpu: Mapping[str, str]) -> None:

@@ -1,6 +1,5 @@
-"""What only a GPU needs: its start, its faults, turns for threads, one arena, and kernels."""
+"""What only a GPU needs: its start, its faults, turns for threads, and kernels."""
 
-from ortdata._runtime.cuda.arena import shared_arena
 from ortdata._runtime.cuda.driver import load_kernels
 from ortdata._runtime.cuda.faults import RUNTIME_ERRORS, DeviceError
 from ortdata._runtime.cuda.gate import alone, thread_serial, using

@@ -23,7 +23,7 @@ def require_nvrtc() -> CDLL:
         return CDLL(f"libnvrtc.so.{ort.cuda_version.partition('.')[0]}")
     except OSError as error:
         raise DeviceError(
-            f"kernels='native' on CUDA needs NVRTC, which cannot be loaded ({error}). Run "
+            f"ortdata's CUDA kernels need NVRTC, which cannot be loaded ({error}). Run "
             f"{INSTALL}, or use kernels='standard'."
         ) from error
 

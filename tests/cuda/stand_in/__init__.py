@@ -7,7 +7,7 @@ means anything. `python -m tests.cuda.stand_in` runs the tests that are marked `
 import ctypes
 
 _FIELDS = """device_bytes uploaded_bytes downloaded_bytes launches own_launches captures replays
-graphs faults uploads_to_old_memory holds_capture is_capturing"""
+graphs faults waits holds_capture is_capturing"""
 
 
 class Counters(ctypes.Structure):

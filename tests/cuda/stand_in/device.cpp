@@ -17,8 +17,8 @@
 struct Counters {
   std::atomic<long> device_bytes, uploaded_bytes, downloaded_bytes, launches, own_launches;
   std::atomic<long> captures, replays, graphs, faults;
-  // Into any allocation but the latest, and so into one that others may have used.
-  std::atomic<long> uploads_to_old_memory;
+  // For a stream, or for the whole device.
+  std::atomic<long> waits;
   // While a test sets this, a capture stays open.
   std::atomic<long> holds_capture, is_capturing;
 } ortdata_counters;
@@ -35,7 +35,6 @@ using Lock = std::lock_guard<std::recursive_mutex>;
 // Sizes by address. They are never destroyed, as the runtime frees its memory very late.
 auto& allocated = *new std::map<const char*, std::size_t>;
 auto& pinned = *new std::map<const char*, std::size_t>;
-std::atomic<void*> newest;
 
 struct {
   std::atomic<cudaStream_t> stream;
@@ -107,7 +106,6 @@ cudaError_t copy(void* to, const void* from, std::size_t size) {
   if (is_on_device(to) != is_on_device(from)) {
     (is_on_device(to) ? count.uploaded_bytes : count.downloaded_bytes) += size;
   }
-  if (is_on_device(to) && !is_on_device(from)) count.uploads_to_old_memory += to != newest;
   std::memmove(behind(to), behind(from), size);
   return cudaSuccess;
 }
@@ -140,7 +138,7 @@ extern "C" {
 cudaError_t cudaMalloc(void** address, size_t size) {
   if (count.device_bytes + size > kMemory) return cudaErrorMemoryAllocation;
   if (cudaError_t error = allocate(allocated, address, size)) return error;
-  newest = *address = (void*)(std::uintptr_t(*address) | kDeviceBit);
+  *address = (void*)(std::uintptr_t(*address) | kDeviceBit);
   count.device_bytes += size;
   return cudaSuccess;
 }
@@ -180,8 +178,12 @@ cudaError_t cudaMemset(void* to, int value, size_t size) {
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return fresh(stream); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return fresh(event); }
-cudaError_t cudaDeviceSynchronize() { return outside_capture("a wait for all during a capture"); }
+cudaError_t cudaDeviceSynchronize() {
+  ++count.waits;
+  return outside_capture("a wait for all during a capture");
+}
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  ++count.waits;
   return is_captured(stream) ? outside_capture("a wait for a captured stream") : cudaSuccess;
 }
 
