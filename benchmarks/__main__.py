@@ -11,6 +11,7 @@ NAMES = [
     "pipeline",
     "exported",
     "architectures",
+    "cores",
     "bfloat16",
     "transformers",
     "fine_tuning",

@@ -17,6 +17,7 @@ class Tracing(IntEnum):
 class Event(IntEnum):
     MARK = 0
     TASKS = 1
+    VIEWS = 2
 
 
 @contextmanager
@@ -32,6 +33,13 @@ def traced(library: Library, level: Tracing) -> Iterator[list[tuple[Event, list[
         first = native.ortdata_end_trace(ctypes.byref(size))
     words = iter(first[: size.value])
     events += [(Event(event), [*islice(words, next(words))]) for event in words]
+
+
+def barrier(library: Library) -> float:
+    """The seconds that it takes, now, to hand an empty task to another thread and wait for it."""
+    measure = ctypes.CDLL(library.path).ortdata_barrier
+    measure.restype = ctypes.c_double
+    return measure()
 
 
 def peak(library: Library) -> float:

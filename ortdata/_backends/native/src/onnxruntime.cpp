@@ -8,6 +8,7 @@
 #include "core/launch.h"
 #include "core/pool.h"
 #include "core/region.h"
+#include "core/trace.h"
 
 namespace ortdata {
 namespace {
@@ -94,7 +95,9 @@ struct Runtime final : Host {
     return data;
   }
 
-  void parallel(const Job& job) override { workers.run(job); }
+  void parallel(const Job& job) override {
+    tracing() == Tracing::kTasks ? run_traced(job) : workers.run(job);
+  }
 
   void* context;
   Workers workers;

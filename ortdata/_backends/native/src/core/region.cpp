@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "core/memory.h"
+#include "core/trace.h"
 
 namespace ortdata {
 namespace {
@@ -90,10 +91,12 @@ class Region::Plan final : Arguments {
         std::fill_n(addresses_[index], steps * buffer.life.bytes, 0);
     }
     Context context{host, addresses_.data()};
+    const bool traces_views = tracing() == Tracing::kTasks;
     for (Int step = 0; step < steps && !context.is_halted; ++step) {
       if (starts) turn_page(step > 0, starts[step] - (step ? starts[step - 1] : 0));
       for (std::size_t index = 0; index < kernels_.size(); ++index) {
         source_ = sources_[index];
+        if (traces_views) trace_views(index);
         kernels_[index](context);
       }
     }
@@ -112,6 +115,24 @@ class Region::Plan final : Arguments {
     Int elements;
     Lifetime life;
   };
+
+  // The bytes of a buffer that one view of an instruction reaches over.
+  struct Span {
+    std::size_t instruction;
+    Int buffer, first, bytes;
+  };
+
+  void trace_views(std::size_t instruction) const {
+    std::vector<Int> values;
+    auto span = std::partition_point(spans_.begin(), spans_.end(), [&](const Span& each) {
+      return each.instruction < instruction;
+    });
+    for (; span != spans_.end() && span->instruction == instruction; ++span) {
+      values.push_back(reinterpret_cast<std::intptr_t>(addresses_[span->buffer] + span->first));
+      values.push_back(span->bytes);
+    }
+    trace(Event::kViews, values);
+  }
 
   const Host::Tensor& input(Int port) const {
     require(0 <= port && port < Int(inputs_.size()), "an input that it is not given");
@@ -246,6 +267,10 @@ class Region::Plan final : Arguments {
     if (size == 0) view.offset = 0;
     require(size == 0 || (0 <= lowest && highest < buffer.elements), "a view inside its tensor");
     use(buffer);
+    if (size > 0 && tracing() == Tracing::kTasks) {
+      const Int each = size_of(view.type);
+      spans_.push_back({kernels_.size(), index, lowest * each, (highest + 1 - lowest) * each});
+    }
     return view;
   }
 
@@ -292,6 +317,8 @@ class Region::Plan final : Arguments {
   std::vector<Kernel> kernels_;
   std::vector<std::string_view> sources_;
   std::vector<char*> addresses_;
+  // Only in a plan that was made while tasks were traced.
+  std::vector<Span> spans_;
 };
 
 Region::Region(std::string program) : text_(std::move(program)) {

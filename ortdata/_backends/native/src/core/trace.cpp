@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "core/kernel.h"
+#include "core/pool.h"
 #include "core/system.h"
 
 namespace ortdata {
@@ -33,6 +33,16 @@ void trace(Event event, const std::vector<Int>& values) {
   events.insert(events.end(), values.begin(), values.end());
 }
 
+void run_traced(const Job& job) {
+  std::vector<Int> values{job.threads};
+  for (int task = 0; task < job.tasks; ++task) {
+    const Int start = nanoseconds();
+    job.run(job.argument, task * job.threads / job.tasks, task);
+    values.push_back(nanoseconds() - start);
+  }
+  trace(Event::kTasks, values);
+}
+
 Int nanoseconds() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
   return std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
@@ -45,6 +55,14 @@ ORTDATA_EXPORT const Int* ortdata_end_trace(Int* size) {
   level = Tracing::kOff;
   *size = events.size();
   return events.data();
+}
+
+// The seconds of an empty job, for which this thread must wait for one other.
+ORTDATA_EXPORT double ortdata_barrier() {
+  Workers workers;
+  const Int start = nanoseconds();
+  workers.run({[](void*, int, int) {}, nullptr, 2, 2}, false);
+  return 1e-9 * (nanoseconds() - start);
 }
 
 // The most float32 multiplications, each with an addition, that this core makes in a second.

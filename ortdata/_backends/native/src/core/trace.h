@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/simd.h"
+#include "core/kernel.h"
 
 namespace ortdata {
 
@@ -12,13 +12,17 @@ enum class Tracing { kOff, kInstructions, kTasks };
 enum class Event {
   // An instruction starts: the time, its number, and the factors of its multiplications.
   kMark,
-  // One parallel loop has run: the nanoseconds of each task. Only under `Tracing::kTasks`.
+  // The rest are only under `Tracing::kTasks`, which runs every task on the calling thread.
+  // A job has run: its number of threads, and the nanoseconds of each task.
   kTasks,
+  // The address and the bytes of each view of the instruction that is about to run.
+  kViews,
 };
 
 // Of the calling thread, so that another trainer's steps are not mixed in.
 Tracing tracing();
 void trace(Event event, const std::vector<Int>& values);
+void run_traced(const Job& job);
 Int nanoseconds();
 
 }  // namespace ortdata
