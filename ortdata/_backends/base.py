@@ -20,7 +20,7 @@ from ortdata._backends.program import BoundProgram, Program, runtime_errors
 from ortdata._backends.program_cache import ProgramCache
 from ortdata._backends.serializing import Serialized
 from ortdata._backends.state import State
-from ortdata._runtime import Device, Session
+from ortdata._runtime import Device, Session, threads_for
 from ortdata._step import (
     BUILDERS,
     Builder,
@@ -35,9 +35,6 @@ from ortdata._step import (
     sum_shapes,
 )
 from ortdata.loader import BatchRange, Block, HostStorage, Rows
-
-# On tensors of so few elements, handing work to other threads takes longer than the work.
-_ONE_THREAD_UP_TO = 16_384
 
 
 class GradientSums:
@@ -165,10 +162,13 @@ class Backend(ABC):
     def _scalar_table(self) -> ScalarTable:
         return ScalarTable(self.recipe.optimizer, self.recipe.layout)
 
+    def _session_threads(self, compiled: Serialized) -> int:
+        return threads_for(compiled.largest, self.threads)
+
     def _bound(
         self, built: Built, signature: Signature, compiled: Serialized, **options: Any
     ) -> BoundProgram:
-        threads = self.threads or (1 if compiled.largest <= _ONE_THREAD_UP_TO else None)
+        threads = self._session_threads(compiled)
         with runtime_errors("load the model"):
             session = self.session(compiled.model.SerializeToString(), threads=threads, **options)
         return BoundProgram(built, signature, compiled.model, session, self.state, self.lock)

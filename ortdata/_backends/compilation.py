@@ -22,7 +22,8 @@ class InPlace:
 
 @dataclass(frozen=True)
 class CompileOptions:
-    threads: int = 1
+    # None is the default for the size of the graph.
+    threads: int | None = 1
     # The fewest processor cycles that are worth a task. Handing one out costs about a tenth.
     grain: int = 30_000
     in_place: InPlace | None = None

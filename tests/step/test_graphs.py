@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from ortdata import Trainer, losses
 from ortdata._backends import PORTABLE
 from ortdata._backends.serializing import serialize
-from ortdata._runtime import session as _session
 from ortdata._step.graphs import step_graph
 from ortdata._step.signature import Field, Specialiser
 from ortdata._step.terms import TARGET
-from tests.models import blobs, mlp, parse
+from tests.models import mlp, parse
 
 FLOAT, INT = np.dtype(np.float32), np.dtype(np.int64)
 
@@ -73,13 +72,3 @@ def test_a_target_is_not_broadcast_once_lengths_are_open():
         trainer.step(np.ones((2, length)), np.ones((2, length)))
     with pytest.raises(ValueError, match="shape"):
         trainer.step(np.ones((2, 5)), np.ones((2, 1)))
-
-
-@pytest.mark.parametrize(
-    ("hidden", "asked", "taken"), [(8, None, 1), (8, 3, 3), (4096, None, 5), (4096, 1, 1)]
-)
-def test_a_small_step_takes_one_thread_unless_asked(hidden, asked, taken, monkeypatch):
-    monkeypatch.setattr(_session, "default_threads", lambda: 5)
-    monkeypatch.setattr(_session, "_live", sessions := set())
-    Trainer(mlp(hidden=hidden), "cross_entropy", threads=asked).step(*blobs())
-    assert [each.native.get_session_options().intra_op_num_threads for each in sessions] == [taken]

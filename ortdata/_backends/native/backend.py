@@ -15,7 +15,6 @@ from ortdata._backends.portable.backend import PortableBackend
 from ortdata._backends.program import EMBED_UP_TO, BoundProgram
 from ortdata._backends.serializing import Serialized, serialize
 from ortdata._passes import marked_front
-from ortdata._runtime import default_threads
 from ortdata._step import Built, GraphKind, Signature, next_name
 from ortdata.loader import Block
 
@@ -29,7 +28,7 @@ class NativeBackend(PortableBackend):
         assert self.library is not None
         updates = all(next_name(name) in built.outputs for name in self.state.current)
         options = CompileOptions(
-            self.threads or default_threads(),
+            self.threads,
             in_place=self.state.update if updates else None,
             paging=self._paging(built, signature) if updates else {},
             has_bfloat16=self.library.has_bfloat16,
@@ -79,10 +78,10 @@ class NativeBackend(PortableBackend):
     def _new_state(self, weights: Mapping[str, np.ndarray]) -> InPlaceState:
         return InPlaceState(self.recipe.layout, weights)
 
-    def _bound(
-        self, built: Built, signature: Signature, compiled: Serialized, **options: Any
-    ) -> BoundProgram:
-        return super()._bound(built, signature, compiled, takes_turns=is_cut(built), **options)
+    def _session_threads(self, compiled: Serialized) -> int:
+        """Regions run on the library's pool, so only other nodes need one of the runtime's."""
+        has_others = any(node.op_type != "Region" for node in compiled.model.graph.node)
+        return super()._session_threads(compiled) if has_others else 1
 
     def _load(self, kind: GraphKind, built: Built, signature: Signature) -> BoundProgram:
         runner = None

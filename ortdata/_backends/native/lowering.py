@@ -13,6 +13,7 @@ from ortdata._backends.native.rematerialization import rematerialize
 from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.sparse_gradients import leave_unwritten, make_sparse
 from ortdata._ir import Tensor, length_of
+from ortdata._runtime import threads_for
 
 # The first row of each step's batch, for a program that takes several steps in one call.
 STARTS = "ortdata:starts"
@@ -47,9 +48,9 @@ def lower_to_regions(unit: Compilation) -> Compilation:
         outputs = {name: regions.export(x) for name, x in outputs.items()}
     views = [x for region in regions.assembler.regions for each in region for x in each.views]
     sizes = [x.size if isinstance(x.size, int) else inf for x in views]
-    unit = replace(
-        unit, outputs=outputs, largest=max(sizes) if sizes and regions.is_one_node else inf
-    )
+    largest = max(sizes) if sizes and regions.is_one_node else inf
+    options = replace(options, threads=threads_for(largest, options.threads))
+    unit = replace(unit, outputs=outputs, largest=largest, options=options)
     if plan and options.paging and regions.is_one_node and sum(sizes) <= _REPEAT_UP_TO:
         return _repeating(unit, regions)
     return replace(unit, nodes=regions.nodes(options, {}, None))
