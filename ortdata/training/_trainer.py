@@ -31,6 +31,7 @@ from ortdata.training._plan import FitPlan, checkpoint_folders, listed_callbacks
 from ortdata.training._profile import Profile, profile
 from ortdata.training._ranks import Ranks
 from ortdata.training._record import FitRecord
+from ortdata.training._saved_folder import save_folder
 from ortdata.training._settings import TrainerSettings
 from ortdata.training._stepper import Stepper
 
@@ -40,8 +41,9 @@ class Trainer:
 
     Parameters
     ----------
-    model : ModelProto, bytes or path
-        It is never changed.
+    model : ModelProto, bytes, path or str
+        A model, its file, its folder, or a Hugging Face id. It is never changed. Of several ONNX
+        files the plain one is taken; name another by its path, or as ``hf://owner/name/file``.
     loss : str, object from `ortdata.losses`, or function
         A loss or its name, the name of an output that is the loss, or a function
         ``(prediction, target) -> values`` of `losses.Tensor`, which may take no target. For
@@ -279,6 +281,33 @@ class Trainer:
         """Write what `to_onnx` gives, atomically. Past 2 GB, the weights go to ``<path>.data``."""
         if self._ranks.is_leader:
             _exporting.save_model(self._model.trained(), path, adapter_inputs)
+
+    def save_folder(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        labels: Iterable[Any] | None = None,
+        configs: Mapping[str, Any] | None = None,
+        adapter_inputs: bool = False,
+    ) -> None:
+        """Write the model's folder again, tuned: its tokenizer and configs, and no other weights.
+
+        The model has the base's inputs and outputs. A head from `layers.with_head` stays, as the
+        first output, only if it has weights. The write is atomic, and replaces only a folder that
+        ortdata wrote and that is not the base.
+
+        Parameters
+        ----------
+        folder : path
+        labels : list, optional
+            The name of each class, for ``config.json``.
+        configs : dict, optional
+            Keys to set in each JSON file, by its name. A list replaces it, and None leaves it out.
+        adapter_inputs : bool
+            Keep the adapter out of the model, as ``adapter.onnx_adapter``, for a runtime to switch.
+        """
+        if self._ranks.is_leader:
+            save_folder(self._model.trained(), folder, labels, configs or {}, adapter_inputs)
 
     def save_adapter(self, path: str | os.PathLike[str]) -> None:
         """Write the adapter, and whatever else has trained, without the base model.
