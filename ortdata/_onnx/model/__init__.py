@@ -45,7 +45,7 @@ from ortdata._onnx.model.protos import (
     walk_back,
     writers_of,
 )
-from ortdata._onnx.model.reading import ModelSource, add_weight, read
+from ortdata._onnx.model.reading import ModelSource, add_weight, port_names, read
 from ortdata._onnx.model.reference import (
     difference_from_file,
     leave_training_mode,

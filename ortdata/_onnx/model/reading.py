@@ -51,6 +51,12 @@ def read(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, np.ndarray], t
     return skeleton, weights, data.files
 
 
+def port_names(source: ModelSource) -> tuple[list[str], list[str]]:
+    """The names of a model's inputs and of its outputs. No external data is read."""
+    graph = _parse(source).graph
+    return [port.name for port in graph.input], [port.name for port in graph.output]
+
+
 def add_weight(
     graph: onnx.GraphProto, weights: dict[str, np.ndarray], name: str, value: np.ndarray
 ) -> None:
