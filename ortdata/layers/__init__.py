@@ -10,7 +10,7 @@ from ortdata.layers._dense import Dropout, Embedding, Flatten, Linear
 from ortdata.layers._layer import Layer
 from ortdata.layers._models import sequential, with_head
 from ortdata.layers._norms import BatchNorm, LayerNorm
-from ortdata.layers._sequences import LSTM, MeanPool
+from ortdata.layers._sequences import LSTM, FirstStep, LastStep, MeanPool
 from ortdata.layers._spatial import AveragePool, Conv, GlobalAveragePool, GlobalMaxPool, MaxPool
 
 __all__ = [
@@ -21,9 +21,11 @@ __all__ = [
     "Conv",
     "Dropout",
     "Embedding",
+    "FirstStep",
     "Flatten",
     "GlobalAveragePool",
     "GlobalMaxPool",
+    "LastStep",
     "Layer",
     "LayerNorm",
     "LeakyReLU",

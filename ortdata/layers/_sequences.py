@@ -96,16 +96,49 @@ class MeanPool(Layer):
         self._require_rank(x, [3], _AXES)
         if self.mask is None:
             return x.mean(1)
-        mask = parameters.inputs.get(self.mask)
-        if mask is None or mask.rank != 2:
-            shapes = {name: each.shape for name, each in parameters.inputs.items()}
-            raise ValueError(
-                f"mask is {self.mask!r}, but must name an input of shape (rows, steps). The "
-                f"model's inputs are {shapes}."
-            )
-        kept = mask.cast(bool).cast(x.dtype)
+        kept = _kept_steps(self.mask, parameters).cast(x.dtype)
         shares = kept / kept.sum(1, keepdims=True).maximum(1)
         return (shares.unsqueeze(1) @ x).squeeze(1)
+
+
+@dataclass(frozen=True)
+class FirstStep(Layer):
+    """The first step of ``(rows, steps, features)``, where BERT has its class token."""
+
+    def _apply(self, x: Tensor, parameters: Parameters) -> Tensor:
+        self._require_rank(x, [3], _AXES)
+        return x.op("Gather", x.graph.constant(0, np.int64), axis=1)
+
+
+@dataclass(frozen=True)
+class LastStep(Layer):
+    """The last step of ``(rows, steps, features)`` that is no padding, as a decoder is pooled.
+
+    Parameters
+    ----------
+    mask : str
+        As for `MeanPool`.
+    """
+
+    mask: str
+
+    def _apply(self, x: Tensor, parameters: Parameters) -> Tensor:
+        self._require_rank(x, [3], _AXES)
+        kept = _kept_steps(self.mask, parameters).cast(x.dtype)
+        places = kept * (x.graph.arange(kept.shape[1]) + 1).cast(x.dtype)
+        is_last = places.equals(places.reduce("ReduceMax", 1).unsqueeze(1))
+        return ((is_last.cast(x.dtype) * kept).unsqueeze(1) @ x).squeeze(1)
+
+
+def _kept_steps(name: str, parameters: Parameters) -> Tensor:
+    mask = parameters.inputs.get(name)
+    if mask is None or mask.rank != 2:
+        shapes = {key: each.shape for key, each in parameters.inputs.items()}
+        raise ValueError(
+            f"mask is {name!r}, but must name an input of shape (rows, steps). The model's "
+            f"inputs are {shapes}."
+        )
+    return mask.cast(bool)
 
 
 def _arrays(

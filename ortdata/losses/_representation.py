@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from ortdata._autodiff import one_hot
-from ortdata._ir import ShapeError, Tensor
+from ortdata._ir import ShapeError, Tensor, may_equal
 from ortdata._options import check_number
 from ortdata._passes import class_logits
 from ortdata.losses._base import Loss, TargetUse
@@ -22,7 +22,9 @@ class InfoNCE(Loss):
     It is the cross-entropy of cosine similarities over `temperature`. The pairs come as
 
     - inputs of shape (rows, 2, ...) and no y. A row is a query and its passage, and any further
-      items are hard negatives. The model embeds the items one by one, or a whole row at once;
+      items are hard negatives. The model embeds the items one by one, or a whole row at once.
+      A y of shape (rows, items) may give each item an id. A query's negatives then leave out the
+      query itself, and any passage that a row of the batch pairs with it;
     - an output of shape (rows, width), and a y of that shape, which holds the partners;
     - an output of shape (rows, width) and no y: rows 0 and 1 are a pair, then 2 and 3, and so on.
       Data that shuffles its rows is then refused.
@@ -47,8 +49,9 @@ class InfoNCE(Loss):
         if target is not None and prediction.rank == 2:
             partners = aligned(target, prediction, self._name).cast(prediction.dtype)
             return self._ranked(prediction, partners), ANY_NUMBER
-        if target is None and prediction.rank == 3 and prediction.shape[1] != 1:
-            return self._within_rows(prediction), ANY_NUMBER
+        has_items = prediction.rank == 3 and prediction.shape[1] != 1
+        if has_items and (target is None or may_equal(target.shape, prediction.shape[:2])):
+            return self._within_rows(prediction, target), ANY_NUMBER
         if (
             target is None
             and prediction.rank == 2
@@ -62,18 +65,30 @@ class InfoNCE(Loss):
             "an encoder's tokens into one vector, as layers.MeanPool does."
         )
 
-    def _within_rows(self, groups: Tensor) -> Tensor:
-        others = groups.slice(1, 1, 2**62).transpose(1, 0, 2)
-        candidates = others.reshape([others.shape[0] * others.shape[1], others.shape[2]])
-        return self._ranked(
-            groups.op("Gather", groups.graph.constant(0, np.int64), axis=1), candidates
-        )
+    def _within_rows(self, groups: Tensor, ids: Tensor | None = None) -> Tensor:
+        anchors, candidates = _queries_and_candidates(groups)
+        if ids is None:
+            return self._ranked(anchors, candidates)
+        queries, others = _queries_and_candidates(ids.assuming(groups.shape[:2]).unsqueeze(2))
+        others, passages = others.transpose(1, 0), ids.slice(1, 1, 2)
+        is_same_query = queries.equals(queries.transpose(1, 0)).cast(groups.dtype)
+        is_paired = is_same_query @ passages.equals(others).cast(groups.dtype) > 0
+        return self._ranked(anchors, candidates, is_paired.op("Or", queries.equals(others)))
 
-    def _ranked(self, anchors: Tensor, candidates: Tensor) -> Tensor:
-        """Anchor k's partner is candidate k."""
+    def _ranked(self, anchors: Tensor, candidates: Tensor, fits: Tensor | None = None) -> Tensor:
+        """Anchor k's partner is candidate k. Any other that `fits` it is no negative."""
         scores = (_unit(anchors) / self.temperature).op("Gemm", _unit(candidates), transB=1)
         is_partner = one_hot(scores.graph.arange(scores.shape[0]).unsqueeze(1), scores, 1)
+        if fits is not None:
+            scores = (fits.cast(scores.dtype) > is_partner).where(_NEVER, scores)
         return -(scores.op("LogSoftmax", axis=1) * is_partner).sum(1, keepdims=True)
+
+
+def _queries_and_candidates(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's first item; and all the second items, then the third, and so on."""
+    others = groups.slice(1, 1, 2**62).transpose(1, 0, 2)
+    candidates = others.reshape([others.shape[0] * others.shape[1], others.shape[2]])
+    return groups.op("Gather", groups.graph.constant(0, np.int64), axis=1), candidates
 
 
 @dataclass(frozen=True)

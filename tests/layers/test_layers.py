@@ -130,6 +130,15 @@ def test_a_head_pools_the_steps_that_are_not_masked(opset):
     assert_pickles(trainer, BATCH, [0, 1, 0])
 
 
+def test_a_head_takes_the_first_step_or_the_last_that_is_not_masked():
+    batch = BATCH | {"mask": np.array([[0, 1, 1], [1, 1, 0], [0, 0, 0]])}
+    states = run(encoder(), batch)[0]
+    first = Trainer(layers.with_head(encoder(), [layers.FirstStep()])).predict(batch["ids"])
+    np.testing.assert_allclose(first, states[:, 0], atol=1e-6)
+    last = run(layers.with_head(encoder(), [layers.LastStep("mask")]), batch)[0]
+    np.testing.assert_allclose(last, [states[0, 2], states[1, 1], np.zeros(3)], atol=1e-6)
+
+
 def test_a_head_replaces_what_follows_a_value_and_can_take_another():
     model = layers.with_head(encoder(), [layers.Linear(5)], after="E")
     assert "Softmax" not in operators(model)
