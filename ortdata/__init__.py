@@ -10,7 +10,14 @@ if _TYPE_CHECKING:
     from ortdata._autodiff import UnsupportedOperatorError
     from ortdata._ort_training import fit_artifacts
     from ortdata._passes.adapters import LoRA
-    from ortdata.estimators import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor
+    from ortdata.estimators import (
+        OrtClassifier,
+        OrtMLPClassifier,
+        OrtMLPRegressor,
+        OrtRegressor,
+        OrtTextClassifier,
+        OrtTextEmbedder,
+    )
     from ortdata.loader import OrtDataLoader
     from ortdata.tabular import OrtTableClassifier, OrtTableRegressor
     from ortdata.training import DivergenceError, History, Trainer
@@ -28,6 +35,8 @@ __all__ = [
     "OrtRegressor",
     "OrtTableClassifier",
     "OrtTableRegressor",
+    "OrtTextClassifier",
+    "OrtTextEmbedder",
     "Trainer",
     "UnsupportedOperatorError",
     "callbacks",
@@ -52,6 +61,8 @@ _PACKAGE_OF = {
     "OrtRegressor": "estimators",
     "OrtTableClassifier": "tabular",
     "OrtTableRegressor": "tabular",
+    "OrtTextClassifier": "estimators",
+    "OrtTextEmbedder": "estimators",
     "Trainer": "training",
     "UnsupportedOperatorError": "_autodiff",
     "fit_artifacts": "_ort_training",

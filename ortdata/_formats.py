@@ -37,6 +37,7 @@ FOLDER = Format(1)
 MODEL_NOTES = Format(3)
 LOADER_PICKLE = Format(1)
 LOADER_STATE = Format(1)
+PRETRAINED_PICKLE = Format(1)
 TABLE_ESTIMATOR_PICKLE = Format(1)
 TABLE_MODEL = Format(3)
 # The run.json of `ortdata train --checkpoint`.

@@ -25,7 +25,7 @@ from ortdata._step.indices import lookup_graph
 from ortdata._step.kinds import BUILDERS, Builder, GraphKind
 from ortdata._step.layout import LOSS_GROUP, Group, StateLayout, next_name, slot_name
 from ortdata._step.misuse import MisuseCheck, check_reduction
-from ortdata._step.objective import Objective, PenaltySource, resolve, some_of
+from ortdata._step.objective import Objective, PenaltySource, quantized_weights, resolve, some_of
 from ortdata._step.portable_step import counter_name, exported_graphs
 from ortdata._step.running_loss import RunningLoss, Shares
 from ortdata._step.scalars import RNG_COUNTER, ScalarTable, scalar_table

@@ -24,6 +24,8 @@ class _Ranking(Metric):
             return label_ranks(logits, labels), weights
         embeddings, weights = batch.prediction, batch.sample_weight
         rows = embeddings.shape[:-1]
+        if batch.target.size and len(rows) == 2:
+            return embeddings.copy(), batch.target.copy(), weights
         are_items = all(isinstance(x, np.ndarray) and x.shape[: len(rows)] == rows for x in batch.X)
         keys = _keys(rows, *(batch.X if are_items else [embeddings]))
         if batch.target.size:

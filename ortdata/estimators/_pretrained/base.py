@@ -1,0 +1,260 @@
+"""From `fit` to a tuned trainer, with scikit-learn's conventions and fine-tuning's defaults."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+
+from ortdata import optim
+from ortdata._disk import FilePath
+from ortdata._folders import Folder, locate
+from ortdata._formats import PRETRAINED_PICKLE
+from ortdata._options import check_number
+from ortdata._passes.adapters import LoRA
+from ortdata._runtime import check_threads, parse_device, with_available_device
+from ortdata._step import quantized_weights
+from ortdata.callbacks import Callback, EarlyStopping
+from ortdata.data import Container, Dataset
+from ortdata.estimators._inputs import check_verbose
+from ortdata.estimators._pretrained.job import Job
+from ortdata.training import History, Trainer, model_of
+
+# "auto" holds out a tenth of the rows, up to the second number. Fewer than the first are too
+# noisy to choose an epoch by.
+_HELD_OUT = (100, 1000)
+
+
+@dataclass
+class _Opened:
+    """A job and its trainer, which serves one thread at a time."""
+
+    job: Job
+    trainer: Trainer
+    # The arguments that it was opened with, unless it was fitted.
+    arguments: dict[str, Any] | None = None
+    lock: Any = field(default_factory=threading.RLock)
+
+
+@dataclass(eq=False, repr=False)
+class PretrainedEstimator(BaseEstimator):
+    """The arguments that the four estimators share. Each of them supplies a `Job`."""
+
+    model: FilePath
+    _: KW_ONLY
+    file: str | None = None
+    epochs: int = 3
+    batch_size: int = 16
+    learning_rate: float | None = None
+    trainable: Sequence[str] | None = None
+    adapter: LoRA | Literal["auto"] | None = "auto"
+    validation_fraction: float | Literal["auto"] = "auto"
+    callbacks: Sequence[Callback] = ()
+    random_state: Any = 0
+    verbose: bool | int = False
+    device: Any = "cpu"
+    threads: int | None = None
+
+    def _job(self, folder: Folder, y: Any) -> Job:
+        """The task of these labels, or without any, the one that the folder states."""
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Self:
+        """Fine-tune, starting from `model`.
+
+        Parameters
+        ----------
+        X, y
+            As the class describes.
+        validation : optional
+            ``(X, y)``, or X where there is no y, in place of `validation_fraction`.
+
+        Raises
+        ------
+        ValueError
+            If the input is bad, or training diverges. The estimator stays as it was.
+        """
+        self._check_settings()
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        file = locate(self.model, self.file)
+        job = self._job(Folder.around(file), y)
+        examples, held_out = self._split(job, X, y, validation, seed)
+        steps = self.epochs * math.ceil(examples.n_rows / self.batch_size)
+        trainer = self._trainer(job, file, steps, seed)
+        callbacks, checked = list(self.callbacks), None
+        if held_out is not None:
+            checked = job.batches(held_out, self.batch_size, None, trainer)
+            if self.epochs > 1 and not any(isinstance(x, EarlyStopping) for x in callbacks):
+                callbacks.append(EarlyStopping(self.epochs, monitor=f"val_{job.metric or 'loss'}"))
+        before = _scores(job, trainer, checked)
+        self.history_: History = trainer.fit(
+            job.batches(examples, self.batch_size, seed, trainer),
+            self.epochs,
+            validation=checked,
+            metrics=[job.metric] if job.metric and checked is not None else [],
+            callbacks=callbacks,
+            verbose=bool(self.verbose),
+        )
+        self.initial_scores_, self.scores_ = before, _scores(job, trainer, checked)
+        self._state = _Opened(job, trainer)
+        return self
+
+    def save(self, folder: FilePath) -> None:
+        """Write a folder that deploys, and that this class opens again as `model`."""
+        save_with_notes(self, folder, {})
+
+    def _check_settings(self) -> None:
+        check_number("epochs", self.epochs, 1, whole=True)
+        check_number("batch_size", self.batch_size, 1, whole=True)
+        if self.learning_rate is not None:
+            check_number("learning_rate", self.learning_rate, above=True)
+        if self.validation_fraction != "auto":
+            check_number("validation_fraction", self.validation_fraction, 0, 1, below=True)
+        if not (self.adapter in ("auto", None) or isinstance(self.adapter, LoRA)):
+            raise ValueError(
+                f"adapter is {self.adapter!r:.80}, but must be a LoRA, 'auto' or None."
+            )
+        if isinstance(self.trainable, str):
+            raise TypeError(f"trainable must be a list of patterns, such as [{self.trainable!r}].")
+        check_verbose(self.verbose)
+        check_threads(self.threads)
+
+    def _split(
+        self, job: Job, X: Any, y: Any, validation: Any, seed: int
+    ) -> tuple[Container, Container | None]:
+        """The examples to train on, and those to validate on."""
+        examples = job.examples(X, y)
+        if validation is not None:
+            if y is not None and not (isinstance(validation, tuple) and len(validation) == 2):
+                raise ValueError("validation must be a tuple (X, y).")
+            try:
+                return examples, job.examples(*((validation, None) if y is None else validation))
+            except ValueError as error:
+                raise ValueError(f"In validation: {error}") from error
+        rows, (least, most) = examples.n_rows, _HELD_OUT
+        if self.validation_fraction != "auto":
+            count = math.ceil(rows * self.validation_fraction)
+        else:
+            count = min(rows // 10, most) if rows // 10 >= least and self.epochs > 1 else 0
+        held = np.random.default_rng(seed).permutation(job.spare_rows(examples))[:count]
+        if len(held) == rows:
+            raise ValueError(f"validation_fraction leaves none of the {rows} rows to train on.")
+        if not len(held):
+            return examples, None
+        return examples[np.delete(np.arange(rows), held)], examples[held]
+
+    def _trainer(self, job: Job, file: Path, steps: int, seed: int) -> Trainer:
+        source = job.model(file, seed)
+
+        def trainer(adapter: LoRA | None) -> Trainer:
+            trainable = None if self.trainable is None else list(self.trainable)
+            is_light = adapter is not None or trainable == []
+            rate = job.adapter_learning_rate if is_light else job.learning_rate
+            if adapter is not None or trainable is not None:
+                trainable = [*(trainable or ()), *job.head] or None
+            return Trainer(
+                source,
+                job.loss,
+                _optimizer(self.learning_rate or rate, steps),
+                trainable=trainable,
+                adapter=adapter,
+                seed=seed,
+                **self._options(job),
+            )
+
+        if self.adapter != "auto":
+            return trainer(self.adapter)
+        if self.trainable is not None:
+            return trainer(None)
+        if not job.needs_adapter:
+            whole = trainer(None)
+            if not quantized_weights(model_of(whole).objective.model):
+                return whole
+        return trainer(LoRA())
+
+    def _options(self, job: Job) -> dict[str, Any]:
+        return {"device": self.device, "threads": self.threads, "constants": job.constants}
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Job, Trainer]]:
+        """What was fitted, or before any fit, `model` as it is."""
+        state, arguments = vars(self).get("_state"), self.get_params(deep=False)
+        if state is None or state.arguments not in (None, arguments):
+            self._check_settings()
+            file = locate(self.model, self.file)
+            job = self._job(Folder.around(file), None)
+            trainer = Trainer(job.model(file, None), job.loss, optim.SGD(), **self._options(job))
+            state = self._state = _Opened(job, trainer, arguments)
+        with state.lock:
+            yield state.job, state.trainer
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        with self._opened() as (job, trainer):
+            return job.outputs(job.examples(X, None), self.batch_size, trainer)
+
+    def _score(self, X: Any, y: Any = None) -> float:
+        """The job's metric, or else minus its loss."""
+        with self._opened() as (job, trainer):
+            batches = job.batches(job.examples(X, y), self.batch_size, None, trainer)
+            if job.metric:
+                return trainer.score(batches, [job.metric])[job.metric]
+            return -trainer.evaluate(batches)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit, tags.input_tags.string = False, True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The attributes, and a fitted trainer. That holds the model and its folder's configs."""
+        attributes: dict[str, Any] = vars(self) | {"device": str(parse_device(self.device))}
+        if isinstance(self.model, Path):
+            attributes["model"] = str(self.model)
+        stored = {"version": PRETRAINED_PICKLE.version, "attributes": attributes}
+        if (state := attributes.pop("_state", None)) is None or state.arguments is not None:
+            return stored
+        with state.lock:
+            trainer = state.trainer.__getstate__()
+        # No fit continues from here, and Adam's moments are twice the size of the weights.
+        trainer["settings"]["optimizer"], trainer["state"]["slots"] = optim.SGD(), {}
+        return stored | {"trainer": trainer, "classes": getattr(state.job, "classes", None)}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        PRETRAINED_PICKLE.check(stored["version"], "This pickled estimator")
+        self.__dict__.update(stored["attributes"])
+        if "trainer" in stored:
+            self.__dict__.update(with_available_device(stored["attributes"], "This estimator"))
+            trainer = Trainer.__new__(Trainer)
+            trainer.__setstate__(stored["trainer"])
+            self._state = _Opened(
+                self._job(model_of(trainer).objective.model.folder, stored["classes"]), trainer
+            )
+
+
+def save_with_notes(
+    estimator: PretrainedEstimator, folder: FilePath, notes: dict[str, Any]
+) -> None:
+    """`save`, with further JSON values for the folder's manifest."""
+    with estimator._opened() as (job, trainer):
+        job.save(trainer, folder, notes)
+
+
+def _scores(job: Job, trainer: Trainer, batches: Dataset | None) -> dict[str, float] | None:
+    if batches is None:
+        return None
+    return (
+        trainer.score(batches, [job.metric]) if job.metric else {"loss": trainer.evaluate(batches)}
+    )
+
+
+def _optimizer(peak: float, steps: int) -> optim.Optimizer:
+    """Adam, with a rate that rises for a tenth of the steps and then falls to 0."""
+    rising = math.ceil(steps / 10)
+    rate = optim.WarmUp(optim.LinearDecay(peak, max(steps - rising, 1)), rising)
+    return optim.ClipByGlobalNorm(optim.Adam(rate), 1.0)

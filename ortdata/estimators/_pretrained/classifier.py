@@ -1,0 +1,153 @@
+"""What the classifiers of texts and of images share: labels, and predictions from logits."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.multiclass import type_of_target
+
+from ortdata._disk import FilePath
+from ortdata._folders import MANIFEST, Folder
+from ortdata.data import Container
+from ortdata.estimators._pretrained.base import PretrainedEstimator
+from ortdata.estimators._pretrained.job import Job, RowError
+from ortdata.training import Trainer
+
+
+class ClassifierJob(Job):
+    """A job whose model gives a logit for each class.
+
+    Attributes
+    ----------
+    classes : array
+        Sorted: those of y, or with no y, the folder's.
+    has_same_labels : bool
+        Whether the folder names these classes, so that a head which it has can stay.
+    labels : list
+        The classes in the order of the logits.
+    """
+
+    loss, metric = "cross_entropy", "accuracy"
+
+    def __init__(self, folder: Folder, y: Any) -> None:
+        super().__init__(folder)
+        stated = _stated_labels(folder)
+        self.classes = np.unique(np.array(stated) if y is None else checked_labels(y))
+        if y is not None and len(self.classes) < 2:
+            raise ValueError(
+                f"y has only the class {self.classes.tolist()}, but needs two or more."
+            )
+        self.labels = self.classes.tolist()
+        by_name, names = {str(x): x for x in self.labels}, [*map(str, stated)]
+        if self.labels != stated and sorted(by_name) == sorted(names):
+            self.labels = [by_name[name] for name in names]
+        elif y is None:
+            self.labels = stated
+        self.has_same_labels = [*map(str, self.labels)] == names
+
+    def require_head(self, has_head: bool) -> None:
+        """Refuse to predict with a model that was never trained to classify."""
+        if not (has_head and self.labels):
+            raise NotFittedError(
+                f"{self.folder.name} has no head with labels in its config.json, so call fit first."
+            )
+
+    def targets(self, y: Any, rows: int) -> np.ndarray:
+        """The index of each label's logit."""
+        labels, index = checked_labels(y).tolist(), {x: at for at, x in enumerate(self.labels)}
+        if len(labels) != rows:
+            raise ValueError(f"X has {rows} rows, but y has {len(labels)} labels.")
+        for row, label in enumerate(labels):
+            if label not in index:
+                raise RowError(
+                    row, f"has the label {label!r:.80}, which is none of {self.labels!r:.200}."
+                )
+        return np.array([index[label] for label in labels], np.int64)
+
+    def spare_rows(self, examples: Container) -> np.ndarray:
+        """Each class keeps a row to train on."""
+        firsts = np.unique(examples["y"], return_index=True)[1]
+        return np.delete(np.arange(examples.n_rows), firsts)
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """A column for each of `classes`. Labels that share a name add up."""
+        if logits.shape[1:] != (len(self.labels),) or len(self.classes) < 2:
+            raise ValueError(
+                f"{self.folder.name} gives scores of shape {logits.shape[1:]} for the labels "
+                f"{self.labels!r:.200}, but a classifier has one for each of two or more. Call fit."
+            )
+        found = np.zeros((len(self.classes), len(logits)), logits.dtype)
+        np.add.at(found, self.classes.searchsorted(self.labels), special.softmax(logits, 1).T)
+        return found.T
+
+    def notes(self) -> dict[str, Any]:
+        # id2label holds only text, and classes may be numbers.
+        return super().notes() | {"labels": self.labels}
+
+    def save(
+        self, trainer: Trainer, target: FilePath, notes: dict[str, Any], **options: Any
+    ) -> None:
+        super().save(trainer, target, notes, labels=self.labels, **options)
+
+
+class PretrainedClassifier(ClassifierMixin, PretrainedEstimator):
+    """An estimator whose job is a `ClassifierJob`."""
+
+    def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Any:
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y, a label for each row.")
+        return super().fit(X, y, validation=validation)
+
+    fit.__doc__ = PretrainedEstimator.fit.__doc__
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels, sorted."""
+        return self._classifier().classes
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest label of each row."""
+        return self.classes_[self.predict_proba(X).argmax(1)]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A probability for each row and each of `classes_`."""
+        return self._classifier().probabilities(self._outputs(X))
+
+    def _classifier(self) -> ClassifierJob:
+        with self._opened() as (job, _):
+            assert isinstance(job, ClassifierJob)
+            return job
+
+
+def checked_labels(y: Any) -> np.ndarray:
+    """A vector of text, of whole numbers or of booleans."""
+    given = np.asarray(y, object)
+    given = given[:, 0] if given.shape[1:] == (1,) else given
+    if given.ndim != 1 or not len(given):
+        raise ValueError(f"y has shape {given.shape}, but must have one label for each row.")
+    labels = given.tolist()
+    for row, (label, is_missing) in enumerate(zip(labels, pd.isna(given), strict=True)):
+        if is_missing or (isinstance(label, str) and not label.strip()):
+            raise RowError(row, "has no label. Give it one, or leave the row out.")
+        if isinstance(label, str) != isinstance(labels[0], str):
+            raise RowError(
+                row,
+                f"has the label {label!r:.80}, and the first has {labels[0]!r:.80}, but all "
+                "must be text, or all numbers.",
+            )
+    array = np.array(labels)
+    kinds = ("binary", "multiclass")
+    if array.dtype.kind not in "biuU" and (kind := type_of_target(array)) not in kinds:
+        raise ValueError(f"Unknown label type: y is {kind}, but must hold a class for each row.")
+    return array
+
+
+def _stated_labels(folder: Folder) -> list[Any]:
+    """Those of the folder's head, in the order of its logits."""
+    named = folder.config("config.json").get("id2label") or {}
+    names = [named[key] for key in sorted(named, key=int)]
+    typed = folder.config(MANIFEST).get("estimator", {}).get("labels", [])
+    return typed if [*map(str, typed)] == names else names

@@ -1,0 +1,69 @@
+"""What the jobs on an encoder of texts share: its tokens, its pooling, and its batches."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ortdata import layers
+from ortdata._folders import Folder
+from ortdata._onnx.importer import import_model
+from ortdata._onnx.model import Model
+from ortdata.data import Container, Dataset
+from ortdata.estimators._pretrained.job import Configs, Job
+from ortdata.estimators._pretrained.tokens import Tokens
+from ortdata.training import Trainer, model_of
+
+POOLING = "1_Pooling/config.json"
+_MASK = "attention_mask"
+_POOLINGS = {
+    "mean": layers.MeanPool(_MASK),
+    "cls": layers.FirstStep(),
+    "lasttoken": layers.LastStep(_MASK),
+}
+# sentence-transformers' flags before version 5.4, where they differ from today's names.
+_FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
+
+
+class TextJob(Job):
+    """Its examples hold what `Tokens.encode` gives, as ``"X"``."""
+
+    def __init__(self, folder: Folder, max_length: int | None) -> None:
+        self.folder, self.tokens = folder, Tokens(folder, max_length)
+
+    def imported(self, file: Path) -> Model:
+        model = import_model(file)
+        if not {"input_ids", _MASK} <= model.inputs.keys():
+            raise ValueError(
+                f"The model of {self.folder.name!r} takes {list(model.inputs)!r:.200}, but one for "
+                "texts takes 'input_ids' and 'attention_mask'."
+            )
+        return model
+
+    def pooling(self) -> layers.Layer:
+        """The one that the folder states, or else the mean."""
+        config = self.folder.config(POOLING)
+        flags = (key.removeprefix("pooling_mode_") for key, on in config.items() if on is True)
+        modes = config.get("pooling_mode") or [
+            _FLAGS.get(x, x) for x in flags if x != "include_prompt"
+        ]
+        first, *others = [modes] if isinstance(modes, str) else modes or ["mean"]
+        if others or first not in _POOLINGS:
+            raise ValueError(
+                f"The {POOLING} of {self.folder.name!r} pools by {modes!r:.200}, but must by one "
+                f"of {list(_POOLINGS)}."
+            )
+        return _POOLINGS[first]
+
+    def batches(
+        self, examples: Container, size: int, seed: int | None, trainer: Trainer
+    ) -> Dataset:
+        inputs = [*model_of(trainer).objective.model.inputs]
+        batches = super().batches(examples, size, seed, trainer)
+        return batches.map(lambda batch: (self.tokens.feed(batch[0], inputs), *batch[1:]))
+
+    def outputs(self, examples: Container, size: int, trainer: Trainer) -> np.ndarray:
+        order = examples["X/lengths"].argsort(kind="stable")
+        return super().outputs(examples[order], size, trainer)[np.argsort(order)]
+
+    def configs(self) -> Configs:
+        return self.tokens.configs()
