@@ -23,10 +23,17 @@ settings.load_profile("quick")
 def _sessions_do_not_spin():
     import onnxruntime
 
+    spinning = "session.intra_op.allow_spinning"
+
     class Options(onnxruntime.SessionOptions):
         def __init__(self):
             super().__init__()
-            self.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            super().add_session_config_entry(spinning, "0")
+
+        def add_session_config_entry(self, key, value):
+            # The runtime logs a warning when an entry is set again.
+            if key != spinning:
+                super().add_session_config_entry(key, value)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(onnxruntime, "SessionOptions", Options)

@@ -29,7 +29,6 @@ class Session:
 
     On CUDA, `tf32` lets float32 matmuls round their inputs, and `capture` records CUDA graphs.
     `library` is the path of our custom operators.
-    `takes_turns` stops its threads from spinning after a run, while another session's work.
     `profile` is the start of a path, for a log of each node's time.
     """
 
@@ -42,7 +41,6 @@ class Session:
         tf32: bool = False,
         capture: bool = False,
         library: str | None = None,
-        takes_turns: bool = False,
         profile: str | None = None,
     ) -> None:
         self.device = device
@@ -53,12 +51,12 @@ class Session:
         # A pattern is a second block of memory for every input shape, and saves no time.
         options.enable_mem_pattern = False
         flush_in_pool(options)
-        if takes_turns:
-            options.add_session_config_entry("session.force_spinning_stop", "1")
         if profile is not None:
             options.enable_profiling, options.profile_file_prefix = True, profile
         if library is not None:
             options.register_custom_ops_library(library)
+            # The library has a pool of its own, from which idle threads here would take the cores.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         disabled = restrict_optimizers(options)
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.is_cuda:

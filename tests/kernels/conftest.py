@@ -1,7 +1,7 @@
 import pytest
 
 from ortdata._backends.native.library import usable_builds
-from tests.kernels.engines import REPLAYS, InRuntime, Replayed
+from tests.kernels.engines import REPLAYS, InRuntime, RaceChecked, Replayed
 
 *SLOWER, FASTEST = usable_builds()
 ENGINES = [
@@ -15,6 +15,15 @@ ENGINES = [
 def engine(request):
     """Each instruction set that this machine has, and the builds that are replayed."""
     name = request.param
-    engine = Replayed(name) if name in REPLAYS else InRuntime(usable_builds()[name])
+    if name not in REPLAYS:
+        engine = InRuntime(usable_builds()[name])
+    else:
+        engine = RaceChecked() if name == "races" else Replayed(name)
     yield engine
     engine.close()
+
+
+def pytest_collection_modifyitems(items):
+    """ThreadSanitizer is slow, and these only repeat other tests' jobs with other values."""
+    repeats = ("test_nan_and_infinity", "test_a_row_depends_on_no_other_row")
+    items[:] = [x for x in items if not (x.name.startswith(repeats) and "[races" in x.name)]

@@ -7,6 +7,7 @@ import os
 import struct
 import subprocess
 from copy import deepcopy
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +23,21 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # a bfloat16 product that any processor runs.
 REPLAYS = {
     "sanitized": ("g++", [*SANITIZERS, "-O0", "-DORTDATA_MIMIC_AVX512"], []),
+    "races": (
+        "g++",
+        ["-fsanitize=thread", "-O0"],
+        ["env", "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0"],
+    ),
     "arm": ("aarch64-linux-gnu-g++", ["-static", "-O1"], ["qemu-aarch64"]),
 }
 
 
 class Refusal(Exception):
     """A kernel's own error."""
+
+
+class Crash(Exception):
+    """The replay has ended, as it does when a sanitizer finds a fault."""
 
 
 def on_threads(model, threads):
@@ -113,16 +123,29 @@ class Replayed:
 
     def _receive(self):
         size = self._process.stdout.read(8)
-        assert size, "The replay has crashed."
+        if not size:
+            self._process.communicate()
+            raise Crash
         return self._process.stdout.read(*struct.unpack("q", size))
+
+
+class RaceChecked(Replayed):
+    """Under ThreadSanitizer, where what runs on several threads takes 8 and 32 by turns."""
+
+    def __init__(self):
+        super().__init__("races")
+        self._counts = cycle([8, 32])
+
+    def run(self, model, feeds, threads=1):
+        return super().run(on_threads(model, next(self._counts)) if threads > 1 else model, feeds)
 
 
 def built(name):
     compiler, flags, _ = REPLAYS[name]
     FOLDER.mkdir(parents=True, exist_ok=True)
     with FileLock(FOLDER / f"{name}.lock"):
-        main = Path(__file__).with_name("replay.cpp")
-        compile_and_link(FOLDER / name, [*flags, "-Werror"], compiler=compiler, extra=[main])
+        extra = [Path(__file__).with_name(each) for each in ("replay.cpp", "races.cpp")]
+        compile_and_link(FOLDER / name, [*flags, "-Werror"], compiler=compiler, extra=extra)
     return FOLDER / name
 
 

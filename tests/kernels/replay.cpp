@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "core/pool.h"
 #include "core/region.h"
 
 namespace {
@@ -58,9 +59,13 @@ struct Request final : Host {
     return (outputs[index] = {{shape, shape + rank}, Bytes(size, char(0xFF))}).bytes.data();
   }
 
-  // Backwards, as no result may depend on the order of the tasks.
   void parallel(const ortdata::Job& job) override {
+#if defined(__SANITIZE_THREAD__)
+    ortdata::Workers().run(job, false);
+#else
+    // Backwards, as no result may depend on the order of the tasks.
     for (int task = job.tasks; task-- > 0;) job.run(job.argument, task % job.threads, task);
+#endif
   }
 
   std::vector<Tensor> tensors;

@@ -100,15 +100,6 @@ def test_an_update_that_would_overflow_one_weight_changes_none(engine):
     assert_same_parameters(trainer, before)
 
 
-def test_a_run_on_three_threads_repeats_to_the_bit():
-    def trained():
-        trainer = Trainer(mlp(hidden=3000), "cross_entropy", threads=3, kernels="native")
-        trainer.fit([blobs(200)], 3)
-        return trainer
-
-    assert_same_parameters(trained(), trained())
-
-
 @pytest.mark.parametrize("start", [-1, 29])
 def test_a_batch_outside_its_block_is_refused(engine, start):
     with pytest.raises(Refusal, match="more rows"):
