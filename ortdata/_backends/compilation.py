@@ -29,7 +29,6 @@ class CompileOptions:
     in_place: InPlace | None = None
     # How inputs move on if one call takes several steps: by "rows", or by one element a "step".
     paging: Mapping[str, str] = field(default_factory=dict)
-    has_bfloat16: bool = False
     device: str = "cpu"
     # For a profile: each instruction is added to this list, and marked with its place there.
     marked: list[Any] | None = None

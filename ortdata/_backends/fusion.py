@@ -71,4 +71,6 @@ def scale_of(node: Node) -> float | None:
 def _with(matmul: Node, bias: Tensor | None, **attributes: Any) -> Tensor:
     inputs, shape = [*matmul.inputs[:2], bias], matmul.output.shape
     settings = matmul.attributes | attributes
-    return matmul.graph.add_node(matmul.op, inputs, settings, [shape], domain=matmul.domain)[0]
+    # A profile puts its time down to the matmul's layer, and not to the activation after it.
+    with matmul.graph.within(matmul.source):
+        return matmul.graph.add_node(matmul.op, inputs, settings, [shape], domain=matmul.domain)[0]

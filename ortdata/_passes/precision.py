@@ -18,8 +18,9 @@ def autocast(forward: Forward) -> Forward:
         if not _is_models_linear(node) or node.output.dtype != np.float32:
             return None
         # ONNX has convolutions in bfloat16 only from a later opset than the step's.
-        has_kernel = node.operator.kind is Kind.MATMUL or precision.name == "float16"
-        working = narrow if precision.has_kernels and has_kernel else np.dtype(np.float32)
+        if node.operator.kind is not Kind.MATMUL and precision.name == "bfloat16":
+            return None
+        working = narrow if precision.has_kernels else np.dtype(np.float32)
         inputs = [None if x is None else x.cast(narrow).cast(working) for x in node.inputs]
         types = [(working, node.output.own_shape)]
         (result,) = node.graph.add_node(node.op, inputs, node.attributes, types=types)

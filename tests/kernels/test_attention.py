@@ -35,6 +35,7 @@ class Batch:
         sees = self.keys[:, None, None] & SIGHTS[sight](at[:, None] - at)
         bias = rng.normal(size=(1, extras.get("biases", 1), *sees.shape[2:]))
         self.tables = {"bias": np.where(sees, bias, extras.get("fill", LOWEST)).astype(self.dtype)}
+        self.trains_bias = "biases" in extras
         self.settings = AttentionSettings(0.3, extras.get("cap", 0.0))
         if extras.get("gate"):
             self.tables["gate"] = (rng.random(sees.shape) < 0.8).astype(self.dtype)
@@ -52,14 +53,14 @@ class Batch:
         return feeds | self.tables
 
     def outputs(self):
-        """The result, and the gradients of the queries, the keys and the values."""
+        """The result, and the gradients of the queries, keys, values and any bias that trains."""
         graph, (rows, steps) = Graph(), self.keys.shape
         x = {name: graph.input(name, a.dtype, a.shape) for name, a in self.feeds().items()}
         tables = ScoreTables(**{name: x[name] for name in self.tables})
         lists = [(x[name], x[f"{name}' places"]) for name in ("queries", "keys")]
         operands = [x[name] for name in "qkv"]
         y = ragged_attention(*operands, tables, *lists, (rows, steps, steps), self.settings)
-        return [y, *pull_back([y], [x["upstream"]], operands)]
+        return [y, *pull_back([y], [x["upstream"]], operands + [x["bias"]] * self.trains_bias)]
 
     def by(self, engine, threads=1, **changed):
         return engine.run(written(self.outputs(), threads=threads), self.feeds() | changed, threads)
@@ -69,6 +70,7 @@ class Batch:
         q, k, v = (x.transpose(1, 2) for x in leaves)
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         tables = {name: torch.tensor(x) for name, x in self.tables.items()}
+        tables["bias"].requires_grad_()
         scores = q @ k.mT * self.settings.scale
         scores = scores.tanh() * self.settings.cap if self.settings.cap else scores
         shares = (scores * tables.get("gate", 1) + tables["bias"].clamp(min=LOWEST)).softmax(-1)
@@ -78,7 +80,8 @@ class Batch:
         y = (shares @ v).transpose(1, 2)[self.queries]
         y.backward(torch.tensor(self.feeds()["upstream"]).double())
         masks = self.queries, self.keys, self.keys
-        return [y.detach(), *(x.grad[mask] for x, mask in zip(leaves, masks, strict=True))]
+        grads = [x.grad[mask] for x, mask in zip(leaves, masks, strict=True)]
+        return [y.detach(), *grads, *[tables["bias"].grad] * self.trains_bias]
 
 
 BATCHES = {
@@ -91,6 +94,8 @@ BATCHES = {
     "window with holes": ([101, 45], "window", {"holes": 0.3, "biases": 4}),
     "later keys": ([77], "ahead", {}),
     "long": ([300, 4], "causal", {"heads": (1, 1), "depth": 3}),
+    "chunks of shared heads": ([400], "window", {"heads": (2, 1), "depth": 3, "biases": 2}),
+    "trained bias": ([37, 6], "all", {"biases": 1, "cap": 1.5, "gate": True, "dropout": True}),
     "dropout": ([37, 6], "causal", {"dropout": True, "depth": 16}),
     "cap": ([37, 6], "all", {"cap": 1.5}),
     "everything": ([50, 19], "window", {"holes": 0.2, "gate": True, "cap": 2.0, "dropout": True}),

@@ -117,8 +117,8 @@ def test_a_decoded_weight_is_rounded_to_bfloat16(engine, name):
     w = w.cast(ml_dtypes.bfloat16).cast(F32)
     given = [graph.input(name, F32, [9, size]) for name, size in zip("ab", w.shape, strict=True)]
     a, b = (x.cast(ml_dtypes.bfloat16).cast(F32) for x in given)
-    native = written([a @ w, b.op("Gemm", w, transB=1)], has_bfloat16=engine.has_bfloat16)
-    assert bool(calls(native, "dequantize")) != engine.has_bfloat16
+    native = written([a @ w, b.op("Gemm", w, transB=1)])
+    assert not calls(native, "dequantize")
     stored = np.zeros(w.shape)
     weight = weight if w.shape[1] == y.shape[1] else weight.T
     stored[: weight.shape[0], : weight.shape[1]] = rounded(weight)

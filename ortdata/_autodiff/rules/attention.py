@@ -30,6 +30,11 @@ class ScoreTables(NamedTuple):
     query_words: Tensor | None = None
     key_words: Tensor | None = None
 
+    @property
+    def by_kernel(self) -> list[int]:
+        """The places of the inputs whose gradients the kernel gives: the bias, q, k and v."""
+        return [0, 1, 2] if self.bias is None else [3, 0, 1, 2]
+
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, tables: ScoreTables, settings: AttentionSettings
@@ -40,7 +45,9 @@ def attention(
         return [attended(q, k, v, ScoreTables(*tables), settings)]
 
     inputs, attributes = [q, k, v, *tables], settings._asdict()
-    return differentiable("DotProductAttention", inputs, attributes, expand, by_kernel=[0, 1, 2])[0]
+    return differentiable(
+        "DotProductAttention", inputs, attributes, expand, by_kernel=tables.by_kernel
+    )[0]
 
 
 def attended(

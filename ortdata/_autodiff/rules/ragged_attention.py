@@ -46,4 +46,6 @@ def ragged_attention(
 
     inputs = [q, k, v, *tables, queries[0], keys[0]]
     attributes = {"shape": list(shape), **settings._asdict()}
-    return differentiable("RaggedAttention", inputs, attributes, expand, by_kernel=[0, 1, 2])[0]
+    return differentiable(
+        "RaggedAttention", inputs, attributes, expand, by_kernel=tables.by_kernel
+    )[0]

@@ -31,7 +31,6 @@ class NativeBackend(PortableBackend):
             self.threads,
             in_place=self.state.update if updates else None,
             paging=self._paging(built, signature) if updates else {},
-            has_bfloat16=self.library.has_bfloat16,
             marked=self.profiler.instructions if self.profiler else None,
         )
         return serialize(built.outputs, NATIVE, options, embed_up_to=EMBED_UP_TO)

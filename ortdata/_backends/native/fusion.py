@@ -1,6 +1,7 @@
 """Merges into a matmul or a sum the neighbours that its kernel can take in."""
 
 from ortdata._backends.fusion import fuse_matmuls
+from ortdata._backends.native.lowerings.matmul import Rounding
 from ortdata._backends.native.selection import Selection
 from ortdata._ir import Kind, Node, Readers, Tensor, rewrite
 
@@ -35,8 +36,11 @@ def fuse(selection: Selection) -> None:
         picked = transpose.inputs[0].op("Gather", indices.reshape([indices.size]), axis=axis)
         return [picked.swap_last_axes().reshape(node.output.shape)]
 
-    has_matmuls = fuse_matmuls(native, readers, lambda matmul, _: bool(selection.entry(matmul)))
-    has_matmuls = fuse_matmuls(native, readers, lambda matmul, _: bool(selection.entry(matmul)))
+    def can_fuse(matmul: Node, node: Node) -> bool:
+        is_finished = matmul["rounds"] == Rounding.RESULTS and node.op != "Relu"
+        return bool(selection.entry(matmul)) and not is_finished
+
+    has_matmuls = fuse_matmuls(native, readers, can_fuse)
     if rewrite(native, lambda n: sum_of_products(n) or gather_before_transpose(n)) or has_matmuls:
         selection.refresh()
 
@@ -82,7 +86,7 @@ def join_operands(selection: Selection) -> None:
         return node.graph.composite("DequantizeInReader", node.inputs, node.attributes, types)
 
     def in_int8(node: Node) -> list[Tensor] | None:
-        if node.op not in ("Gemm", "JoinedGemm") or node["transA"] or node["bfloat16"]:
+        if node.op not in ("Gemm", "JoinedGemm") or node["transA"]:
             return None
         rounding = selection.resolve(node.inputs[0]).made_by("RoundToInt8")
         weight = selection.resolve(node.inputs[1]).made_by("DequantizeInReader")
@@ -103,7 +107,9 @@ def join_operands(selection: Selection) -> None:
 
 
 def use_bfloat16(selection: Selection) -> None:
-    """Matmuls of rounded operands take the processor's instruction, and do their own rounding."""
+    """Matmuls round their own operands as they pack them, and their results as they write them."""
+    if not any(node.op == "RoundToBfloat16" for node in selection.nodes):
+        return
     readers = selection.readers()
 
     def is_view(node: Node) -> bool:
@@ -128,10 +134,19 @@ def use_bfloat16(selection: Selection) -> None:
 
     def narrowed(node: Node) -> list[Tensor] | None:
         if node in narrow:
-            settings = node.attributes | {"bfloat16": True}
+            settings = node.attributes | {"bfloat16": True, "rounds": roundings[node]}
             return node.graph.add_node(node.op, node.inputs, settings, [node.output.shape])
-        is_needless = node.op == "RoundToBfloat16" and is_only_multiplied(node.output)
-        return node.inputs if is_needless else None
+        return node.inputs if node in needless else None
 
+    roundings = dict.fromkeys(narrow, Rounding.NOTHING)
+    needless = set()
+    for node in (node for node in selection.nodes if node.op == "RoundToBfloat16"):
+        x = selection.resolve(node.inputs[0])
+        if (matmul := x.node) in narrow and readers[x] == [node]:
+            is_plain = matmul.input(2) is None and matmul["alpha"] in (None, 1)
+            roundings[matmul] = Rounding.SUMS if is_plain else Rounding.RESULTS
+            needless.add(node)
+        elif is_only_multiplied(node.output):
+            needless.add(node)
     if rewrite(selection.nodes, narrowed):
         selection.refresh()

@@ -27,9 +27,8 @@ def lower_to_regions(unit: Compilation) -> Compilation:
     for group in plan.groups if plan else ():
         stores.append(store_node([outputs.pop(name) for name in group.values()]))
     selection = Selection([*outputs.values(), *(x for store in stores for x in store.outputs)])
+    use_bfloat16(selection)
     fuse(selection)
-    if options.has_bfloat16:
-        use_bfloat16(selection)
     join_operands(selection)
     rematerialize(selection)
     if plan:

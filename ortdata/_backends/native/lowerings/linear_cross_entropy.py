@@ -50,7 +50,11 @@ def _on_demand(
             for at in {index, *range(optional, len(node.outputs) * calls)}:
                 views[at] = assembler.empty(node.output.dtype, node.outputs[at].shape)
             if calls:
-                assembler.call(name, *arrange(*map(views.get, range(len(node.outputs)))))
+                # The logits, and a matmul with their gradient if the last optional output is read.
+                passes = (name == "linear_cross_entropy") + (optional - 1 in views)
+                arguments = arrange(*map(views.get, range(len(node.outputs))))
+                sizes = (passes, node.inputs[0].shape[0], node.inputs[1].size)
+                assembler.call(name, *arguments, sizes=sizes)
         return views[index]
 
     return [partial(output, index) for index in range(len(node.outputs))]

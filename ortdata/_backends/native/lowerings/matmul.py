@@ -1,5 +1,7 @@
 """Matmuls."""
 
+from enum import IntEnum
+
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.lowerings.quantized import Quantized
@@ -8,6 +10,15 @@ from ortdata._ir import Node
 
 # The library's `kFlatColumns` and `kFlatRows`.
 _TALL, _THIN = 384, 32
+
+
+class Rounding(IntEnum):
+    """What a matmul in bfloat16 rounds besides its operands, as in the library."""
+
+    NOTHING = 0
+    # Before alpha and the addend.
+    SUMS = 1
+    RESULTS = 2
 
 
 def multiply(
@@ -23,6 +34,7 @@ def multiply(
     beta: float = 1,
     relu: bool = False,
     bfloat16: bool = False,
+    rounds: Rounding = Rounding.NOTHING,
     int8: bool = False,
 ) -> Strided:
     """out = alpha * (a @ b + low @ up) + beta * addend. Batch axes and the addend broadcast."""
@@ -37,8 +49,10 @@ def multiply(
     if addend is not None:
         addend = assembler.broadcast(assembler.plain_rows(addend), out.shape)
     views = [batched(a), batched(floats), addend, out, batched(low), batched(up), *codes]
-    flags = [relu, bfloat16, is_frozen, is_transposed, int8]
-    assembler.call("product", *views, float(alpha), float(beta), *flags)
+    flags = [relu, bfloat16, is_frozen, is_transposed, int8, int(rounds)]
+    assembler.call(
+        "product", *views, float(alpha), float(beta), *flags, sizes=(*out.shape, a.shape[-1])
+    )
     return out
 
 
@@ -69,7 +83,7 @@ def _matmul(
     a = assembler.dense(a) if node["int8"] else a
     settings = {
         name: node[name]
-        for name in ("alpha", "beta", "relu", "bfloat16", "int8")
+        for name in ("alpha", "beta", "relu", "bfloat16", "rounds", "int8")
         if name in node.attributes
     }
     if addend is None and low is None and _is_better_transposed(a, b):

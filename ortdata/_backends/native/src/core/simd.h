@@ -300,27 +300,63 @@ ORTDATA_INLINE Vector<float> round_to_bfloat16(Vector<float> x) {
                 : splat(__builtin_nanf(""));
 }
 
-// Adds two products to each lane of `sum`. A lane of a or b holds a pair of bfloat16.
+// A lane may hold a pair of bfloat16, with the first in its upper half. The dot product of pairs
+// gives the bits of two multiply-adds in their order.
 #if defined(__AVX512F__)
 #define ORTDATA_BFLOAT16
-inline bool has_bfloat16() { return processor().avx512_bfloat16; }
+// Whether that dot product beats the multiply-adds. By Intel's published peaks, its own does not.
+inline bool has_bfloat16() { return processor().avx512_bfloat16 && processor().is_amd; }
 
+// Not the intrinsics, which would let the compiler assume the instructions everywhere.
 ORTDATA_INLINE Vector<float> madd_pairs(Vector<float> a, Vector<float> b, Vector<float> sum) {
-  // Not the intrinsic, which would let the compiler assume the instruction everywhere.
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
-#elif defined(ORTDATA_MIMIC_AVX512)
-#define ORTDATA_BFLOAT16
-inline bool has_bfloat16() { return true; }
 
+// The lanes of a and then those of b, in bfloat16.
+ORTDATA_INLINE __m512i narrowed(Vector<float> a, Vector<float> b) {
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(a), "v"(b));
+  return halves;
+}
+
+// Rounds the lanes of a and b, end to end, and pairs each two neighbours.
+ORTDATA_INLINE Vector<float> pair_neighbours(Vector<float> a, Vector<float> b) {
+  return (Vector<float>)_mm512_maskz_rol_epi32(0xFFFF, narrowed(a, b), 16);
+}
+
+// Rounds and pairs the same lanes of two vectors.
+ORTDATA_INLINE Vector<float> pair_up(Vector<float> first, Vector<float> second) {
+  const Vector<std::int32_t> lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto order = (__m512i)(lanes << 16 | (lanes + 16));
+  return (Vector<float>)_mm512_permutexvar_epi16(order, narrowed(first, second));
+}
+#else
 ORTDATA_INLINE Vector<float> madd_pairs(Vector<float> a, Vector<float> b, Vector<float> sum) {
   const auto left = (Vector<std::uint32_t>)a, right = (Vector<std::uint32_t>)b;
   sum += (Vector<float>)(left & 0xFFFF0000) * (Vector<float>)(right & 0xFFFF0000);
   return sum + (Vector<float>)(left << 16) * (Vector<float>)(right << 16);
 }
+
+ORTDATA_INLINE Vector<float> pair_up(Vector<float> first, Vector<float> second) {
+  using Words = Vector<std::uint32_t>;
+  return (Vector<float>)((Words)round_to_bfloat16(first) | (Words)round_to_bfloat16(second) >> 16);
+}
+
+struct OddLanes {
+  static constexpr int at(int lane) { return 2 * lane + 1; }
+};
+
+ORTDATA_INLINE Vector<float> pair_neighbours(Vector<float> a, Vector<float> b) {
+  return pair_up(shuffle<EvenLanes>(a, b), shuffle<OddLanes>(a, b));
+}
+
+#if defined(ORTDATA_MIMIC_AVX512)
+#define ORTDATA_BFLOAT16
+inline bool has_bfloat16() { return true; }
 #else
 inline bool has_bfloat16() { return false; }
+#endif
 #endif
 
 }  // namespace ortdata

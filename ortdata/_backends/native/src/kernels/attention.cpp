@@ -3,8 +3,6 @@
 //
 // A query's sums run over its keys in an order that their places alone decide. So its result
 // depends neither on the other queries nor on the threads.
-#include <atomic>
-
 #include "core/functions.h"
 #include "core/kernel.h"
 #include "kernels/copy.h"
@@ -14,6 +12,8 @@ namespace ortdata {
 namespace {
 
 constexpr Int kLeastBand = 24, kMostBand = 96, kKeyBlock = 256;
+// A head of a long row is cut into chunks of about so many queries.
+constexpr Int kChunk = 128;
 // No score makes up for a bias this far below its query's largest.
 constexpr double kOutOfSight = 1e8;
 
@@ -83,8 +83,11 @@ struct Attention {
   bool spares_masked_rows;
   std::int32_t threshold;
   T kept_scale;
-  int outer, tasks;
-  Int rows, heads, groups, depth, width;
+  int outer;
+  // A chunk takes every so many bands, which evens out the work under a causal mask.
+  Int rows, heads, groups, depth, width, chunks;
+  // The cycles of the forward pass.
+  double work;
 
   explicit Attention(Arguments& arguments)
       : q(arguments.view(kTypeOf<T>)),
@@ -117,10 +120,17 @@ struct Attention {
                      : !query_words && !key_words,
               "a dropout mask that fits");
     }
-    const double scores = double(heads) * queries.size() * keys.size();
-    tasks =
-        arguments.tasks(rows * heads, scores * (keys.list ? 1.0 / std::max<Int>(rows, 1) : rows) *
-                                          (2 + (depth + width) / kLanes<T>));
+    chunks = std::max<Int>(queries.longest() / kChunk, 1);
+    work =
+        double(rows) * heads * per_row(queries) * per_row(keys) * (2 + (depth + width) / kLanes<T>);
+  }
+
+  double per_row(const Listing& listing) const {
+    return listing.size() / (listing.list ? std::max<double>(rows, 1) : 1);
+  }
+
+  void check(const Context& context) const {
+    queries.check(context, rows), keys.check(context, rows);
   }
 
   bool fits(const View& view, Int count, Int steps, Int columns, Type type = kTypeOf<T>) const {
@@ -165,7 +175,7 @@ void pack_transposed(Matrix<T> x, Int rows, Int columns, T* to) {
   }
 }
 
-// The memory of each task.
+// The memory of each thread.
 template <class T>
 struct Scratch {
   // Copies of one head's keys or values.
@@ -174,8 +184,8 @@ struct Scratch {
   Workspace shares, kept, derivatives, gradients;
   Workspace gathered, sights, gemm;
 
-  Scratch(Arguments& arguments, const Attention<T>& at, bool is_backward) {
-    const auto of = [&](Int count) { return arguments.workspace(at.tasks, count * sizeof(T)); };
+  Scratch(Arguments& arguments, const Attention<T>& at, int threads, bool is_backward) {
+    const auto of = [&](Int count) { return arguments.workspace(threads, count * sizeof(T)); };
     const Int length = padded<T>(at.keys.longest()), widest = std::max(at.depth, at.width);
     const Int matrix = length * round_up(widest, kLanes<T>);
     const Int band = length * std::min(kMostBand, at.queries.longest());
@@ -184,9 +194,9 @@ struct Scratch {
     derivatives = of(band * (at.gate || at.cap)), gradients = of(band * is_backward);
     gathered = of(length);
     sights =
-        arguments.workspace(at.tasks, ceil_div(at.queries.longest(), kLeastBand) * sizeof(Span));
+        arguments.workspace(threads, ceil_div(at.queries.longest(), kLeastBand) * sizeof(Span));
     const Int longest = std::max({length, widest, kMostBand});
-    gemm = arguments.workspace(at.tasks, gemm_workspace(longest, longest, sizeof(T)));
+    gemm = arguments.workspace(threads, gemm_workspace(longest, longest, sizeof(T)));
   }
 };
 
@@ -195,47 +205,53 @@ struct Band {
   Span queries, keys;
 };
 
-// One task's work, a head of a row at a time.
+// Where the backward pass writes. That of the bias is optional, and has each score's.
+struct Gradients {
+  View q, k, v, bias;
+};
+
+// One thread's work, a chunk of a head of a row at a time.
 template <class T>
 class Worker {
  public:
-  Worker(const Context& context, const Attention<T>& at, const Scratch<T>& scratch, int task)
-      : context_(context), at_(at), scratch_(scratch), task_(task) {}
+  Worker(const Context& context, const Attention<T>& at, const Scratch<T>& scratch, int thread)
+      : context_(context), at_(at), scratch_(scratch), thread_(thread) {}
 
-  void forward(Int row, Int head, const View& y) {
+  void forward(Int row, Int head, Int chunk, const View& y) {
     if (move_to(row, head) && queries_.count) {
       key_columns_ = as_columns(at_.k, scratch_.keys);
       choose_mixed(at_.v);
     }
-    for (Int first = 0; first < queries_.count; first += band_size_) {
-      const Band band = band_from(first);
+    for (Int index = chunk; index * band_size_ < queries_.count; index += at_.chunks) {
+      const Band band = band_at(index);
       mix(band, softmax(band), y, 1);
     }
   }
 
-  // A group's heads must come in order, as they add to the same keys and values.
-  void backward(Int row, Int head, const View& grad, const View& grad_q, const View& grad_k,
-                const View& grad_v) {
+  // Unless it `starts` them, it adds to the gradients of the keys and values.
+  void backward(Int row, Int head, Int chunk, bool starts, const View& grad, const Gradients& to) {
     if (move_to(row, head)) {
       key_columns_ = as_columns(at_.k, scratch_.keys);
       value_columns_ = as_columns(at_.v, scratch_.values);
       choose_mixed(at_.k);
-      reached_ = 0;
     }
-    for (Int first = 0; first < queries_.count; first += band_size_) {
-      const Band band = band_from(first);
+    if (starts) reached_ = 0;
+    for (Int index = chunk; index * band_size_ < queries_.count; index += at_.chunks) {
+      const Band band = band_at(index);
       const T* kept = softmax(band);
       T* gradients = memory(scratch_.gradients);
       compare(band, grad, value_columns_, gradients, 1);
       softmax_gradient(band, kept, gradients);
+      if (to.bias) scatter(band, gradients, to.bias);
+      if (at_.cap || at_.gate) undo_cap_and_gate(band, gradients);
       const T scale = at_.scale * (at_.cap ? at_.cap : 1);
-      mix(band, gradients, grad_q, scale);
-      clear_up_to(band.keys.first, grad_k, grad_v);
-      add_to_keys(band, kept, grad, grad_v, 1);
-      add_to_keys(band, gradients, at_.q, grad_k, scale);
+      mix(band, gradients, to.q, scale);
+      clear_up_to(band.keys.first, to.k, to.v);
+      add_to_keys(band, kept, grad, to.v, 1);
+      add_to_keys(band, gradients, at_.q, to.k, scale);
       reached_ = std::max(reached_, band.keys.last);
     }
-    clear_up_to(keys_.count, grad_k, grad_v);
+    clear_up_to(keys_.count, to.k, to.v);
   }
 
  private:
@@ -243,7 +259,7 @@ class Worker {
 
   template <class U = T>
   U* memory(const Workspace& workspace) const {
-    return context_.template data<U>(workspace, task_);
+    return context_.template data<U>(workspace, thread_);
   }
 
   template <class U = T>
@@ -270,7 +286,7 @@ class Worker {
 
   // Tells whether the keys and values are others than before.
   bool move_to(Int row, Int head) {
-    const Int group = head / (at_.heads / at_.groups);
+    const Int group = head / (at_.heads / at_.groups), before = head_;
     const bool is_new_row = row != row_, is_new_group = is_new_row || group != group_;
     row_ = row, head_ = head, group_ = group;
     if (is_new_row) {
@@ -281,7 +297,10 @@ class Worker {
       band_size_ = std::clamp(round_up(queries_.count / 8, 12),
                               may_be_causal ? kLeastBand : kMostBand, kMostBand);
     }
-    if (at_.bias && (is_new_row || at_.bias.strides[at_.outer])) find_sights();
+    if (at_.bias && (is_new_row || (head != before && at_.bias.strides[at_.outer]))) {
+      std::fill_n(memory<Span>(scratch_.sights), ceil_div(queries_.count, band_size_),
+                  Span{-1, -1});
+    }
     return is_new_group;
   }
 
@@ -319,40 +338,41 @@ class Worker {
   }
 
   // A query that is masked from every key sees them all.
-  void find_sights() {
+  Span seen_by(Span queries) const {
     const T* head = start(at_.bias, head_);
-    Span* sight = memory<Span>(scratch_.sights);
-    for (Int first = 0; first < queries_.count; first += band_size_, ++sight) {
-      Span seen{keys_.count, 0};
-      const Int last = std::min(first + (step_of(at_.bias) ? band_size_ : 1), queries_.count);
-      // From the last, which under a causal mask sees all that the others do.
-      for (Int query = last - 1; query >= first && seen.size() < keys_.count; --query) {
-        const T* bias = look_up(at_.bias, head, query, {0, keys_.count});
-        Vector<T> most = splat(-kInfinity<T>);
-        along<T>(keys_.count,
-                 [&](auto at) { most = greater_of(at.only(at.read(bias), -kInfinity<T>), most); });
-        const T least = largest_of(most) - T(kOutOfSight);
-        const auto visible = [&](Int key) {
-          const Place<T, false> at{key, std::min<Int>(lanes, keys_.count - key)};
-          return nonzero_lanes(at.only(at.read(bias) < least ? Vector<T>{} : splat<T>(1)));
-        };
-        for (Int key = 0; key < seen.first; key += lanes) {
-          if (visible(key)) seen.first = key;
-        }
-        for (Int key = (keys_.count - 1) / lanes * lanes; key + lanes > seen.last; key -= lanes) {
-          if (const auto found = visible(key)) {
-            seen.last = std::max(seen.last, key + 64 - __builtin_clzll(found));
-            break;
-          }
+    Span seen{keys_.count, 0};
+    const Int first = queries.first, last = step_of(at_.bias) ? queries.last : first + 1;
+    // From the last, which under a causal mask sees all that the others do.
+    for (Int query = last - 1; query >= first && seen.size() < keys_.count; --query) {
+      const T* bias = look_up(at_.bias, head, query, {0, keys_.count});
+      Vector<T> most = splat(-kInfinity<T>);
+      along<T>(keys_.count,
+               [&](auto at) { most = greater_of(at.only(at.read(bias), -kInfinity<T>), most); });
+      const T least = largest_of(most) - T(kOutOfSight);
+      const auto visible = [&](Int key) {
+        const Place<T, false> at{key, std::min<Int>(lanes, keys_.count - key)};
+        return nonzero_lanes(at.only(at.read(bias) < least ? Vector<T>{} : splat<T>(1)));
+      };
+      for (Int key = 0; key < seen.first; key += lanes) {
+        if (visible(key)) seen.first = key;
+      }
+      for (Int key = (keys_.count - 1) / lanes * lanes; key + lanes > seen.last; key -= lanes) {
+        if (const auto found = visible(key)) {
+          seen.last = std::max(seen.last, key + 64 - __builtin_clzll(found));
+          break;
         }
       }
-      *sight = seen;
     }
+    return seen;
   }
 
-  Band band_from(Int first) const {
-    return {{first, std::min(first + band_size_, queries_.count)},
-            at_.bias ? memory<Span>(scratch_.sights)[first / band_size_] : Span{0, keys_.count}};
+  // What a band sees is kept for the heads that share its bias.
+  Band band_at(Int index) const {
+    const Span queries{index * band_size_, std::min((index + 1) * band_size_, queries_.count)};
+    if (!at_.bias) return {queries, {0, keys_.count}};
+    Span& sight = memory<Span>(scratch_.sights)[index];
+    if (sight.first < 0) sight = seen_by(queries);
+    return {queries, sight};
   }
 
   static T largest_of(Vector<T> x) {
@@ -509,7 +529,6 @@ class Worker {
   void softmax_gradient(const Band& band, const T* kept, T* gradients) const {
     const Int rows = band.queries.size(), count = band.keys.size(), stride = padded<T>(count);
     const T* shares = memory(scratch_.shares);
-    const T* derivatives = at_.cap || at_.gate ? memory(scratch_.derivatives) : nullptr;
     T means[kMostBand];
     for (Int i = 0; i < rows; ++i) {
       Vector<T> sums{};
@@ -523,15 +542,35 @@ class Worker {
         const Vector<T> share = load(shares + at), gradient = load(gradients + at);
         const Vector<T> value = kept == shares ? (gradient - means[i]) * share
                                                : gradient * load(kept + at) - means[i] * share;
-        store(gradients + at, derivatives ? value * load(derivatives + at) : value);
+        store(gradients + at, value);
       }
+    }
+  }
+
+  void undo_cap_and_gate(const Band& band, T* gradients) const {
+    const Int count = band.keys.size(), stride = padded<T>(count);
+    const T* derivatives = memory(scratch_.derivatives);
+    for (Int i = 0; i < band.queries.size(); ++i) {
+      for (Int at = i * stride, end = at + count; at < end; at += lanes)
+        store(gradients + at, load(gradients + at) * load(derivatives + at));
+    }
+  }
+
+  // Writes the band's numbers into a table, by their positions.
+  void scatter(const Band& band, const T* from, const View& table) const {
+    const Int count = band.keys.size();
+    for (Int query = band.queries.first; query < band.queries.last && count; ++query) {
+      T* const row = start(table, head_) + queries_[query] * step_of(table);
+      if (!has_holes_) copy_row(from, row + keys_[band.keys.first], count);
+      for (Int i = 0; has_holes_ && i < count; ++i) row[keys_[band.keys.first + i]] = from[i];
+      from += padded<T>(count);
     }
   }
 
   const Context& context_;
   const Attention<T>& at_;
   const Scratch<T>& scratch_;
-  const int task_;
+  const int thread_;
   Int row_ = -1, head_ = 0, group_ = 0, band_size_ = 0;
   // The keys before this one have a gradient to add to.
   Int reached_ = 0;
@@ -540,50 +579,113 @@ class Worker {
   bool has_holes_ = false;
 };
 
-// Calls `visit(worker, row, head)`, with `together` heads in a row on one worker. Rows have unequal
-// lengths, so the tasks claim their work as they go.
-template <class T, class Visit>
-void each_head(const Context& context, const Attention<T>& at, const Scratch<T>& scratch,
-               Int together, Visit visit) {
-  at.queries.check(context, at.rows), at.keys.check(context, at.rows);
-  const Int count = at.rows * at.heads;
-  const Int claim = round_up(ceil_div(count, 8 * at.tasks), together);
-  std::atomic<Int> next{0};
-  context.parallel(at.tasks, at.tasks, [&](Share share) {
-    Worker<T> worker(context, at, scratch, share.task);
-    for (Int first; (first = next.fetch_add(claim, std::memory_order_relaxed)) < count;) {
-      for (Int item = first; item < std::min(first + claim, count); ++item)
-        visit(worker, item / at.heads, item % at.heads);
-    }
-  });
-}
-
 template <class T>
 Kernel attention(Arguments& arguments) {
   const Attention<T> at(arguments);
   const View y = at.read_result(arguments, at.heads, at.queries, at.width);
-  const Scratch<T> scratch(arguments, at, false);
+  const Schedule schedule = arguments.schedule(at.rows * at.heads * at.chunks, at.work);
+  const Scratch<T> scratch(arguments, at, schedule.threads, false);
   return [=](Context& context) {
-    each_head(context, at, scratch, 1,
-              [&](Worker<T>& worker, Int row, Int head) { worker.forward(row, head, y); });
+    at.check(context);
+    context.parallel(schedule, [&](Tiles tiles) {
+      Worker<T> worker(context, at, scratch, tiles.thread);
+      for (Int tile = tiles.first; tile < tiles.last; ++tile) {
+        const Int head = tile / at.chunks;
+        worker.forward(head / at.heads, head % at.heads, tile % at.chunks, y);
+      }
+    });
   };
 }
 ORTDATA_FLOAT_KERNEL(attention);
 
+// The gradient of the keys or the values, as a sum of parts. The first lies in the result.
+template <class T>
+class PartialSums {
+ public:
+  PartialSums(Arguments& arguments, const View& result, Int parts, bool is_listed)
+      : result_(result), parts_(parts) {
+    const int outer = result.rank - 3;
+    // A list's rows share one axis.
+    if (is_listed) std::fill_n(result_.shape, outer, 1);
+    other_ = result_, other_.offset = 0;
+    for (int axis = 0; axis < result.rank; ++axis) {
+      other_.strides[axis] = is_listed && axis < outer ? 0 : result_.size(axis + 1);
+    }
+    other_.buffer = arguments.workspace(1, (parts - 1) * result_.size() * sizeof(T)).buffer;
+  }
+
+  View operator[](Int part) const {
+    View view = part ? other_ : result_;
+    if (part) view.offset = (part - 1) * result_.size();
+    return view;
+  }
+
+  Int lines() const { return result_.size(0, result_.rank - 1); }
+
+  void add_up(const Context& context, Int line) const {
+    const Int length = result_.shape[result_.rank - 1];
+    T* const to = context.data<T>(result_) + result_.offset_of(line, result_.rank - 1);
+    const T* from = context.data<T>(other_) + line * length;
+    for (Int part = 1, size = result_.size(); part < parts_; ++part, from += size)
+      add_row(from, to, length);
+  }
+
+ private:
+  View result_, other_;
+  Int parts_;
+};
+
+// The chunks of all a group's heads add to the same keys and values. With few rows and groups, they
+// are cut into parts that have sums of their own.
 template <class T>
 Kernel attention_gradient(Arguments& arguments) {
   const Attention<T> at(arguments);
   const View grad = arguments.view();
   require(at.fits(grad, at.heads, at.queries.size(), at.width), "a gradient that fits");
-  const View grad_q = at.read_result(arguments, at.heads, at.queries, at.depth);
-  const View grad_k = at.read_result(arguments, at.groups, at.keys, at.depth);
-  const View grad_v = at.read_result(arguments, at.groups, at.keys, at.width);
-  const Scratch<T> scratch(arguments, at, true);
+  const View of_q = at.read_result(arguments, at.heads, at.queries, at.depth);
+  const View of_k = at.read_result(arguments, at.groups, at.keys, at.depth);
+  const View of_v = at.read_result(arguments, at.groups, at.keys, at.width);
+  const View of_bias = arguments.optional_view();
+  require(!of_bias ||
+              (at.fits(of_bias, at.heads, at.queries.steps, at.keys.steps) && of_bias.is_dense()),
+          "a gradient for each score");
+  if (at.rows * at.groups == 0) return [=](Context& context) { at.check(context); };
+  const Int sums = at.rows * at.groups, together = at.heads / at.groups,
+            chunks = together * at.chunks;
+  const double work = 2.5 * at.work,
+               each = 8 * at.per_row(at.keys) * (at.depth + at.width) / kLanes<T>;
+  const Int parts = ceil_div(arguments.parts(sums * chunks, work, each), sums);
+  const Schedule schedule = arguments.schedule(sums * parts, work);
+  const Scratch<T> scratch(arguments, at, schedule.threads, true);
+  const PartialSums<T> keys(arguments, of_k, parts, bool(at.keys.list)),
+      values(arguments, of_v, parts, bool(at.keys.list));
+  const Schedule adding = arguments.schedule(keys.lines(), sums * (parts - 1) * each);
+  const Schedule clearing = arguments.schedule(of_bias.size(), 0.25 * of_bias.size());
   return [=](Context& context) {
-    each_head(context, at, scratch, at.groups ? at.heads / at.groups : 1,
-              [&](Worker<T>& worker, Int row, Int head) {
-                worker.backward(row, head, grad, grad_q, grad_k, grad_v);
-              });
+    at.check(context);
+    if (T* const scores = context.data<T>(of_bias)) {
+      context.parallel(
+          clearing, [&](Tiles tiles) { std::fill(scores + tiles.first, scores + tiles.last, 0); });
+    }
+    context.parallel(schedule, [&](Tiles tiles) {
+      Worker<T> worker(context, at, scratch, tiles.thread);
+      for (Int tile = tiles.first; tile < tiles.last; ++tile) {
+        const Int row = tile / parts / at.groups, group = tile / parts % at.groups,
+                  part = tile % parts;
+        const Gradients to{of_q, keys[part], values[part], of_bias};
+        const Range own = part_of(chunks, parts, part);
+        for (Int chunk = own.first; chunk < own.last; ++chunk) {
+          worker.backward(row, group * together + chunk / at.chunks, chunk % at.chunks,
+                          chunk == own.first, grad, to);
+        }
+      }
+    });
+    if (parts == 1) return;
+    context.parallel(adding, [&](Tiles lines) {
+      for (Int line = lines.first; line < lines.last; ++line) {
+        keys.add_up(context, line), values.add_up(context, line);
+      }
+    });
   };
 }
 ORTDATA_FLOAT_KERNEL(attention_gradient);

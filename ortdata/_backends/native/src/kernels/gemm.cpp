@@ -5,8 +5,7 @@
 
 #include <array>
 
-#include "kernels/copy.h"
-#include "kernels/quantized.h"
+#include "kernels/packing.h"
 #include "kernels/tiles.h"
 
 namespace ortdata {
@@ -16,8 +15,6 @@ constexpr Int kPanelBytes = kTileVectors * kVectorBytes;
 constexpr Int kMaxDepth = 512, kFirstLevelBytes = 16 * 1024;
 // Half of the second-level cache, which is a megabyte or more on processors with AVX-512.
 constexpr Int kBlockBytes = (kVectorBytes == 64 ? 512 : 256) * 1024;
-// Where a is packed, so many rows are at a time.
-constexpr Int kPackedRows = 48;
 constexpr Int kFlatRows = 32, kFlatColumns = 384, kFlatDepth = 32;
 
 // A b of more bytes than this is taken to lie in memory, and not in a cache.
@@ -26,8 +23,6 @@ constexpr Int kDistantBytes = 512 * 1024;
 constexpr Int kLongSum = 128;
 // Tiles fetch ahead after so many terms.
 constexpr Int kTurn = 16;
-// A quantized b is cut at multiples of this.
-constexpr Int kCodes = 16;
 
 // `matmul` is one tile, whose b has whole vectors in each row, and is followed by `up`.
 template <class T, int Rows, int Vectors, bool InPairs>
@@ -64,13 +59,11 @@ void tile(const Matmul<T>& matmul, Prefetch& ahead) {
         const Vector<T> factor = broadcast(a + row * a_row);
 #pragma GCC unroll 8
         for (int i = 0; i < Vectors; ++i) {
-#if defined(ORTDATA_BFLOAT16)
           if constexpr (InPairs) {
             sums[row][i] = madd_pairs(factor, columns[i], sums[row][i]);
-            continue;
+          } else {
+            sums[row][i] = madd(factor, columns[i], sums[row][i]);
           }
-#endif
-          sums[row][i] = madd(factor, columns[i], sums[row][i]);
         }
       }
     }
@@ -79,13 +72,14 @@ void tile(const Matmul<T>& matmul, Prefetch& ahead) {
     a = matmul.low.data, a_row = matmul.low.row_stride, a_step = matmul.low.column_stride;
     left = std::exchange(rank, 0);
   }
-  const Finish<T> finish(matmul);
-  const Int n = matmul.n;
-  if (n == Vectors * lanes) {
+  if (!InPairs && matmul.n == Vectors * lanes && matmul.rounds == Rounding::kNothing) {
+    const Finish<T> finish(matmul);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 8
-      for (int i = 0; i < Vectors; ++i) finish(Place<T, true>{i * lanes, lanes}, row, sums[row][i]);
+      for (int i = 0; i < Vectors; ++i) {
+        finish.template write<false>(Place<T, true>{i * lanes, lanes}, row, sums[row][i]);
+      }
     }
     return;
   }
@@ -95,9 +89,7 @@ void tile(const Matmul<T>& matmul, Prefetch& ahead) {
 #pragma GCC unroll 8
     for (int i = 0; i < Vectors; ++i) store(spilt[row] + i * lanes, sums[row][i]);
   }
-  for (int row = 0; row < Rows; ++row) {
-    along<T>(n, [&](auto at) { finish(at, row, load(spilt[row] + at.index)); });
-  }
+  finish_from(spilt[0], Vectors * lanes, matmul);
 }
 
 template <class T, bool InPairs, int... I>
@@ -165,28 +157,18 @@ Prefetch prefetch_of(const Matmul<T>& block, Int turns) {
 // order.
 template <class T>
 ORTDATA_INLINE bool is_flat(const Matmul<T>& matmul) {
-  return matmul.m <= kFlatRows && matmul.n >= kFlatColumns && matmul.a.column_stride != 1 &&
-         matmul.b.column_stride == 1 && !matmul.keeps_order;
-}
-
-// `PerElement` values of k go into one element of a panel.
-template <int PerElement, class T>
-ORTDATA_INLINE Int depth_of(const Matmul<T>& whole) {
-  // A transposed a is packed anew for each block, so its blocks are shallower and wider.
-  const Int limit = PerElement * (whole.a.column_stride == 1 ? kMaxDepth
-                                  : is_flat(whole)           ? kFlatDepth
-                                                             : kMaxDepth / 2);
-  return whole.k <= limit ? std::max<Int>(whole.k, 1) : even_part(whole.k, limit, kCodes);
+  return matmul.m <= kFlatRows && matmul.a.column_stride != 1 && matmul.b.column_stride == 1 &&
+         (matmul.depth ? matmul.depth == kFlatDepth : matmul.n >= kFlatColumns);
 }
 
 // Calls `visit` with each block, and with what to fetch meanwhile.
-template <int PerElement, class T, class Visit>
-void by_blocks(const Matmul<T>& whole, Visit visit) {
-  const Int depth = depth_of<PerElement>(whole), height = ceil_div(depth, PerElement) + whole.rank;
+template <Form F, class T, class Visit>
+void by_blocks(const Matmul<T>& whole, Int depth, Visit visit) {
+  const Int height = ceil_div(depth, kTerms<F>) + whole.rank;
   const bool is_distant = is_flat(whole) || whole.k * whole.n * Int(sizeof(T)) > kDistantBytes;
   // The first block is not fetched ahead, so blocks are narrow where that costs nothing: a is read
   // in place and stays in the cache, and b's rows are not so long that pieces of them read slowly.
-  const bool is_short = is_distant && PerElement == 1 && whole.a.column_stride == 1 &&
+  const bool is_short = is_distant && F == Form::kExact && whole.a.column_stride == 1 &&
                         whole.m * depth * Int(sizeof(T)) <= kBlockBytes &&
                         whole.b.row_stride * Int(sizeof(T)) <= kFirstLevelBytes;
   const Int width = block_width<T>(whole.n, height, is_short ? kBlockBytes / 4 : kBlockBytes);
@@ -200,99 +182,11 @@ void by_blocks(const Matmul<T>& whole, Visit visit) {
       Prefetch ahead;
       if (is_distant && (!is_last || column + width < whole.n)) {
         const Int turns = ceil_div(block.m, kTileRows) * ceil_div(block.n, kPanel<T>) *
-                          ceil_div(block.k, kTurn * PerElement);
+                          ceil_div(block.k, kTurn * kTerms<F>);
         ahead = prefetch_of(is_last ? block_at(0, column + width) : block_at(done + depth, column),
                             turns);
       }
       visit(block, ahead);
-    }
-  }
-}
-
-// Writes b into panels that are `height` rows each.
-template <class T>
-void pack_panels(Matrix<T> b, Int n, Int k, T* packed, Int height) {
-  constexpr Int panel = kPanel<T>;
-  const Int whole = n / panel * panel;
-  if (b.column_stride == 1) {
-    // Some rows at a time, so that each is read from end to end.
-    for (Int first = 0; first < k; first += 8) {
-      for (Int column = 0; column < whole; column += panel) {
-        for (Int row = first; row < std::min(first + 8, k); ++row) {
-#pragma GCC unroll 8
-          for (Int i = 0; i < panel; i += kLanes<T>) {
-            store(packed + column * height + row * panel + i,
-                  load(b.from(row, 0).data + column + i));
-          }
-        }
-      }
-    }
-    for (Int row = 0; row < k && whole < n; ++row) {
-      T* to = packed + whole * height + row * panel;
-      along<T>(n - whole, [&](auto at) { store(to + at.index, at.read(b.from(row, whole).data)); });
-    }
-    return;
-  }
-  if (n % kLanes<T>) std::fill_n(packed + whole * height, panel * k, 0);
-  for (Int column = 0; column < n; column += panel, packed += panel * height) {
-    const Int columns = std::min(panel, n - column);
-    if (b.row_stride == 1) {
-      copy_transposed(b.from(0, column).data, b.column_stride, packed, panel, columns, k);
-      continue;
-    }
-    for (Int row = 0; row < k; ++row) {
-      for (Int i = 0; i < columns; ++i) packed[row * panel + i] = *b.from(row, column + i).data;
-    }
-  }
-}
-
-// Decodes up to kCodes columns of b into `spare`.
-Matrix<float> decoded(QuantizedPart b, Int columns, Int k, float* spare) {
-  if (!b.is_transposed) {
-    b.matrix->decode(b.row, b.column, k, columns, spare, kCodes);
-    return {spare, kCodes};
-  }
-  const Int stride = round_up(k, kCodes);
-  b.matrix->decode(b.column, b.row, columns, k, spare, stride);
-  return {spare, 1, stride};
-}
-
-void pack_panels(QuantizedPart b, Int n, Int k, float* packed, Int height, float* spare) {
-  constexpr Int panel = kPanel<float>;
-  if (!b.is_transposed) {
-    for (Int column = 0; column < n; column += panel) {
-      b.matrix->decode(b.row, b.column + column, k, std::min(panel, n - column),
-                       packed + column * height, panel);
-    }
-    return;
-  }
-  if (n % kLanes<float>) std::fill_n(packed + n / panel * panel * height, panel * k, 0);
-  for (Int column = 0; column < n; column += kLanes<float>) {
-    const Int columns = std::min<Int>(kLanes<float>, n - column);
-    const Matrix<float> some = decoded(b.from(0, column), columns, k, spare);
-    copy_transposed(some.data, some.column_stride, packed + packed_offset<float>(0, column, height),
-                    panel, columns, k);
-  }
-}
-
-// Writes some rows of a transposed a, so that each tile's numbers lie together.
-template <class T>
-void pack_tiles(Matrix<T> a, Int rows, Int k, T* packed) {
-  for (Int i = 0; i < k; ++i) {
-    const T* from = a.from(0, i).data;
-    T* to = packed + i * kTileRows;
-    if (rows < kPackedRows) {
-      for (Int row = 0; row < rows; ++row)
-        to[row / kTileRows * kTileRows * k + row % kTileRows] = from[row];
-      continue;
-    }
-#pragma GCC unroll 8
-    for (Int row = 0; row < kPackedRows; row += 64 / sizeof(T)) {
-      __builtin_prefetch(from + kPackedRows + row, 0, 2);
-    }
-#pragma GCC unroll 8
-    for (Int row = 0; row < kPackedRows; row += kTileRows) {
-      std::memcpy(to + row * k, from + row, kTileRows * sizeof(T));
     }
   }
 }
@@ -323,49 +217,12 @@ ORTDATA_INLINE V totals(V* vectors) {
   return vectors[0];
 }
 
-// Writes each vector's worth of rows of a narrow b as one vector for each column.
-template <class T>
-void pack_narrow(Matrix<T> b, Int n, Int k, T* packed) {
-  constexpr int lanes = kLanes<T>;
-  for (Int done = 0; done < k; done += lanes) {
-    const Int depth = std::min<Int>(lanes, k - done);
-    Vector<T> block[lanes] = {};
-    if (b.row_stride == 1) {
-      for (Int i = 0; i < n; ++i) block[i] = load_some(b.from(done, i).data, depth);
-    } else {
-      for (Int i = 0; i < depth; ++i) block[i] = load_some(b.from(done + i, 0).data, n);
-      transpose(block);
-    }
-    for (int i = 0; i < lanes / 2; ++i, packed += lanes) store(packed, block[i]);
-  }
-}
-
-}  // namespace
-
-Int gemm_workspace(Int n, Int k, Int element_size) {
-  const Int depth = std::min(k + 1, kMaxDepth + kMaxRankOfUpdate);
-  // The panels, some rows of a, and some decoded columns, which in bfloat16 are twice as deep.
-  return std::min(round_up(n * element_size, kPanelBytes) * depth, kBlockBytes) +
-         (kPackedRows * depth + 2 * kCodes * round_up(depth, kCodes)) * element_size;
-}
-
-template <class T>
-Int block_depth(const Matmul<T>& matmul) {
-  return depth_of<1>(matmul);
-}
-
-template <class T>
-void multiply_in_cache(const Matmul<T>& matmul) {
-  Prefetch nothing;
-  multiply_block<T>(matmul, matmul.n, nullptr, nothing);
-}
-
 // The vectors lie along k, and two rows of a meet all the columns at once.
-template <class T>
-void multiply_narrow(const Matmul<T>& matmul, T* workspace) {
+template <Form F, class T>
+void multiply_narrow_as(const Matmul<T>& matmul, T* workspace) {
   constexpr int lanes = kLanes<T>, columns = lanes / 2;
-  by_blocks<1>(matmul, [&](const Matmul<T>& block, Prefetch&) {
-    pack_narrow(block.b, block.n, block.k, workspace);
+  by_blocks<F>(matmul, depth_for_any_rows(matmul), [&](const Matmul<T>& block, Prefetch&) {
+    pack_narrow<F>(block.b, block.n, block.k, workspace);
     const Finish<T> finish(block);
     for (Int row = 0; row < block.m; row += 2) {
       const Int rows = std::min<Int>(2, block.m - row);
@@ -373,7 +230,7 @@ void multiply_narrow(const Matmul<T>& matmul, T* workspace) {
       Vector<T> sums[lanes] = {};
       along<T>(
           block.k, [&](auto at) __attribute__((always_inline)) {
-            const Vector<T> upper = at.read(first), lower = at.read(second);
+            const Vector<T> upper = read_across<F>(at, first), lower = read_across<F>(at, second);
 #pragma GCC unroll 8
             for (int i = 0; i < columns; ++i) {
               const Vector<T> column = load(workspace + at.index * columns + i * lanes);
@@ -383,46 +240,15 @@ void multiply_narrow(const Matmul<T>& matmul, T* workspace) {
           });
       const Vector<T> both = totals(sums);
       const Place<T, false> place{0, block.n};
-      finish(place, row, both);
-      if (rows > 1) finish(place, row + 1, shuffle<Partner<columns>>(both, both));
+      finish.write(place, row, both);
+      if (rows > 1) finish.write(place, row + 1, shuffle<Partner<columns>>(both, both));
     }
   });
 }
 
 template <class T>
-Int packed_size(Int n, Int k) {
-  return round_up(n, kPanel<T>) * k;
-}
-
-template <class T>
-Int packed_offset(Int row, Int column, Int k) {
-  return column / kPanel<T> * kPanel<T> * k + row * kPanel<T> + column % kPanel<T>;
-}
-
-template <class T>
-void pack(Matrix<T> b, Int n, Int k, T* packed) {
-  pack_panels(b, n, k, packed, k);
-}
-
-template <class T>
-void multiply_packed(const Matmul<T>& matmul) {
-  const Int width = block_width<T>(matmul.n, matmul.k);
-  Prefetch nothing;
-  for (Int column = 0; column < matmul.n; column += width) {
-    multiply_block(part_of(matmul, 0, matmul.m, column, width), 0,
-                   matmul.b.data + column * matmul.k, nothing);
-  }
-}
-
-template <class T>
-void multiply(const Matmul<T>& matmul, T* workspace) {
-  // A tile would fill one lane of each vector.
-  const bool is_plain = !matmul.keeps_order && !matmul.rank && !matmul.quantized.matrix;
-  if (is_plain && matmul.a.column_stride == 1 && matmul.b.row_stride == 1 && matmul.k > 1) {
-    if (matmul.n == 1) return multiply_by_vector(matmul);
-    if (matmul.m == 1) return multiply_by_vector(transposed(matmul));
-  }
-  by_blocks<1>(matmul, [&](const Matmul<T>& block, Prefetch& ahead) {
+void multiply_exact(const Matmul<T>& matmul, Int depth, T* workspace) {
+  by_blocks<Form::kExact>(matmul, depth, [&](const Matmul<T>& block, Prefetch& ahead) {
     const auto spans_little = [&](Int stride) {
       return block.k * std::abs(stride) * Int(sizeof(T)) <= kFirstLevelBytes;
     };
@@ -435,12 +261,14 @@ void multiply(const Matmul<T>& matmul, T* workspace) {
     const Int height = block.k + block.rank;
     T* const near = workspace + packed_size<T>(block.n, height);
     if (!block.quantized.matrix) {
-      pack_panels(block.b.from(0, in_place), block.n - in_place, block.k, workspace, height);
+      pack_panels<Form::kExact>(block.b.from(0, in_place), block.n - in_place, block.k, workspace,
+                                height);
     } else if constexpr (std::is_same_v<T, float>) {
-      pack_panels(block.quantized, block.n, block.k, workspace, height, near);
+      pack_panels<Form::kExact>(block.quantized, block.n, block.k, workspace, height, near);
     }
     if (block.rank) {
-      pack_panels(block.up, block.n, block.rank, workspace + block.k * kPanel<T>, height);
+      pack_panels<Form::kExact>(block.up, block.n, block.rank, workspace + block.k * kPanel<T>,
+                                height);
     }
     if (block.a.row_stride != 1 || block.n <= kPanel<T> || spans_little(block.a.column_stride)) {
       return multiply_block(block, in_place, workspace, ahead);
@@ -458,68 +286,115 @@ void multiply(const Matmul<T>& matmul, T* workspace) {
   });
 }
 
-#if defined(ORTDATA_BFLOAT16)
-namespace {
-
-ORTDATA_INLINE Vector<float> paired(Vector<float> even, Vector<float> odd) {
-  using Words = Vector<std::uint32_t>;
-  return (Vector<float>)((Words)round_to_bfloat16(even) >> 16 | (Words)round_to_bfloat16(odd));
+// Both operands are packed, since that rounds them.
+template <Form F>
+void multiply_rounded(const Matmul<float>& matmul, Int depth, float* workspace) {
+  by_blocks<F>(matmul, depth, [&](const Matmul<float>& block, Prefetch& ahead) {
+    const Int height = ceil_div(block.k, kTerms<F>);
+    float* const near = workspace + packed_size<float>(block.n, height);
+    block.quantized.matrix
+        ? pack_panels<F>(block.quantized, block.n, block.k, workspace, height, near)
+        : pack_panels<F>(block.b, block.n, block.k, workspace, height);
+    for (Int row = 0; row < block.m; row += kPackedRows) {
+      Matmul<float> band = part_of(block, row, kPackedRows, 0, block.n);
+      band.a = pack_band<F>(band.a, band.m, band.k, near), band.k = height;
+      multiply_block<float, F == Form::kPairs>(band, 0, workspace, ahead);
+    }
+  });
 }
 
-// Writes a matrix of (k, count) as (k / 2, count), with two neighbours along k in each element.
-void pack_pairs(Matrix<float> x, Int k, Int count, float* to, Int to_stride) {
-  constexpr int lanes = kLanes<float>;
-  for (Int first = 0; first < count; first += lanes) {
-    const Int some = std::min<Int>(lanes, count - first);
-    for (Int done = 0; done < k; done += lanes) {
-      const Int depth = std::min<Int>(lanes, k - done);
-      const Matrix<float> corner = x.from(done, first);
-      Vector<float> block[lanes] = {};
-      if (x.column_stride == 1) {
-        for (Int i = 0; i < depth; ++i) block[i] = load_some(corner.from(i, 0).data, some);
-      } else if (x.row_stride == 1) {
-        for (Int i = 0; i < some; ++i) block[i] = load_some(corner.from(0, i).data, depth);
-        transpose(block);
-      } else {
-        for (Int i = 0; i < depth * some; ++i)
-          block[i / some][i % some] = *corner.from(i / some, i % some).data;
-      }
-      for (Int i = 0; i < depth; i += 2)
-        store(to + (done + i) / 2 * to_stride + first, paired(block[i], block[i + 1]));
-    }
-  }
+template <class T>
+ORTDATA_INLINE Int depth_up_to(Int limit, const Matmul<T>& matmul) {
+  return matmul.k <= limit ? std::max<Int>(matmul.k, 1) : even_part(matmul.k, limit, kCodes);
 }
 
 }  // namespace
 
-void multiply_bfloat16(const Matmul<float>& matmul, float* workspace) {
-  constexpr Int panel = kPanel<float>;
-  by_blocks<2>(matmul, [&](const Matmul<float>& block, Prefetch& ahead) {
-    const Int pairs = ceil_div(block.k, 2);
-    float* const near = workspace + packed_size<float>(block.n, pairs);
-    for (Int column = 0; column < block.n; column += kCodes) {
-      const Int columns = std::min(kCodes, block.n - column);
-      const Matrix<float> some =
-          block.quantized.matrix ? decoded(block.quantized.from(0, column), columns, block.k, near)
-                                 : block.b.from(0, column);
-      pack_pairs(some, block.k, columns, workspace + packed_offset<float>(0, column, pairs), panel);
-    }
-    for (Int row = 0; row < block.m; row += kPackedRows) {
-      Matmul<float> band = part_of(block, row, kPackedRows, 0, block.n);
-      pack_pairs(band.a.transposed(), band.k, band.m, near, kPackedRows);
-      band.a = {near, 1, kPackedRows}, band.k = pairs;
-      multiply_block<float, true>(band, 0, workspace, ahead);
-    }
-  });
+Int gemm_workspace(Int n, Int k, Int element_size) {
+  const Int depth = std::min(k + 1, kMaxDepth + kMaxRankOfUpdate);
+  // The panels, and either some rows of a or some decoded columns, which in pairs are twice as
+  // deep.
+  return std::min(round_up(n * element_size, kPanelBytes) * depth, kBlockBytes) +
+         std::max(kPackedRows * (depth + 2 * kLanes<float>), spare_for_decoding(2 * depth)) *
+             element_size;
 }
-#else
-void multiply_bfloat16(const Matmul<float>&, float*) { __builtin_trap(); }
+
+template <class T>
+Int depth_for_any_rows(const Matmul<T>& matmul) {
+  // A transposed a is packed anew for each block, so its blocks are shallower and wider.
+  const Int elements = matmul.a.column_stride == 1 ? kMaxDepth : kMaxDepth / 2;
+  return depth_up_to(elements * (matmul.in_bfloat16 && has_bfloat16() ? 2 : 1), matmul);
+}
+
+template <class T>
+Int depth_for(const Matmul<T>& matmul) {
+  if (matmul.depth) return matmul.depth;
+  // A tile would fill one lane of each vector.
+  const bool is_plain = !matmul.rank && !matmul.quantized.matrix && !matmul.in_bfloat16;
+  const bool is_along_k = matmul.a.column_stride == 1 && matmul.b.row_stride == 1 && matmul.k > 1;
+  if (is_plain && is_along_k && (matmul.m == 1 || matmul.n == 1)) return 0;
+  return is_flat(matmul) ? depth_up_to(kFlatDepth, matmul) : depth_for_any_rows(matmul);
+}
+
+template <class T>
+void multiply_in_cache(const Matmul<T>& matmul) {
+  Prefetch nothing;
+  multiply_block<T>(matmul, matmul.n, nullptr, nothing);
+}
+
+template <class T>
+void multiply_narrow(const Matmul<T>& matmul, T* workspace) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (matmul.in_bfloat16) return multiply_narrow_as<Form::kRounded>(matmul, workspace);
+  }
+  multiply_narrow_as<Form::kExact>(matmul, workspace);
+}
+
+template <class T>
+Int packed_size(Int n, Int k) {
+  return round_up(n, kPanel<T>) * k;
+}
+
+template <class T>
+Int packed_offset(Int row, Int column, Int k) {
+  return column / kPanel<T> * kPanel<T> * k + row * kPanel<T> + column % kPanel<T>;
+}
+
+template <class T>
+void pack(Matrix<T> b, Int n, Int k, T* packed) {
+  pack_panels<Form::kExact>(b, n, k, packed, k);
+}
+
+template <class T>
+void multiply_packed(const Matmul<T>& matmul) {
+  const Int width = block_width<T>(matmul.n, matmul.k);
+  Prefetch nothing;
+  for (Int column = 0; column < matmul.n; column += width) {
+    multiply_block(part_of(matmul, 0, matmul.m, column, width), 0,
+                   matmul.b.data + column * matmul.k, nothing);
+  }
+}
+
+template <class T>
+void multiply(const Matmul<T>& matmul, T* workspace) {
+  const Int depth = depth_for(matmul);
+  if (!depth) return multiply_by_vector(matmul.n == 1 ? matmul : transposed(matmul));
+  if constexpr (std::is_same_v<T, float>) {
+#if defined(ORTDATA_BFLOAT16)
+    if (matmul.in_bfloat16 && has_bfloat16()) {
+      return multiply_rounded<Form::kPairs>(matmul, depth, workspace);
+    }
 #endif
+    if (matmul.in_bfloat16) return multiply_rounded<Form::kRounded>(matmul, depth, workspace);
+  }
+  multiply_exact(matmul, depth, workspace);
+}
 
 #define ORTDATA_INSTANTIATE(T)                         \
   template void multiply(const Matmul<T>&, T*);        \
   template void multiply_in_cache(const Matmul<T>&);   \
-  template Int block_depth(const Matmul<T>&);          \
+  template Int depth_for(const Matmul<T>&);            \
+  template Int depth_for_any_rows(const Matmul<T>&);   \
   template void multiply_narrow(const Matmul<T>&, T*); \
   template Int packed_size<T>(Int, Int);               \
   template Int packed_offset<T>(Int, Int, Int);        \

@@ -39,6 +39,10 @@ struct QuantizedPart {
 // The deepest second matmul that joins the first one's pass.
 constexpr Int kMaxRankOfUpdate = 64;
 
+// What is rounded to bfloat16 besides a and b: each sum of products, or alpha times that plus the
+// addend.
+enum class Rounding { kNothing, kSums, kResults };
+
 // c = alpha * (a * b + low * up) + beta * addend, where a is (m, k) and b is (k, n).
 template <class T>
 struct Matmul {
@@ -52,17 +56,29 @@ struct Matmul {
   bool rectifies = false;
   // For a b that is in the cache already, and whose rows are not a power of two apart.
   bool reads_b_in_place = false;
-  // Whether each sum is taken in an order that depends on k alone, and on neither m nor n.
-  bool keeps_order = false;
+  // So many terms are summed at a time, and each such sum is added to c. Nothing else decides the
+  // bits, so parts of a matmul that has this set give those of the whole. With 0, the shape
+  // decides.
+  Int depth = 0;
   // Optional, as for LoRA: (m, rank) and (rank, n).
   Int rank = 0;
   Matrix<T> low = {}, up = {};
   // Optional, in place of b.
   QuantizedPart quantized = {};
+  // For floats with no second matmul: whether a and b are rounded, and what else is.
+  bool in_bfloat16 = false;
+  Rounding rounds = Rounding::kNothing;
+  // Whether c holds the sums of earlier terms, which are rounded with these.
+  bool continues = false;
 
   Matmul& accumulating() {
     addend = {c, c_stride};
     return *this;
+  }
+
+  // Leaves the sums as they are.
+  void drop_epilogue() {
+    alpha = 1, addend = {}, rectifies = continues = false, rounds = Rounding::kNothing;
   }
 };
 
@@ -83,8 +99,15 @@ Matmul<T> part_of(const Matmul<T>& whole, Int row, Int rows, Int column, Int col
 // So many terms of each sum, which are added to the `done` ones that c holds.
 template <class T>
 Matmul<T> terms_of(Matmul<T> matmul, Int done, Int count) {
-  if (done + count < matmul.k) matmul.rectifies = false, matmul.rank = 0;
-  if (done > 0) matmul.accumulating().beta = 1;
+  if (done + count < matmul.k) {
+    if (matmul.rounds == Rounding::kSums) matmul.drop_epilogue();
+    matmul.rectifies = false, matmul.rank = 0, matmul.rounds = Rounding::kNothing;
+  }
+  if (done > 0 && matmul.rounds == Rounding::kSums) {
+    matmul.continues = true;
+  } else if (done > 0) {
+    matmul.accumulating().beta = 1;
+  }
   matmul.k = std::min(count, matmul.k - done);
   matmul.a = matmul.a.from(0, done), matmul.b = matmul.b.from(done, 0);
   matmul.quantized.row += done;
@@ -108,9 +131,13 @@ Int gemm_workspace(Int n, Int k, Int element_size);
 template <class T>
 void multiply(const Matmul<T>& matmul, T* workspace);
 
-// `multiply` sums so many terms at a time, and adds each such sum to c.
+// The best `depth` for this shape, or 0 for dot products with a vector, which are summed whole.
 template <class T>
-Int block_depth(const Matmul<T>& matmul);
+Int depth_for(const Matmul<T>& matmul);
+
+// A `depth` that depends on k and the layout of a alone, for a row to get the same bits among any.
+template <class T>
+Int depth_for_any_rows(const Matmul<T>& matmul);
 
 // For an a and a b that are in the cache, and are read where they lie. The rows of b are contiguous
 // and can be read up to a whole vector. Each sum is taken in the order of k.
@@ -137,8 +164,5 @@ template <class T>
 void pack(Matrix<T> b, Int n, Int k, T* packed);
 template <class T>
 void multiply_packed(const Matmul<T>& matmul);
-
-// With a and b rounded to bfloat16, and no second matmul. Only where `has_bfloat16()`.
-void multiply_bfloat16(const Matmul<float>& matmul, float* workspace);
 
 }  // namespace ortdata

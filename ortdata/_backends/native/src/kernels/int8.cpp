@@ -122,10 +122,7 @@ void tile(const Matmul<float>& part, const Int8Group* a, const PanelGroup* b, co
   for (int i = 0; i < kRows * kVectors; ++i) {
     store(spilt[i / kVectors] + i % kVectors * kWidth, sums[i / kVectors][i % kVectors]);
   }
-  const Finish<float> finish(part);
-  for (Int row = 0; row < part.m; ++row) {
-    along<float>(part.n, [&](auto at) { finish(at, row, load(spilt[row] + at.index)); });
-  }
+  finish_from(spilt[0], kColumns, part);
 }
 
 // Of each eight lanes of two vectors, the even ones and then the odd ones.

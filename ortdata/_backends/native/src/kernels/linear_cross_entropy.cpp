@@ -17,6 +17,9 @@ namespace {
 
 // The classes of a tile, and the rows of the batch that share a pass over the weight.
 constexpr Int kTile = 96, kBlock = 512;
+// The loss is summed over slices of the classes. There are at most so many, and their sums have at
+// most so many rows in all.
+constexpr Int kMostSlices = 32, kMostSummedRows = 8192;
 // Keeps a panel of the input in the second-level cache.
 constexpr Int kMaxDepth = 768;
 // Added to a stride, so that it is no power of two.
@@ -25,7 +28,7 @@ constexpr Int kSkew = 16;
 // What the forward kernel keeps of each row. The last is the soft cap's derivative at the label.
 enum Statistic { kLargest, kLogSum, kLabelDerivative, kStatistics };
 
-struct Range {
+struct Span {
   Int first, count;
 
   Int end() const { return first + count; }
@@ -55,15 +58,20 @@ struct Layer {
                       kept.shape[0] == classes),
             "room for some rows' logits");
     tiles = ceil_div(classes, kTile);
-    tasks = arguments.tasks(tiles, double(classes) * depth * (rows + 8) / kLanes<T>);
-    panel_rows = packed_size<T>(1, 1), padded_rows = round_up(std::min(rows, kBlock), panel_rows);
+    work = double(classes) * depth * (std::min(rows, kBlock) + 8) / kLanes<T>;
+    padded_rows = round_up(std::min(rows, kBlock), panel_rows);
     packed = arguments.workspace(1, padded_rows * depth * sizeof(T));
-    near = arguments.workspace(tasks, (kTile + kSkew) * (depth + 2 * kSkew) * sizeof(T));
+    by_panel = arguments.schedule(padded_rows / panel_rows, 0.5 * padded_rows * depth);
   }
 
-  Range tile(Int index) const { return {index * kTile, std::min(kTile, classes - index * kTile)}; }
-  Range block(Int first) const { return {first, std::min(kBlock, rows - first)}; }
-  bool is_kept(Range panel) const { return kept && panel.end() <= kept.shape[1]; }
+  // For `fetch`.
+  Workspace room_for_weights(Arguments& arguments, int threads) const {
+    return arguments.workspace(threads, (kTile + kSkew) * (depth + 2 * kSkew) * sizeof(T));
+  }
+
+  Span tile(Int index) const { return {index * kTile, std::min(kTile, classes - index * kTile)}; }
+  Span block(Int first) const { return {first, std::min(kBlock, rows - first)}; }
+  bool is_kept(Span panel) const { return kept && panel.end() <= kept.shape[1]; }
   T* statistic(const Context& context, Statistic which) const {
     return context.data<T>(statistics) + which * rows;
   }
@@ -79,26 +87,28 @@ struct Layer {
   // Calls `visit(panel, place)`, where the panel's lanes start at that place among the padded rows.
   // Their widths are even, since a matmul of one vector's width is slow.
   template <class Visit>
-  void by_panels(Range block, Visit visit) const {
+  void by_panels(Span block, Range which, Visit visit) const {
     const Int vectors = ceil_div(block.count, kLanes<T>), count = ceil_div(block.count, panel_rows);
-    for (Int index = 0, first = 0, last; index < count; ++index, first = last) {
-      last = std::min(vectors * (index + 1) / count * kLanes<T>, block.count);
-      visit(Range{block.first + first, last - first}, index * panel_rows);
+    for (Int index = which.first; index < std::min(which.last, count); ++index) {
+      const Range own = part_of(vectors, count, index);
+      const Int first = own.first * kLanes<T>, last = std::min(own.last * kLanes<T>, block.count);
+      visit(Span{block.first + first, last - first}, index * panel_rows);
     }
   }
 
-  void pack_input(const Context& context, Range block) const {
-    by_panels(block, [&](Range panel, Int place) {
-      pack<T>({context.data<T>(x) + panel.first * depth, 1, depth}, panel.count, depth,
-              context.data<T>(packed, 0) + place * depth);
+  void pack_input(const Context& context, Span block) const {
+    context.parallel(by_panel, [&](Tiles own) {
+      by_panels(block, {own.first, own.last}, [&](Span panel, Int place) {
+        pack<T>({context.data<T>(x) + panel.first * depth, 1, depth}, panel.count, depth,
+                context.data<T>(packed, 0) + place * depth);
+      });
     });
   }
 
-  // These classes' weights, as (classes, depth), in the task's cache.
-  Matrix<T> fetch(const Context& context, int task, Range tile) const {
-    const Range all{0, depth}, down = is_by_class ? tile : all, along = is_by_class ? all : tile;
+  // These classes' weights, as (classes, depth), in the thread's cache.
+  Matrix<T> fetch(const Context& context, Span tile, T* to) const {
+    const Span all{0, depth}, down = is_by_class ? tile : all, along = is_by_class ? all : tile;
     const Int stride = round_up(along.count, kSkew) | kSkew;
-    T* const to = context.data<T>(near, task);
     if (weight) {
       const Int step = weight.shape[1];
       const T* from = context.data<T>(weight) + down.first * step + along.first;
@@ -116,7 +126,7 @@ struct Layer {
   }
 
   // Writes a row of whole vectors for each class.
-  void logits(const Context& context, Matrix<T> weights, Range tile, Range panel, Int place, T* to,
+  void logits(const Context& context, Matrix<T> weights, Span tile, Span panel, Int place, T* to,
               Int stride) const {
     const Int width = round_up(panel.count, kLanes<T>);
     for (Int done = 0; done < depth; done += kMaxDepth) {
@@ -140,10 +150,13 @@ struct Layer {
   // `kept` has the logits of the first rows, which the weight's gradient then need not compute.
   View bias, labels, statistics, kept;
   bool is_by_class;
-  Int rows, depth, classes, tiles, panel_rows, padded_rows;
+  Int rows, depth, classes, tiles, padded_rows;
+  static constexpr Int panel_rows = kPanel<T>;
   T scale, cap, smoothing;
-  int tasks;
-  Workspace packed, near;
+  // The cycles for a block of rows.
+  double work;
+  Schedule by_panel;
+  Workspace packed;
 };
 
 // Each row's loss, and if asked, its derivative in the row's input.
@@ -152,9 +165,9 @@ struct Layer {
 template <class T>
 class Loss : Layer<T> {
   using Base = Layer<T>;
-  using Base::depth, Base::padded_rows, Base::panel_rows, Base::smoothing, Base::tasks;
+  using Base::depth, Base::padded_rows, Base::panel_rows, Base::smoothing;
 
-  // A task's sums over its classes, for each row: the largest logit, the exponentials below that,
+  // A slice's sums over its classes, for each row: the largest logit, the exponentials below that,
   // and the logits. Then the weights times those exponentials, and for all rows, the weights alone.
   struct Sums {
     T *largest, *exponentials, *logits, *weighted, *weights;
@@ -167,45 +180,70 @@ class Loss : Layer<T> {
                              derivative_.has_shape_of(this->x)),
             "a derivative of its input's shape");
     size_ = 3 * padded_rows + (derivative_ ? (padded_rows + 1) * depth : 0);
-    sums_ = arguments.workspace(tasks, size_ * sizeof(T));
-    scores_ = arguments.workspace(tasks, kTile * panel_rows * sizeof(T));
+    slices_ = std::min({arguments.parts(this->tiles, this->work, 10.0 * size_ / kLanes<T>),
+                        kMostSlices, kMostSummedRows / std::max<Int>(padded_rows, 1)});
+    // Rows are independent, so they are cut only as far as the threads need: each group of panels
+    // fetches the weight anew.
+    const Int panels = std::max<Int>(padded_rows / panel_rows, 1);
+    const Int threads = arguments.schedule(slices_ * panels, this->work).threads;
+    groups_ = std::min(panels, ceil_div(2 * threads - 1, slices_));
+    adding_ = arguments.schedule(slices_ * groups_, this->work);
+    finishing_ =
+        arguments.schedule(padded_rows / kLanes<T>, size_ * (2 + 4.0 * slices_ / kLanes<T>));
+    sums_ = arguments.workspace(slices_, size_ * sizeof(T));
+    scores_ = arguments.workspace(adding_.threads, kTile * panel_rows * sizeof(T));
+    near_ = this->room_for_weights(arguments, adding_.threads);
   }
 
   void operator()(const Context& context) const {
     check_indices(context.data<Int>(this->labels), this->rows, this->classes);
     for (Int first = 0; first < this->rows; first += kBlock) {
-      const Range block = this->block(first);
+      const Span block = this->block(first);
       this->pack_input(context, block);
-      context.parallel(tasks, this->tiles, [&](Share share) { add_tiles(context, share, block); });
-      context.parallel(tasks, block.count, [&](Share share) {
-        const Range own{first + share.first, share.last - share.first};
-        this->by_panels(block, [&](Range panel, Int place) {
-          for (Int lane = 0; lane < panel.count; ++lane) {
-            if (own.holds(panel.first + lane)) finish(context, panel.first + lane, place, lane);
-          }
-        });
+      context.parallel(adding_, [&](Tiles tiles) {
+        for (Int tile = tiles.first; tile < tiles.last; ++tile) {
+          const Range panels = part_of(ceil_div(block.count, panel_rows), groups_, tile % groups_);
+          if (panels.first < panels.last)
+            add_slice(context, tiles.thread, tile / groups_, block, panels);
+        }
+      });
+      context.parallel(finishing_, [&](Tiles vectors) {
+        for (Int vector = vectors.first; vector < vectors.last; ++vector) {
+          const Int index = vector / kTileVectors, start = vector % kTileVectors * kLanes<T>;
+          this->by_panels(block, {index, index + 1}, [&](Span panel, Int place) {
+            if (start < panel.count) join_slices(context, place, start);
+            for (Int lane = start; lane < std::min(start + kLanes<T>, panel.count); ++lane) {
+              finish(context, panel.first + lane, place, lane);
+            }
+          });
+        }
       });
     }
   }
 
  private:
-  Sums sums(const Context& context, int task) const {
-    T* const start = context.data<T>(sums_, task);
+  Sums sums(const Context& context, Int slice) const {
+    T* const start = context.data<T>(sums_, slice);
     T* const weighted = start + 3 * padded_rows;
     return {start, start + padded_rows, start + 2 * padded_rows, weighted,
             derivative_ ? weighted + padded_rows * depth : nullptr};
   }
 
-  void add_tiles(const Context& context, Share share, Range block) const {
-    const Sums own = sums(context, share.task);
-    T* const scores = context.data<T>(scores_, share.task);
-    std::fill_n(own.largest, size_, 0);
-    std::fill_n(own.largest, padded_rows, std::numeric_limits<T>::lowest());
-    for (Int index = share.first; index < share.last; ++index) {
-      const Range tile = this->tile(index);
-      const Matrix<T> weights = this->fetch(context, share.task, tile);
-      if (smoothing && derivative_) add_weights(weights, tile.count, own.weights);
-      this->by_panels(block, [&](Range panel, Int place) {
+  void add_slice(const Context& context, int thread, Int slice, Span block, Range panels) const {
+    const Sums own = sums(context, slice);
+    T* const scores = context.data<T>(scores_, thread);
+    const Int first = panels.first * panel_rows, count = panels.last * panel_rows - first;
+    std::fill_n(own.largest + first, count, std::numeric_limits<T>::lowest());
+    std::fill_n(own.exponentials + first, count, 0), std::fill_n(own.logits + first, count, 0);
+    if (derivative_) std::fill_n(own.weighted + first * depth, count * depth, 0);
+    const bool sums_weights = smoothing && derivative_ && first == 0;
+    if (sums_weights) std::fill_n(own.weights, depth, 0);
+    const Range tiles = part_of(this->tiles, slices_, slice);
+    for (Int index = tiles.first; index < tiles.last; ++index) {
+      const Span tile = this->tile(index);
+      const Matrix<T> weights = this->fetch(context, tile, context.data<T>(near_, thread));
+      if (sums_weights) add_weights(weights, tile.count, own.weights);
+      this->by_panels(block, panels, [&](Span panel, Int place) {
         const Int width = round_up(panel.count, kLanes<T>);
         this->logits(context, weights, tile, panel, place, scores, panel_rows);
         for (Int i = 0; this->is_kept(panel) && i < tile.count; ++i) {
@@ -238,7 +276,7 @@ class Loss : Layer<T> {
   }
 
   // Until `finish`, a row's loss holds its label's logit, and its derivative that class's weights.
-  void take_out_labels(const Context& context, Matrix<T> weights, Range tile, Range panel,
+  void take_out_labels(const Context& context, Matrix<T> weights, Span tile, Span panel,
                        T* scores) const {
     for (Int row = panel.first; row < panel.end(); ++row) {
       const Int label = this->label(context, row);
@@ -272,21 +310,37 @@ class Loss : Layer<T> {
     for (Int i = 0; i < depth; ++i, at += panel_rows) store(at, load(at) * shrink);
   }
 
-  // Joins the tasks' sums for one row.
+  // For one vector of rows: adds the other slices' sums to the first's.
+  void join_slices(const Context& context, Int place, Int lane) const {
+    const Sums all = sums(context, 0);
+    const Int at = place + lane;
+    Vector<T> largest = load(all.largest + at);
+    for (Int slice = 1; slice < slices_; ++slice) {
+      largest = greater_of(load(sums(context, slice).largest + at), largest);
+    }
+    for (Int slice = 0; slice < slices_; ++slice) {
+      const Sums own = sums(context, slice);
+      const Vector<T> shrink = exp_of_negative(load(own.largest + at) - largest);
+      const auto join = [&](const T* from, T* to, Vector<T> factor) {
+        store(to, madd(load(from), factor, slice ? load(to) : Vector<T>{}));
+      };
+      join(own.exponentials + at, all.exponentials + at, shrink);
+      join(own.logits + at, all.logits + at, splat<T>(1));
+      for (Int i = 0, offset = place * depth + lane; derivative_ && i < depth;
+           ++i, offset += panel_rows) {
+        join(own.weighted + offset, all.weighted + offset, shrink);
+      }
+    }
+    store(all.largest + at, largest);
+  }
+
   void finish(const Context& context, Int row, Int place, Int lane) const {
+    const Sums all = sums(context, 0);
     T& loss = context.data<T>(losses_)[row];
-    const T chosen = loss, even = smoothing / this->classes;
-    T largest = chosen, others = 0, logits = 0;
-    for (int task = 0; task < tasks; ++task) {
-      largest = std::max(largest, sums(context, task).largest[place + lane]);
-    }
-    const auto shrink = [&](const Sums& own) {
-      return std::exp(own.largest[place + lane] - largest);
-    };
-    for (int task = 0; task < tasks; ++task) {
-      const Sums own = sums(context, task);
-      others += own.exponentials[place + lane] * shrink(own), logits += own.logits[place + lane];
-    }
+    const T chosen = loss, even = smoothing / this->classes, logits = all.logits[place + lane];
+    const T largest = std::max(chosen, all.largest[place + lane]);
+    const T shrink = std::exp(all.largest[place + lane] - largest);
+    const T others = all.exponentials[place + lane] * shrink;
     const T sum = others + std::exp(chosen - largest), log_sum = std::log(sum);
     const T derivative = this->cap ? this->derivative(splat(chosen))[0] : 1;
     loss = log_sum - (chosen - largest) + (smoothing ? smoothing * chosen - even * logits : 0);
@@ -296,19 +350,21 @@ class Loss : Layer<T> {
     if (!derivative_) return;
     T* const to = context.data<T>(derivative_) + row * depth;
     const T factor = this->factor();
-    for (Int i = 0; i < depth; ++i) to[i] *= (smoothing - others / sum) * derivative * factor;
-    for (int task = 0; task < tasks; ++task) {
-      const Sums own = sums(context, task);
-      const T *weighted = own.weighted + place * depth + lane, share = shrink(own) / sum;
-      for (Int i = 0; i < depth; ++i) {
-        to[i] += (weighted[i * panel_rows] * share - own.weights[i] * even) * factor;
-      }
+    const T of_label = (smoothing - others / sum) * derivative * factor,
+            share = shrink / sum * factor;
+    const T* weighted = all.weighted + place * depth + lane;
+    for (Int i = 0; i < depth; ++i) to[i] = to[i] * of_label + weighted[i * panel_rows] * share;
+    for (Int slice = 0; smoothing && slice < slices_; ++slice) {
+      const T* weights = sums(context, slice).weights;
+      along<T>(depth,
+               [&](auto at) { at.write(to, at.read(to) - at.read(weights) * (even * factor)); });
     }
   }
 
   View losses_, derivative_;
-  Int size_;
-  Workspace sums_, scores_;
+  Int size_, slices_, groups_;
+  Schedule adding_, finishing_;
+  Workspace sums_, scores_, near_;
 };
 
 template <class T>
@@ -328,12 +384,14 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
                          of_weight.size() == layer.classes * layer.depth),
           "a gradient of its weight's size");
   const Int stride = layer.padded_rows + kSkew, depth = layer.depth;
-  const Workspace scores = arguments.workspace(layer.tasks, kTile * stride * sizeof(T));
-  const Workspace workspace =
-      arguments.workspace(layer.tasks, gemm_workspace(std::max(depth, kTile), kBlock, sizeof(T)));
+  const Schedule schedule = arguments.schedule(layer.tiles, layer.work);
+  const Workspace near = layer.room_for_weights(arguments, schedule.threads);
+  const Workspace scores = arguments.workspace(schedule.threads, kTile * stride * sizeof(T));
+  const Workspace workspace = arguments.workspace(
+      schedule.threads, gemm_workspace(std::max(depth, kTile), kBlock, sizeof(T)));
 
   // Turns a panel's logits into their gradient.
-  const auto differentiate = [=](const Context& context, Range tile, Range panel, T* logits) {
+  const auto differentiate = [=](const Context& context, Span tile, Span panel, T* logits) {
     const T* const grads = context.data<T>(upstream) + panel.first;
     const T factor = layer.factor(), even = layer.smoothing / layer.classes;
     along<T>(panel.count, [&](auto at) {
@@ -355,10 +413,12 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
     }
   };
 
-  const auto add_tile = [=](const Context& context, int task, Range tile, Range block) {
-    T* const grads = context.data<T>(scores, task);
-    const Matrix<T> weights = layer.is_kept(block) ? Matrix<T>{} : layer.fetch(context, task, tile);
-    layer.by_panels(block, [&](Range panel, Int place) {
+  const auto add_tile = [=](const Context& context, int thread, Span tile, Span block) {
+    T* const grads = context.data<T>(scores, thread);
+    const Matrix<T> weights = layer.is_kept(block)
+                                  ? Matrix<T>{}
+                                  : layer.fetch(context, tile, context.data<T>(near, thread));
+    layer.by_panels(block, {0, layer.by_panel.tiles}, [&](Span panel, Int place) {
       T* const to = grads + panel.first - block.first;
       if (!layer.is_kept(panel)) layer.logits(context, weights, tile, panel, place, to, stride);
       for (Int i = 0; layer.is_kept(panel) && i < tile.count; ++i) {
@@ -381,16 +441,16 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
       matmul = transposed(matmul), matmul.addend = {};
       matmul.c = to + tile.first, matmul.c_stride = layer.classes;
     }
-    multiply(block.first ? matmul.accumulating() : matmul, context.data<T>(workspace, task));
+    multiply(block.first ? matmul.accumulating() : matmul, context.data<T>(workspace, thread));
   };
 
   return [=](Context& context) {
     for (Int first = 0; first == 0 || first < layer.rows; first += kBlock) {
-      const Range block = layer.block(first);
+      const Span block = layer.block(first);
       layer.pack_input(context, block);
-      context.parallel(layer.tasks, layer.tiles, [&](Share share) {
-        for (Int index = share.first; index < share.last; ++index) {
-          add_tile(context, share.task, layer.tile(index), block);
+      context.parallel(schedule, [&](Tiles tiles) {
+        for (Int index = tiles.first; index < tiles.last; ++index) {
+          add_tile(context, tiles.thread, layer.tile(index), block);
         }
       });
     }

@@ -64,13 +64,13 @@ Kernel dequantize(Arguments& arguments) {
   const QuantizedArgument weight(arguments);
   const View out = arguments.dense(Type::kFloat, {weight.rows, weight.columns});
   require(bool(weight), "a quantized matrix");
-  const int tasks = arguments.tasks(weight.rows, 0.25 * out.size());
-  const Workspace workspace = arguments.workspace(tasks, weight.columns * sizeof(float));
+  const Schedule schedule = arguments.schedule(weight.rows, 0.25 * out.size());
+  const Workspace workspace = arguments.workspace(schedule.threads, weight.columns * sizeof(float));
   return [=](Context& context) {
     const Quantized quantized = weight.at(context);
-    context.parallel(tasks, weight.rows, [&](Share share) {
-      float* const line = context.data<float>(workspace, share.task);
-      for (Int row = share.first; row < share.last; ++row) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      float* const line = context.data<float>(workspace, tiles.thread);
+      for (Int row = tiles.first; row < tiles.last; ++row) {
         quantized.decode(row, 0, 1, weight.columns, line, 0);
         copy_row(line, context.data<float>(out) + row * weight.columns, weight.columns);
       }
@@ -85,10 +85,10 @@ Kernel round_to_int8(Arguments& arguments) {
   require(x.rank == 2, "a matrix");
   const Int rows = x.shape[0], width = x.shape[1];
   const View y = arguments.dense(x.type, {rows, width});
-  const int tasks = arguments.tasks(rows, 0.5 * x.size());
+  const Schedule schedule = arguments.schedule(rows, 0.5 * x.size());
   return [=](Context& context) {
-    context.parallel(tasks, rows, [&](Share share) {
-      for (Int at = share.first * width; at < share.last * width; at += width) {
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int at = tiles.first * width; at < tiles.last * width; at += width) {
         round_block(context.data<float>(x) + at, width, context.data<float>(y) + at);
       }
     });

@@ -4,6 +4,7 @@
 #include "kernels/sparse.h"
 
 #include "kernels/copy.h"
+#include "kernels/packing.h"
 #include "kernels/tiles.h"
 
 namespace ortdata {
@@ -17,7 +18,8 @@ constexpr Int kDepth = kVectorBytes == 64 ? 48 : 64;
 constexpr Int kRows = 128;
 template <class T>
 constexpr Int kWidth = 2048 / sizeof(T);
-// Each multiplication needs a load here, so it pays only up to this share of non-zeros.
+// Each multiplication needs a load here, so it pays only up to this share of non-zeros, or half of
+// it where the dense tiles take pairs.
 constexpr double kMostDensity = 0.625;
 template <class T>
 constexpr Int kStrip = kVectors* kVectorBytes / sizeof(T);
@@ -57,7 +59,7 @@ double density(const Matmul<T>& matmul) {
   return suits ? sampled_density(matmul.a, matmul.m, matmul.k) : 1;
 }
 
-template <class T>
+template <Form F, class T>
 void pack_and_mark(Matrix<T> a, Int rows, Int depth, T* packed, Marks* marks) {
   const bool is_transposed = a.column_stride != 1;
   if (is_transposed) copy_transposed(a.data, a.column_stride, packed, kDepth, depth, rows);
@@ -65,7 +67,7 @@ void pack_and_mark(Matrix<T> a, Int rows, Int depth, T* packed, Marks* marks) {
     const T* from = is_transposed ? packed : a.from(row, 0).data;
     Marks found = 0;
     along<T>(depth, [&](auto at) {
-      const Vector<T> some = at.read(from);
+      const Vector<T> some = read_across<F>(at, from);
       store(packed + at.index, some);
       found |= nonzero_lanes(some) << at.index;
     });
@@ -74,7 +76,7 @@ void pack_and_mark(Matrix<T> a, Int rows, Int depth, T* packed, Marks* marks) {
 }
 
 // Gives whether all of it is finite.
-template <class T>
+template <Form F, class T>
 bool pack_panel(Matrix<T> b, Int depth, T* panel) {
   if (b.column_stride != 1) {
     copy_transposed(b.data, b.column_stride, panel, kStrip<T>, kStrip<T>, depth);
@@ -84,7 +86,7 @@ bool pack_panel(Matrix<T> b, Int depth, T* panel) {
   for (Int row = 0; row < depth; ++row) {
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
-      const Vector<T> some = load(b.from(row, 0).data + i * kLanes<T>);
+      const Vector<T> some = read_along<F>(b.from(row, 0).data + i * kLanes<T>, kLanes<T>);
       store(panel + row * kStrip<T> + i * kLanes<T>, some);
       zeros[i] = madd(some, Vector<T>{}, zeros[i]);
     }
@@ -95,7 +97,7 @@ bool pack_panel(Matrix<T> b, Int depth, T* panel) {
 
 // `block` has a packed a, and one panel as its b. The places in `forced` count as marked. The
 // sums start from `so_far`, if that is given.
-template <class T>
+template <Form F, class T>
 void multiply_marked(const Matmul<T>& block, Matrix<T> so_far, const Marks* marks, Marks forced) {
   constexpr int lanes = kLanes<T>;
   const Finish<T> finish(block);
@@ -123,39 +125,42 @@ void multiply_marked(const Matmul<T>& block, Matrix<T> so_far, const Marks* mark
       for (int i = 0; i < kVectors; ++i) sums[i] = madd(factor, load(b + i * lanes), sums[i]);
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < kVectors; ++i) finish(Place<T, true>{i * lanes, lanes}, row, sums[i]);
+    for (int i = 0; i < kVectors; ++i) {
+      finish.template write<F != Form::kExact>(Place<T, true>{i * lanes, lanes}, row, sums[i]);
+    }
   }
 }
 
 // At most kRows rows, whole panels, and one of `multiply`'s blocks along k.
-template <class T>
+template <Form F, class T>
 void multiply_block(const Matmul<T>& band, T* workspace) {
   T *const panel = workspace, *const packed = panel + kDepth * kStrip<T>;
   Matmul<T> unfinished{band.m, band.n, band.k, band.a, band.b, band.c, band.c_stride};
-  if (band.addend.data == band.c) {
+  if (band.addend.data == band.c || band.continues) {
     unfinished.c = packed + kRows * kDepth, unfinished.c_stride = kTurnedStride<T>;
   }
   Marks marks[kRows];
   for (Int done = 0; done < band.k; done += kDepth) {
     const Int depth = std::min(kDepth, band.k - done);
-    pack_and_mark(band.a.from(0, done), band.m, depth, packed, marks);
+    pack_and_mark<F>(band.a.from(0, done), band.m, depth, packed, marks);
     for (Int column = 0; column < band.n; column += kStrip<T>) {
       Matmul<T> piece =
           part_of(done + depth == band.k ? band : unfinished, 0, band.m, column, kStrip<T>);
-      const bool is_finite = pack_panel(piece.b.from(done, 0), depth, panel);
+      const bool is_finite = pack_panel<F>(piece.b.from(done, 0), depth, panel);
       piece.a = {packed, kDepth}, piece.b = {panel, kStrip<T>};
       const Matrix<T> so_far{done ? unfinished.c + column : nullptr, unfinished.c_stride};
       // Zero times infinity is NaN, which must not be skipped.
-      multiply_marked(piece, so_far, marks, is_finite ? 0 : ~Marks{} >> (64 - depth));
+      multiply_marked<F>(piece, so_far, marks, is_finite ? 0 : ~Marks{} >> (64 - depth));
     }
   }
 }
 
 template <class T>
-void multiply_band(const Matmul<T>& band, Int depth, T* workspace) {
-  for (Int done = 0; done < band.k; done += depth) {
-    multiply_block(terms_of(band, done, depth), workspace);
-  }
+void multiply_band(const Matmul<T>& band, T* workspace) {
+  constexpr Form rounded = std::is_same_v<T, float> ? Form::kRounded : Form::kExact;
+  const auto run = band.in_bfloat16 ? multiply_block<rounded, T> : multiply_block<Form::kExact, T>;
+  for (Int done = 0; done < band.k; done += band.depth)
+    run(terms_of(band, done, band.depth), workspace);
 }
 
 // Calls `visit` with each band and its corner, and gives how many columns they cover.
@@ -173,9 +178,8 @@ Int by_bands(const Matmul<T>& matmul, Visit visit) {
 
 template <class T>
 void skip_zeros_of_a(const Matmul<T>& matmul, T* workspace) {
-  const Int done = by_bands(matmul, [&](const Matmul<T>& band, Int, Int) {
-    multiply_band(band, block_depth(matmul), workspace);
-  });
+  const Int done =
+      by_bands(matmul, [&](const Matmul<T>& band, Int, Int) { multiply_band(band, workspace); });
   if (done < matmul.n) multiply(part_of(matmul, 0, matmul.m, done, matmul.n), workspace);
 }
 
@@ -184,7 +188,7 @@ template <class T>
 void skip_zeros_of_b(const Matmul<T>& matmul, T* workspace) {
   const Int done = by_bands(transposed(matmul), [&](Matmul<T> band, Int column, Int row) {
     band.c = workspace + kBandWorkspace<T>, band.c_stride = kTurnedStride<T>;
-    multiply_band(band, block_depth(matmul), workspace);
+    multiply_band(band, workspace);
     for (Int first = 0; first < band.n; first += kStrip<T> / 4) {
       copy_transposed(band.c + first, band.c_stride,
                       matmul.c + (row + first) * matmul.c_stride + column, matmul.c_stride, band.m,
@@ -204,10 +208,11 @@ Int sparse_workspace(Int m, Int n, Int k) {
 
 template <class T>
 void multiply_skipping_zeros(const Matmul<T>& matmul, T* workspace) {
-  if (matmul.rank || matmul.quantized.matrix) return multiply(matmul, workspace);
+  if (matmul.rank || matmul.quantized.matrix || !matmul.depth) return multiply(matmul, workspace);
   const double of_a = density(matmul);
   const double of_b = matmul.addend.data ? 1 : density(transposed(matmul)) + kTurning / matmul.k;
-  if (std::min(of_a, of_b) > kMostDensity) return multiply(matmul, workspace);
+  const double most = kMostDensity / (matmul.in_bfloat16 && has_bfloat16() ? 2 : 1);
+  if (std::min(of_a, of_b) > most) return multiply(matmul, workspace);
   of_a <= of_b ? skip_zeros_of_a(matmul, workspace) : skip_zeros_of_b(matmul, workspace);
 }
 

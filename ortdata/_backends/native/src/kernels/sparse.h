@@ -8,7 +8,8 @@ namespace ortdata {
 template <class T>
 Int sparse_workspace(Int m, Int n, Int k);
 
-// As `multiply`, to which it leaves those with few zeros. It needs the larger of their workspaces.
+// As `multiply`, to which it leaves those with few zeros or no `depth`. It needs the larger of
+// their workspaces.
 template <class T>
 void multiply_skipping_zeros(const Matmul<T>& matmul, T* workspace);
 

@@ -32,7 +32,7 @@ class Prefetch {
   Int runs_ = 0, bytes_ = 0, stride_ = 0, lines_a_turn_ = 0, done_ = 0;
 };
 
-// Writes a vector of sums into c: scaled, with the addend, and rectified.
+// Writes a vector of sums into c: scaled, with the addend, rounded and rectified.
 template <class T>
 class Finish {
  public:
@@ -42,23 +42,48 @@ class Finish {
         floor_(splat<T>(matmul.rectifies ? 0 : -kInfinity<T>)),
         addend_(matmul.addend),
         c_(matmul.c),
-        c_stride_(matmul.c_stride) {}
+        c_stride_(matmul.c_stride),
+        rounds_(matmul.rounds),
+        continues_(matmul.continues) {}
 
-  template <class At>
-  ORTDATA_INLINE void operator()(At at, Int row, Vector<T> sums) const {
-    sums *= alpha_;
-    if (addend_.data) {
-      const T* from = addend_.data + row * addend_.row_stride;
-      sums = madd(addend_.column_stride ? at.read(from) : splat(*from), beta_, sums);
+  template <bool MayRound = true, class At>
+  ORTDATA_INLINE void write(At at, Int row, Vector<T> sums) const {
+    T* const to = c_ + row * c_stride_;
+    if constexpr (MayRound && std::is_same_v<T, float>) {
+      if (rounds_ != Rounding::kNothing) {
+        if (continues_) sums += at.read(to);
+        sums = rounds_ == Rounding::kSums ? scaled(at, row, round_to_bfloat16(sums))
+                                          : round_to_bfloat16(scaled(at, row, sums));
+        return at.write(to, greater_of(floor_, sums));
+      }
     }
-    at.write(c_ + row * c_stride_, greater_of(floor_, sums));
+    at.write(to, greater_of(floor_, scaled(at, row, sums)));
   }
 
  private:
+  template <class At>
+  ORTDATA_INLINE Vector<T> scaled(At at, Int row, Vector<T> sums) const {
+    sums *= alpha_;
+    if (!addend_.data) return sums;
+    const T* from = addend_.data + row * addend_.row_stride;
+    return madd(addend_.column_stride ? at.read(from) : splat(*from), beta_, sums);
+  }
+
   Vector<T> alpha_, beta_, floor_;
   Matrix<T> addend_;
   T* c_;
   Int c_stride_;
+  Rounding rounds_;
+  bool continues_;
 };
+
+// Writes all of c, from sums that lie in memory.
+template <class T>
+__attribute__((noinline)) void finish_from(const T* sums, Int stride, const Matmul<T>& matmul) {
+  const Finish<T> finish(matmul);
+  for (Int row = 0, rows = matmul.m, n = matmul.n; row < rows; ++row, sums += stride) {
+    along<T>(n, [&](auto at) { finish.write(at, row, at.read(sums)); });
+  }
+}
 
 }  // namespace ortdata
