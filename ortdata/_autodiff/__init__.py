@@ -21,6 +21,7 @@ from ortdata._autodiff.rules import (
 )
 from ortdata._autodiff.rules.activations import softplus
 from ortdata._autodiff.rules.attention import AttentionSettings, ScoreTables
+from ortdata._autodiff.rules.gathering import as_rows
 from ortdata._autodiff.rules.losses import cross_entropy, cross_entropy_with_derivative, one_hot
 from ortdata._autodiff.rules.ragged_attention import ragged_attention
 from ortdata._autodiff.rules.sequences import SEQUENCE_OPERATORS

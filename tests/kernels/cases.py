@@ -35,10 +35,22 @@ def conv(attributes, x, w, op="Conv"):
     return single("convolution", f"y = {op}<{attributes}>(x, w, b)", x=x, w=w, b=(filters,))
 
 
-def recurrent(op, gates, width, attributes):
+def scaling(kernels, node, shape, **values):
+    """For a node that has no rows of its own."""
+    return case(kernels, f"s = {node} y = Mul(x, s)", **values, x=(2, *shape))
+
+
+def extreme(op, x, axes):
+    """With a sum, since the runtime's extremes drop NaN."""
+    nodes = f"a = {op}(x, axes) b = ReduceMean(x, axes) y = Add(a, b)"
+    return case("extreme", nodes, x=x, axes=axes)
+
+
+def recurrent(op, gates, width, attributes, cell=None):
+    cell = cell or op.lower()
     directions = 2 if "bidirectional" in attributes else 1
     return case(
-        f"{op.lower()} {op.lower()}_gradient",
+        f"{cell} {cell}_gradient",
         f"""t = Transpose<perm=[1, 0, 2]>(x)
         y = {op}<hidden_size={width}, {attributes}>(t, w, r, b)""",
         x=(7, 5, 11),
@@ -86,6 +98,7 @@ def rotary(pairs, is_interleaved):
 
 
 INDICES = np.random.RandomState(0).randint(-13, 13, (5, 9))
+PLACES = np.array([-13, 4, 12, 0, -1, 7, 3, -2], np.int32).reshape(2, 2, 2)
 
 CASES = [
     case("product", "y = Gemm(x, w, b)", x=(13, 37), w=(37, 71), b=(71,)),
@@ -119,6 +132,31 @@ CASES = [
     case("copy", "t = Transpose<perm=[0, 2, 1]>(x) y = Concat<axis=1>(t, t)", x=(3, 37, 21)),
     case("copy", "y = Pad(x, pads)", x=(5, 6, 19), pads=[0, 2, -1, 0, 1, 3]),
     case("gather gather_gradient", "y = Gather<axis=1>(x, i)", x=(3, 13, 21), i=INDICES),
+    scaling("gather", "GatherND<batch_dims=1>(w, i)", (5, 3), w=(5, 13, 14, 3), i=INDICES[:, :2]),
+    scaling(
+        "scatter",
+        "ScatterElements<axis=1>(w, i, u)",
+        (4, 13, 3),
+        w=(4, 13, 3),
+        i=PLACES,
+        u=(PLACES / 9).tolist(),
+    ),
+    scaling(
+        "scatter",
+        'ScatterElements<reduction="add">(w, i, u)',
+        (13, 11),
+        w=(13, 11),
+        i=INDICES,
+        u=(INDICES / 9).tolist(),
+    ),
+    case("copy", "y = Tile(x, repeats)", x=(3, 5, 19), repeats=[1, 2, 3]),
+    case("chain", "y = Trilu(x, diagonal)", x=(3, 19, 21), diagonal=2),
+    case("chain", "y = Trilu<upper=0>(x)", x=(2, 21, 19)),
+    extreme("ReduceMax", (5, 3, 37), [-1]),
+    extreme("ReduceMin", (3, 2, 5, 7, 43), [1, 2, 4]),
+    extreme("ReduceMax", (3, 9, 301), [1]),
+    case("cumulative_sum", "y = CumSum(x, axis)", x=(3, 9, 301), axis=1),
+    case("cumulative_sum", "y = CumSum<exclusive=1, reverse=1>(x, axis)", x=(3, 21), axis=-1),
     case("softmax", "y = Softmax(x)", x=(9, 301)),
     case("softmax", "y = LogSoftmax<axis=1>(x)", x=(5, 3, 19)),
     case("cross_entropy", "y = Identity(x)", x=(37, 3)),
@@ -178,6 +216,8 @@ CASES = [
         "convolution", "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2]>(x)", x=(2, 3, 9, 8)
     ),
     single("max_pool", "y = MaxPool<kernel_shape=[7, 5], strides=[7, 5]>(x)", x=(3, 2, 7, 11)),
+    recurrent("RNN", 1, 37, 'direction="bidirectional"'),
+    recurrent("RNN", 1, 5, 'activations=["Relu"]', "relu_rnn"),
     recurrent("LSTM", 4, 19, 'direction="bidirectional"'),
     recurrent("GRU", 3, 21, 'direction="reverse", linear_before_reset=1'),
 ]

@@ -103,7 +103,7 @@ def test_every_kernel_has_a_case():
         x.split("(")[1].split(")")[0] for x in lines if x.startswith("ORTDATA_") and "_KERNEL(" in x
     }
     # These have tests of their own.
-    registered -= {"commit", "dequantize", "integers", "round_to_int8", "row_sums"}
+    registered -= {"commit", "dequantize", "integers", "mark", "round_to_int8", "row_sums"}
     registered -= {"linear_cross_entropy", "linear_cross_entropy_gradient"}
     assert registered == {x for c in CASES for x in c.kernels.split()}
 

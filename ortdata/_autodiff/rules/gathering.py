@@ -100,13 +100,19 @@ def _unique(node: Node, grad: Tensor, *_: None) -> Gradients:
 
 
 def as_rows(x: Tensor, indices: Tensor, batch_axes: int = 0) -> tuple[Tensor, list[Dim]]:
-    """The rows that tuples of indices name, and the shape of the matrix that x then is."""
+    """The rows that tuples of indices name, and the shape of the matrix that x then is.
+
+    A tuple with an index out of range names the row after the last, which no operator accepts.
+    """
     depth = indices.shape[-1]
     if not isinstance(depth, int):
         raise ShapeError("The last axis of the indices of GatherND and ScatterND must be fixed.")
     batch, indexed = x.shape[:batch_axes], x.shape[batch_axes : batch_axes + depth]
     ones = [1] * (indices.rank - batch_axes)
     rows = x.graph.arange(product(batch)).reshape([*batch, *ones])
+    count, fits = product(batch + indexed), x.graph.constant(True)
     for length, column in zip(indexed, indices.split(-1, [1] * depth), strict=True):
-        rows = rows * length + from_start(column, length)
-    return rows, [product(batch + indexed), product(x.shape[batch_axes + depth :])]
+        column = (column < 0).where(column + length, column)
+        rows, fits = rows * length + column, fits & (column >= 0) & (column < length)
+    rows = fits.where(rows, x.graph.constant(count, np.int64))
+    return rows, [count, product(x.shape[batch_axes + depth :])]

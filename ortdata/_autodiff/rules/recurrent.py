@@ -142,7 +142,7 @@ def _run(
     direction: cells.Direction, x: Tensor, states: Tensors, valid: Tensor | None, *, reverse: bool
 ) -> list[Tensor]:
     """The hidden state at every step, then the last states, with the batch as their last axis."""
-    run = _as_composite if _has_usual_cell(direction) else _scanned
+    run = _as_composite if _cell_kernel(direction) else _scanned
     y, *last = run(direction, x, states, valid, reverse)
     if valid is None:
         return [y, *last]
@@ -150,12 +150,17 @@ def _run(
     return [y * valid, *(state * valid.reduce("ReduceMax", 0) for state in last)]
 
 
-def _has_usual_cell(direction: cells.Direction) -> bool:
-    call = direction.call
-    usual = _RECURRENCES[call.op].activations * len(_REVERSED[call["direction"]])
-    is_plain = call["activations"] == usual and call["clip"] is None and direction.peepholes is None
-    is_known = not call["input_forget"] if call.op == "LSTM" else call["linear_before_reset"]
-    return bool(is_plain and is_known)
+def _cell_kernel(direction: cells.Direction) -> str | None:
+    """The kernel's name, if the cell is one of torch's."""
+    call, count = direction.call, len(_REVERSED[direction.call["direction"]])
+    if call["clip"] is not None or direction.peepholes is not None or call["input_forget"]:
+        return None
+    if call.op == "GRU" and not call["linear_before_reset"]:
+        return None
+    if call.op == "RNN" and call["activations"] == ["Relu"] * count:
+        return "relu_rnn"
+    is_usual = call["activations"] == _RECURRENCES[call.op].activations * count
+    return call.op.lower() if is_usual else None
 
 
 def _as_composite(
@@ -171,9 +176,9 @@ def _as_composite(
     (steps, rows, _), size = x.shape, direction.size
     gates, around = (steps, rows, direction.hidden_weights.shape[0]), (steps + 1, rows, size)
     return differentiable(
-        f"{direction.call.op.title()}Direction",
+        "RecurrentDirection",
         inputs,
-        {"reverse": reverse},
+        {"cell": _cell_kernel(direction), "reverse": reverse},
         expand,
         saved=[(x.dtype, shape) for shape in (gates, around, around)],
         by_kernel=[place for place in range(len(inputs)) if place != 5],

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from ortdata._autodiff import as_rows
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.expressions import Chain, Expression
-from ortdata._backends.native.table import ALL_TYPES, kernel
-from ortdata._ir import Node
+from ortdata._backends.native.table import ALL_TYPES, FLOATS, INTEGERS, decomposition, kernel
+from ortdata._ir import Node, Tensor
 
 
 def as_indices(assembler: Assembler, x: Strided) -> Strided:
@@ -27,6 +28,29 @@ def _gather(assembler: Assembler, node: Node, x: Strided, indices: Strided) -> l
     picked = assembler.empty(x.dtype, [table.shape[0], indices.size, table.shape[2]])
     assembler.call("gather", table, as_indices(assembler, indices), picked)
     return [assembler.reshape(picked, node.output.shape)]
+
+
+@decomposition("GatherND")
+def _gather_nd(node: Node) -> list[Tensor] | None:
+    x, indices = node.inputs
+    if not isinstance(indices.shape[-1], int):
+        return None
+    rows, shape = as_rows(x, indices, node["batch_dims"])
+    return [x.reshape(shape).op("Gather", rows).reshape(node.output.shape)]
+
+
+@kernel(
+    "ScatterElements",
+    types=FLOATS | INTEGERS,
+    when=lambda node: node["reduction"] in ("none", "add"),
+)
+def _scatter(
+    assembler: Assembler, node: Node, x: Strided, indices: Strided, updates: Strided
+) -> list[Strided]:
+    out, updates = assembler.copy(x), assembler.dense(assembler.assume(updates, indices.shape))
+    settings = [node["axis"] % x.rank, node["reduction"] == "add"]
+    assembler.call("scatter", out, as_indices(assembler, indices), updates, *settings)
+    return [out]
 
 
 @kernel("GatherGradient", "SparseRows")

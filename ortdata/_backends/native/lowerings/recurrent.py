@@ -1,4 +1,4 @@
-"""One direction of an LSTM or a GRU.
+"""One direction of an RNN, an LSTM or a GRU.
 
 The inputs are x, the two weights, their biases, the valid steps, and the first states. The outputs
 are every hidden state, the last states, and then what the gradient reads: the gates, and the hidden
@@ -17,7 +17,7 @@ from ortdata._backends.native.table import kernel
 from ortdata._ir import Dim, Node
 
 
-@kernel("LstmDirection", "GruDirection")
+@kernel("RecurrentDirection")
 def _forward(assembler: Assembler, node: Node, *inputs: Any) -> list[Strided]:
     x, w, r, input_bias, hidden_bias, valid, *first = inputs
     gates, *states = (assembler.empty(y.dtype, y.shape) for y in node.outputs[-3:])
@@ -31,29 +31,32 @@ def _forward(assembler: Assembler, node: Node, *inputs: Any) -> list[Strided]:
 
     for state, given in zip(states, first, strict=False):
         assembler.copy(given, at(state, steps if reverse else 0))
-    name = "lstm" if node.op == "LstmDirection" else "gru"
-    assembler.call(
-        name, gates, *states, *_settings(assembler, node, r, valid), assembler.dense(hidden_bias)
-    )
+    arguments = [
+        gates,
+        *states,
+        *_settings(assembler, node, r, valid),
+        assembler.dense(hidden_bias),
+    ]
+    assembler.call(node["cell"], *arguments, sizes=(*gates.shape, r.shape[1]))
     last = [at(state, 0 if reverse else steps) for state in states[: len(first)]]
     return [states[0].sliced(0, int(not reverse), steps).swapped(), *last, gates, *states]
 
 
-@kernel("LstmDirectionGradient", "GruDirectionGradient")
+@kernel("RecurrentDirectionGradient")
 def _backward(
     assembler: Assembler, node: Node, *inputs: Any
 ) -> list[Strided | Callable[[], Strided]]:
-    count = 2 if node.op == "LstmDirectionGradient" else 1
+    count = 2 if node["cell"] == "lstm" else 1
     x, w, r, _, _, valid = inputs[:6]
     gates, hidden, memory, upstream, *of_last = inputs[-4 - count :]
     upstream = upstream.swapped()
     upstream = upstream if upstream.strides[-1] == 1 else assembler.dense(upstream)
     of_states = [assembler.copy(grad.swapped()) for grad in of_last]
     of_gates = assembler.empty(gates.dtype, gates.shape)
-    of_recalled = of_gates if count == 2 else assembler.empty(gates.dtype, gates.shape)
+    of_recalled = assembler.empty(gates.dtype, gates.shape) if node["cell"] == "gru" else of_gates
     arguments = [gates, hidden, memory, *_settings(assembler, node, r, valid), upstream]
     arguments += [of_states[0], of_states[-1], of_gates, of_recalled]
-    assembler.call("lstm_gradient" if count == 2 else "gru_gradient", *arguments)
+    assembler.call(f"{node['cell']}_gradient", *arguments, sizes=(*gates.shape, r.shape[1]))
     of_gates, of_recalled = (assembler.flatten(each, 2) for each in (of_gates, of_recalled))
     before = hidden.sliced(0, int(node["reverse"]), x.shape[0])
 

@@ -1,11 +1,12 @@
-"""Sums, softmax and cross-entropy."""
+"""Sums, extremes, softmax and cross-entropy."""
 
 from collections.abc import Collection
+from itertools import groupby
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.lowerings.indexing import as_indices
-from ortdata._backends.native.table import FLOATS, decomposition, kernel
+from ortdata._backends.native.table import ALL_TYPES, FLOATS, INTEGERS, decomposition, kernel
 from ortdata._ir import Node, Tensor, listed, product
 
 
@@ -68,6 +69,28 @@ def _by_sums(node: Node) -> list[Tensor] | None:
         return [abs(x).sum(axes, keeps)]
     count = product([x.shape[axis] for axis in axes])
     return [x.sum(axes, keeps) / count] if count != 0 else None
+
+
+@kernel("ReduceMax", "ReduceMin", reads=1, types=ALL_TYPES, when=lambda n: _axes(n) is not None)
+def _extreme(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
+    """One pass for each run of adjacent axes."""
+    axes, shape = _axes(node) or (), list(x.shape)
+    for is_reduced, run in groupby(reversed(range(x.rank)), axes.__contains__):
+        if is_reduced:
+            first, end = min(group := [*run]), max(group) + 1
+            given = assembler.flatten(assembler.reshape(x, shape), first, end)
+            x = assembler.empty(x.dtype, [given.shape[0], 1, given.shape[2]])
+            assembler.call("extreme", node.op == "ReduceMax", given, x)
+            del shape[first:end]
+    return [assembler.reshape(x, node.output.shape)]
+
+
+@kernel("CumSum", reads=1, types=FLOATS | INTEGERS, when=lambda n: n.inputs[1].scalar is not None)
+def _cumulative_sum(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
+    axis, out = node.inputs[1].scalar % x.rank, assembler.empty(x.dtype, x.shape)
+    views = (assembler.flatten(each, axis, axis + 1) for each in (x, out))
+    assembler.call("cumulative_sum", node["exclusive"], node["reverse"], *views)
+    return [out]
 
 
 @kernel("Softmax", "LogSoftmax", when=lambda node: node.output.rank)

@@ -8,7 +8,7 @@ import numpy as np
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.table import ALL_TYPES, decomposition, kernel
-from ortdata._ir import Node, Tensor, is_static, listed, slice_bounds
+from ortdata._ir import Node, Tensor, is_static, listed, product, slice_bounds
 
 moving = partial(kernel, types=ALL_TYPES)
 
@@ -27,6 +27,30 @@ def _expand(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
     for wanted, made in zip(listed(node.inputs[1])[::-1], node.output.shape[::-1], strict=False):
         assembler.require_broadcast(wanted, made)
     return [assembler.broadcast(x, node.output.shape)]
+
+
+@moving("Tile", reads=1, when=_has_known_settings)
+def _tile(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
+    for axis, count in enumerate(listed(node.inputs[1])):
+        if count != 1:
+            repeated = assembler.empty(
+                x.dtype, [product(x.shape[:axis]), count, product(x.shape[axis:])]
+            )
+            once = assembler.flatten(x, axis, axis)
+            assembler.copy(assembler.broadcast(once, repeated.shape), repeated)
+            x = assembler.reshape(
+                repeated, [*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]]
+            )
+    return [x]
+
+
+@decomposition("Trilu")
+def _triangle(node: Node) -> list[Tensor]:
+    x, graph, diagonal = node.inputs[0], node.graph, node.input(1)
+    rows, columns = map(graph.arange, x.shape[-2:])
+    above = columns - rows.unsqueeze(1) - (0 if diagonal is None else diagonal.reshape([]))
+    is_kept = above >= 0 if node["upper"] else above <= 0
+    return [is_kept & x if x.dtype == bool else is_kept.where(x, graph.constant(0, x.dtype))]
 
 
 @moving("Transpose", when=lambda node: node["perm"])

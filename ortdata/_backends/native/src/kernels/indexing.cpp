@@ -73,6 +73,42 @@ Kernel gather_gradient(Arguments& arguments) {
 }
 ORTDATA_FLOAT_KERNEL(gather_gradient);
 
+// Writes or adds each update to a table, at its own place but along `axis`, where it has an index.
+// Updates may meet, so they are made in order on one thread.
+Kernel scatter(Arguments& arguments) {
+  const View table = arguments.dense(arguments.next_type());
+  const View indices = arguments.dense(Type::kInt64), updates = arguments.dense(table.type);
+  const Int axis = arguments.integer();
+  const bool adds = arguments.integer();
+  require(indices.size() == updates.size() && updates.rank == table.rank && 0 <= axis &&
+              axis < table.rank,
+          "an index for each update");
+  // Where each update would go with an index of zero.
+  View places = updates;
+  for (int at = 0; at < table.rank; ++at) {
+    require(at == axis || updates.shape[at] <= table.shape[at], "updates that fit their table");
+    places.strides[at] = at == axis ? 0 : table.size(at + 1);
+  }
+  merge_axes({&places}, 1);
+  return [=](Context& context) {
+    const Int *index = context.data<Int>(indices), count = indices.size();
+    const Int length = table.shape[axis], stride = table.size(axis + 1), last = places.rank - 1;
+    check_indices(index, count, length);
+    with_type(table.type, [&](auto zero) {
+      using T = decltype(zero);
+      const T* update = context.data<T>(updates);
+      for (Int done = 0, row = 0; done < count; ++row) {
+        T* first = context.data<T>(table) + places.offset_of(row, last);
+        for (Int i = 0; i < places.shape[last]; ++i, ++done) {
+          T& to = first[i * places.strides[last] + from_start(index[done], length) * stride];
+          to = adds ? to + update[done] : update[done];
+        }
+      }
+    });
+  };
+}
+ORTDATA_KERNEL(scatter);
+
 // The same gradient as the used rows alone, in ascending order, and their numbers. Any room that is
 // left over holds zeros, under the last row's number.
 template <class T>

@@ -1,5 +1,5 @@
-// The loop over time of an LSTM or a GRU, and back. The products with the input, and the weights'
-// gradients, are taken for all steps at once, outside it. Tasks share out the rows of the batch.
+// The loop over time of an RNN, an LSTM or a GRU, and back. The matmuls with the input, and the
+// weights' gradients, are taken for all steps at once, outside it. A tile is a row of the batch.
 #include "core/functions.h"
 #include "core/kernel.h"
 #include "kernels/copy.h"
@@ -13,6 +13,29 @@ template <class T>
 struct Row {
   Int size;
   T *gates, *hidden, *next_hidden, *memory, *next_memory;
+};
+
+// With tanh or ReLU, and no memory.
+template <bool Rectifies>
+struct Rnn {
+  static constexpr int kGates = 1;
+
+  template <class T>
+  static void forward(Row<T> row, const T* recalled) {
+    along<T>(row.size, [&](auto at) {
+      const Vector<T> sum = at.read(row.gates) + at.read(recalled);
+      at.write(row.next_hidden, Rectifies ? greater_of(Vector<T>{}, sum) : hyperbolic_tangent(sum));
+    });
+  }
+
+  template <class T>
+  static void backward(Row<T> row, T* hidden, T*, T* gates, T*) {
+    along<T>(row.size, [&](auto at) {
+      const Vector<T> value = at.read(row.next_hidden), grad = at.read(hidden), zero = {};
+      at.write(gates, Rectifies ? (value > 0 ? grad : zero) : grad * (1 - value * value));
+      at.write(hidden, zero);
+    });
+  }
 };
 
 // Gates in ONNX's order: input, output, forget, candidate. The memory is the cell state.
@@ -57,7 +80,7 @@ struct Lstm {
   }
 };
 
-// Gates: update, reset, candidate. The reset comes after the product, which the memory keeps.
+// Gates: update, reset, candidate. The reset comes after the matmul, which the memory keeps.
 struct Gru {
   static constexpr int kGates = 3;
 
@@ -98,7 +121,7 @@ struct Recurrence {
   View gates, hidden, memory, weights, valid;
   bool is_reverse;
   Int steps, rows, width, size;
-  int tasks;
+  Schedule schedule;
   Workspace packed;
 
   explicit Recurrence(Arguments& arguments) : gates(arguments.dense(kTypeOf<T>)) {
@@ -115,9 +138,12 @@ struct Recurrence {
         !valid || (valid.type == gates.type && valid.is_dense() && valid.has_shape({steps, rows})),
         "a mark for each step");
     is_reverse = arguments.integer();
-    tasks = arguments.tasks(rows, double(gates.size()) * (size / kLanes<T> + 4));
+    schedule = arguments.schedule(rows, double(gates.size()) * (size / kLanes<T> + 4));
+    // A task reads all the weights at every step, however few its rows, so a thread takes only one.
+    schedule.tasks = schedule.threads;
     packed = arguments.workspace(
-        tasks, std::max(packed_size<T>(width, size), packed_size<T>(size, width)) * sizeof(T));
+        schedule.threads,
+        std::max(packed_size<T>(width, size), packed_size<T>(size, width)) * sizeof(T));
   }
 
   // Past the end of its sequence, a row's states stay as they are.
@@ -139,30 +165,30 @@ template <class T, class Cell>
 Kernel forward(Arguments& arguments) {
   const Recurrence<T, Cell> at(arguments);
   const View bias = arguments.dense(kTypeOf<T>, {at.width});
-  const Workspace products =
-      arguments.workspace(at.tasks, ceil_div(at.rows, at.tasks) * at.width * sizeof(T));
+  const Workspace products = arguments.workspace(
+      at.schedule.threads, ceil_div(at.rows, at.schedule.tasks) * at.width * sizeof(T));
   return [=](Context& context) {
-    context.parallel(at.tasks, at.rows, [&](Share share) {
-      T *packed = context.data<T>(at.packed, share.task),
-        *recalled = context.data<T>(products, share.task);
+    context.parallel(at.schedule, [&](Tiles tiles) {
+      T *packed = context.data<T>(at.packed, tiles.thread),
+        *recalled = context.data<T>(products, tiles.thread);
       pack<T>({context.data<T>(at.weights), 1, at.size}, at.width, at.size, packed);
       for (Int done = 0; done < at.steps; ++done) {
         const Int step = at.is_reverse ? at.steps - 1 - done : done;
-        multiply_packed<T>({share.last - share.first,
+        multiply_packed<T>({tiles.last - tiles.first,
                             at.width,
                             at.size,
-                            {at.row(context, step, share.first).hidden, at.size},
+                            {at.row(context, step, tiles.first).hidden, at.size},
                             {packed},
                             recalled,
                             at.width,
                             {context.data<T>(bias), 0}});
-        for (Int index = share.first; index < share.last; ++index) {
+        for (Int index = tiles.first; index < tiles.last; ++index) {
           const Row<T> row = at.row(context, step, index);
           if (at.is_held(context, step, index)) {
             copy_row(row.hidden, row.next_hidden, at.size),
                 copy_row(row.memory, row.next_memory, at.size);
           } else {
-            Cell::forward(row, recalled + (index - share.first) * at.width);
+            Cell::forward(row, recalled + (index - tiles.first) * at.width);
           }
         }
       }
@@ -182,18 +208,18 @@ Kernel backward(Arguments& arguments) {
   const auto like_gates = [&] {
     return arguments.dense(kTypeOf<T>, {at.steps, at.rows, at.width});
   };
-  // An LSTM's last two are the same.
+  // The last two are the same, but in a GRU.
   const View grad_hidden = state(), grad_memory = state(), grad_gates = like_gates(),
              grad_recalled = like_gates();
   return [=](Context& context) {
-    context.parallel(at.tasks, at.rows, [&](Share share) {
-      T *packed = context.data<T>(at.packed, share.task), *hidden = context.data<T>(grad_hidden);
+    context.parallel(at.schedule, [&](Tiles tiles) {
+      T *packed = context.data<T>(at.packed, tiles.thread), *hidden = context.data<T>(grad_hidden);
       pack<T>({context.data<T>(at.weights), at.size}, at.size, at.width, packed);
       for (Int done = 0; done < at.steps; ++done) {
         const Int step = at.is_reverse ? done : at.steps - 1 - done;
         T* gates = context.data<T>(grad_gates) + step * at.rows * at.width;
         T* recalled = context.data<T>(grad_recalled) + step * at.rows * at.width;
-        for (Int row = share.first; row < share.last; ++row) {
+        for (Int row = tiles.first; row < tiles.last; ++row) {
           if (at.is_held(context, step, row)) {
             for (T* to : {gates, recalled}) std::fill_n(to + row * at.width, at.width, 0);
             continue;
@@ -205,19 +231,27 @@ Kernel backward(Arguments& arguments) {
                          context.data<T>(grad_memory) + row * at.size, gates + row * at.width,
                          recalled + row * at.width);
         }
-        multiply_packed(Product<T>{share.last - share.first,
-                                   at.size,
-                                   at.width,
-                                   {recalled + share.first * at.width, at.width},
-                                   {packed},
-                                   hidden + share.first * at.size,
-                                   at.size}
+        multiply_packed(Matmul<T>{tiles.last - tiles.first,
+                                  at.size,
+                                  at.width,
+                                  {recalled + tiles.first * at.width, at.width},
+                                  {packed},
+                                  hidden + tiles.first * at.size,
+                                  at.size}
                             .accumulating());
       }
     });
   };
 }
 
+template <class T>
+constexpr Factory rnn = forward<T, Rnn<false>>;
+template <class T>
+constexpr Factory rnn_gradient = backward<T, Rnn<false>>;
+template <class T>
+constexpr Factory relu_rnn = forward<T, Rnn<true>>;
+template <class T>
+constexpr Factory relu_rnn_gradient = backward<T, Rnn<true>>;
 template <class T>
 constexpr Factory lstm = forward<T, Lstm>;
 template <class T>
@@ -226,6 +260,10 @@ template <class T>
 constexpr Factory gru = forward<T, Gru>;
 template <class T>
 constexpr Factory gru_gradient = backward<T, Gru>;
+ORTDATA_FLOAT_KERNEL(rnn);
+ORTDATA_FLOAT_KERNEL(rnn_gradient);
+ORTDATA_FLOAT_KERNEL(relu_rnn);
+ORTDATA_FLOAT_KERNEL(relu_rnn_gradient);
 ORTDATA_FLOAT_KERNEL(lstm);
 ORTDATA_FLOAT_KERNEL(lstm_gradient);
 ORTDATA_FLOAT_KERNEL(gru);
