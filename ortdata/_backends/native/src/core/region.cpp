@@ -283,8 +283,11 @@ class Region::Plan final : Arguments {
     return {int(buffers_.size()) - 1, bytes_each};
   }
 
+  // The first two tasks need a grain each. Once threads must meet anyway, more cost less.
+  double tasks_worth(double work) const { return 2 * (work / grain_ - 1); }
+
   Schedule schedule(Int tiles, double work) const override {
-    const Int worth = std::max(1.0, std::min<double>(tiles, work / grain_));
+    const Int worth = std::max(1.0, std::min<double>(tiles, tasks_worth(work)));
     const Int threads = std::min(worth, threads_);
     if (threads == 1) return {tiles, 1, 1};
     const Int most = kTasksPerThread * threads;
@@ -293,7 +296,8 @@ class Region::Plan final : Arguments {
   }
 
   Int parts(Int count, double work, double overhead) const override {
-    const double worth = work / (grain_ * std::max(1.0, overhead / kOverheadPerGrain));
+    const double worth =
+        std::min(tasks_worth(work), work / grain_ * kOverheadPerGrain / std::max(overhead, 1.0));
     // A power of two divides evenly among the usual numbers of cores.
     Int parts = 1;
     while (2 * parts <= std::min<double>(worth, kMostParts)) parts *= 2;

@@ -13,12 +13,6 @@ enum Counter { kSteps, kRefusals, kCounters };
 
 constexpr double kLooseBound = 1e9;
 
-// Some blocks of an update, and the ranges that were last found there.
-struct Piece {
-  Range blocks;
-  std::vector<Interval> ranges;
-};
-
 // The chain of one weight and its optimizer's state.
 struct Update {
   Update(Arguments& arguments, Int arrays) : chain(arguments) {
@@ -35,9 +29,13 @@ struct Update {
     outputs.resize(written.size());
   }
 
-  Interval over_pieces(int index) const {
-    Interval range = pieces[0].ranges[index];
-    for (const Piece& piece : pieces) range = hull(range, piece.ranges[index]);
+  void cut(int count) { ranges.resize((pieces = count) * width()); }
+  Interval* ranges_of(int piece) { return ranges.data() + piece * width(); }
+  std::size_t width() const { return std::max(inputs.size(), outputs.size()); }
+
+  Interval over_pieces(int index) {
+    Interval range = ranges[index];
+    for (int piece = 1; piece < pieces; ++piece) range = hull(range, ranges_of(piece)[index]);
     return range;
   }
 
@@ -55,7 +53,9 @@ struct Update {
   // The row of the bounds for each input and output, or -1 for an input that is no state.
   std::vector<Int> read, written;
   std::vector<Interval> inputs, outputs;
-  std::vector<Piece> pieces;
+  // It is cut into pieces, for each of which a pass finds the ranges of its inputs or outputs.
+  int pieces = 0;
+  std::vector<Interval> ranges;
   // How many of its first outputs the next pass measures.
   int measured = 0;
 };
@@ -127,9 +127,8 @@ class Commit {
       const Chain& chain = update.chain;
       const int pieces =
           std::min(arguments.schedule(chain.blocks(), chain.work()).tasks, schedule_.tasks);
-      const std::vector<Interval> ranges(std::max(update.inputs.size(), update.outputs.size()));
+      update.cut(pieces);
       for (int piece = 0; piece < pieces; ++piece) {
-        update.pieces.push_back({part_of(chain.blocks(), pieces, piece), ranges});
         const auto [first, last] = part_of(loads.size(), pieces, piece);
         const auto lightest = std::min_element(loads.begin() + first, loads.begin() + last);
         *lightest += chain.work() / pieces;
@@ -151,10 +150,10 @@ class Commit {
   // finite.
   bool is_bounded(const Context& context, const Interval* known) {
     each_piece(context, [&](Update& update, int piece, int) {
-      const Int pieces = update.pieces.size();
+      const Int pieces = update.pieces;
       for (std::size_t i = 0; i < update.read.size(); ++i) {
         const View& view = update.chain.stored(i);
-        update.pieces[piece].ranges[i] =
+        update.ranges_of(piece)[i] =
             update.read[i] >= 0          ? known[update.read[i]]
             : view.type == Type::kFloat  ? measure<float>(context, view, pieces, piece)
             : view.type == Type::kDouble ? measure<double>(context, view, pieces, piece)
@@ -176,11 +175,11 @@ class Commit {
   }
 
   void run_chains(const Context& context, bool writes) {
-    each_piece(context, [&](Update& update, int index, int thread) {
+    each_piece(context, [&](Update& update, int piece, int thread) {
       if (!writes && !update.measured) return;
-      Piece& piece = update.pieces[index];
-      update.chain.run(context, piece.blocks, context.data<char>(scratch_, thread), writes,
-                       update.measured, piece.ranges.data());
+      update.chain.run(context, part_of(update.chain.blocks(), update.pieces, piece),
+                       context.data<char>(scratch_, thread), writes, update.measured,
+                       update.ranges_of(piece));
     });
     for (Update& update : updates_) update.take_measured_outputs();
   }
