@@ -66,16 +66,17 @@ CASES = {case.__name__: case for case in (minilm, lora, resnet, mlp)}
 def report_simulated(case: Case, machine: Machine, cores: int, has_floor: bool) -> float:
     """Prints the gain and what holds it back. Gives the gain on two simulated cores."""
     alone, two, many = (record(case.trainer(threads=n), case.X, case.y) for n in (1, 2, cores))
-    unlimited = replace(machine, bandwidth=inf)
-    one, shared = simulate(alone, unlimited), simulate(many, machine)
-    gain = one.total() / shared.total()
-    target = f", target {FLOOR_ON_16}x {verdict(gain >= FLOOR_ON_16)}" * (has_floor and cores == 16)
-    print(f"  one core {one.total() * 1e3:.2f} ms; {cores} simulated cores {gain:.1f}x{target}")
-    print(f"  with no limit on bandwidth {one.total() / simulate(many, unlimited).total():.1f}x")
     serial, work = Counter[str](), Counter[str]()
     for timed in many:
         serial[timed.kernel] += timed.serial
         work[timed.kernel] += timed.work
+    unlimited = replace(machine, bandwidth=inf)
+    # A cut never speeds one core up. Where it seems to, the longer uncut call was interrupted.
+    one, shared = simulate(alone, unlimited) & work, simulate(many, machine)
+    gain = one.total() / shared.total()
+    target = f", target {FLOOR_ON_16}x {verdict(gain >= FLOOR_ON_16)}" * (has_floor and cores == 16)
+    print(f"  one core {one.total() * 1e3:.2f} ms; {cores} simulated cores {gain:.1f}x{target}")
+    print(f"  with no limit on bandwidth {one.total() / simulate(many, unlimited).total():.1f}x")
     lost = Counter({name: seconds - one[name] / cores for name, seconds in shared.items()})
     titles = "one core", "once cut", "serial", f"{cores} cores", "lost"
     print(f"    {'ms':<30}", *(f"{title:>9}" for title in titles))

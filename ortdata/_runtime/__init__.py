@@ -9,7 +9,7 @@ from ortdata._runtime.devices import Device, parse_device, require_device, with_
 from ortdata._runtime.keepalive import PointerBinding
 from ortdata._runtime.replay import Replayer, Wiring
 from ortdata._runtime.session import Session, SessionCache
-from ortdata._runtime.threads import check_threads, default_threads, threads_for
+from ortdata._runtime.threads import check_threads, default_threads, threads_for, usable_cores
 from ortdata._runtime.training import HAS_TRAINING, gradient_model, require_training
 from ortdata._runtime.transfers import aligned, copy, gather
 from ortdata._runtime.values import ortvalue_view

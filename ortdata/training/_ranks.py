@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from ortdata._runtime import default_threads
+from ortdata._runtime import default_threads, usable_cores
 
 T = TypeVar("T")
 
@@ -92,10 +92,9 @@ class Ranks:
         """The default number of threads, where ranks share their cores."""
         if self.size == 1:
             return None
-        can_pin = hasattr(os, "sched_getaffinity")
-        cores = os.sched_getaffinity(0) if can_pin else set(range(os.cpu_count() or 1))
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         place = _mpi().Get_processor_name(), cores
-        return max(1, min(default_threads(), len(cores) // self.gather(place).count(place)))
+        return max(1, min(default_threads(), usable_cores() // self.gather(place).count(place)))
 
     @contextmanager
     def together(self, call: str) -> Iterator[None]:

@@ -57,7 +57,7 @@ def bits(x):
 
 class InRuntime:
     def __init__(self, library):
-        self.has_bfloat16, self._path = library.has_bfloat16, library.path
+        self._path = library.path
 
     def run(self, model, feeds, threads=1):
         """What runs on several threads must give the same bits on 1, 8 and 32, in place too."""
@@ -85,7 +85,6 @@ class InRuntime:
 
 class Replayed:
     def __init__(self, name):
-        self.has_bfloat16 = name == "sanitized"
         command = [*REPLAYS[name][2], built(name)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 

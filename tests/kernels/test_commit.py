@@ -41,7 +41,7 @@ def take_steps(engine, trainer, X=X, starts=STARTS_OF_BATCHES):
     recipe, state = trainer._recipe, trainer._state
     fields = Field("X", X.dtype, (ROWS, 4)), Field(TARGET, Y.dtype, (ROWS,))
     backend = copy(trainer._model.backend)
-    backend.library, backend.threads = Library("", engine.has_bfloat16), 2
+    backend.library, backend.threads = Library("", False), 2
     model = backend.compile(step_graph(recipe, fields), fields).model
     assert "commit" in kernels_in(model)
     table = scalar_table(recipe.optimizer, recipe.layout, 0, 1.0)
