@@ -12,6 +12,7 @@ if _TYPE_CHECKING:
     from ortdata._passes.adapters import LoRA
     from ortdata.estimators import (
         OrtClassifier,
+        OrtImageClassifier,
         OrtMLPClassifier,
         OrtMLPRegressor,
         OrtRegressor,
@@ -30,6 +31,7 @@ __all__ = [
     "LoRA",
     "OrtClassifier",
     "OrtDataLoader",
+    "OrtImageClassifier",
     "OrtMLPClassifier",
     "OrtMLPRegressor",
     "OrtRegressor",
@@ -56,6 +58,7 @@ _PACKAGE_OF = {
     "LoRA": "_passes.adapters",
     "OrtClassifier": "estimators",
     "OrtDataLoader": "loader",
+    "OrtImageClassifier": "estimators",
     "OrtMLPClassifier": "estimators",
     "OrtMLPRegressor": "estimators",
     "OrtRegressor": "estimators",

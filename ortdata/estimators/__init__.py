@@ -9,10 +9,12 @@ from ortdata.estimators._pretrained import (
     RowError,
     save_with_notes,
 )
+from ortdata.estimators._pretrained.image_classifier import OrtImageClassifier
 from ortdata.estimators._skl2onnx import register_with_skl2onnx
 
 __all__ = [
     "OrtClassifier",
+    "OrtImageClassifier",
     "OrtMLPClassifier",
     "OrtMLPRegressor",
     "OrtRegressor",
