@@ -3,14 +3,14 @@
 import argparse
 
 from ortdata._step import some_of
-from ortdata.cli._reading import TableArgument, work_folder
-from ortdata.cli._showing import check_plot, note, plot, print_scores
+from ortdata.cli._reading import TableArgument, table_model, work_folder
+from ortdata.cli._showing import check_plot, note, plot, print_scores, warnings_as_notes
 from ortdata.tabular import (
     Examples,
     Predictor,
     Report,
     Surprises,
-    TableModel,
+    Target,
     counted,
     evaluate,
     find_classes,
@@ -19,10 +19,35 @@ from ortdata.tabular import (
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = TableModel.open(arguments.model)
-    data, is_plain = TableArgument(arguments, model), model.is_plain
     if arguments.plot:
         check_plot(arguments.plot)
+    reports = (_with_folder if arguments.model.is_dir() else _with_file)(arguments)
+    if arguments.plot:
+        plot(reports, arguments.plot)
+
+
+@warnings_as_notes()
+def _with_folder(arguments: argparse.Namespace) -> list[Report]:
+    # It brings in scikit-learn, which a model of a table does not need.
+    from ortdata.cli._tuned_folder import TunedFolder
+
+    if arguments.importance:
+        raise ValueError(
+            "--importance is for the columns of a table's model, and not for a folder."
+        )
+    folder = TunedFolder(arguments, labelled=True)
+    reports, scores = (folder.reports(), {}) if folder.classifies else ([], folder.scores())
+    _note_unknown_classes(folder.targets, reports)
+    print(f"Scored {counted(len(folder.rows.X), 'row')}.")
+    print_scores(reports, "Test")
+    for name, score in scores.items():
+        print(f"Test {name}: {score:.4f}")
+    return reports
+
+
+def _with_file(arguments: argparse.Namespace) -> list[Report]:
+    model = table_model(arguments)
+    data, is_plain = TableArgument(arguments, model), model.is_plain
     if is_plain and not arguments.target:
         raise ValueError(f"{arguments.model} does not say what it predicts. Give --target COLUMN.")
     targets = data.names(arguments.target or model.card.target_columns)
@@ -41,13 +66,12 @@ def run(arguments: argparse.Namespace) -> None:
             predictor, map(surprises.add, examples.blocks(examples.training, columns))
         )
         surprises.report(note)
-        _note_unknown_classes(predictor, reports)
+        _note_unknown_classes(predictor.card.targets, reports)
         print(f"Scored {counted(count, 'row')}.")
         print_scores(reports, "Test")
         if arguments.importance:
             _print_importance(permutation_importance(predictor, examples.sample(columns, 0), 0))
-    if arguments.plot:
-        plot(reports, arguments.plot)
+    return reports
 
 
 def _name_target(predictor: Predictor, examples: Examples, names: list[str]) -> None:
@@ -68,8 +92,8 @@ def _name_target(predictor: Predictor, examples: Examples, names: list[str]) -> 
     target.classes = classes
 
 
-def _note_unknown_classes(predictor: Predictor, reports: list[Report]) -> None:
-    known = {target.columns[0]: target.classes or [] for target in predictor.card.targets}
+def _note_unknown_classes(targets: list[Target], reports: list[Report]) -> None:
+    known = {target.columns[0]: target.classes or [] for target in targets}
     for report in reports:
         if unknown := [label for label in report.support if label not in known[report.target]]:
             note(f"{report.target!r} has {some_of(unknown)}, which the model cannot predict.")

@@ -10,6 +10,13 @@ from typing import Any
 import ortdata
 
 OPTIMIZERS = ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")
+# The estimator behind each job of `tune`.
+JOBS = {
+    "classify": "OrtTextClassifier",
+    "embed": "OrtTextEmbedder",
+    "chat": "OrtChatModel",
+    "images": "OrtImageClassifier",
+}
 _TYPES = ("number", "text", "date", "time", "duration", "file")
 
 
@@ -32,16 +39,41 @@ def train(parser: argparse.ArgumentParser) -> None:
     _add_seed(parser)
     path("--plot", metavar="FILE.png", help="save the loss, and the confusion matrix or residuals")
     path("--cache", metavar="FOLDER", help="keep the parsed table there for later runs")
-    path("--checkpoint", metavar="FOLDER", help="save the run there; the same command resumes it")
-    add("--quiet", action="store_true", help="show no progress")
+    _add_run(parser)
     _add_choice(parser, "what trains, with --model")
     _add_table(parser)
+
+
+def tune(parser: argparse.ArgumentParser) -> None:
+    """Fine-tune a published model on texts, conversations or images, into a folder that deploys."""
+    add, path, many = _adders(parser)
+    count = partial(add, type=_number(int, 1), metavar="N")
+    add("job", choices=JOBS, help="classify texts, embed them, chat, or classify images")
+    add("model", metavar="MODEL", help="a folder or a Hugging Face id")
+    path("--out", required=True, metavar="FOLDER", help="where to write the tuned model")
+    many("--input", help="a column to read; may be repeated (default: by the usual names)")
+    many("--target", help="the column of labels, or of a chat's answers (default: alike)")
+    add("--file", metavar="NAME", help="which of MODEL's ONNX files (default: the plain one)")
+    count("--epochs", help="default: 3")
+    count("--batch-size", help="default: the estimator's")
+    about = "the highest rate (default: the estimator's)"
+    add("--learning-rate", type=_number(float, 1e-12), metavar="RATE", help=about)
+    count("--max-length", help="the most tokens in a text (default: the folder's)")
+    add("--no-augment", action="store_true", help="train on images with no random crops and flips")
+    about = "the share of rows to hold out (default: 0.1, up to 1,000 rows)"
+    add("--validation", type=_number(float, 0, 1), metavar="SHARE", help=about)
+    _add_seed(parser)
+    _add_run(parser)
+    _add_choice(parser, "what trains, besides a classifier's head")
+    about = "train a classifier's head alone"
+    add("--head-only", action="store_const", const=[], dest="trainable", help=about)
+    _add_table(parser, "table files, a pattern, or a folder with a subfolder of images a class")
 
 
 def predict(parser: argparse.ArgumentParser) -> None:
     """Write a table's rows with a model's prediction beside each."""
     add, path, _ = _adders(parser)
-    path("model", metavar="MODEL", help="an ONNX file")
+    _add_model(parser)
     path("--out", required=True, metavar="FILE.csv", help="where to write the rows")
     add("--probabilities", action="store_true", help="add a column for each class's probability")
     _add_table(parser)
@@ -50,7 +82,7 @@ def predict(parser: argparse.ArgumentParser) -> None:
 def evaluate(parser: argparse.ArgumentParser) -> None:
     """Score a model on a table that has its target, beside a constant baseline."""
     add, path, many = _adders(parser)
-    path("model", metavar="MODEL", help="an ONNX file")
+    _add_model(parser)
     many("--target", help="the column of true values; may be repeated (default: as in training)")
     add("--importance", action="store_true", help="list what shuffling each column costs")
     path("--plot", metavar="FILE.png", help="save the confusion matrix or the residuals")
@@ -101,6 +133,18 @@ def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
     return parse
 
 
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    _, path, many = _adders(parser)
+    path("model", metavar="MODEL", help="an ONNX file, or a folder that `tune` wrote")
+    many("--input", help="a column for a folder to read; may be repeated (default: as in training)")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    add, path, _ = _adders(parser)
+    path("--checkpoint", metavar="FOLDER", help="save the run there; the same command resumes it")
+    add("--quiet", action="store_true", help="show no progress")
+
+
 def _add_seed(parser: argparse.ArgumentParser) -> None:
     about = "fixes all randomness (default: 0)"
     parser.add_argument("--seed", type=_number(int, 0, 2**32), default=0, metavar="N", help=about)
@@ -126,12 +170,15 @@ def choice_of(arguments: argparse.Namespace, usual: list[str] | None = None) -> 
     given = arguments.lora_rank, arguments.lora_alpha, arguments.lora_target
     if lora := {k: x for k, x in zip(("rank", "alpha", "targets"), given, strict=True) if x}:
         return {"trainable": arguments.trainable, "adapter": ortdata.LoRA(**lora)}
-    return {"trainable": arguments.trainable or usual, "adapter": None}
+    return {
+        "trainable": usual if arguments.trainable is None else arguments.trainable,
+        "adapter": None,
+    }
 
 
-def _add_table(parser: argparse.ArgumentParser) -> None:
+def _add_table(parser: argparse.ArgumentParser, about: str = "table files, or a pattern") -> None:
     add, _, many = _adders(parser)
-    add("data", metavar="DATA", nargs="+", help="table files, or a pattern")
+    add("data", metavar="DATA", nargs="+", help=about)
     many("--ignore", default=[], help="keep a column from the model; may be repeated")
     add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     add, _, many = _adders(parser.add_argument_group("reading DATA, where the file leaves it open"))

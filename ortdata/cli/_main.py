@@ -15,7 +15,7 @@ from ortdata import __version__
 from ortdata.cli import _flags
 
 # A command is a function in `_flags`, and a module of that name with `run(arguments)`.
-_COMMANDS = ("train", "predict", "evaluate", "inspect", "export_step")
+_COMMANDS = ("train", "tune", "predict", "evaluate", "inspect", "export_step")
 _FAILURE, _MISUSE, _SIGNALLED = 1, 2, 128
 
 
@@ -52,7 +52,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="ortdata", description="Train ONNX models from tables.", allow_abbrev=False
+        prog="ortdata",
+        description="Train ONNX models from tables, texts and images.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"ortdata {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -1,7 +1,7 @@
 """Checks of the paths that a command will write to."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ortdata._disk import destination
@@ -17,6 +17,15 @@ def check_output(path: Path, flag: str, inputs: Iterable[Path]) -> None:
         raise ValueError(f"{flag}: {error}") from None
     if not os.access(folder, os.W_OK):
         raise ValueError(f"{flag} is {path}, but its folder cannot be written to.")
+
+
+def check_beside(out: Path, folders: Mapping[str, Path | None], **files: Path | None) -> None:
+    """What else a command writes, by its flag, may not lie where --out goes."""
+    for flag, path in {**folders, **{f"--{name}": x for name, x in files.items()}}.items():
+        if path and path.resolve().is_relative_to(out.resolve()):
+            raise ValueError(f"--out and {flag} both need {out}. Give another name.")
+        if path and flag in folders:
+            check_folder(path, flag)
 
 
 def check_folder(path: Path, flag: str) -> None:

@@ -4,7 +4,7 @@ import argparse
 import codecs
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -12,34 +12,76 @@ import numpy as np
 
 from ortdata._disk import replacing
 from ortdata._onnx.model import unused_name
-from ortdata.cli._reading import TableArgument
-from ortdata.cli._showing import note
+from ortdata.cli._paths import check_output
+from ortdata.cli._reading import TableArgument, table_model
+from ortdata.cli._showing import cell_text, note, warnings_as_notes
 from ortdata.data import Column, Header, Table, TableSlice, is_number
-from ortdata.tabular import FORMULA_STARTS, Predictor, Surprises, TableModel, counted
+from ortdata.tabular import FORMULA_STARTS, Predictor, Surprises, counted
 
+Columns = dict[str, np.ndarray]
 _NOT_CSV = re.compile(r"\.(parquet|xlsx?|jsonl?|feather|npy|onnx|gz|zip)", re.I)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model, out = TableModel.open(arguments.model), arguments.out
-    data = TableArgument(arguments, model)
-    if _NOT_CSV.fullmatch(out.suffix):
+    if _NOT_CSV.fullmatch((out := arguments.out).suffix):
         raise ValueError(f"--out is {out}, but predict writes CSV. Give a name that ends in .csv.")
+    count = (_with_folder if arguments.model.is_dir() else _with_file)(arguments)
+    print(f"Wrote {counted(count, 'row')} to {out}")
+
+
+def _with_file(arguments: argparse.Namespace) -> int:
+    model = table_model(arguments)
+    data = TableArgument(arguments, model)
     data.bind(data.ignored)
     if arguments.probabilities and not any(each.probabilities for each in model.card.targets):
         raise ValueError(f"--probabilities needs a classifier, but {arguments.model} gives none.")
     predictor = Predictor(model, arguments.device)
     source = data.source(list(model.card.types), {}, keep_empty_rows=True)
     count, surprises = source.count(), Surprises(model.card)
-    table, encoding = source.table, _encoding(data.paths[0], arguments.encoding)
-    delimiter = "\t" if out.suffix.lower() == ".tsv" else table.files[0].delimiter
-    with replacing(out) as draft, draft.open("w", encoding=encoding, newline="") as file:
-        # With "\r\n" the writer quotes a cell that holds either character.
-        writer = csv.writer(file, delimiter=delimiter, lineterminator="\r\n")
-        writer.writerows(_rows(table, predictor, arguments.probabilities, surprises))
+
+    def added(block: TableSlice) -> Columns:
+        surprises.add(block.values)
+        return _added_columns(predictor, block.values, arguments.probabilities)
+
+    _write(arguments, source.table, _rows(source.table, added))
     surprises.report(note)
-    _note_empty(table, list(model.card.types))
-    print(f"Wrote {counted(count, 'row')} to {out}")
+    _note_empty(source.table, list(model.card.types))
+    return count
+
+
+@warnings_as_notes()
+def _with_folder(arguments: argparse.Namespace) -> int:
+    # It brings in scikit-learn, which a model of a table does not need.
+    from ortdata.cli._tuned_folder import TunedFolder
+
+    folder, done = TunedFolder(arguments, labelled=False), 0
+    columns, table = folder.predictions(arguments.probabilities), folder.rows.table
+
+    def added(block: TableSlice) -> Columns:
+        nonlocal done
+        rows = slice(done, done := done + len(block.lines))
+        return {name: column[rows] for name, column in columns.items()}
+
+    if table:
+        _write(arguments, table, _rows(table, added))
+    else:
+        check_output(arguments.out, "--out", folder.rows.X)
+        cells = zip(folder.rows.X, *(_texts(x, ".") for x in columns.values()), strict=True)
+        rows = ([_inert(str(cell)) for cell in row] for row in chain([["path", *columns]], cells))
+        _write(arguments, None, rows)
+    return len(folder.rows.X)
+
+
+def _write(
+    arguments: argparse.Namespace, table: Table | None, rows: Iterable[Sequence[str]]
+) -> None:
+    """In the notation of the table that the rows come from."""
+    encoding = _encoding(table.files[0].path, arguments.encoding) if table else "utf-8"
+    delimiter = table.files[0].delimiter if table else ","
+    delimiter = "\t" if arguments.out.suffix.lower() == ".tsv" else delimiter
+    with replacing(arguments.out) as draft, draft.open("w", encoding=encoding, newline="") as file:
+        # With "\r\n" the writer quotes a cell that holds either character.
+        csv.writer(file, delimiter=delimiter, lineterminator="\r\n").writerows(rows)
 
 
 def _encoding(path: Path, encoding: str) -> str:
@@ -57,13 +99,10 @@ def _note_empty(table: Table, columns: list[str]) -> None:
                 note(f"The model reads {name!r}, which is empty in every row of {file.path}.")
 
 
-def _rows(
-    table: Table, predictor: Predictor, with_probabilities: bool, surprises: Surprises
-) -> Iterator[Sequence[str]]:
+def _rows(table: Table, predict: Callable[[TableSlice], Columns]) -> Iterator[Sequence[str]]:
     header, decimal, names = table.files[0].header, table.files[0].decimal, None
     for block in table.blocks(with_cells=True):
-        surprises.add(block.values)
-        added = _added_columns(predictor, block.values, with_probabilities)
+        added = predict(block)
         if names is None:
             names = _names(header, list(added))
             yield names
@@ -76,9 +115,9 @@ def _rows(
 
 def _added_columns(
     predictor: Predictor, values: Mapping[str, Column], with_probabilities: bool
-) -> dict[str, np.ndarray]:
+) -> Columns:
     outputs, targets = predictor.run(values), predictor.card.targets
-    added: dict[str, np.ndarray] = {}
+    added: Columns = {}
     are_several = len(predictor.card.target_columns) > 1
     for target in targets:
         columns = outputs[target.prediction].reshape(len(outputs[target.prediction]), -1).T
@@ -94,7 +133,7 @@ def _added_columns(
             columns = outputs[target.probabilities].reshape(len(outputs[target.prediction]), -1).T
             labels = target.classes or predictor.output_classes or range(len(columns))
             stem = f"probability_{target.columns[0]}" if are_several else "probability"
-            added |= dict(zip((f"{stem}_{_text(x)}" for x in labels), columns, strict=True))
+            added |= dict(zip((f"{stem}_{cell_text(x)}" for x in labels), columns, strict=True))
     return added
 
 
@@ -115,20 +154,14 @@ def _input_cells(block: TableSlice, first: Header) -> Iterator[tuple[str, ...]]:
     if own.names != first.names:
         order = [own.find(name).positions[0] for name in first.names]
         first.positions(own.names)
-    return zip(*(map(_text, block.cells[n].to_pylist()) for n in order), strict=True)
+    return zip(*(map(cell_text, block.cells[n].to_pylist()) for n in order), strict=True)
 
 
 def _texts(column: np.ndarray, decimal: str) -> list[str]:
     if column.dtype.kind != "f":
-        return list(map(_text, column.tolist()))
+        return list(map(cell_text, column.tolist()))
     # The shortest text that reads back as the same number.
     return [text.replace(".", decimal) for text in column.astype(str).tolist()]
-
-
-def _text(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "" if value is None else str(value)
 
 
 def _inert(cell: str) -> str:

@@ -86,6 +86,13 @@ class TableArgument:
         return readings
 
 
+def table_model(arguments: argparse.Namespace) -> TableModel:
+    """The MODEL of `predict` or `evaluate`, where that is a file."""
+    if arguments.input:
+        raise ValueError(f"--input is for a tuned folder, but {arguments.model} is none.")
+    return TableModel.open(arguments.model)
+
+
 @contextmanager
 def work_folder(kept: Path | None = None) -> Iterator[Path]:
     """Where a large table is parsed to."""

@@ -1,8 +1,9 @@
-"""The folder of `ortdata train --checkpoint`, which belongs to one run."""
+"""The folder of `--checkpoint`, which belongs to one run."""
 
 import argparse
 import hashlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from ortdata._migrations import table_run
 from ortdata.cli._showing import note
 
 _RECORD = "run.json"
-_STEPS_PER_SAVE = 1000
 # Any other argument may change what is learnt, or which rows are held out.
 _MAY_CHANGE = {"command", "out", "epochs", "device", "plot", "cache", "checkpoint", "quiet"}
 _ADVICE = "Give another folder, or delete this one to start again."
@@ -27,7 +27,14 @@ class RunFolder:
     `rate` is a resumed run's first learning rate, where no flag and no formula gives that.
     """
 
-    def __init__(self, arguments: argparse.Namespace, data: list[Path]) -> None:
+    def __init__(
+        self,
+        arguments: argparse.Namespace,
+        data: list[Path],
+        every_steps: int = 1000,
+        fixed: Collection[str] = (),
+    ) -> None:
+        """`fixed` names arguments that another command's run may change, and this one's not."""
         folder, self.format, self.rate = arguments.checkpoint, TABLE_RUN.version, None
         folder.mkdir(parents=True, exist_ok=True)
         self._path, self._checkpoints = folder / _RECORD, sorted(folder.glob("step-*.ckpt"))
@@ -36,11 +43,9 @@ class RunFolder:
                 f"--out and --checkpoint both need {arguments.out}. Give another name."
             )
         # The callback that stops training has the best weights in its state.
-        self.saver = callbacks.Checkpoint(
-            folder, every_steps=_STEPS_PER_SAVE, keep=2, keep_best=False
-        )
+        self.saver = callbacks.Checkpoint(folder, every_steps=every_steps, keep=2, keep_best=False)
         if not self._checkpoints:
-            self._settings = _settings(arguments, data)
+            self._settings = _settings(arguments, data, fixed)
             self.save(rate=None)
             return
         saved = _read_record(folder)
@@ -48,7 +53,7 @@ class RunFolder:
         saved = table_run.upgraded(saved, self.format)
         if self.format == 1 and arguments.validation is None:
             arguments.validation = table_run.FORMAT_1_VALIDATION
-        self.rate, self._settings = saved.pop("rate", None), _settings(arguments, data)
+        self.rate, self._settings = saved.pop("rate", None), _settings(arguments, data, fixed)
         if changed := [n for n in saved | self._settings if self._settings.get(n) != saved.get(n)]:
             raise ValueError(f"The run in {folder} differs in {' and '.join(changed)}. {_ADVICE}")
         note(f"Resuming from the checkpoint in {folder}.")
@@ -62,13 +67,15 @@ class RunFolder:
         return Trainer.load(self._checkpoints[-1], device="cpu").to_onnx()
 
 
-def _settings(arguments: argparse.Namespace, data: list[Path]) -> dict[str, Any]:
+def _settings(
+    arguments: argparse.Namespace, data: list[Path], fixed: Collection[str]
+) -> dict[str, Any]:
     """As JSON gives them back, and under the names that the user types."""
     given = vars(arguments) | {"model": arguments.model and _digest(arguments.model)}
     flags = {
         f"--{name.replace('_', '-')}": value
         for name, value in given.items()
-        if name not in _MAY_CHANGE and name != "data"
+        if name in fixed or name not in {*_MAY_CHANGE, "data"}
     }
     return json.loads(json.dumps({"DATA": list(map(_digest, data))} | flags))
 
@@ -83,5 +90,5 @@ def _read_record(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / _RECORD).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         raise ValueError(
-            f"{folder} has checkpoints, but no whole {_RECORD} from `ortdata train`. {_ADVICE}"
+            f"{folder} has checkpoints, but no whole {_RECORD} from the command line. {_ADVICE}"
         ) from None

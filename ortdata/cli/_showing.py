@@ -1,7 +1,9 @@
 """Notes, progress, scores and plots."""
 
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from ortdata import History, callbacks
@@ -14,6 +16,19 @@ _MAX_PANELS, _PANEL_INCHES = 4, 5
 
 def note(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)
+
+
+@contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
+        yield
+
+
+def cell_text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)
 
 
 def progress() -> callbacks.Callback:

@@ -10,7 +10,7 @@ from ortdata._formats import TABLE_RUN
 from ortdata._runtime import require_device
 from ortdata._step import some_of
 from ortdata.cli._flags import choice_of
-from ortdata.cli._paths import check_folder
+from ortdata.cli._paths import check_beside
 from ortdata.cli._reading import TableArgument, work_folder
 from ortdata.cli._resuming import RunFolder
 from ortdata.cli._showing import check_plot, note, plot, print_scores, progress
@@ -43,7 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
     targets = data.names(arguments.target)
     types = {data.header.find(name).name: kind for name, kind in arguments.type}
     columns = _tuned_columns(arguments, data, model, targets) if model else _columns(data, targets)
-    _check_paths(arguments)
+    if arguments.plot:
+        check_plot(arguments.plot)
+    folders = {"--cache": arguments.cache, "--checkpoint": arguments.checkpoint}
+    check_beside(arguments.out, folders, plot=arguments.plot)
     saved = RunFolder(arguments, data.paths) if arguments.checkpoint else None
     run_format = saved.format if saved else TABLE_RUN.version
     network = saved.network() if saved and run_format == 1 and not arguments.model else None
@@ -151,14 +154,3 @@ def _summary(model: TableEncoding | TableModel, examples: Examples, is_ensemble:
         f"{tasks[0].upper()}{tasks[1:]} from {counted(len(model.card.types), 'column')}: "
         f"{counted(examples.training.sum(), 'row')} to train on, {scored}."
     )
-
-
-def _check_paths(arguments: argparse.Namespace) -> None:
-    if arguments.plot:
-        check_plot(arguments.plot)
-    folders = {"--cache": arguments.cache, "--checkpoint": arguments.checkpoint}
-    for flag, path in (folders | {"--plot": arguments.plot}).items():
-        if path and path.resolve().is_relative_to(arguments.out.resolve()):
-            raise ValueError(f"--out and {flag} both need {arguments.out}. Give another name.")
-        if path and flag in folders:
-            check_folder(path, flag)

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ortdata.tabular._card import Card
+from ortdata.tabular._card import Card, Target
 from ortdata.tabular._encoding.categories import FORMULA_STARTS
 from ortdata.tabular._encoding.profiles import ColumnOptions
 from ortdata.tabular._examples import Examples
 from ortdata.tabular._fitting import VALIDATION_SHARE, FitOptions, adopt, choose_encoding, fit
 from ortdata.tabular._model import TableEncoding, TableModel
 from ortdata.tabular._predictor import Predictor, Surprises
-from ortdata.tabular._report import Report, evaluate, permutation_importance
+from ortdata.tabular._report import Report, evaluate, permutation_importance, reports_of
 from ortdata.tabular._targets import find_classes
 from ortdata.tabular._wording import counted
 

@@ -118,6 +118,7 @@ class TableSlice(NamedTuple):
     values: dict[str, Column]
     file: TableFile
     cells: Sequence[Any]
+    lines: np.ndarray
 
 
 def expand(paths: Paths) -> list[Path]:
@@ -200,7 +201,8 @@ class Table:
                 while start < len(chunk.lines):
                     rows = slice(start, start + size if self.has_files else len(chunk.lines))
                     values = self._values(number, chunk, rows)
-                    yield TableSlice(values, file, [column[rows] for column in chunk.cells])
+                    cells = [column[rows] for column in chunk.cells]
+                    yield TableSlice(values, file, cells, chunk.lines[rows])
                     start, size = rows.stop, next_chunk_size(tuple(values.values()), size)
 
     def take(self, number: int, rows: np.ndarray) -> dict[str, Column]:

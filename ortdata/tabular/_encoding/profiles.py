@@ -33,6 +33,9 @@ _MAX_COUNTED = 50_000
 _ROW_LABEL = re.compile(r"(row[ _]?)?(id|index|no\.?|nr\.?|number)|row|unnamed: 0|column_1", re.I)
 _ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|row[ _.]?names?)|.*[a-z]I[dD]")
 _LEAST_IDS = 30
+# More than a name has.
+_WORDS_IN_FREE_TEXT = 4
+_FOR_FREE_TEXT = ". For free text, use `ortdata tune classify` or OrtTextClassifier"
 # A normal distribution has this many deviations between its first decile and its last.
 _DECILE_SPAN = 2.563
 
@@ -222,7 +225,8 @@ class Categories:
         if len(self._counts) == 1:
             return "it is empty" if "" in self._counts else "it has one value"
         if 10 * sum(self._counts[text] for text in self.categories) < self._rows:
-            return "its texts hardly repeat"
+            words = sum(len(text.split()) for text in self._counts) / len(self._counts)
+            return "its texts hardly repeat" + _FOR_FREE_TEXT * (words >= _WORDS_IN_FREE_TEXT)
         if len(self.categories) == MAX_CATEGORIES:
             tell(f"{self.name!r} keeps its {MAX_CATEGORIES:,} commonest categories.")
         tell_of_lookalikes(self.name, self._counts, tell)
