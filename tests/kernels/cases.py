@@ -30,9 +30,26 @@ def single(kernels, nodes, **values):
     return case(kernels, nodes, False, **values)
 
 
-def conv(attributes, x, w, op="Conv"):
-    filters = w[0] if op == "Conv" else w[1]
-    return single("convolution", f"y = {op}<{attributes}>(x, w, b)", x=x, w=w, b=(filters,))
+def conv(attributes, x, w, op="Conv", groups=1):
+    filters = w[0] if op == "Conv" else w[1] * groups
+    nodes = f"y = {op}<group={groups}, {attributes}>(x, w, b)"
+    return single("convolution", nodes, x=x, w=w, b=(filters,))
+
+
+def normed(ending, x=(3, 5, 7, 6), **values):
+    """The convolution puts the channels last."""
+    return single(
+        "image_norm image_norm_gradient",
+        f"""c = Conv(x, w) n, m, v = BatchNormalization<training_mode=1>(c, g, b, mean, var)
+        {ending}""",
+        x=x,
+        w=(19, 5, 1, 1),
+        g=(19,),
+        b=(19,),
+        mean=[0.0] * 19,
+        var=[1.0] * 19,
+        **values,
+    )
 
 
 def scaling(kernels, node, shape, **values):
@@ -189,18 +206,44 @@ CASES = [
     attention(101, 35, 17, bias=True),
     rotary(19, is_interleaved=False),
     rotary(11, is_interleaved=True),
+    normed("y = Identity(n)", x=(9, 5, 1, 1)),
+    normed("y = Relu(n)"),
+    normed("y = Clip(n, low, high)", low=-0.25, high=0.5),
+    normed("s = Add(n, q) y = Relu(s)", q=(3, 19, 7, 6)),
     conv("pads=[1, 1, 1, 1]", (3, 3, 19, 21), (7, 3, 3, 3)),
-    conv("pads=[1, 1, 1, 1]", (5, 17, 5, 6), (35, 17, 3, 3)),
-    # By Winograd's method, with several images in a block, and several blocks in an image.
-    conv("pads=[1, 1, 1, 1]", (9, 33, 5, 6), (35, 33, 3, 3)),
+    # Deeper than one chunk, with taps that see only padding.
+    conv("pads=[1, 1, 1, 1]", (3, 601, 1, 2), (5, 601, 3, 3)),
+    # By Winograd's method: in patches of 2 and of 4, dilated, and along one axis.
+    conv("pads=[1, 1, 1, 1]", (9, 33, 2, 6), (35, 33, 3, 3)),
     conv("pads=[0, 3, 2, 0]", (2, 37, 19, 20), (32, 37, 3, 3)),
-    conv("pads=[1, 0, 0, 1]", (3, 32, 9, 8), (32, 34, 3, 3), "ConvTranspose"),
-    conv("strides=[2, 2], pads=[0, 1, 2, 1], group=2", (2, 6, 13, 37), (4, 3, 3, 2)),
+    conv("pads=[1, 0, 0, 1]", (3, 32, 10, 7), (32, 34, 3, 3), "ConvTranspose"),
+    conv("pads=[2, 3, 2, 3], dilations=[2, 3]", (2, 19, 15, 23), (21, 19, 3, 3)),
+    conv("pads=[8, 0], dilations=[4]", (2, 33, 93), (35, 33, 3)),
+    # Filters so large that each thread transforms its own, and patches so many that it does those.
+    conv("pads=[1, 1, 1, 1]", (2, 83, 7, 8), (99, 83, 3, 3)),
+    conv("pads=[1, 1]", (3, 17, 1403), (18, 17, 3)),
+    conv("strides=[2, 2], pads=[0, 1, 2, 1]", (2, 6, 13, 37), (4, 3, 3, 2), groups=2),
     conv("strides=[3], dilations=[2]", (3, 5, 41), (9, 5, 4)),
-    conv("group=1", (2, 19, 7, 9), (21, 19, 1, 1)),
+    conv("strides=[1, 1]", (2, 19, 7, 9), (71, 19, 1, 1)),
+    conv("strides=[2, 2]", (2, 19, 7, 8), (21, 19, 1, 1)),
     conv("pads=[1, 0, 1, 1, 0, 1]", (2, 2, 4, 5, 6), (3, 2, 2, 3, 2)),
-    conv("pads=[1, 1, 1, 1], group=5", (3, 5, 9, 11), (5, 1, 3, 3)),
-    conv("pads=[2, 2, 2, 2], strides=[2, 2], group=3", (2, 3, 14, 17), (3, 1, 5, 5)),
+    conv("pads=[1, 1, 1, 1]", (3, 21, 9, 11), (21, 1, 3, 3), groups=21),
+    conv("pads=[0, 0, 1, 1], strides=[2, 2]", (2, 21, 8, 19), (21, 1, 3, 3), groups=21),
+    conv("pads=[2, 2, 2, 2], strides=[2, 2]", (2, 3, 14, 17), (3, 1, 5, 5), groups=3),
+    conv("pads=[3, 3, 3, 3]", (2, 67, 5, 9), (67, 1, 7, 7), groups=67),
+    conv("pads=[2, 2]", (2, 5, 301), (5, 1, 5), groups=5),
+    conv("strides=[3], dilations=[2]", (2, 5, 9), (5, 1, 4), "ConvTranspose", groups=5),
+    # A Pad joins the window, and a residual and a ReLU the epilogue. A chain keeps the layout.
+    single(
+        "convolution chain",
+        """p = Pad(x, pads) c = Conv(p, w) s = Add(c, x) r = Relu(s) d = Conv(r, u)
+        gate = Sigmoid(d) m = Mul(gate, g) y = Concat<axis=1>(m, r)""",
+        x=(2, 17, 9, 7),
+        w=(17, 17, 2, 3),
+        u=(18, 17, 1, 1),
+        g=(18, 1, 1),
+        pads=[0, 0, 1, 0, 0, 0, 0, 2],
+    ),
     conv("strides=[2, 2], output_padding=[1, 0]", (2, 3, 5, 7), (3, 4, 3, 3), "ConvTranspose"),
     single(
         "max_pool max_pool_gradient",
@@ -212,9 +255,12 @@ CASES = [
         "y = MaxPool<kernel_shape=[3, 3], strides=[2, 1], pads=[1, 1, 1, 1]>(x)",
         x=(2, 3, 8, 7),
     ),
+    single("resample", "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2]>(x)", x=(2, 19, 9, 8)),
     single(
-        "convolution", "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2]>(x)", x=(2, 3, 9, 8)
+        "resample", 'y = Resize<mode="linear">(x, , s)', x=(2, 19, 5, 7), s=[1.0, 1.0, 2.0, 1.5]
     ),
+    single("resample", "y = Resize(x, , s)", x=(2, 3, 9), s=[1.0, 1.0, 2.0]),
+    case("resample", 'y = Pad<mode="reflect">(x, p)', x=(2, 3, 5, 4), p=[0, 0, 2, 1, 0, 0, 0, 3]),
     single("max_pool", "y = MaxPool<kernel_shape=[7, 5], strides=[7, 5]>(x)", x=(3, 2, 7, 11)),
     recurrent("RNN", 1, 37, 'direction="bidirectional"'),
     recurrent("RNN", 1, 5, 'activations=["Relu"]', "relu_rnn"),

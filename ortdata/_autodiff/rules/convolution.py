@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ortdata._autodiff.rules.channel_sums import channel_sums, kernel_gradient
+from ortdata._autodiff.rules.slicing import spatial_padding
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
 from ortdata._autodiff.rules.windows import (
     Slide,
@@ -22,7 +23,23 @@ from ortdata._ir import Dim, Node, ShapeError, Tensor, is_static, larger, may_eq
 def _lower_conv(call: Call) -> list[Tensor]:
     x, w = call.inputs[:2]
     _check_channels(call, w.shape[1] * call["group"])
-    return [convolve(x, w, window_of(call, w.shape[2:]), call["group"], call.input(2))]
+    x, window = _without_pad(x, window_of(call, w.shape[2:]))
+    return [convolve(x, w, window, call["group"], call.input(2))]
+
+
+def _without_pad(x: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """Zeros that a Pad has put around x become the window's own padding, and are never written."""
+    pad = x.made_by("Pad")
+    if not pad or pad["mode"] != "constant" or pad.inputs[0].known_shape is None:
+        return x, window
+    value, pairs = pad.input(2), spatial_padding(pad)
+    if not pairs or (value is not None and value.scalar != 0):
+        return x, window
+    columns = zip(window, pad.inputs[0].shape[2:], pairs, strict=True)
+    return pad.inputs[0], [
+        replace(slide, length=length, before=slide.before + before, after=slide.after + after)
+        for slide, length, (before, after) in columns
+    ]
 
 
 @rule("Conv")

@@ -7,6 +7,7 @@ import numpy as np
 from ortdata._autodiff.rules.composite import differentiable
 from ortdata._autodiff.rules.convolution import convolve, spread
 from ortdata._autodiff.rules.gathering import fresh_zeros
+from ortdata._autodiff.rules.resampling import resampled
 from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
 from ortdata._autodiff.rules.windows import (
     Slide,
@@ -64,12 +65,14 @@ def _lower_average_pool(call: Call) -> list[Tensor]:
         return [_window_sums(x, window) / _counts(call)]
     lengths = output_lengths(call.op, window)
     attributes = attributes_of(window) | {"count_include_pad": 1}
-    # The native back end runs this form as a convolution.
-    planes = _as_one_channel(x)
-    (means,) = x.graph.add_node(
-        "AveragePool", [planes], attributes, [[*planes.shape[:2], *lengths]]
-    )
-    means = means.reshape([*x.shape[:2], *lengths])
+
+    def expand(x: Tensor) -> Tensor:
+        planes = _as_one_channel(x)
+        shapes = [[*planes.shape[:2], *lengths]]
+        (means,) = x.graph.add_node("AveragePool", [planes], attributes, shapes)
+        return means.reshape([*x.shape[:2], *lengths])
+
+    means = resampled(x, [["mean", *numbers_of([slide])] for slide in window], expand)
     return [means * (math.prod(call["kernel_shape"]) / _counts(call))]
 
 

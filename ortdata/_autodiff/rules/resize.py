@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from ortdata._autodiff.rules.resampling import resampled
 from ortdata._autodiff.rules.table import Call, Gradients, UnsupportedOperatorError, lowering, rule
 from ortdata._ir import Dim, Node, Tensor, listed, product
 
 # Up to this length a matmul with the axis's whole matrix is faster than a scatter.
 _MAX_DENSE_LENGTH = 256
+_PLAIN_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 
 
 @lowering("Resize")
@@ -22,7 +24,31 @@ def _lower_resize(call: Call) -> list[Tensor]:
             shape[axis] = listed(sizes)[index] if is_stated else None
         elif scales is not None:
             shape[axis] = _scaled(x.shape[axis], scales, index)
-    return x.graph.add_node("Resize", call.inputs, call.attributes, [shape])
+
+    def expand(x: Tensor) -> Tensor:
+        return x.graph.add_node("Resize", [x, *call.inputs[1:]], call.attributes, [shape])[0]
+
+    maps = _maps(call, shape)
+    return [resampled(x, maps, expand) if maps else expand(x)]
+
+
+def _maps(call: Call, shape: list[Dim | None]) -> list[list[Any]] | None:
+    """Those for `resampled`, if it can say what the node does."""
+    x, coordinates = call.inputs[0], call["coordinate_transformation_mode"]
+    if call["mode"] == "cubic" or call["antialias"] or coordinates not in _PLAIN_COORDINATES:
+        return None
+    if not x.is_float or None in shape or tuple(shape[:2]) != x.shape[:2]:
+        return None
+    scales = dict.fromkeys(range(x.rank), 0.0)
+    if (given := _given(call, 2)) is not None:
+        scales = dict.fromkeys(scales, 1.0) | dict(
+            zip(_axes(call), given.value.tolist(), strict=True)
+        )
+    # The runtime copies what keeps its shape, whatever the scales.
+    if {scales[0], scales[1]} - {0, 1} or tuple(shape) == x.shape:
+        return None
+    mode = "linear" if call["mode"] == "linear" else call["nearest_mode"]
+    return [[mode, coordinates, scales[axis]] for axis in range(2, x.rank)]
 
 
 @rule("Resize")

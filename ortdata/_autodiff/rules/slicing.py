@@ -1,8 +1,9 @@
 """Operators that cut, extend or repeat a tensor along its axes."""
 
 from ortdata._autodiff.rules.gathering import padded, ungather
-from ortdata._autodiff.rules.table import Gradients, rule
-from ortdata._ir import Dim, Node, ShapeError, Size, Tensor, larger, listed
+from ortdata._autodiff.rules.resampling import resampled
+from ortdata._autodiff.rules.table import Call, Gradients, lowering, rule
+from ortdata._ir import Dim, Node, ShapeError, Size, Tensor, is_static, larger, listed
 
 
 def _axes(node: Node, count: Dim) -> list[int]:
@@ -46,6 +47,32 @@ def _skipped(starts: list[Dim] | None, length: Dim) -> Dim | None:
         case [start] if not isinstance(start, Size) or start.is_never_negative:
             return -larger(-start, -length)
     return None
+
+
+def spatial_padding(node: Node | Call) -> list[tuple[int, int]] | None:
+    """What a Pad of images adds around each spatial axis, if that is fixed and all that it does."""
+    x, pads = node.inputs[0], listed(node.inputs[1])
+    axes = range(x.rank) if node.input(3) is None else listed(node.input(3))
+    if pads is None or axes is None or not is_static(pads) or min(pads, default=0) < 0:
+        return None
+    found = {a % x.rank: (pads[k], pads[k + len(axes)]) for k, a in enumerate(axes)}
+    pairs = [found.get(axis, (0, 0)) for axis in range(x.rank)]
+    return pairs[2:] if pairs[:2] == [(0, 0)] * 2 else None
+
+
+@lowering("Pad")
+def _lower_pad(call: Call) -> list[Tensor] | None:
+    x, mode = call.inputs[0], call["mode"]
+    if mode == "constant" or not x.is_float or x.known_shape is None:
+        return None
+    if not (pairs := spatial_padding(call)):
+        return None
+    shape = [*x.shape[:2], *(n + sum(pair) for n, pair in zip(x.shape[2:], pairs, strict=True))]
+
+    def expand(x: Tensor) -> Tensor:
+        return x.graph.add_node("Pad", [x, *call.inputs[1:]], call.attributes, [shape])[0]
+
+    return [resampled(x, [[mode, before] for before, _ in pairs], expand)]
 
 
 @rule("Pad")

@@ -65,6 +65,11 @@ class Strided:
         """Whether the last axis is contiguous, or repeats one element."""
         return not self.shape or self.shape[-1] == 1 or self.strides[-1] in (0, 1)
 
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether the second axis is contiguous, in place of the last."""
+        return self.rank > 2 and self.strides[1] == 1 and not self.has_plain_rows
+
     def viewed(self, shape: Sequence[Dim], strides: Sequence[Dim]) -> Self:
         """Another view that starts at the same element."""
         return replace(self, shape=tuple(shape), strides=tuple(strides))
@@ -117,3 +122,8 @@ class Strided:
 
 def dense_strides(shape: Sequence[Dim]) -> Shape:
     return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()
+
+
+def channels_last(rank: int) -> list[int]:
+    """The axes of (images, channels, ...), from the outermost in memory."""
+    return [0, *range(2, rank), 1]

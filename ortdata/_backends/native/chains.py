@@ -1,13 +1,14 @@
 """Groups element-wise nodes into chains, whose values in between never reach memory."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ortdata._backends.native.assembler import Assembler
-from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.buffers import Strided, channels_last
+from ortdata._backends.native.epilogues import convolves
 from ortdata._backends.native.expressions import Expression
 from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.table import FORMULAS, working_type
@@ -27,7 +28,7 @@ class Chains:
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        self._readers = selection.readers()
+        self._readers, self._convolves = selection.readers(), convolves(selection)
         self._last: dict[Node, Node] = {}
         for node in reversed(selection.nodes):
             if selection.entry(node) is None:
@@ -49,10 +50,31 @@ class Chains:
     def is_inside(self, node: Node) -> bool:
         return self._last.get(node, node) is not node
 
+    def order(self, last: Node, view_of: Callable[[Tensor], Strided]) -> list[int]:
+        """The outputs' axes from the outermost in memory, or none for the usual order.
+
+        The channels stay last if no more of its inputs must be copied for that.
+        """
+        members, shape = self._members[last], last.output.shape
+        if not self._convolves or any(node.output.shape != shape for node in members):
+            return []
+        given = (x for node in members for x in self._selection.data(node) if x is not None)
+        views = {
+            view_of(x)
+            for x in given
+            if x.shape == shape and self._selection.resolve(x).node not in members
+        }
+        moved = sum(x.has_channels_last for x in views)
+        return channels_last(len(shape)) if moved >= max(sum(x.is_dense for x in views), 1) else []
+
     def terms(
-        self, last: Node, assembler: Assembler, view_of: Callable[[Tensor], Strided]
+        self,
+        last: Node,
+        assembler: Assembler,
+        view_of: Callable[[Tensor], Strided],
+        order: Sequence[int] = (),
     ) -> list[Expression]:
-        """The outputs of the chain that ends in this node."""
+        """The outputs of the chain that ends in this node, with their axes in that order."""
         computed: dict[Tensor, Expression] = {}
 
         def term(x: Tensor | None, node: Node) -> Expression | None:
@@ -65,9 +87,12 @@ class Chains:
                 source.is_float or abs(source.scalar) <= _EXACT_UP_TO
             ):
                 return Expression(float(source.scalar))
-            view = view_of(x)
+            view, shape = view_of(x), node.output.shape
+            if order:
+                view = assembler.broadcast(view, [*[1] * (len(shape) - view.rank), *view.shape])
+                view, shape = view.transposed(order), tuple(shape[axis] for axis in order)
             view = view if typical(view.size) <= _SMALL else assembler.plain_rows(view)
-            return Expression(assembler.broadcast(view, node.output.shape))
+            return Expression(assembler.broadcast(view, shape))
 
         for node in self._members[last]:
             operands: list[Any] = [term(x, node) for x in self._selection.data(node)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from ortdata._backends.compilation import Compilation, Pipeline
 from ortdata._backends.native.commit import commit, store_node
+from ortdata._backends.native.epilogues import fuse_epilogues
 from ortdata._backends.native.fusion import fuse, join_operands, use_bfloat16
 from ortdata._backends.native.regions import Regions
 from ortdata._backends.native.rematerialization import rematerialize
@@ -29,6 +30,7 @@ def lower_to_regions(unit: Compilation) -> Compilation:
     selection = Selection([*outputs.values(), *(x for store in stores for x in store.outputs)])
     use_bfloat16(selection)
     fuse(selection)
+    fuse_epilogues(selection)
     join_operands(selection)
     rematerialize(selection)
     if plan:

@@ -13,7 +13,7 @@ from ortdata._backends.native.chains import Chains, chain_type
 from ortdata._backends.native.expressions import Chain
 from ortdata._backends.native.program_text import ProgramText
 from ortdata._backends.native.selection import Selection, holds_lengths
-from ortdata._backends.native.table import FORMULAS, KERNELS
+from ortdata._backends.native.table import FORMULAS
 from ortdata._ir import COMPOSITE_DOMAIN, Graph, Node, Shape, Tensor, unaliased
 
 
@@ -101,17 +101,20 @@ class Regions:
         )
 
     def _run_chain(self, node: Node) -> None:
-        terms = self.chains.terms(node, self.assembler, self.view_of)
-        views = [self.assembler.empty(x.dtype, x.shape) for x in node.outputs]
-        chain = Chain(chain_type(node), list(zip(terms, views, strict=True)))
+        order = self.chains.order(node, self.view_of)
+        terms = self.chains.terms(node, self.assembler, self.view_of, order)
+        views = [self.assembler.empty(x.dtype, x.shape, order) for x in node.outputs]
+        targets = [x.transposed(order) if order else x for x in views]
+        chain = Chain(chain_type(node), list(zip(terms, targets, strict=True)))
         self.assembler.call("chain", *chain.arguments())
         self._views |= zip(node.outputs, views, strict=True)
 
     def _run_kernel(self, node: Node) -> None:
         inputs = [None if x is None else self.view_of(x) for x in self._selection.data(node)]
-        views = [x for x in inputs if x is not None]
+        views, entry = [x for x in inputs if x is not None], self._selection.entry(node)
+        assert entry is not None
         with self.assembler.in_one_region(views, [n for x in views for n in x.shape]):
-            results = KERNELS[node.op].function(self.assembler, node, *inputs)
+            results = entry.function(self.assembler, node, *inputs)
         for x, result in zip(node.outputs, results, strict=True):
             if self._readers[x]:
                 view = result() if callable(result) else result

@@ -1,7 +1,10 @@
 """Normalisation of rows and of channels."""
 
+from math import inf
+
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.lowerings.images import as_images, epilogue, new_images
 from ortdata._backends.native.table import FLOATS, decomposition, kernel
 from ortdata._ir import Node, Tensor, product, typical
 
@@ -32,17 +35,62 @@ def _standardise_gradient(
 
 
 def _has_pixels(node: Node) -> bool:
-    return typical(product(node.output.shape[2:])) >= _FEW_PIXELS
+    return node.output.rank > 2
 
 
-@kernel("BatchNorm", "BatchNormGradient", when=_has_pixels)
-def _batch_norm(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
+@kernel("BatchNorm", when=_has_pixels)
+def _batch_norm(
+    assembler: Assembler,
+    node: Node,
+    x: Strided,
+    scale: Strided,
+    bias: Strided,
+    residual: Strided | None = None,
+) -> list[Strided]:
+    if _lies_in_planes(x) and residual is None and "clip" not in node.attributes:
+        return _by_planes(assembler, node, "batch_norm", x, scale, bias)
+    outputs = _new_outputs(assembler, node)
+    inputs = [as_images(assembler, x), assembler.dense(scale), assembler.dense(bias)]
+    settings = [float(node["epsilon"]), *epilogue(assembler, node, residual)]
+    assembler.call("image_norm", *inputs, *outputs, *settings)
+    return outputs
+
+
+@kernel("BatchNormGradient", when=_has_pixels)
+def _batch_norm_gradient(
+    assembler: Assembler, node: Node, grad: Strided, x: Strided, *vectors: Strided
+) -> list[Strided]:
+    if _lies_in_planes(x) and "passes" not in node.attributes:
+        return _by_planes(assembler, node, "batch_norm_gradient", grad, x, *vectors)
+    outputs = _new_outputs(assembler, node)
+    # The last is the bias, if the gradient is masked.
+    inputs = [
+        as_images(assembler, grad),
+        as_images(assembler, x),
+        *map(assembler.dense, vectors),
+        None,
+    ]
+    settings = [float(node["epsilon"]), *node.attributes.get("passes", (-inf, inf))]
+    assembler.call("image_norm_gradient", *inputs[:6], *outputs, *settings)
+    return outputs
+
+
+def _lies_in_planes(x: Strided) -> bool:
+    return not x.has_channels_last and typical(product(x.shape[2:])) >= _FEW_PIXELS
+
+
+def _new_outputs(assembler: Assembler, node: Node) -> list[Strided]:
+    first, *vectors = node.outputs
+    images = new_images(assembler, first.dtype, first.shape)
+    return [images, *(assembler.empty(x.dtype, x.shape) for x in vectors)]
+
+
+def _by_planes(assembler: Assembler, node: Node, name: str, *inputs: Strided) -> list[Strided]:
     outputs = [assembler.empty(x.dtype, x.shape) for x in node.outputs]
     flat = [
         assembler.flatten(x, 1, 2) if x.rank > 1 else assembler.dense(x)
         for x in (*inputs, *outputs)
     ]
-    name = "batch_norm" if node.op == "BatchNorm" else "batch_norm_gradient"
     assembler.call(name, *flat, float(node["epsilon"]))
     return outputs
 

@@ -99,7 +99,9 @@ def _split(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
 
 @moving("Concat")
 def _concat(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
-    whole = assembler.empty(node.output.dtype, node.output.shape, inputs[0].memory_order())
+    # A Pad's filler is broadcast, and has no layout to keep.
+    order = next((x for x in inputs if any(x.strides)), inputs[0]).memory_order()
+    whole = assembler.empty(node.output.dtype, node.output.shape, order)
     for x, part in zip(inputs, _parts(assembler, whole, node["axis"], node.inputs), strict=True):
         assembler.copy(assembler.assume(x, part.shape), part)
     return [whole]

@@ -1,14 +1,17 @@
-"""Convolution and pooling.
+"""Convolution, pooling and resampling.
 
 A window is five numbers for each axis: kernel, stride, dilation, and the padding on either side.
 """
 
-import numpy as np
-
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
-from ortdata._backends.native.table import FLOATS, decomposition, kernel
-from ortdata._ir import Dim, Node, Tensor, ancestors, kernel_reads
+from ortdata._backends.native.lowerings.images import as_images, epilogue, new_images
+from ortdata._backends.native.lowerings.reductions import summed
+from ortdata._backends.native.table import kernel
+from ortdata._ir import Dim, Node, Shape, Tensor, ancestors, kernel_reads
+
+# So few channels of a depthwise convolution leave most of a vector empty.
+_FEW_CHANNELS = 4
 
 
 def _has_explicit_window(node: Node) -> bool:
@@ -35,29 +38,82 @@ def _is_frozen(weight: Tensor) -> bool:
 
 @kernel("Conv", "ConvTranspose", when=_has_explicit_window)
 def _conv(
-    assembler: Assembler, node: Node, given: Strided, w: Strided, bias: Strided | None = None
+    assembler: Assembler,
+    node: Node,
+    given: Strided,
+    w: Strided,
+    bias: Strided | None = None,
+    residual: Strided | None = None,
 ) -> list[Strided]:
-    given, out = assembler.dense(given), assembler.empty(given.dtype, node.output.shape)
-    x, y, unknown = (given, out, "y") if node.op == "Conv" else (out, given, "x")
-    bias = bias and assembler.dense(bias)
-    settings = [node["group"], _is_frozen(node.inputs[1]), *_window(node)]
-    assembler.call("convolution", x, assembler.dense(w), y, unknown, bias, *settings)
-    return [out]
+    unknown = "y" if node.op == "Conv" else "x"
+    return [_convolve(assembler, node, unknown, given, w, bias, residual)]
 
 
-@kernel("ConvInputGradient", "ConvWeightGradient")
-def _conv_gradient(assembler: Assembler, node: Node, other: Strided, y: Strided) -> list[Strided]:
-    other, out = assembler.dense(other), assembler.empty(y.dtype, node.output.shape)
-    x, w, unknown = (out, other, "x") if node.op == "ConvInputGradient" else (other, out, "w")
-    settings = [node["groups"], False, *node["window"]]
-    assembler.call("convolution", x, w, assembler.dense(y), unknown, None, *settings)
-    return [out]
+@kernel("ConvInputGradient")
+def _input_gradient(
+    assembler: Assembler, node: Node, w: Strided, y: Strided, residual: Strided | None = None
+) -> list[Strided]:
+    return [_convolve(assembler, node, "x", y, w, None, residual)]
+
+
+def _convolve(
+    assembler: Assembler,
+    node: Node,
+    unknown: str,
+    given: Strided,
+    w: Strided,
+    bias: Strided | None,
+    residual: Strided | None,
+) -> Strided:
+    groups, window = (
+        (node["groups"], node["window"]) if node.domain else (node["group"], _window(node))
+    )
+    is_frozen, shape = not node.domain and _is_frozen(node.inputs[1]), node.output.shape
+    if _is_thin(w.shape, groups):
+        given, residual = (
+            _as_one_image(assembler, given),
+            residual and _as_one_image(assembler, residual),
+        )
+        w, bias = _repeated(assembler, w, shape[0]), bias and _repeated(assembler, bias, shape[0])
+        groups, shape = w.shape[0], (1, w.shape[0], *shape[2:])
+    given, out = as_images(assembler, given), new_images(assembler, given.dtype, shape)
+    x, y = (given, out) if unknown == "y" else (out, given)
+    tensors = [x, assembler.dense(w), y, unknown, bias and assembler.dense(bias)]
+    settings = [*epilogue(assembler, node, residual), groups, is_frozen, *window]
+    assembler.call("convolution", *tensors, *settings, sizes=(*y.shape, *w.shape[1:]))
+    return assembler.reshape(out, node.output.shape) if shape != node.output.shape else out
+
+
+@kernel("ConvWeightGradient")
+def _weight_gradient(assembler: Assembler, node: Node, x: Strided, y: Strided) -> list[Strided]:
+    shape, groups, images = node.output.shape, node["groups"], x.shape[0]
+    if is_thin := _is_thin(shape, groups):
+        x, y, groups = _as_one_image(assembler, x), _as_one_image(assembler, y), images * groups
+    w = assembler.empty(y.dtype, (groups, *shape[1:]) if is_thin else shape)
+    tensors = [as_images(assembler, x), w, as_images(assembler, y), "w", None]
+    settings = [*epilogue(assembler, node, None), groups, False, *node["window"]]
+    assembler.call("convolution", *tensors, *settings, sizes=(*y.shape, *shape[1:]))
+    return [summed(assembler, assembler.reshape(w, [images, *shape]), [0]) if is_thin else w]
+
+
+def _is_thin(weights: Shape, groups: int) -> bool:
+    """Whether the images must serve as further channels, to fill a vector."""
+    return weights[:2] == (groups, 1) and groups <= _FEW_CHANNELS
+
+
+def _as_one_image(assembler: Assembler, x: Strided) -> Strided:
+    return assembler.reshape(x, [1, x.shape[0] * x.shape[1], *x.shape[2:]])
+
+
+def _repeated(assembler: Assembler, x: Strided, count: Dim) -> Strided:
+    copies = assembler.broadcast(x, [count, *x.shape])
+    return assembler.reshape(copies, [count * x.shape[0], *x.shape[1:]])
 
 
 @kernel("LargestInWindow")
 def _max_pool(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
-    y, winners = (assembler.empty(x.dtype, node.output.shape) for _ in node.outputs)
-    assembler.call("max_pool", assembler.dense(x), y, winners, *node["window"])
+    y, winners = (new_images(assembler, x.dtype, node.output.shape) for _ in node.outputs)
+    assembler.call("max_pool", as_images(assembler, x), y, winners, *node["window"])
     return [y, winners]
 
 
@@ -65,19 +121,16 @@ def _max_pool(assembler: Assembler, node: Node, x: Strided) -> list[Strided]:
 def _max_pool_gradient(
     assembler: Assembler, node: Node, x: Strided, _: Strided, winners: Strided, grad: Strided
 ) -> list[Strided]:
-    out = assembler.empty(x.dtype, x.shape)
-    assembler.call("max_pool_gradient", out, assembler.dense(grad), winners, *node["window"])
+    out = new_images(assembler, x.dtype, x.shape)
+    given = (as_images(assembler, each) for each in (grad, winners))
+    assembler.call("max_pool_gradient", out, *given, *node["window"])
     return [out]
 
 
-@decomposition("AveragePool")
-def _average_pool(node: Node) -> list[Tensor] | None:
-    x, kernel_shape = node.inputs[0], node["kernel_shape"]
-    is_plain = _has_explicit_window(node) and node["count_include_pad"] and not node["ceil_mode"]
-    if not is_plain or x.shape[1] != 1 or x.dtype not in FLOATS:
-        return None
-    weights = x.graph.constant(np.full([1, 1, *kernel_shape], 1 / np.prod(kernel_shape)), x.dtype)
-    settings = {
-        name: value for name, value in node.attributes.items() if name != "count_include_pad"
-    }
-    return x.graph.add_node("Conv", [x, weights], settings, [node.output.shape])
+@kernel("Resample", "ResampleGradient")
+def _resample(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
+    given = as_images(assembler, inputs[-1])
+    out, is_adjoint = new_images(assembler, given.dtype, node.output.shape), node.op != "Resample"
+    x, y = (out, given) if is_adjoint else (given, out)
+    assembler.call("resample", x, y, is_adjoint, *node["maps"])
+    return [out]

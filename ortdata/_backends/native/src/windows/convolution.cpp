@@ -1,209 +1,278 @@
-// A convolution and its two gradients, as matrix products with the input unfolded a tile at a time.
+// A convolution and its two gradients, as matmuls with the source unfolded a tile at a time.
 #include "windows/convolution.h"
 
+#include "kernels/copy.h"
 #include "kernels/gemm.h"
+#include "windows/filters.h"
 
 namespace ortdata {
 namespace {
 
-// About as many outputs make a tile. Small images share one, so that the weights are read less
-// often.
-constexpr Int kTileOutputs = 256;
+// Some columns of the unfolded source: whole taps, or some channels of one.
+struct Chunk {
+  Range taps, channels;
 
+  Int size() const { return size_of(taps) * size_of(channels); }
+};
+
+// At least one, and none of more than `limit` columns.
+std::vector<Chunk> chunks_of(const Sweep& sweep, Int channels, Int limit) {
+  const Int count = sweep.taps.size();
+  if (count * channels == 0) return {{{0, 0}, {0, 0}}};
+  const Pieces taps(count, limit / channels, sweep.inner * channels <= limit ? sweep.inner : 1);
+  const Pieces parts(channels, limit, 16);
+  std::vector<Chunk> chunks;
+  for (Int i = 0; i < taps.count * parts.count; ++i) {
+    chunks.push_back({taps[i / parts.count], parts[i % parts.count]});
+  }
+  return chunks;
+}
+
+// Whether each target reads only the source's row of its own number.
+bool is_pointwise(const Convolution& given) {
+  const auto is_plain = [](Window::Axis axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.before == 0;
+  };
+  return given.in.pixels == given.out.pixels &&
+         std::equal(given.in.shape + 2, given.in.shape + given.in.rank, given.out.shape + 2) &&
+         std::all_of(given.window.axes.begin(), given.window.axes.end(), is_plain);
+}
+
+// Writes whole vectors.
 template <class T>
-class Tiled : Convolution {
+ORTDATA_INLINE void copy_over(const T* from, T* to, Int count) {
+  along<T>(count, [&](auto at) { store(to + at.index, at.read(from)); });
+}
+
+// Writes a row for each target, of what its taps see. A vector's worth after each row is spoilt.
+template <class T>
+void unfold(const Sweep& sweep, Range targets, Chunk chunk, Rows<T> source, T* unfolded,
+            Int row_stride) {
+  const Int channels = size_of(chunk.channels), stride = sweep.stride, dilation = sweep.dilation;
+  const bool is_gapless = dilation == 1 && source.stride == channels;
+  source.data += chunk.channels.first;
+  sweep.each_segment(targets, [&](const Segment& segment) {
+    for (Int tap = chunk.taps.first, taps; tap < chunk.taps.last; tap += taps) {
+      const Int inner = tap % sweep.inner, line = segment.lines[tap / sweep.inner];
+      taps = std::min(sweep.inner - inner, chunk.taps.last - tap);
+      const Int length = line < 0 ? 0 : sweep.length;
+      const T* const from = source[segment.image + std::max<Int>(line, 0)];
+      T* to = unfolded + (segment.index - targets.first) * row_stride +
+              (tap - chunk.taps.first) * channels;
+      Int start = sweep.start + inner * dilation + segment.range.first * stride;
+      for (Int left = size_of(segment.range); left > 0; --left, start += stride, to += row_stride) {
+        if (is_gapless && start >= 0 && start + taps <= length) {
+          copy_over(from + start * channels, to, taps * channels);
+          continue;
+        }
+        for (Int j = 0, at = start; j < taps; ++j, at += dilation) {
+          if (0 <= at && at < length) {
+            copy_over(from + at * source.stride, to + j * channels, channels);
+          } else {
+            for (Int i = 0; i < channels; i += kLanes<T>) store(to + j * channels + i, Vector<T>{});
+          }
+        }
+      }
+    }
+  });
+}
+
+// A tile is a block of targets and a panel of filters.
+template <class T>
+class Direct : Convolution {
  public:
-  Tiled(Arguments& arguments, const Convolution& given) : Convolution(given) {
-    depth_ = channels * window.taps.size();
-    const Int plane_rows = window.rows.size();
-    const double work = double(y.size()) * depth_ / (2 * kLanes<T>);
-    tasks_ = arguments.tasks(images * groups, work);
-    together_ = std::max<Int>(
-        std::min(kTileOutputs / window.outputs, ceil_div(images * groups, tasks_)), 1);
-    const Int pieces = ceil_div(window.outputs, kTileOutputs);
-    tile_rows_ = together_ > 1 ? plane_rows : ceil_div(plane_rows, pieces);
-    const Int columns = together_ * tile_rows_ * window.width;
-    // An odd number of cache lines, so that the rows spread over the cache.
-    stride_ = (ceil_div(columns + kSlack, 64 / sizeof(T)) | 1) * (64 / sizeof(T));
-    padded_size_ = together_ * channels * window.padded_pixels + kSlack;
-    const auto space = [&](Int elements) {
-      return arguments.workspace(tasks_, elements * sizeof(T));
+  Direct(Arguments& arguments, const Convolution& given)
+      : Convolution(given),
+        ins_(in.channels / groups),
+        is_pointwise_(is_pointwise(given)),
+        is_staged_(is_adjoint() && std::any_of(window.axes.begin(), window.axes.end(),
+                                               [](Window::Axis axis) { return axis.stride > 1; })),
+        panels_(arguments, w, groups, is_adjoint(), {out.channels / groups, kPanel<T>, kLanes<T>},
+                1, window.slots) {
+    Int depth = 0;
+    for (const Sweep& sweep : window.sweeps) {
+      chunks_.push_back(chunks_of(sweep, ins_, kDepth));
+      depth = std::max(depth, chunks_.back()[0].size());
+    }
+    stride_ = spread<T>(depth + kLanes<T>);
+    // The larger the weights are, the more targets should share one pass over them.
+    const Int rows = w.size() / groups * Int(sizeof(T)) > 256 * 1024 ? 96 : 48;
+    blocks_ = ceil_div(window.sweeps[0].size, rows);
+    const double work =
+        double(out.size()) / kLanes<T> * (2 + 0.5 * ins_ * window.live / window.sweeps.size());
+    schedule_ = arguments.schedule(blocks_ * groups * panels_.outs.count, work);
+    const auto space = [&](Int columns) {
+      return arguments.workspace(schedule_.threads, rows * columns * sizeof(T));
     };
-    padded_ = space(padded_size_), unfolded_ = space(depth_ * stride_),
-    staged_ = space(filters * stride_);
-    const Int longest = std::max({columns, depth_, filters});
-    packing_ = arguments.workspace(tasks_, gemm_workspace(longest, longest, sizeof(T)));
-    sums_ = space(unknown == Unknown::kWeights ? w.size() : 0);
+    unfolded_ = space(is_pointwise_ ? 0 : stride_), staged_ = space(is_staged_ ? out.channels : 0);
   }
 
   void operator()(Context& context) const {
-    context.parallel(tasks_, groups * images, [&](Share share) {
-      std::fill_n(context.data<T>(padded_, share.task), padded_size_, 0);
-      if (unknown == Unknown::kWeights)
-        std::fill_n(context.data<T>(sums_, share.task), w.size(), 0);
-      for (Int at = share.first, count; at < share.last; at += count) {
-        count = std::min({together_, share.last - at, images - at % images});
-        run(context, {share.task, at / images, at % images, count});
-      }
+    panels_.pack(context);
+    context.parallel(schedule_, [&](Tiles tiles) {
+      by_outer(tiles, panels_.outs.count, [&](Int outer, Range panels) {
+        for (std::size_t sweep = 0; sweep < window.sweeps.size(); ++sweep) {
+          run(context, tiles.thread, sweep, outer / groups, outer % groups, panels);
+        }
+      });
     });
-    if (unknown == Unknown::kWeights) gather_sums(context);
   }
 
  private:
-  // Some images of one group.
-  struct Part {
-    int task;
-    Int group, image, count;
-  };
+  static constexpr Int kDepth = 576;
 
-  template <class Visit>
-  void each_plane(const Context& context, Part part, Visit visit) const {
-    T* padded = context.data<T>(padded_, part.task);
-    for (Int image = part.image; image < part.image + part.count; ++image) {
-      for (Int channel = part.group * channels; channel < (part.group + 1) * channels; ++channel) {
-        visit(context.data<T>(x) + (image * x.shape[1] + channel) * window.pixels, padded, channel);
-        padded += window.padded_pixels;
+  void run(const Context& context, int thread, Int index, Int block, Int group,
+           Range panels) const {
+    const Sweep& sweep = window.sweeps[index];
+    const Range targets = sweep.share(blocks_, block, kTileRows);
+    if (size_of(targets) == 0) return;
+    const Pieces& outs = panels_.outs;
+    Rows<T> source(context, in), result(context, out);
+    source.data += group * ins_, result.data = result[targets.first];
+    if (is_staged_) result.data = context.data<T>(staged_, thread), result.stride = out.channels;
+    for (const Chunk& chunk : chunks_[index]) {
+      Matrix<T> a{source[targets.first] + chunk.channels.first, source.stride};
+      if (!is_pointwise_) {
+        a = {context.data<T>(unfolded_, thread), stride_};
+        unfold(sweep, targets, chunk, source, context.data<T>(unfolded_, thread), stride_);
+      }
+      for (Int panel = panels.first; panel < panels.last; ++panel) {
+        const Int column = group * outs.length + outs[panel].first;
+        const T* b = panels_.row(context, group * outs.count + panel,
+                                 sweep.first_slot + chunk.taps.first, chunk.channels.first);
+        Matmul<T> matmul{size_of(targets), size_of(outs[panel]), chunk.size(), a,
+                         {b, outs.size},   result.data + column, result.stride};
+        if (bias) matmul.addend = {context.data<T>(bias) + column, 0};
+        multiply_in_cache(&chunk == chunks_[index].data() ? matmul : matmul.accumulating());
       }
     }
-  }
-
-  // Calls `visit` with each tap of each padded plane, and its place among the unfolded columns.
-  template <class Visit>
-  void each_tap(const Context& context, Part part, Int length, Visit visit) const {
-    const Int taps = window.taps.size();
-    for (Int channel = 0; channel < channels; ++channel) {
-      for (Int image = 0; image < part.count; ++image) {
-        T* padded = context.data<T>(padded_, part.task) +
-                    (image * channels + channel) * window.padded_pixels;
-        T* columns =
-            context.data<T>(unfolded_, part.task) + channel * taps * stride_ + image * length;
-        for (Int tap = 0; tap < taps; ++tap)
-          visit(padded + window.taps[tap], columns + tap * stride_);
-      }
-    }
-  }
-
-  void run(const Context& context, Part part) const {
-    if (unknown == Unknown::kInput) {
-      std::fill_n(context.data<T>(padded_, part.task), padded_size_, 0);
-    } else {
-      each_plane(context, part, [&](T* plane, T* padded, Int) { window.pad(plane, padded); });
-    }
-    const Int plane_rows = window.rows.size();
-    for (Int row = 0; row < plane_rows; row += tile_rows_)
-      run_tile(context, part, row, std::min(row + tile_rows_, plane_rows));
-    if (unknown != Unknown::kInput) return;
-    each_plane(context, part, [&](T* plane, T* padded, Int channel) {
-      window.crop(padded, plane);
-      if (!bias) return;
-      const T shift = context.data<T>(bias)[channel];
-      along<T>(window.pixels, [&](auto at) { at.write(plane, at.read(plane) + shift); });
-    });
-  }
-
-  void run_tile(const Context& context, Part part, Int first_row, Int last_row) const {
-    const Int length = (last_row - first_row) * window.width, n = part.count * length;
-    T *unfolded = context.data<T>(unfolded_, part.task),
-      *workspace = context.data<T>(packing_, part.task);
-    T* const own = context.data<T>(y) +
-                   (part.image * y.shape[1] + part.group * filters) * window.outputs +
-                   first_row * window.width;
-    // The tile of y as one matrix, with a row for each filter.
-    const bool is_staged = part.count > 1;
-    T* const tile = is_staged ? context.data<T>(staged_, part.task) : own;
-    const Int tile_stride = is_staged ? stride_ : window.outputs;
-    const auto stage = [&] {
-      for (Int image = 0; is_staged && image < part.count; ++image) {
-        for (Int filter = 0; filter < filters; ++filter) {
-          T *far = own + image * y.size(1) + filter * window.outputs,
-            *near = tile + filter * stride_ + image * length;
-          unknown == Unknown::kOutput ? copy_row(near, far, length) : copy_row(far, near, length);
-        }
-      }
-    };
-    const Matrix<T> weights{context.data<T>(w) + part.group * filters * depth_, depth_};
-    if (unknown == Unknown::kInput) {
-      stage();
-      multiply<T>(
-          {depth_, n, filters, weights.transposed(), {tile, tile_stride}, unfolded, stride_},
-          workspace);
-      return each_tap(context, part, length,
-                      [&](T* padded, T* row) { window.fold(row, first_row, last_row, padded); });
-    }
-    each_tap(context, part, length,
-             [&](T* padded, T* row) { window.unfold(padded, first_row, last_row, row); });
-    if (unknown == Unknown::kOutput) {
-      Product<T> product{filters, n, depth_, weights, {unfolded, stride_}, tile, tile_stride};
-      if (bias) product.addend = {context.data<T>(bias) + part.group * filters, 1, 0};
-      product.reads_b_in_place = filters <= 128;
-      multiply(product, workspace);
-      return stage();
-    }
-    // The gradient is summed transposed, which packs the tile of y and not the larger one of x.
-    stage();
-    T* sums = context.data<T>(sums_, part.task) + part.group * filters * depth_;
-    multiply(
-        Product<T>{depth_, filters, n, {unfolded, stride_}, {tile, 1, tile_stride}, sums, filters}
-            .accumulating(),
-        workspace);
-  }
-
-  // Adds the tasks' sums and transposes them, a band of rows at a time.
-  void gather_sums(const Context& context) const {
-    const Int bands = ceil_div(depth_, kLanes<T>);
-    context.parallel(tasks_, groups * bands, [&](Share share) {
-      for (Int band = share.first; band < share.last; ++band) {
-        const Int start = band / bands * filters * depth_, row = band % bands * kLanes<T>;
-        const Int rows = std::min<Int>(kLanes<T>, depth_ - row), at = start + row * filters;
-        T* sums = context.data<T>(sums_, 0) + at;
-        for (int task = 1; task < tasks_; ++task) {
-          add_row(context.data<T>(sums_, task) + at, sums, rows * filters);
-        }
-        copy_transposed(sums, filters, context.data<T>(w) + start + row, depth_, rows, filters);
+    if (!is_staged_ && epilogue.is_idle()) return;
+    const Int first = outs[panels.first].first, count = outs[panels.last - 1].last - first;
+    const Int column = group * outs.length + first;
+    const Writer<T> write(context, out, epilogue);
+    sweep.each_segment(targets, [&](const Segment& segment) {
+      for (Int i = 0; i < size_of(segment.range); ++i) {
+        const T* sums = result[segment.index - targets.first + i] + column;
+        const Int row = segment.row + i * sweep.step;
+        along<T>(count, [&](auto at) { write(at, row, column, at.read(sums)); });
       }
     });
   }
 
-  int tasks_;
-  Int depth_, together_, tile_rows_, stride_, padded_size_;
-  Workspace padded_, unfolded_, staged_, packing_, sums_;
+  Int ins_;
+  bool is_pointwise_, is_staged_;
+  Panels<T> panels_;
+  std::vector<std::vector<Chunk>> chunks_;
+  Int stride_, blocks_;
+  Schedule schedule_;
+  Workspace unfolded_, staged_;
+};
+
+// A tile is a part of the targets, a chunk of the unfolded source, and a panel of filters.
+template <class T>
+class DirectWeights : Convolution {
+ public:
+  DirectWeights(Arguments& arguments, const Convolution& given)
+      : Convolution(given),
+        ins_(in.channels / groups),
+        chunks_(chunks_of(window.sweeps[0], ins_, 192)),
+        stride_(spread<T>(chunks_[0].size() + kLanes<T>)) {
+    const Pieces outs(out.channels / groups, kPanel<T>, kLanes<T>);
+    const Int tiles = groups * chunks_.size() * outs.count;
+    const double work = double(out.size()) / kLanes<T> * (2 + 0.5 * ins_ * window.live);
+    parts_ = arguments.parts(std::min(out.rows() / 32, ceil_div(kEnoughTiles, tiles)), work,
+                             2.0 * w.size() / kLanes<T>);
+    sums_ = Panels<T>(arguments, w, groups, false, outs, parts_, window.slots);
+    schedule_ = arguments.schedule(parts_ * tiles, work);
+    unfolded_ = arguments.workspace(schedule_.threads, kRows * stride_ * sizeof(T));
+    panel_ = arguments.workspace(schedule_.threads, kRows * outs.size * sizeof(T));
+  }
+
+  void operator()(Context& context) const {
+    context.parallel(schedule_, [&](Tiles tiles) {
+      by_outer(tiles, sums_.outs.count, [&](Int outer, Range panels) {
+        const Int chunks = chunks_.size();
+        run(context, tiles.thread, outer / chunks / groups, outer / chunks % groups,
+            chunks_[outer % chunks], panels);
+      });
+    });
+    sums_.unpack(context, window.live);
+  }
+
+ private:
+  static constexpr Int kRows = 128;
+
+  void run(const Context& context, int thread, Int part, Int group, Chunk chunk,
+           Range panels) const {
+    const Range all = part_of(out.rows(), parts_, part);
+    const Pieces blocks(size_of(all), kRows), &outs = sums_.outs;
+    T *const unfolded = context.data<T>(unfolded_, thread), *const b =
+                                                                context.data<T>(panel_, thread);
+    Rows<T> source(context, in), grad(context, out);
+    source.data += group * ins_, grad.data += group * outs.length;
+    for (Int block = 0; block < blocks.count; ++block) {
+      const Range targets{all.first + blocks[block].first, all.first + blocks[block].last};
+      unfold(window.sweeps[0], targets, chunk, source, unfolded, stride_);
+      for (Int panel = panels.first; panel < panels.last; ++panel) {
+        const Range columns = outs[panel];
+        for (Int row = 0; row < size_of(targets); ++row) {
+          copy_over(grad[targets.first + row] + columns.first, b + row * outs.size,
+                    size_of(columns));
+        }
+        T* sums = sums_.row(context, group * outs.count + panel, chunk.taps.first,
+                            chunk.channels.first, part);
+        Matmul<T> matmul{chunk.size(),     round_up(size_of(columns), kLanes<T>),
+                         size_of(targets), {unfolded, 1, stride_},
+                         {b, outs.size},   sums,
+                         outs.size};
+        multiply_in_cache(block ? matmul.accumulating() : matmul);
+      }
+    }
+  }
+
+  Int ins_;
+  std::vector<Chunk> chunks_;
+  Int stride_, parts_;
+  Panels<T> sums_;
+  Schedule schedule_;
+  Workspace unfolded_, panel_;
 };
 
 template <class T>
 Kernel convolution(Arguments& arguments) {
-  const View x = arguments.dense(kTypeOf<T>), w = arguments.dense(x.type),
-             y = arguments.dense(x.type);
+  const Images x(arguments.view(kTypeOf<T>));
+  const View w = arguments.dense(x.type);
+  const Images y(arguments.view(x.type));
   const std::string_view name = arguments.word();
   const Unknown unknown = name == "y"   ? Unknown::kOutput
                           : name == "x" ? Unknown::kInput
                                         : Unknown::kWeights;
-  const View bias = arguments.optional_view();
-  const Int groups = arguments.integer();
-  const bool is_frozen = arguments.integer();
-  require(groups > 0 && w.rank == x.rank && w.rank > 2 && w.shape[0] % groups == 0,
-          "filters in whole groups");
-  const Convolution found{x,
+  const bool is_adjoint = unknown == Unknown::kInput, sums = unknown == Unknown::kWeights;
+  const Images &in = is_adjoint ? y : x, &out = is_adjoint ? x : y;
+  const Convolution found{in,
+                          out,
                           w,
-                          y,
                           unknown,
-                          bias,
-                          groups,
-                          Window(arguments, x, y),
-                          x.shape[0],
-                          w.shape[1],
-                          w.shape[0] / groups,
-                          is_frozen};
-  require(x.shape[1] == found.channels * groups && y.shape[1] == w.shape[0] &&
-              w.size(2) == Int(found.window.taps.size()),
+                          arguments.optional_view(),
+                          Epilogue(arguments, out),
+                          arguments.integer(),
+                          arguments.integer() != 0,
+                          Window(arguments, x, y, is_adjoint)};
+  const Int groups = found.groups;
+  require(w.rank == x.rank && (groups > 0 ? w.shape[0] % groups : w.shape[0]) == 0,
+          "filters in whole groups");
+  require(x.channels == w.shape[1] * groups && y.channels == w.shape[0] &&
+              w.size(2) == Int(found.window.slots.size()),
           "weights that fit its channels");
-  require(!bias || (bias.type == x.type && bias.is_dense() &&
-                    bias.size() == (unknown == Unknown::kInput ? x : y).shape[1]),
+  const View& bias = found.bias;
+  require(!bias || (bias.type == x.type && bias.is_dense() && bias.size() == out.channels),
           "a bias for each channel");
-  if (found.channels == 1 && found.filters == 1 &&
-      found.window.padded_pixels <= 10 * found.window.outputs + 64) {
-    return depthwise<T>(arguments, found);
+  if (out.size() == 0 || (sums && in.size() == 0)) {
+    return [=](Context& context) { std::fill_n(context.data<T>(w), sums ? w.size() : 0, 0); };
   }
-  return suits_winograd<T>(found) ? winograd<T>(arguments, found) : Tiled<T>(arguments, found);
+  if (x.channels == groups && y.channels == groups) return depthwise<T>(arguments, found);
+  if (const int patch = winograd_patch(found)) return winograd(arguments, found, patch);
+  return sums ? Kernel(DirectWeights<T>(arguments, found)) : Direct<T>(arguments, found);
 }
 ORTDATA_FLOAT_KERNEL(convolution);
 

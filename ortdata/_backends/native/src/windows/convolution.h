@@ -8,26 +8,30 @@ namespace ortdata {
 enum class Unknown { kOutput, kInput, kWeights };
 
 struct Convolution {
-  View x, w, y;
+  // In the adjoint, which computes the input, `in` is the output and `out` the input.
+  Images in, out;
+  View w;
   Unknown unknown;
-  // For the unknown's channels. Optional.
+  // For the channels of `out`. Optional.
   View bias;
+  Epilogue epilogue;
   Int groups;
-  Window window;
-  // `channels` and `filters` are those of one group.
-  Int images, channels, filters;
   // With frozen weights, an image's result does not depend on the number of images.
   bool is_frozen;
+  Window window;
+
+  bool is_adjoint() const { return unknown == Unknown::kInput; }
 };
 
-// For one channel and one filter in each group, and a short stride.
+// A sum over the pixels is cut into parts until there are about so many tiles.
+constexpr Int kEnoughTiles = 128;
+
+// For one channel and one filter in each group.
 template <class T>
 Kernel depthwise(Arguments& arguments, const Convolution& convolution);
 
-// For 3 x 3 filters over many channels, where it saves over half of the multiplications.
-template <class T>
-bool suits_winograd(const Convolution& convolution);
-template <class T>
-Kernel winograd(Arguments& arguments, const Convolution& convolution);
+// The outputs along each axis of the patch that saves most by Winograd's method, or 0 if none does.
+int winograd_patch(const Convolution& convolution);
+Kernel winograd(Arguments& arguments, const Convolution& convolution, int patch);
 
 }  // namespace ortdata

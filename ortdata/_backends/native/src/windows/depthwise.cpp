@@ -1,78 +1,200 @@
-// A convolution of each channel by itself.
-//
-// The padded plane is taken as one long row, along which the window moves by one element. That
-// fills whole vectors however narrow the image. The true outputs are some of that row's.
+// A convolution of each channel by itself. A block of targets on one line stays in registers, and
+// each vector of the source that is loaded serves all the taps of its line.
 #include "windows/convolution.h"
+#include "windows/filters.h"
 
 namespace ortdata {
 namespace {
 
-// to[i] = start + the sum of weights[tap] * from[i + direction * taps[tap]]
-template <class T>
-void correlate(const T* from, const std::vector<Int>& taps, int direction, const T* weights,
-               T start, T* to, Int length) {
-  for (Int i = 0; i < length; i += 2 * kLanes<T>) {
-    Vector<T> first = splat(start), second = first;
-    for (std::size_t tap = 0; tap < taps.size(); ++tap) {
-      const T* seen = from + i + direction * taps[tap];
-      first = madd(load(seen), splat(weights[tap]), first);
-      second = madd(load(seen + kLanes<T>), splat(weights[tap]), second);
+constexpr int kBlock = 8;
+
+// Calls `visit(target, tap, vector)` for `Taps` neighbouring taps of a block of targets. `start` is
+// the first one's place on the source's line. With a `Stride` of 0 there is one tap, at any stride.
+template <int Taps, int Stride, class T, class At, class Visit>
+ORTDATA_INLINE void each_pair(const Sweep& sweep, const T* line, Int row_stride, Int start, Int end,
+                              At at, Visit visit) {
+  constexpr int apart = Stride ? Stride : 1, reach = (kBlock - 1) * apart + Taps;
+  const Int step = Stride ? 1 : sweep.stride;
+  const T* from = line + start * row_stride;
+#pragma GCC unroll 32
+  for (int i = 0; i < reach; ++i, start += step, from += step * row_stride) {
+    if (std::uint64_t(start) >= std::uint64_t(end)) continue;
+    const Vector<T> x = at.read(from);
+#pragma GCC unroll 8
+    for (int tap = 0; tap < Taps; ++tap) {
+      const int place = i - tap;
+      if (place >= 0 && place % apart == 0 && place / apart < kBlock) visit(place / apart, tap, x);
     }
-    store(to + i, first);
-    store(to + i + kLanes<T>, second);
   }
+}
+
+// A block of targets, and the lines that it reads.
+template <class T>
+struct Block {
+  const Sweep& sweep;
+  const Segment& segment;
+  Rows<T> source;
+  Int first, count;
+
+  Int row() const { return segment.row + (first - segment.range.first) * sweep.step; }
+
+  // Calls `visit(slot, line, start, end)` for each `Taps` taps whose line exists. Nothing from
+  // `end` on concerns the block.
+  template <int Taps, class Visit>
+  ORTDATA_INLINE void each_line(Visit visit) const {
+    for (Int outer = 0; outer < sweep.outer; ++outer) {
+      if (segment.lines[outer] < 0) continue;
+      const T* line = source[segment.image + segment.lines[outer]];
+      for (Int tap = 0; tap < sweep.inner; tap += Taps) {
+        const Int start = sweep.start + first * sweep.stride + tap * sweep.dilation;
+        const Int end = std::clamp<Int>(start + (count - 1) * sweep.stride + Taps, 0, sweep.length);
+        visit(outer * sweep.inner + tap, line, start, end);
+      }
+    }
+  }
+};
+
+template <class T, class Visit>
+ORTDATA_INLINE void each_block(const Sweep& sweep, Range targets, Rows<T> source, Visit visit) {
+  sweep.each_segment(targets, [&](const Segment& segment) {
+    for (Int first = segment.range.first; first < segment.range.last; first += kBlock) {
+      const Int count = std::min<Int>(kBlock, segment.range.last - first);
+      visit(Block<T>{sweep, segment, source, first, count});
+    }
+  });
+}
+
+// Some targets and some channels, with their weights or their sums: a row for each slot.
+template <class T>
+struct Tile {
+  const Sweep& sweep;
+  Range targets, channels;
+  T* weights;
+  Int stride;
+};
+
+template <class T, int Taps, int Stride>
+void correlate(const Context& context, const Convolution& given, const Tile<T>& tile) {
+  const Writer<T> write(context, given.out, given.epilogue);
+  const Int column = tile.channels.first, stride = tile.stride;
+  const T* const bias = context.data<T>(given.bias);
+  Rows<T> source(context, given.in);
+  source.data += column;
+  each_block(tile.sweep, tile.targets, source, [&](const Block<T>& block) {
+    along<T>(
+        size_of(tile.channels), [&](auto at) __attribute__((always_inline)) {
+          Vector<T> sums[kBlock];
+          const Vector<T> first = bias ? at.read(bias + column) : Vector<T>{};
+#pragma GCC unroll 8
+          for (int i = 0; i < kBlock; ++i) sums[i] = first;
+          block.template each_line<Taps>([&](Int slot, const T* line, Int start,
+                                             Int end) __attribute__((always_inline)) {
+            Vector<T> weights[Taps];
+#pragma GCC unroll 8
+            for (int tap = 0; tap < Taps; ++tap) {
+              weights[tap] = load(tile.weights + (slot + tap) * stride + at.index);
+            }
+            each_pair<Taps, Stride>(
+                tile.sweep, line, source.stride, start, end,
+                at, [&](int i, int tap, Vector<T> x) __attribute__((always_inline)) {
+                  sums[i] = madd(x, weights[tap], sums[i]);
+                });
+          });
+          const Int row = block.row(), step = tile.sweep.step;
+#pragma GCC unroll 8
+          for (int i = 0; i < kBlock; ++i) {
+            if (i < block.count) write(at, row + i * step, column, sums[i]);
+          }
+        });
+  });
+}
+
+template <class T, int Taps, int Stride>
+void sum_products(const Context& context, const Convolution& given, const Tile<T>& tile) {
+  Rows<T> source(context, given.in), grad(context, given.out);
+  source.data += tile.channels.first, grad.data += tile.channels.first;
+  const Int stride = tile.stride;
+  std::fill_n(tile.weights, given.window.live * stride, 0);
+  each_block(tile.sweep, tile.targets, source, [&](const Block<T>& block) {
+    along<T>(
+        size_of(tile.channels), [&](auto at) __attribute__((always_inline)) {
+          Vector<T> grads[kBlock];
+#pragma GCC unroll 8
+          for (int i = 0; i < kBlock; ++i) {
+            grads[i] = i < block.count ? at.read(grad[block.row() + i]) : Vector<T>{};
+          }
+          block.template each_line<Taps>([&](Int slot, const T* line, Int start,
+                                             Int end) __attribute__((always_inline)) {
+            Vector<T> sums[Taps] = {};
+            each_pair<Taps, Stride>(
+                tile.sweep, line, source.stride, start, end,
+                at, [&](int i, int tap, Vector<T> x) __attribute__((always_inline)) {
+                  sums[tap] = madd(x, grads[i], sums[tap]);
+                });
+#pragma GCC unroll 8
+            for (int tap = 0; tap < Taps; ++tap) {
+              T* const to = tile.weights + (slot + tap) * stride + at.index;
+              store(to, load(to) + sums[tap]);
+            }
+          });
+        });
+  });
+}
+
+template <class T>
+using Function = void (*)(const Context&, const Convolution&, const Tile<T>&);
+
+template <class T, int Taps, int Stride>
+Function<T> function(bool sums) {
+  return sums ? sum_products<T, Taps, Stride> : correlate<T, Taps, Stride>;
+}
+
+template <class T>
+Function<T> function_for(const Sweep& sweep, bool sums) {
+  if constexpr (std::is_same_v<T, float>) {
+    const auto has = [&](Int taps, Int stride) {
+      return sweep.dilation == 1 && sweep.stride == stride && sweep.inner % taps == 0;
+    };
+    if (has(7, 1)) return function<T, 7, 1>(sums);
+    if (has(5, 1)) return function<T, 5, 1>(sums);
+    if (has(3, 1)) return function<T, 3, 1>(sums);
+    if (has(2, 1)) return function<T, 2, 1>(sums);
+    if (has(5, 2)) return function<T, 5, 2>(sums);
+    if (has(3, 2)) return function<T, 3, 2>(sums);
+  }
+  return function<T, 1, 0>(sums);
 }
 
 }  // namespace
 
 template <class T>
-Kernel depthwise(Arguments& arguments, const Convolution& at) {
-  const Int taps = at.window.taps.size(), reach = at.window.taps.back(),
-            rows = at.window.rows.size();
-  const Int pixels = at.window.padded_pixels, length = pixels - reach;
-  // A sum over the images belongs to one task.
-  const Int unit = at.unknown == Unknown::kWeights ? at.images : 1;
-  const Int units = at.unknown == Unknown::kWeights ? at.groups : at.groups * at.images;
-  const int tasks = arguments.tasks(units, 0.25 * at.groups * at.images * pixels * taps);
-  const Int plane_size = pixels + kSlack,
-            size = 2 * plane_size + reach + at.window.outputs + kSlack;
-  const Workspace workspace = arguments.workspace(tasks, size * sizeof(T));
+Kernel depthwise(Arguments& arguments, const Convolution& given) {
+  const bool sums = given.unknown == Unknown::kWeights;
+  const Window& window = given.window;
+  // So many channels that their weights fill a third of the first-level cache.
+  const Pieces outs(given.groups, 12 * 1024 / sizeof(T) / window.slots.size(), kLanes<T>);
+  const double work =
+      double(given.out.size()) / kLanes<T> * (6 + 0.7 * window.live / window.sweeps.size());
+  const Int parts =
+      sums ? arguments.parts(std::min(window.tiles(), ceil_div(kEnoughTiles, outs.count)), work,
+                             3.0 * given.w.size() / kLanes<T>)
+           : window.tiles();
+  const Panels<T> panels(arguments, given.w, 1, false, outs, sums ? parts : 1, window.slots);
+  const Schedule schedule = arguments.schedule(parts * outs.count, work);
   return [=](Context& context) {
-    const Window& window = at.window;
-    if (at.unknown == Unknown::kWeights) std::fill_n(context.data<T>(at.w), at.w.size(), 0);
-    context.parallel(tasks, units, [&](Share share) {
-      T *padded = context.data<T>(workspace, share.task), *spread = padded + plane_size + reach,
-        *picked = spread + plane_size;
-      std::fill_n(padded, size, 0);
-      for (Int index = share.first * unit; index < share.last * unit; ++index) {
-        const Int channel = index / at.images, plane = index % at.images * at.groups + channel;
-        T *x = context.data<T>(at.x) + plane * window.pixels,
-          *y = context.data<T>(at.y) + plane * window.outputs;
-        T* weights = context.data<T>(at.w) + channel * taps;
-        const T bias = at.bias ? context.data<T>(at.bias)[channel] : 0;
-        if (at.unknown != Unknown::kInput) window.pad(x, padded);
-        if (at.unknown == Unknown::kOutput) {
-          correlate(padded, window.taps, 1, weights, bias, spread, length);
-          window.unfold(spread, 0, rows, picked);
-          copy_row(picked, y, window.outputs);
-          continue;
-        }
-        std::fill_n(spread, length, 0);
-        window.fold(y, 0, rows, spread);
-        if (at.unknown == Unknown::kInput) {
-          correlate<T>(spread, window.taps, -1, weights, 0, padded, pixels);
-          window.crop(padded, x);
-          if (at.bias)
-            along<T>(window.pixels, [&](auto place) { place.write(x, place.read(x) + bias); });
-          continue;
-        }
-        for (Int tap = 0; tap < taps; ++tap) {
-          const T* seen = padded + window.taps[tap];
-          weights[tap] += sum_along<T>(
-              length, [&](auto place) { return place.read(spread) * place.read(seen); });
+    if (!sums) panels.pack(context);
+    context.parallel(schedule, [&](Tiles tiles) {
+      for (Int tile = tiles.first; tile < tiles.last; ++tile) {
+        const Int part = tile / outs.count, panel = tile % outs.count;
+        for (const Sweep& sweep : given.window.sweeps) {
+          T* weights = panels.row(context, panel, sweep.first_slot, 0, sums ? part : 0);
+          const Range targets = sweep.share(parts, part, sweep.unit());
+          function_for<T>(sweep, sums)(context, given,
+                                       {sweep, targets, outs[panel], weights, outs.size});
         }
       }
     });
+    if (sums) panels.unpack(context, given.window.live);
   };
 }
 

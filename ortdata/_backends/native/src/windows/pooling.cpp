@@ -1,75 +1,78 @@
 // Max pooling. It notes which tap won each window, and of equal ones takes the first.
-#include "core/functions.h"
 #include "windows/window.h"
 
 namespace ortdata {
 namespace {
 
-template <class T>
-struct Pooling {
-  View x, y, winners;
-  Window window;
-  Int planes, padded_size;
-  int tasks;
-  Workspace workspace;
-
-  explicit Pooling(Arguments& arguments)
-      : x(arguments.dense(kTypeOf<T>)),
-        y(arguments.dense(x.type)),
-        winners(arguments.dense(x.type)),
-        window(arguments, x, y) {
-    require(x.shape[1] == y.shape[1] && winners.has_shape_of(y), "the same channels in and out");
-    planes = x.size(0, 2), padded_size = window.padded_pixels + kSlack;
-    tasks = arguments.tasks(planes, 0.5 * y.size() * window.taps.size());
-    workspace = arguments.workspace(tasks, (padded_size + window.outputs + kSlack) * sizeof(T));
-  }
+// What one of a target's taps reads, unless that is padding.
+struct Tap {
+  Int row, place;
 };
 
-// They would not fill a vector, as where the window is the whole plane.
-constexpr Int kFewOutputs = 4;
-
 template <class T>
-void pool_one_by_one(const Window& window, const T* padded, T* y, T* winners) {
-  for (Int index = 0; index < window.outputs; ++index) {
-    const T* from =
-        padded + window.rows[index / window.width] + index % window.width * window.stride;
-    T best = from[window.taps[0]];
-    std::size_t winner = 0;
-    for (std::size_t tap = 1; tap < window.taps.size(); ++tap) {
-      const T value = from[window.taps[tap]];
-      if (value > best || value != value) best = value, winner = tap;
-    }
-    y[index] = best, winners[index] = winner;
+struct Pooling {
+  Pooling(Arguments& arguments, bool is_adjoint)
+      : x(arguments.view(kTypeOf<T>)),
+        y(arguments.view(x.type)),
+        winners(arguments.view(x.type)),
+        window(arguments, x, y, is_adjoint),
+        schedule(arguments.schedule(window.tiles(),
+                                    (2.0 * y.size() * window.live + x.size()) / kLanes<T>)),
+        taps(arguments.workspace(schedule.threads, window.live * sizeof(Tap))) {
+    require(x.channels == y.channels && winners.has_shape_of(y), "the same channels in and out");
   }
-}
 
-template <class T>
-Kernel max_pool(Arguments& arguments) {
-  return [at = Pooling<T>(arguments)](Context& context) {
-    const Window& window = at.window;
-    context.parallel(at.tasks, at.planes, [&](Share share) {
-      T *padded = context.data<T>(at.workspace, share.task), *seen = padded + at.padded_size;
-      std::fill_n(padded, at.padded_size, -kInfinity<T>);
-      for (Int plane = share.first; plane < share.last; ++plane) {
-        T *y = context.data<T>(at.y) + plane * window.outputs,
-          *winners = context.data<T>(at.winners) + plane * window.outputs;
-        window.pad(context.data<T>(at.x) + plane * window.pixels, padded);
-        if (window.outputs <= kFewOutputs) {
-          pool_one_by_one(window, padded, y, winners);
-          continue;
-        }
-        for (std::size_t tap = 0; tap < window.taps.size(); ++tap) {
-          window.unfold(padded + window.taps[tap], 0, window.rows.size(), seen);
-          along<T>(window.outputs, [&](auto place) {
-            const Vector<T> value = place.read(seen), best = tap ? place.read(y) : value;
-            const auto wins = (value > best) | (value != value);
-            place.write(y, wins ? value : best);
-            place.write(winners, tap == 0 ? Vector<T>{}
-                                 : wins   ? splat<T>(tap)
-                                          : place.read(winners));
+  // Calls `visit(row, first, last)` with each target and its taps.
+  template <class Visit>
+  void each_target(const Context& context, Visit visit) const {
+    context.parallel(schedule, [&](Tiles tiles) {
+      Tap* const found = context.data<Tap>(taps, tiles.thread);
+      for (Int tile = tiles.first; tile < tiles.last; ++tile) {
+        for (const Sweep& sweep : window.sweeps) {
+          const Range targets = sweep.share(schedule.tiles, tile, sweep.unit());
+          sweep.each_segment(targets, [&](const Segment& segment) {
+            for (Int i = 0; i < size_of(segment.range); ++i) {
+              visit(segment.row + i * sweep.step, found, list(sweep, segment, i, found));
+            }
           });
         }
       }
+    });
+  }
+
+  static ORTDATA_INLINE Tap* list(const Sweep& sweep, const Segment& segment, Int index, Tap* to) {
+    const Int start = sweep.start + (segment.range.first + index) * sweep.stride;
+    for (Int outer = 0; outer < sweep.outer; ++outer) {
+      const Int line = segment.lines[outer];
+      for (Int j = 0, at = start; line >= 0 && j < sweep.inner; ++j, at += sweep.dilation) {
+        if (at < 0 || at >= sweep.length) continue;
+        *to++ = {segment.image + line + at, sweep.taps[outer * sweep.inner + j]};
+      }
+    }
+    return to;
+  }
+
+  Images x, y, winners;
+  Window window;
+  Schedule schedule;
+  Workspace taps;
+};
+
+template <class T>
+Kernel max_pool(Arguments& arguments) {
+  return [pooling = Pooling<T>(arguments, false)](Context& context) {
+    const Rows<T> x(context, pooling.x), y(context, pooling.y), winners(context, pooling.winners);
+    pooling.each_target(context, [=, channels = pooling.x.channels](Int row, Tap* first,
+                                                                    Tap* last) {
+      along<T>(channels, [&](auto at) {
+        Vector<T> best = splat(-kInfinity<T>), winner = splat<T>(first < last ? first->place : -1);
+        for (const Tap* tap = first; tap < last; ++tap) {
+          const Vector<T> value = at.read(x[tap->row]);
+          const auto wins = (value > best) | (value != value);
+          best = wins ? value : best, winner = wins ? splat<T>(tap->place) : winner;
+        }
+        at.write(y[row], best), at.write(winners[row], winner);
+      });
     });
   };
 }
@@ -78,23 +81,17 @@ ORTDATA_FLOAT_KERNEL(max_pool);
 // x is the gradient that it gives, and y the one that it takes.
 template <class T>
 Kernel max_pool_gradient(Arguments& arguments) {
-  return [at = Pooling<T>(arguments)](Context& context) {
-    const Window& window = at.window;
-    const std::size_t last_tap = window.taps.size() - 1;
-    context.parallel(at.tasks, at.planes, [&](Share share) {
-      T* padded = context.data<T>(at.workspace, share.task);
-      const T* grad = context.data<T>(at.y) + share.first * window.outputs;
-      const T* winner = context.data<T>(at.winners) + share.first * window.outputs;
-      for (Int plane = share.first; plane < share.last; ++plane) {
-        std::fill_n(padded, window.padded_pixels, 0);
-        for (Int row : window.rows) {
-          for (Int i = 0; i < window.width; ++i) {
-            padded[row + i * window.stride +
-                   window.taps[std::min<std::size_t>(Int(*winner++), last_tap)]] += *grad++;
-          }
+  return [pooling = Pooling<T>(arguments, true)](Context& context) {
+    const Rows<T> x(context, pooling.x), y(context, pooling.y), winners(context, pooling.winners);
+    pooling.each_target(context, [=, channels = pooling.x.channels](Int row, Tap* first,
+                                                                    Tap* last) {
+      along<T>(channels, [&](auto at) {
+        Vector<T> sum{};
+        for (const Tap* tap = first; tap < last; ++tap) {
+          sum += at.read(winners[tap->row]) == T(tap->place) ? at.read(y[tap->row]) : Vector<T>{};
         }
-        window.crop(padded, context.data<T>(at.x) + plane * window.pixels);
-      }
+        at.write(x[row], sum);
+      });
     });
   };
 }
