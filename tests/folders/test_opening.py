@@ -1,5 +1,6 @@
 import shutil
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -31,7 +32,8 @@ def hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", listed)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    in_cache = partial(huggingface_hub.try_to_load_from_cache, cache_dir=tmp_path / "cache")
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", in_cache)
     monkeypatch.chdir(tmp_path)
     return asked
 
