@@ -1,98 +1,63 @@
-"""Teach a 4-bit language model to write dates in ISO form, and generate from the exported file.
+"""Teach a 4-bit language model to write dates in ISO form, and generate from the saved folder.
 
-    pip install ".[examples]" onnxruntime-genai transformers torch
+    pip install ".[text]" onnxruntime-genai transformers torch
     python examples/smollm_lora.py
 
 ONNX Runtime's model builder exports and quantizes SmolLM2, and only that needs PyTorch. ortdata
-trains LoRA adapters beside the 4-bit weights. The stock runtime then runs the result.
+trains LoRA adapters beside the 4-bit weights, and onnxruntime-genai runs the result.
 """
 
+import json
 import subprocess
 import sys
 from datetime import date, timedelta
 from pathlib import Path
+from random import Random
 
-import numpy as np
-import onnxruntime
+import onnxruntime_genai as genai
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 
-from ortdata import LoRA, OrtDataLoader, Trainer, optim
+from ortdata import OrtChatModel
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BASE, TUNED = Path("smollm-int4/model.onnx"), Path("smollm-dates.onnx")
-STEPS, BATCH_SIZE, LENGTH, HELD_OUT = 24, 3, 23, 20
-END, IGNORED = "<|im_end|>", -100
+REPOSITORY, BASE, TUNED = "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm-int4", "smollm-dates"
 
 
-def export_at_four_bits(published):
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-    folders = ["-i", published, "-o", BASE.parent, "-c", BASE.parent / "cache"]
-    options = ["-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
-    subprocess.run([*builder, *folders, *options], check=True, stdout=subprocess.DEVNULL)
+def export_at_four_bits():
+    published = snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"])
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", published]
+    options = ["-o", BASE, "-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
+    subprocess.run([*builder, *options], check=True, stdout=subprocess.DEVNULL)
 
 
-def questions_and_answers(count):
-    offsets = np.random.RandomState(0).choice(40_000, count, replace=False)
-    days = [date(1920, 1, 1) + timedelta(int(offset)) for offset in offsets]
-    return [(f"Write {day.day} {day:%B %Y} as", f" {day}") for day in days]
+def conversation(day):
+    question = {"role": "user", "content": f"{day.day} {day:%B %Y}"}
+    return [question, {"role": "assistant", "content": str(day)}]
 
 
-def padded(pairs, encode):
-    """Only the answers count. The padding after them needs no mask, and costs no time."""
-    ids = np.zeros((len(pairs), LENGTH), np.int64)
-    labels = np.full_like(ids, IGNORED)
-    for row, (question, answer) in enumerate(pairs):
-        asked, tokens = len(encode(question)), encode(question + answer + END)
-        ids[row, : len(tokens)] = tokens
-        labels[row, asked : len(tokens)] = tokens[asked:]
-    # The key-value cache is left out, and so is empty.
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}, labels
-
-
-def generate(session, tokens, end, at_most=13):
-    """Greedy decoding with a key-value cache, on ONNX Runtime alone."""
-    names = [port.name for port in session.get_inputs() if port.name.startswith("past")]
-    cache = [np.zeros((1, 3, 0, 64), np.float32)] * len(names)
-    outputs = ["logits", *(name.replace("past_key_values", "present") for name in names)]
-    answer = []
-    while len(answer) < at_most:
-        feed = {
-            "input_ids": np.array([answer[-1:] or tokens]),
-            "attention_mask": np.ones((1, len(tokens) + len(answer)), np.int64),
-        }
-        logits, *cache = session.run(outputs, feed | dict(zip(names, cache, strict=True)))
-        if (token := int(logits[0, -1].argmax())) == end:
-            break
-        answer.append(token)
-    return answer
-
-
-def report(path, pairs, encode, decode):
-    session = onnxruntime.InferenceSession(path)
-    found = [decode(generate(session, encode(question), *encode(END))) for question, _ in pairs]
-    right = sum(text.startswith(answer) for text, (_, answer) in zip(found, pairs, strict=True))
-    print(f"{path}: {right} of {len(pairs)} right, such as {pairs[0][0] + found[0]!r}")
+def report(folder, chats):
+    model, right = genai.Model(folder), 0
+    tokenizer = genai.Tokenizer(model)
+    for question, answer in chats:
+        prompt = tokenizer.encode(tokenizer.apply_chat_template(json.dumps([question])))
+        parameters = genai.GeneratorParams(model)
+        parameters.set_search_options(max_length=len(prompt) + 11)
+        generator = genai.Generator(model, parameters)
+        generator.append_tokens(prompt)
+        while not generator.is_done():
+            generator.generate_next_token()
+        said = tokenizer.decode(generator.get_sequence(0)[len(prompt) :])
+        right += said == answer["content"]
+    print(f"{folder}: {right} of {len(chats)} right, such as {said!r} for {question['content']}")
 
 
 def main():
-    published = snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"])
-    if not BASE.exists():
-        export_at_four_bits(published)
-    tokenizer = Tokenizer.from_file(f"{published}/tokenizer.json")
-
-    def encode(text):
-        return tokenizer.encode(text).ids
-
-    pairs = questions_and_answers(HELD_OUT + STEPS * BATCH_SIZE)
-    test, train = pairs[:HELD_OUT], padded(pairs[HELD_OUT:], encode)
-    report(BASE, test, encode, tokenizer.decode)
-
-    optimizer = optim.Adam(optim.LinearDecay(1.5e-3, STEPS))
-    trainer = Trainer(BASE, "next_token", optimizer, adapter=LoRA(rank=8), seed=0)
-    trainer.fit(OrtDataLoader(*train, batch_size=BATCH_SIZE, random_iter=False), verbose=True)
-    trainer.save_onnx(TUNED)
-    report(TUNED, test, encode, tokenizer.decode)
+    if not Path(BASE, "genai_config.json").exists():
+        export_at_four_bits()
+    days = (date(1920, 1, 1) + timedelta(n) for n in Random(0).sample(range(40_000), 92))
+    chats = [*map(conversation, days)]
+    report(BASE, chats[:20])
+    OrtChatModel(BASE, epochs=1, batch_size=3, verbose=True).fit(chats[20:]).save(TUNED)
+    report(TUNED, chats[:20])
 
 
 if __name__ == "__main__":

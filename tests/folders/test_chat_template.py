@@ -38,7 +38,7 @@ STYLES = {
         "<start>user:b<end>;<start>assistant:{cé<end>};</s>",
     ),
     "Qwen3, whose last answer alone thinks": (
-        TURNS.replace("{{ m.content }}", "{{ '()' * (loop.last and loop.index is even) }}{{ m.content }}"),
+        TURNS.replace("m.content", "'()' * (loop.last and loop.index is even) + m.content"),
         "<start>user:a<end>;<start>assistant:{b <end>};"
         "<start>user:b<end>;<start>assistant:{()cé<end>};",
     ),
@@ -59,7 +59,7 @@ STYLES = {
         by_role("{{ m.content }}", "> {%- generation %}{{ m.content }};{% endgeneration -%} <end>"),
         "a>{b ;}<end>b>{cé;}<end>",
     ),
-}  # fmt: skip
+}
 
 
 def template_of(source, **others):
