@@ -6,14 +6,16 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, Self
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
+from typing import Any, Self, TypeVar
 
 import onnx
 
 from ortdata._excerpts import shorten
 from ortdata._extras import require
 from ortdata._formats import FOLDER
+
+P = TypeVar("P", bound=PurePath)
 
 MANIFEST, ADAPTER = "ortdata.json", "adapter.onnx_adapter"
 # Any one of these shows a folder to be a model's.
@@ -22,7 +24,7 @@ _MARKS = (
     *("genai_config.json", "preprocessor_config.json", "tokenizer.json", "tokenizer_config.json"),
 )
 # Any program may have a config.json. A model's has one of these keys.
-_MODEL_KEYS = {"architecture", "architectures", "id2label", "model_type"}
+_MODEL_KEYS = {"architectures", "id2label", "pretrained_cfg", "transformers_version"}
 # No other file is downloaded or copied, so untuned weights cannot come along under any name.
 COMPANIONS = (
     *_MARKS,
@@ -65,8 +67,7 @@ class Folder:
     @classmethod
     def around(cls, model: Path, *, is_named: bool = False) -> Self:
         """That of an ONNX file. It is empty unless it looks like a model's, or the user says so."""
-        model = Path(model).absolute()
-        roots = [model.parent.parent] * (model.parent.name == "onnx") + [model.parent]
+        roots = possible_roots(model := Path(model).absolute())
         root = next(filter(_is_of_model, roots), roots[0] if is_named else None)
         if root is None:
             return cls(model.parent.name, _with_suffix(model.name), {}, digest_of(model.parent))
@@ -137,6 +138,13 @@ class Folder:
         if graft := stored["graft"]:
             stored["graft"] = Graft(**graft | {"outputs": base64.b64decode(graft["outputs"])})
         return cls(**stored)
+
+
+def possible_roots(model: P) -> list[P]:
+    """Where an ONNX file's configs may lie, the likeliest first."""
+    if model.parent.name == "onnx":
+        return [model.parent.parent, model.parent]
+    return list(model.parents[: 3 if model.name.startswith("model") else 1])
 
 
 def digest_of(folder: Path) -> str:

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from ortdata._disk import FilePath
 from ortdata._excerpts import quote_some, shorten
 from ortdata._extras import require
-from ortdata._folders.folder import ADAPTER, COMPANIONS
+from ortdata._folders.folder import ADAPTER, COMPANIONS, possible_roots
 
 T = TypeVar("T")
 
@@ -118,7 +118,7 @@ def _download(repository: str, revision: str | None, file: str | None) -> Path:
         return Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
     # The model comes last, so that a cache that has it has the configs too.
-    roots = [chosen.parent.parent] * (chosen.parent.name == "onnx") + [chosen.parent]
+    roots = possible_roots(chosen)
     fetch(chosen.with_name(ADAPTER), *(root / name for root in roots for name in COMPANIONS))
     path = fetch(chosen) / chosen
     if locations := external_data(path):

@@ -1,6 +1,5 @@
 """The genai builder gives every model Llama's names, and takes Phi-3's projections apart."""
 
-import os
 import subprocess
 import sys
 from copy import deepcopy
@@ -18,17 +17,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.stock_only]
 pytestmark += [pytest.mark.filterwarnings("ignore:.*(pattern keys|unexpected adapter keys)")]
 
 
-@pytest.fixture(scope="module")
-def packages(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("packages")
-    options = ["--quiet", "--no-deps", "--no-compile", "--target", folder]
-    install = [sys.executable, "-m", "pip", "install", *options, "onnxruntime-genai==0.18.0"]
-    subprocess.run(install, check=True)
-    return folder
-
-
 @pytest.fixture(scope="module", params=["llama", "phi3", "gemma"])
-def built(request, packages, tmp_path_factory):
+def built(request, tmp_path_factory):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
@@ -39,8 +29,7 @@ def built(request, packages, tmp_path_factory):
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "torch")
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", "torch", "-o", "."]
     options = ["-p", "fp32", "-e", "cpu", "--extra_options", "hf_token=false"]
-    environment = os.environ | {"PYTHONPATH": str(packages)}
-    subprocess.run([*builder, *options], cwd=folder, env=environment, check=True)
+    subprocess.run([*builder, *options], cwd=folder, check=True)
     return module, folder / "model.onnx"
 
 

@@ -14,6 +14,7 @@ from tests.models import linear, parse
 
 COPIED = {"config.json", "tokenizer.json", "1_Pooling/config.json", "ortdata.json"}
 MODEL = "onnx/model.onnx"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture
@@ -54,12 +55,40 @@ def test_a_head_that_served_only_the_loss_is_left_out(states, adapter, tmp_path)
     base = write_folder(tmp_path / "base", encoder(states))
     trainer = tuned(layers.with_head(base, [layers.MeanPool()]), adapter=adapter)
     assert not any("pooler" in name for name in trainer.trainable)
+    assert [weight.name for weight in trainer.to_onnx().graph.initializer] == ["table", "dense"]
     trainer.save_folder(out := tmp_path / "out")
     saved, original = onnx.load(out / MODEL).graph, encoder(states).graph
     assert (saved.input, saved.output) == (original.input, original.output)
     found, pooler = served(out / MODEL), onnx.numpy_helper.to_array(original.initializer[2])
     assert_close(found[states].mean(axis=1), trainer.predict(X))
     assert_close(found["pooler_output"], found[states][:, 0] @ pooler)
+
+
+def test_a_head_on_one_tower_asks_for_no_input_of_the_other(tmp_path):
+    ports = "(float[n, 5] a, float[n, 5] b) => (float[n, 2] left, float[n, 2] right)"
+    body = "left = MatMul(a, w) right = MatMul(b, v)"
+    model = parse(f"m {ports} {{ {body} }}", w=np.ones((5, 2), "f"), v=np.eye(5, 2, dtype="f"))
+    headed = layers.with_head(write_folder(tmp_path, model), [layers.Tanh()])
+    assert [port.name for port in headed.graph.input] == ["a"]
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "onnx/net.onnx", "cpu/int4/model_q4.onnx"])
+def test_the_model_keeps_its_place_among_the_configs(name, tmp_path):
+    base = write_folder(tmp_path / "base", name=name)
+    Trainer(base / name).save_folder(tmp_path / "out")
+    assert contents(tmp_path / "out").keys() == COPIED | {name}
+
+
+def test_what_format_1_stored_opens_whole(tmp_path):
+    """The checkpoint is of the folder's model under a pooling, after no step."""
+    shutil.copytree(STORED / "folder-1", out := tmp_path / "out")
+    Trainer.load(STORED / "folder-1.ckpt").save_folder(out)
+    assert contents(out).keys() == contents(STORED / "folder-1").keys()
+    assert config_of(out) == {"model_type": "bert"}
+    assert_close(
+        served(out / MODEL)["pooler_output"], served(encoder().SerializeToString())["pooler_output"]
+    )
+    assert_close(Trainer(STORED / "folder-1").predict(X), Trainer(encoder()).predict(X))
 
 
 def test_a_new_head_stays_and_never_has_the_old_labels(tmp_path):
@@ -161,7 +190,7 @@ def test_a_folder_with_a_switchable_adapter_opens_tuned(base, besides, tmp_path)
 
 
 def test_a_model_from_no_folder_takes_nothing_from_beside_it(tmp_path):
-    (tmp_path / "config.json").write_text('{"password": "x"}')
+    (tmp_path / "config.json").write_text('{"model_type": "mlp", "password": "x"}')
     onnx.save(linear(np.ones((5, 1))), tmp_path / "net.onnx")
     for model, name in ((tmp_path / "net.onnx", "net.onnx"), (linear([[1.0]]), "model.onnx")):
         Trainer(model).save_folder(tmp_path / "out")

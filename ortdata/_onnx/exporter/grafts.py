@@ -10,10 +10,12 @@ from ortdata._onnx.model import (
     Model,
     copy_of,
     names_defined,
+    names_read,
     rename_graph,
     replace_all,
     trim,
     unused_name,
+    walk_back,
 )
 
 _LOGITS = "logits"
@@ -24,16 +26,18 @@ def finish_graft(
 ) -> None:
     """Remove what a model with a new head does not need, and attach the base's folder to it.
 
-    A head with no weights will be left out of the saved folder, so there the base stays whole.
+    A head with no weights will be left out of the saved folder, so there the base stays whole,
+    unless it would then ask for inputs that the head has no use for.
     """
-    folder = base.folder
+    folder, graph = base.folder, model.graph
     if folder.files:
         outputs = onnx.GraphProto(output=base.skeleton.graph.output).SerializeToString()
         graft = folder.graft or Graft(outputs, dict(renamed), has_weights)
         has_weights = has_weights or graft.has_weights
         replace(folder, graft=replace(graft, has_weights=has_weights)).attach(model)
-    if has_weights or not folder.files:
-        trim(model.graph)
+    needed = walk_back(graph.node, [graph.output[0].name], names_read)[1]
+    if has_weights or not folder.files or not needed.issuperset(base.inputs):
+        trim(graph)
 
 
 def with_base_outputs(model: Model, folder: Folder) -> Model:

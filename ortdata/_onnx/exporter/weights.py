@@ -1,6 +1,7 @@
 """Writes trained weights back into the user's model."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from ortdata._onnx.model import (
     is_plain,
     leave_training_mode,
     narrowed,
+    trim,
     write_coefficients,
 )
 
@@ -52,6 +54,9 @@ def as_exported(model: Model, weights: Weights, store: Store | None = None) -> o
 
 
 def for_inference(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
+    if model.folder.graft:
+        # It may hold parts of its base that only a saved folder needs.
+        trim((model := replace(model, skeleton=copy_of(model.skeleton))).skeleton.graph)
     proto = as_exported(model, weights, store)
     leave_training_mode(proto.graph)
     work_around_runtime(proto, model)
