@@ -11,6 +11,7 @@ if _TYPE_CHECKING:
     from ortdata._ort_training import fit_artifacts
     from ortdata._passes.adapters import LoRA
     from ortdata.estimators import (
+        OrtChatModel,
         OrtClassifier,
         OrtImageClassifier,
         OrtMLPClassifier,
@@ -29,6 +30,7 @@ __all__ = [
     "DivergenceError",
     "History",
     "LoRA",
+    "OrtChatModel",
     "OrtClassifier",
     "OrtDataLoader",
     "OrtImageClassifier",
@@ -56,6 +58,7 @@ _PACKAGE_OF = {
     "DivergenceError": "training",
     "History": "training",
     "LoRA": "_passes.adapters",
+    "OrtChatModel": "estimators",
     "OrtClassifier": "estimators",
     "OrtDataLoader": "loader",
     "OrtImageClassifier": "estimators",

@@ -3,6 +3,7 @@
 from ortdata.estimators._any_model import OrtClassifier, OrtRegressor
 from ortdata.estimators._mlp import OrtMLPClassifier, OrtMLPRegressor
 from ortdata.estimators._pretrained import (
+    OrtChatModel,
     OrtTextClassifier,
     OrtTextEmbedder,
     PretrainedEstimator,
@@ -13,6 +14,7 @@ from ortdata.estimators._pretrained.image_classifier import OrtImageClassifier
 from ortdata.estimators._skl2onnx import register_with_skl2onnx
 
 __all__ = [
+    "OrtChatModel",
     "OrtClassifier",
     "OrtImageClassifier",
     "OrtMLPClassifier",

@@ -9,8 +9,7 @@ import pytest
 from scipy.special import log_softmax
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
-from ortdata import Trainer
-from ortdata.estimators._pretrained.chat import OrtChatModel
+from ortdata import OrtChatModel, Trainer
 from tests.folders.chats import chat, decoder, tokenizer, write_folder
 from tests.folders.samples import contents, served
 from tests.models import linear

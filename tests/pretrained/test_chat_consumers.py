@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from ortdata import OrtChatModel
 from ortdata._folders import ChatTemplate, Folder
-from ortdata.estimators._pretrained.chat import OrtChatModel
 from tests.folders.chats import chat
 from tests.folders.samples import contents
 
