@@ -7,7 +7,7 @@ from ortdata._backends.cuda.passes import CUDA, NATIVE_CUDA
 from ortdata._backends.cuda.placement import warn_of_cpu
 from ortdata._backends.native.backend import NativeBackend
 from ortdata._backends.native.commit import BOUNDS, COUNTERS
-from ortdata._backends.native.library import Library, check_kernels, choose_library, cuda_headers
+from ortdata._backends.native.library import Library, check_kernels, choose_library
 from ortdata._backends.native.lowering import NATIVE, STARTS
 from ortdata._backends.native.trace import peak
 from ortdata._backends.portable.backend import PortableBackend

@@ -30,6 +30,8 @@ class CompileOptions:
     # How inputs move on if one call takes several steps: by "rows", or by one element a "step".
     paging: Mapping[str, str] = field(default_factory=dict)
     device: str = "cpu"
+    # Whether its tensor cores may round the operands of a float32 matmul.
+    tf32: bool = False
     # For a profile: each instruction is added to this list, and marked with its place there.
     marked: list[Any] | None = None
 

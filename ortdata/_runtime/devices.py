@@ -1,5 +1,6 @@
 """Where arrays live and sessions run."""
 
+import os
 import re
 import warnings
 from dataclasses import dataclass
@@ -25,6 +26,13 @@ class Device:
     @property
     def has_own_memory(self) -> bool:
         return self.is_cuda or self.is_simulated
+
+    @property
+    def has_tf32(self) -> bool:
+        """Whether it has tensor cores for float32, and NVIDIA's variable leaves them on."""
+        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+            return False
+        return cuda.capability(self.index) >= 80 if self.is_cuda else self.is_simulated
 
     def to_ort(self) -> Any:
         """The C-level OrtDevice."""

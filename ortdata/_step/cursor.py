@@ -53,17 +53,18 @@ class CursorGraph:
         shares = graph.input(SHARES, np.float64, ["lines", columns])
         state = state_inputs(graph, recipe.layout)
         cursor, sums = graph.input(CURSOR, np.int64, []), graph.input(SUMS, np.float64, [columns])
-        for _ in range(self.steps):
+        for step in range(self.steps):
+            if step:
+                state = {name: _stored(x) for name, x in state.items()}
+                cursor, sums = _stored(cursor), _stored(sums)
             batch = {name: _at(pool, _at(rows, cursor)) for name, pool in pools.items()}
             found = backward(recipe, batch, state, _at(counters, cursor))
             scalars = {name: _at(table, cursor) for name, table in tables.items()}
-            loss, following = descend(recipe, state, found, scalars)
-            # Leaves, as inputs are, so that the next step is built just like this one.
-            state = {name: x.detach() for name, x in following.items()}
+            loss, state = descend(recipe, state, found, scalars)
             loss, *parts = (x.cast(np.float64) for x in loss_outputs(loss, found.loss).values())
             twice = [x.reshape([1]) for x in (loss, *parts) for _ in range(2)]
             losses = graph.concat(twice, 0) if parts else loss
-            sums, cursor = sums + losses * _at(shares, cursor), (cursor + 1).detach()
+            sums, cursor = sums + losses * _at(shares, cursor), cursor + 1
         carried = state | {CURSOR: cursor, SUMS: sums}
         outputs = {next_name(name): x for name, x in carried.items()} | {LAST_LOSS: loss}
         return Built(outputs, found.loss.domains)
@@ -92,3 +93,8 @@ def _at(table: Tensor, lines: Tensor) -> Tensor:
     graph, shape = table.graph, [*lines.shape, *table.shape[1:]]
     found = graph.add_node("Gather", [table, lines], {"axis": 0}, [shape])
     return graph.composite("Lookup", [table, lines], {"axis": 0}, found)[0].detach()
+
+
+def _stored(x: Tensor) -> Tensor:
+    """A leaf in memory, as an input is, so that each step is built and compiled like the first."""
+    return x.graph.composite("Stored", [x], {}, [x])[0].detach()

@@ -5,9 +5,12 @@
 #include <math.h>
 #include <ucontext.h>
 
+#include <array>
 #include <utility>
 
 #define __global__
+#define __forceinline__ inline
+#define __expf expf
 #define __shared__ static
 #define __launch_bounds__(threads)
 
@@ -68,6 +71,37 @@ static bool run_block(unsigned threads) {
 inline void __syncthreads() {
   ++host::waiting;
   if (host::is_coroutine) swapcontext(&host::contexts[threadIdx.x], &host::scheduler);
+}
+
+// Each thread of the block offers a value, and gets those of its warp. Two sets take turns, so that
+// one barrier is enough.
+template <class T>
+const T* exchange(const T& value) {
+  static T values[2][host::kMaxThreads];
+  static bool turns[host::kMaxThreads];
+  T* const all = values[turns[threadIdx.x] ^= true];
+  all[threadIdx.x] = value;
+  __syncthreads();
+  return all + threadIdx.x / 32 * 32;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  return exchange(value)[threadIdx.x % 32 ^ mask];
+}
+
+// Nothing is rounded, so that a test can be as strict as for any other kernel.
+inline float to_tf32(float x) { return x; }
+
+// PTX's mma.m16n8k8, by the manual's layout of its fragments.
+inline void mma(float (&c)[4], const float (&a)[4], float b0, float b1) {
+  const auto* lanes = exchange(std::array{a[0], a[1], a[2], a[3], b0, b1});
+  const int group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
+  for (int index = 0; index < 32; ++index) {
+    const int k = index % 8, half = index / 16, column = place * 2 + index / 8 % 2;
+    c[index / 8] +=
+        lanes[group * 4 + k % 4][k / 4 * 2 + half] * lanes[column * 4 + k % 4][4 + k / 4];
+  }
 }
 
 extern "C" int launch(host::Entry kernel, unsigned blocks, unsigned, unsigned, unsigned threads,

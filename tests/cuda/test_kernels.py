@@ -7,30 +7,42 @@ import pytest
 
 from ortdata import OrtDataLoader, Trainer, optim
 from ortdata import layers as nn
-from ortdata._backends import NATIVE_CUDA, choose_library, cuda_headers, serialize
-from ortdata._backends.cuda import backend
-from ortdata._backends.cuda.compiling import compiled_for_device
+from ortdata._backends import NATIVE_CUDA, choose_library, serialize
+from ortdata._backends.cuda import backend, sums
+from ortdata._backends.cuda.compiling import compiled_for_device, cuda_headers
 from ortdata._backends.native.build import SOURCES
 from ortdata._runtime import Session
-from tests.cuda.graphs import Sample
+from tests.cuda.graphs import Sample, TensorCoreSample
 from tests.models import assert_same_parameters, blobs
 
 pytestmark = pytest.mark.stock_only
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_every_kernel_equals_its_twin(dtype, launching):
-    sample, library = Sample(dtype), choose_library("native")
+def assert_equals_its_twin(sample, device, tf32, tolerance):
+    library = choose_library("native")
     wanted = Session(serialize(sample.outputs).model.SerializeToString()).run(sample.feeds)
-    model = compiled_for_device(sample.outputs, launching, library, np.inf).model
-    session = Session(model.SerializeToString(), launching, 1, library=library.path)
-    tolerance = 1e-12 if dtype == np.float64 else 2e-5
+    model = compiled_for_device(sample.outputs, device, library, tf32, np.inf).model
+    session = Session(model.SerializeToString(), device, 1, library=library.path)
     for name, found, twin in zip(sample.outputs, session.run(sample.feeds), wanted, strict=True):
         if twin.dtype.kind == "f":
             slack = tolerance * np.abs(twin).mean(where=np.isfinite(twin))
             np.testing.assert_allclose(found, twin, tolerance, slack, err_msg=name, strict=True)
         else:
             np.testing.assert_array_equal(found, twin, name, strict=True)
+    return {node.op_type for node in model.graph.node}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_kernel_equals_its_twin(dtype, launching):
+    assert_equals_its_twin(Sample(dtype), launching, False, 1e-12 if dtype == np.float64 else 2e-5)
+
+
+def test_the_tensor_cores_equal_their_twins(launching, monkeypatch):
+    monkeypatch.setattr(sums, "SMALL_MATMUL", 0)
+    # A GPU rounds each operand to 11 bits, and the host's tensor cores do not.
+    tolerance = 2**-6 if launching.is_cuda else 2e-5
+    operators = assert_equals_its_twin(TensorCoreSample(), launching, True, tolerance)
+    assert operators <= {"Launch", "SimulatedLaunch", "Reshape"}
 
 
 def test_the_sample_reaches_every_operation_of_a_chain():

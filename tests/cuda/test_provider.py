@@ -13,9 +13,9 @@ import pytest
 
 from ortdata import OrtDataLoader, Trainer, losses, optim
 from ortdata import layers as nn
-from ortdata._backends import NATIVE_CUDA, choose_library, cuda_headers, serialize
+from ortdata._backends import NATIVE_CUDA, CompileOptions, choose_library, serialize
 from ortdata._backends.cuda import backend
-from ortdata._backends.cuda.compiling import compiled_for_device
+from ortdata._backends.cuda.compiling import compiled_for_device, cuda_headers
 from ortdata._runtime import Session, replay, require_device
 from ortdata._runtime.cuda import gate, nvrtc, start
 from ortdata._step import RunningLoss
@@ -218,7 +218,8 @@ def test_native_kernels_take_a_fraction_of_the_launches(gpu, monkeypatch):
 @pytest.mark.parametrize(("dtype", "architecture"), [(np.float32, "sm_120"), (np.float64, "sm_75")])
 def test_nvrtc_compiles_every_kernel(dtype, architecture, gpu):
     start(0)
-    kernels = serialize(Sample(dtype).outputs, NATIVE_CUDA).kernels
+    options = CompileOptions(tf32=architecture != "sm_75")
+    kernels = serialize(Sample(dtype).outputs, NATIVE_CUDA, options).kernels
     code = nvrtc.cubin("\n".join([cuda_headers(), *kernels.values()]), architecture)
     assert len(kernels) > 2
     assert all(name.encode() in code for name in kernels)
@@ -226,7 +227,7 @@ def test_nvrtc_compiles_every_kernel(dtype, architecture, gpu):
 
 def test_the_provider_launches_every_kernel_on_the_devices_memory(gpu):
     sample, library, device = Sample(np.float32), choose_library("native"), require_device("cuda:1")
-    model = compiled_for_device(sample.outputs, device, library, np.inf).model
+    model = compiled_for_device(sample.outputs, device, library, True, np.inf).model
     session = Session(model.SerializeToString(), device, library=library.path)
     with counting(gpu) as grown:
         session.run(sample.feeds)

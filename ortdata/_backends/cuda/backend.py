@@ -106,7 +106,8 @@ class CudaBackend(Backend):
             self._index_check.check(self.recipe, kind, data, signature)
 
     def compile(self, built: Built, signature: Signature) -> Serialized:
-        return compiled_for_device(built.outputs, self.device, self.library, EMBED_UP_TO)
+        tf32 = self.session.keywords["tf32"]
+        return compiled_for_device(built.outputs, self.device, self.library, tf32, EMBED_UP_TO)
 
     def take_steps(
         self, program: ReplayedProgram, block: Block, shares: Shares, loss: RunningLoss

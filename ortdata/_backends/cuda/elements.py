@@ -4,11 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from ortdata._backends.cuda.stages import THREADS, LaunchPart, blocks_for, c_type, literal
+from ortdata._backends.cuda.stages import LaunchPart, c_type, literal
 from ortdata._backends.native.buffers import Strided
 
-# From this size on, one element a thread would make more blocks than a large GPU runs at once.
-_LARGE, _EACH_IF_LARGE = 2**18, 4
+# About the instructions of a chain's operation. One that is not here is a function such as Exp.
+_COSTS = dict.fromkeys(("Add", "Sub", "Mul", "MulAdd", "Square", "Neg", "Abs", "Identity"), 1)
+_COSTS |= dict.fromkeys(("Relu", "Max", "Min", "Where", "Equal", "Greater", "GreaterOrEqual"), 2)
+_COSTS |= dict.fromkeys(("BitwiseAnd", "BitwiseOr", "BitwiseXor", "DivByPowerOfTwo"), 3)
+_COSTS |= {"RoundToBfloat16": 4, "Div": 10, "Sqrt": 10}
+_FUNCTION = 40
 
 
 def chain(dtype: Any, *arguments: Any) -> list[LaunchPart]:
@@ -16,6 +20,9 @@ def chain(dtype: Any, *arguments: Any) -> list[LaunchPart]:
     words, stage = iter(arguments), LaunchPart()
     inputs, constants, outputs = (list(islice(words, next(words))) for _ in range(3))
     steps = list(_steps(list(words)[1:]))
+    if all(x.shape == outputs[0].shape for x in inputs):
+        order = outputs[0].memory_order()
+        inputs, outputs = ([x.transposed(order) for x in each] for each in (inputs, outputs))
     values = [*(stage.load(view, "i") for view in inputs), *map(literal, constants)]
     slots = range(len(values), 1 + max(slot for _, *slots in steps for slot in slots))
     lines = [
@@ -23,9 +30,9 @@ def chain(dtype: Any, *arguments: Any) -> list[LaunchPart]:
         *(f"const T s{slot} = T({value});" for slot, value in enumerate(values)),
         f"T {', '.join(f's{slot}' for slot in slots)};",
         *(f"{op}({', '.join(f's{slot}' for slot in slots)});" for op, *slots in steps),
-        *(stage.store(view, "i", f"s{slot}") for slot, view in enumerate(outputs, len(values))),
     ]
-    return _for_each(stage, outputs[0].size, lines)
+    stage.cost += sum(_COSTS.get(op, _FUNCTION) for op, *_ in steps)
+    return stage.for_each(lines, {x: f"s{slot}" for slot, x in enumerate(outputs, len(values))})
 
 
 def _steps(words: Sequence[Any]) -> Iterator[Sequence[Any]]:
@@ -35,28 +42,19 @@ def _steps(words: Sequence[Any]) -> Iterator[Sequence[Any]]:
 
 def copy(source: Strided, target: Strided) -> list[LaunchPart]:
     stage, order = LaunchPart(), target.memory_order()
-    value = stage.load(source.transposed(order), "i")
-    return _for_each(stage, target.size, [stage.store(target.transposed(order), "i", value)])
+    return stage.for_each([], {target.transposed(order): stage.load(source.transposed(order), "i")})
 
 
 def gather(table: Strided, indices: Strided, picked: Strided) -> list[LaunchPart]:
     stage, (_, count, width), length = LaunchPart(), picked.shape, table.shape[1]
-    index = f"{stage.pointer(indices)}[i / {width} % {count}]"
+    index = stage.lookup(indices, f"unsigned(i) / {width} % {count}", picked.size)
     # Only a step's own tables have a dynamic dimension, and the host has written their indices.
     if isinstance(length, int):
-        index = f"i / {count * width} * {length} + within({index}, {length})"
-    value = f"{stage.pointer(table)}[({index}) * {width} + i % {width}]"
-    return _for_each(stage, picked.size, [stage.store(picked, "i", value)])
+        index = f"unsigned(i) / {count * width} * {length} + within({index}, {length})"
+    value = stage.lookup(table, f"({index}) * {width} + unsigned(i) % {width}", picked.size)
+    return stage.for_each([], {picked: value})
 
 
 def integers(result: Strided, counts_up: bool) -> list[LaunchPart]:
-    stage = LaunchPart()
     assert counts_up
-    return _for_each(stage, result.size, [stage.store(result, "i", "i")])
-
-
-def _for_each(stage: LaunchPart, size: Any, lines: list[str]) -> list[LaunchPart]:
-    each = _EACH_IF_LARGE if size >= _LARGE else 1
-    stage.blocks = blocks_for(size, THREADS * each)
-    stage.lines = [f"each_element<{size}, {each}>(block, [&](int i) {{", *lines, "});"]
-    return [stage]
+    return LaunchPart().for_each([], {result: "i"})

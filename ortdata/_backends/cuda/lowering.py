@@ -16,7 +16,7 @@ from ortdata._ir import COMPOSITE_DOMAIN, RUNTIME_DOMAIN, Graph, Node, Tensor
 
 
 def lower_to_launches(unit: Compilation) -> Compilation:
-    selection = CudaSelection(list(unit.outputs.values()))
+    selection = CudaSelection(list(unit.outputs.values()), unit.options.tf32)
     fuse(selection)
     regions = _LaunchedRegions(unit.graph, selection)
     for node in selection.nodes:
@@ -45,9 +45,9 @@ class _LaunchedRegions(Regions):
     def launched(self, device: str) -> tuple[list[Node], dict[str, str]]:
         """The nodes, and the source of each kernel by its name."""
         nodes, kernels = [], {}
-        for index, instructions in enumerate([*self.assembler.regions, []]):
+        for index, region in enumerate([*launches(self.assembler.regions), []]):
             nodes += self._between.get(index, [])
-            for launch in launches(instructions):
+            for launch in region:
                 nodes.append(self._node(launch, device))
                 kernels[launch.name] = launch.source
         return nodes, kernels

@@ -117,8 +117,11 @@ class Selection:
                 dims += value
         return self.lengths.roots(dims)
 
+    def _kernel_for(self, node: Node) -> Entry | None:
+        return KERNELS.get(node.op) or FORMULAS.get(node.op)
+
     def _find_entry(self, node: Node) -> Entry | None:
-        entry = KERNELS.get(node.op) or FORMULAS.get(node.op)
+        entry = self._kernel_for(node)
         if entry is None or not self._is_plain(node, node.inputs[: entry.reads]):
             return None
         dtype = working_type(node) if node.op in FORMULAS else node.output.dtype

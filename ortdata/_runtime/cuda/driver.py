@@ -1,12 +1,14 @@
 """Loads compiled kernels through NVIDIA's driver."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import CDLL, byref, c_int, c_void_p, cast
 from typing import Any
 
 from ortdata._runtime.cuda.faults import DeviceError
 from ortdata._runtime.cuda.gate import using
 from ortdata._runtime.cuda.nvrtc import cubin
+from ortdata._runtime.threads import default_threads
 
 _DRIVER = "libcuda.so.1"
 # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
@@ -15,24 +17,32 @@ _CAPABILITY = (75, 76)
 _images: list[bytes] = []
 
 
-def load_kernels(source: str, names: Sequence[str], index: int) -> tuple[Any, list[Any]]:
+def capability(index: int) -> int:
+    """That GPU's generation: 90 for compute capability 9.0."""
+    device = _given_by("cuDeviceGet", c_int, index)
+    major, minor = (_given_by("cuDeviceGetAttribute", c_int, n, device).value for n in _CAPABILITY)
+    return major * 10 + minor
+
+
+def load_kernels(header: str, sources: Mapping[str, str], index: int) -> tuple[Any, list[Any]]:
     """The address of cuLaunchKernel, and a handle for each kernel on that GPU. They stay loaded."""
-    driver = CDLL(_DRIVER)
+    architecture, kernels = f"sm_{capability(index)}", []
+    with ThreadPoolExecutor(default_threads()) as pool:
+        images = list(pool.map(lambda text: cubin(header + text, architecture), sources.values()))
+    _images.extend(images)
+    for name, image in zip(sources, images, strict=True):
+        # Unlike a module, a library belongs to no context, and its kernels run in their stream's.
+        library = _given_by("cuLibraryLoadData", c_void_p, image, None, None, 0, None, None, 0)
+        kernels.append(_given_by("cuLibraryGetKernel", c_void_p, library, name.encode()))
+    return cast(CDLL(_DRIVER).cuLaunchKernel, c_void_p), kernels
 
-    def given_by(function: str, kind: Any, *arguments: Any) -> Any:
-        result = kind()
-        with using():
-            if status := getattr(driver, function)(byref(result), *arguments):
-                raise DeviceError(
-                    f"The driver cannot load ortdata's kernels: {function} gives status {status}. "
-                    "Update it, or use kernels='standard'."
-                )
-        return result
 
-    device = given_by("cuDeviceGet", c_int, index)
-    major, minor = (given_by("cuDeviceGetAttribute", c_int, n, device).value for n in _CAPABILITY)
-    _images.append(image := cubin(source, f"sm_{major}{minor}"))
-    # Unlike a module, a library belongs to no context, and its kernels run in their stream's.
-    library = given_by("cuLibraryLoadData", c_void_p, image, None, None, 0, None, None, 0)
-    kernels = [given_by("cuLibraryGetKernel", c_void_p, library, name.encode()) for name in names]
-    return cast(driver.cuLaunchKernel, c_void_p), kernels
+def _given_by(function: str, kind: Any, *arguments: Any) -> Any:
+    result = kind()
+    with using():
+        if status := getattr(CDLL(_DRIVER), function)(byref(result), *arguments):
+            raise DeviceError(
+                f"The driver cannot load ortdata's kernels: {function} gives status {status}. "
+                "Update it, or use kernels='standard'."
+            )
+    return result

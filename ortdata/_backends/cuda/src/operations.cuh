@@ -8,6 +8,7 @@ inline float not_a_number() { return __int_as_float(0x7fffffff); }
 
 // The upper half of a float, rounded to the nearest, with ties to even.
 struct Bfloat16 {
+  Bfloat16() = default;
   Bfloat16(float x) {
     const unsigned bits = __float_as_int(x);
     upper = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
