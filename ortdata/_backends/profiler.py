@@ -4,25 +4,31 @@ import json
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import onnx
+
 from ortdata._backends.native.assembler import Instruction
 from ortdata._backends.native.library import Library
 from ortdata._backends.native.trace import Event, Tracing, traced
-from ortdata._ir import Kind, NodeSource, operator
-from ortdata._onnx.model import Model
+from ortdata._ir import NodeSource
+from ortdata._onnx.model import Model, all_nodes
 from ortdata._onnx.parameters import layer_of
 from ortdata._runtime import Session
 
 # After the first step, which also checks and plans. Slow steps are repeated less often.
 _MOST_STEPS, _ENOUGH_SECONDS = 5, 3
-# As `serializing` names a node. The runtime may add to the name of one that it fuses.
-_LABEL = re.compile(r"(.*?)/(gradient/)?\w+:\d+")
+# As `serializing` names a node.
+_LABEL = re.compile(r"(.*?)/(gradient/)?\w+:\d+", re.DOTALL)
+# The runtime names a node that it has rewritten after the old one, or after that one's output.
+_KEY = re.compile(r"(node|ortdata):\d+")
+# For the nodes of a loop or a branch, whose time is part of its own.
+_INNER = "inner:"
 
 
 class Call(NamedTuple):
@@ -48,12 +54,21 @@ class Profiler:
 
     def __init__(self, folder: str) -> None:
         self.instructions: list[Instruction] = []
-        self._folder, self._sessions = folder, list[Session]()
+        # Each session, with its nodes' labels by their keys.
+        self._folder, self._sessions = folder, dict[Session, dict[str, str]]()
 
-    def session(self, load: Callable[..., Session], *arguments: Any, **options: Any) -> Session:
+    def session(self, load: Callable[..., Session], model: bytes, **options: Any) -> Session:
+        """The runtime does not escape the names in its log, so the nodes get plain ones."""
+        proto, labels = onnx.load_from_string(model), {}
+        for number, node in enumerate(proto.graph.node):
+            labels |= dict.fromkeys([f"node:{number}", *node.output], node.name)
+            for at, inner in enumerate(all_nodes([node])):
+                inner.name = f"{_INNER}{number}:{at}"
+            node.name = f"node:{number}"
         log = Path(self._folder, str(len(self._sessions)))
-        self._sessions.append(load(*arguments, profile=str(log), **options))
-        return self._sessions[-1]
+        session = load(proto.SerializeToString(), profile=str(log), **options)
+        self._sessions[session] = labels
+        return session
 
     def measure(
         self, step: Callable[[], None], library: Library | None, model: Model
@@ -69,9 +84,9 @@ class Profiler:
                     if time.perf_counter() > end:
                         break
         finally:
-            logs = [Path(session.native.end_profiling()) for session in self._sessions]
+            logs = {Path(s.native.end_profiling()): labels for s, labels in self._sessions.items()}
         layers = {node.name or node.output[0]: layer_of(node) for node in model.nodes}
-        nodes = (call for log in logs for call in _runtime_calls(log, layers))
+        nodes = (call for each in logs.items() for call in _runtime_calls(*each, layers))
         return [*self._own_calls(values for event, values in events if event is Event.MARK), *nodes]
 
     def _own_calls(self, marks: Iterable[list[int]]) -> Iterator[Call]:
@@ -91,24 +106,14 @@ def _place(source: NodeSource | None) -> tuple[str, str]:
     return source.layer or source.node, "backward" if source.is_backward else "forward"
 
 
-def _runtime_calls(log: Path, layers: dict[str, str]) -> Iterator[Call]:
+def _runtime_calls(log: Path, labels: dict[str, str], layers: dict[str, str]) -> Iterator[Call]:
     runs = defaultdict(list)
-    for event in _outermost(json.loads(log.read_bytes(), strict=False)):
-        runs[event["name"], event["args"]["op_name"]].append(event["dur"] * 1e-6)
+    for event in json.loads(log.read_bytes()):
+        if event["name"].endswith("_kernel_time") and _INNER not in event["name"]:
+            runs[event["name"], event["args"]["op_name"]].append(event["dur"] * 1e-6)
     for (name, op), (_, *seconds) in runs.items():
         if seconds and op != "Region":
-            label = _LABEL.match(name.removeprefix("fused "))
+            key = _KEY.search(name)
+            label = _LABEL.fullmatch(labels.get(key[0], "")) if key else None
             source = label and NodeSource(label[1], layers.get(label[1], ""), "", bool(label[2]))
             yield Call(*_place(source), op, min(seconds), on_runtime=True)
-
-
-def _outermost(events: Sequence[Any]) -> list[Any]:
-    """The runs of nodes, less those inside a loop or a branch, which are logged before it."""
-    kept: list[Any] = []
-    for event in events:
-        if event["name"].endswith("_kernel_time"):
-            has_body = operator(event["args"]["op_name"]).kind is Kind.CONTROL_FLOW
-            while has_body and kept and kept[-1]["ts"] >= event["ts"]:
-                kept.pop()
-            kept.append(event)
-    return kept

@@ -76,7 +76,11 @@ class Profile:
         ops = ", ".join(_grouped(fallen, lambda call: call.kernel))
         share = f"{_seconds(fallen) / self.seconds:.1%} of it: {ops}" if fallen else "none of it"
         lines.append(f"ONNX Runtime runs {share}.")
-        skipped = "" if self.skipped is None else f" It skips {self.skipped:.0%} of its arithmetic."
+        skipped = (
+            ""
+            if self.skipped is None
+            else f" The step skips {self.skipped:.0%} of its multiplications."
+        )
         return [*lines, f"The peak is {self.peak * 2e-9:.0f} GFLOPS.{skipped}"]
 
     def _lines(self, title: str, groups: dict[str, list[Call]], most: int | None) -> list[str]:
@@ -104,7 +108,7 @@ def profile(model: TrainableModel, rows: Rows) -> Profile:
             "program under Nsight Systems: nsys profile --cuda-graph-trace=node python ..."
         )
     if not len(rows):
-        raise ValueError("X has no rows, so there is no step to profile.")
+        raise ValueError("X has no rows, but at least one is needed.")
     library, threads = model.backend.library, model.backend.threads or default_threads()
     with TemporaryDirectory() as folder:
         twin = model.twin(profiler := Profiler(folder))
@@ -113,6 +117,8 @@ def profile(model: TrainableModel, rows: Rows) -> Profile:
             Stepper(twin, RunningLoss()).run(whole(rows))
 
         calls = profiler.measure(step, library, model.objective.model)
+    if not calls:
+        raise ValueError("No label of this batch counts in the loss, so it gives no step to time.")
     if library is None:
         return Profile(calls, threads, None, None)
     done, plain = sum(call.multiplications for call in calls), _plain_count(twin, profiler, rows)
@@ -123,7 +129,7 @@ def profile(model: TrainableModel, rows: Rows) -> Profile:
 
 def _plain_count(twin: TrainableModel, profiler: Profiler, rows: Rows) -> int | None:
     """The multiplications of a step that skips nothing, if the batch's shape alone gives them."""
-    recipe = replace(twin.recipe, skips_work=False, decodes_in_kernels=True)
+    recipe = replace(twin.recipe, skips_work=False, has_own_kernels=True)
     signature = twin.validator.signature(GraphKind.STEP, whole(rows))
     profiler.instructions.clear()
     twin.backend.compile(step_graph(recipe, signature), signature)
