@@ -11,6 +11,7 @@ NAMES = [
     "pipeline",
     "exported",
     "architectures",
+    "prediction",
     "cores",
     "bfloat16",
     "transformers",

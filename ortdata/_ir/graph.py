@@ -39,9 +39,9 @@ class Graph:
     that ends up unused costs nothing at run time.
     """
 
-    def __init__(self, *, decodes_in_kernels: bool = False) -> None:
-        # Whether the back end's matmuls read a quantized weight as the file stores it.
-        self.decodes_in_kernels = decodes_in_kernels
+    def __init__(self, *, has_own_kernels: bool = False) -> None:
+        # Whether our CPU kernels will run it. Their matmuls read a quantized weight as stored.
+        self.has_own_kernels = has_own_kernels
         self.inputs: list[Tensor] = []
         self.opsets: dict[str, int] = {}
         # Given a new node and its number of outputs, it may give those in another way.

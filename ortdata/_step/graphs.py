@@ -40,12 +40,12 @@ class Recipe:
     recompute: bool = False
     # Whether the back end gains from leaving out the positions that no output needs.
     skips_work: bool = False
-    # Whether its matmuls decode quantized weights, even if it skips no work.
-    decodes_in_kernels: bool = False
+    # Whether our CPU kernels run its graphs even so, as for a profile's count of all the work.
+    has_own_kernels: bool = False
 
     def new_graph(self) -> Graph:
         """An empty graph for the back end that will run it."""
-        return Graph(decodes_in_kernels=self.skips_work or self.decodes_in_kernels)
+        return Graph(has_own_kernels=self.skips_work or self.has_own_kernels)
 
     def inference(self, weights: Mapping[str, Tensor], outputs: Iterable[Tensor]) -> Forward:
         """What the passes are given of a graph that trains nothing."""

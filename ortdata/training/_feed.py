@@ -29,7 +29,9 @@ NO_BATCHES = (
     "loader or a Dataset."
 )
 # Arrays are scored a part at a time, which bounds the memory that activations take.
-_PART_BYTES = 256 * 1024
+_PART_BYTES = 2**20
+# An integer counts so many times, since it may be a token that becomes a vector.
+_INDEX_FACTOR = 4
 _PART_ROWS = (16, 1024)
 
 
@@ -300,9 +302,10 @@ def _parts(rows: Rows) -> Iterable[Block]:
     if len(rows) == 0:
         raise ValueError("X has no rows, but at least one is needed.")
     # With the rows on another axis of an input, they may be on any axis of the output.
-    if any(Placement.of(key).input != key for key in rows.keys or ()):
+    if len(rows) <= _PART_ROWS[0] or any(Placement.of(key).input != key for key in rows.keys or ()):
         return [whole(rows).block]
-    fitting = _PART_BYTES // max(1, sum(map(row_bytes, rows.arrays)))
+    widths = (row_bytes(x) * (1 if x.dtype.kind == "f" else _INDEX_FACTOR) for x in rows.arrays)
+    fitting = _PART_BYTES // max(1, sum(widths))
     # Even, for a loss that takes its rows in pairs.
     size = min(max(fitting, _PART_ROWS[0]), _PART_ROWS[1]) // 2 * 2
     return HostStorage(rows.arrays).blocks(Batching(size, "short", None).ranges(len(rows)), None)

@@ -76,7 +76,7 @@ QUANTIZED = {
 
 def both_ways(model):
     """The output, and the gradient in the input."""
-    graph, imported = Graph(decodes_in_kernels=True), import_model(model)
+    graph, imported = Graph(has_own_kernels=True), import_model(model)
     x = graph.input("x", F32, ["rows", imported.inputs["x"].shape[1]])
     (y,) = trace(imported, ["y"], {"x": x}, Mode())
     return [y, *gradients(y * graph.input("upstream", F32, ["rows", y.shape[1]]), [x])]
@@ -131,7 +131,7 @@ def test_a_decoded_weight_is_rounded_to_bfloat16(engine, name):
 
 def test_another_reader_gets_the_whole_weight(engine):
     model, weight = linear(np.int8, (132, 131), 1, reader="Identity(w)")
-    graph = Graph(decodes_in_kernels=True)
+    graph = Graph(has_own_kernels=True)
     (w,) = trace(import_model(model), ["y"], {"x": graph.input("x", F32, [1, 132])}, Mode())
     native = written([w + graph.input("other", F32, [])], threads=3)
     assert "dequantize" in kernels_in(native)

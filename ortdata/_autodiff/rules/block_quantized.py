@@ -74,7 +74,7 @@ def _for_kernels(call: Call, bits: int, blocks: int) -> Tensor | None:
     """The whole weight in its own order, if the back end's matmul can decode it."""
     graph, outputs, block = call.graph, call["N"], call["block_size"]
     parts: list[Any] = [call.inputs[1], call.inputs[2], call.input(3)]
-    if not graph.decodes_in_kernels or not all(x is None or x.is_constant for x in parts):
+    if not graph.has_own_kernels or not all(x is None or x.is_constant for x in parts):
         return None
     arrays: list[Any] = [x if x is None else x.value.reshape(outputs, -1) for x in parts]
     packed, scales, zeros = arrays

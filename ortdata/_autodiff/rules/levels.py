@@ -134,7 +134,7 @@ def _codes(
     q: Tensor, scale: Tensor | None, zero: Tensor | None, axis: int, block_size: int
 ) -> Codes | None:
     given = [x for x in (q, scale, zero) if x is not None]
-    if not (q.graph.decodes_in_kernels and all(x.is_constant for x in given) and q.rank == 2):
+    if not (q.graph.has_own_kernels and all(x.is_constant for x in given) and q.rank == 2):
         return None
     shape: Any = q.shape
 

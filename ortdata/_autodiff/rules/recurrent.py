@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN: a loop for each direction in training, the runtime's kernel in inference."""
+"""LSTM, GRU and RNN: a loop for each direction, or in inference perhaps the runtime's kernel."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -39,8 +39,9 @@ def _recurrent(call: Call) -> list[Tensor]:
         given |= {name: given[name].transpose(1, 0, 2) for name in _BATCH_FIRST if name in given}
     call = _completed(call, given)
     inputs = _checked(call, given)
-    # The runtime's kernels take float32 alone, and with time first.
-    is_fused = not call.mode.training and inputs["X"].dtype == np.float32
+    # The runtime's kernels take float32 alone, and with time first. Ours are the faster.
+    is_ours = call.graph.has_own_kernels and _cell_kernel(call)
+    is_fused = not (call.mode.training or is_ours) and inputs["X"].dtype == np.float32
     y, *states = _fused(call, inputs) if is_fused else _looped(call, inputs)
     if call["layout"]:
         return [y.transpose(2, 0, 1, 3), *(state.transpose(1, 0, 2) for state in states)]
@@ -142,7 +143,7 @@ def _run(
     direction: cells.Direction, x: Tensor, states: Tensors, valid: Tensor | None, *, reverse: bool
 ) -> list[Tensor]:
     """The hidden state at every step, then the last states, with the batch as their last axis."""
-    run = _as_composite if _cell_kernel(direction) else _scanned
+    run = _as_composite if _cell_kernel(direction.call) else _scanned
     y, *last = run(direction, x, states, valid, reverse)
     if valid is None:
         return [y, *last]
@@ -150,10 +151,10 @@ def _run(
     return [y * valid, *(state * valid.reduce("ReduceMax", 0) for state in last)]
 
 
-def _cell_kernel(direction: cells.Direction) -> str | None:
+def _cell_kernel(call: Call) -> str | None:
     """The kernel's name, if the cell is one of torch's."""
-    call, count = direction.call, len(_REVERSED[direction.call["direction"]])
-    if call["clip"] is not None or direction.peepholes is not None or call["input_forget"]:
+    count, peepholes = len(_REVERSED[call["direction"]]), call.input(_INPUTS.index("P"))
+    if call["clip"] is not None or peepholes is not None or call["input_forget"]:
         return None
     if call.op == "GRU" and not call["linear_before_reset"]:
         return None
@@ -178,7 +179,7 @@ def _as_composite(
     return differentiable(
         "RecurrentDirection",
         inputs,
-        {"cell": _cell_kernel(direction), "reverse": reverse},
+        {"cell": _cell_kernel(direction.call), "reverse": reverse},
         expand,
         saved=[(x.dtype, shape) for shape in (gates, around, around)],
         by_kernel=[place for place in range(len(inputs)) if place != 5],

@@ -10,6 +10,7 @@ from ortdata._onnx.importer.importer import import_model
 from ortdata._onnx.tracing.replay import trace
 from tests.autodiff.rules import harness
 from tests.autodiff.rules.cases_recurrent import CASES
+from tests.kernels.running import run
 from tests.models import parse
 
 
@@ -33,7 +34,7 @@ def batch(*lengths):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_inference_keeps_the_runtimes_kernel_and_equals_training(case):
+def test_inference_equals_training_on_the_runtimes_kernel_and_on_ours(case):
     rng, found = np.random.RandomState(0), []
     floats = {f"in{i}": x for i, x in enumerate(case.inputs) if isinstance(x, harness.Floats)}
     point = {name: x.draw(rng).astype(np.float32) for name, x in floats.items()}
@@ -48,8 +49,12 @@ def test_inference_keeps_the_runtimes_kernel_and_equals_training(case):
         written = serialize(dict(zip(names, outputs, strict=True))).model
         assert (case.op in {node.op_type for node in written.graph.node}) != training
         found.append(onnxruntime.InferenceSession(written.SerializeToString()).run(None, point))
-    for fused, looped in zip(*found, strict=True):
+    graph = Graph(has_own_kernels=True)
+    given = {name: graph.input(name, np.float32, x.shape) for name, x in point.items()}
+    found.append(run(trace(model, names, given, Mode()), point))
+    for fused, looped, native in zip(*found, strict=True):
         np.testing.assert_allclose(fused, looped, atol=1e-5)
+        np.testing.assert_allclose(fused, native, atol=1e-5)
 
 
 def test_float64_for_which_the_runtime_has_no_kernel():
