@@ -51,6 +51,16 @@ def folded(q, k, v, real, causal, dropout=0.0):
     return (shares @ v).view(rows, HEADS, steps, DEPTH)
 
 
+def biased_while_folded(q, k, v, real, causal, dropout=0.0):
+    """As BLOOM and DeBERTa have it."""
+    rows, _, steps, _ = q.shape
+    slopes = (real.long().cumsum(-1) * torch.arange(HEADS)[:, None, None] / 8).flatten(0, 1)
+    q, k, v = (x.reshape(rows * HEADS, steps, DEPTH) for x in (q, k, v))
+    scores = slopes.baddbmm(q, k.transpose(-1, -2), alpha=0.5).view(rows, HEADS, steps, steps)
+    shares = functional.dropout((scores + hiding(real & causal)).softmax(-1), dropout)
+    return (shares.view(rows * HEADS, steps, steps) @ v).view(rows, HEADS, steps, DEPTH)
+
+
 def fused(q, k, v, real, causal):
     return functional.scaled_dot_product_attention(q, k, v, real & causal)
 
@@ -71,6 +81,10 @@ def dropped(q, k, v, real, causal):
 
 def folded_and_dropped(*inputs):
     return folded(*inputs, dropout=0.3)
+
+
+def dropped_and_folded(*inputs):
+    return biased_while_folded(*inputs, dropout=0.3)
 
 
 def by_halves(x):
@@ -145,7 +159,7 @@ def assert_as_torch(module, file, kernels="native"):
     ("attend", "groups"),
     [
         *((f, HEADS) for f in [added, replaced, replaced_then_added, scaled_last, capped]),
-        *((f, HEADS) for f in [folded, fused]),
+        *((f, HEADS) for f in [folded, biased_while_folded, fused]),
         (grouped, 2),
         (one_head_of_keys, 1),
     ],
@@ -161,7 +175,7 @@ def test_a_spelling_of_attention(attend, groups, is_dynamic, nodes, monkeypatch)
     assert_as_torch(module, file, "standard")
 
 
-@pytest.mark.parametrize("attend", [dropped, folded_and_dropped])
+@pytest.mark.parametrize("attend", [dropped, folded_and_dropped, dropped_and_folded])
 def test_dropout_has_the_masks_of_the_separate_nodes_in_rows_that_start_alike(
     attend, nodes, monkeypatch
 ):

@@ -32,28 +32,33 @@ def _attention(call: Call) -> list[Tensor] | None:
     kept, v = call.inputs
     if kept.known_shape is None or v.known_shape is None or not v.rank == kept.rank > 2:
         return None
-    shares, dropout = before_dropout(kept)
+    shares, dropout = before_dropout(_before_folding(kept))
     softmax = shares.made_by("Softmax", "SparingSoftmax")
     if not softmax or softmax["axis"] not in (-1, shares.rank - 1):
         return None
     if (scores := _scores(softmax.inputs[0], _MOST_STEPS)) is None:
         return None
     q, k, settings, tables = scores
-    batch, is_reshaped = q.shape[:-2], not may_equal(scores.shape, shares.shape)
-    if is_reshaped and v.shape[:-2] == shares.shape[:-2]:
-        v = _batched(v, batch)
-    if v.shape[:-2] != k.shape[:-2]:
+    batch, is_reshaped = q.shape[:-2], not may_equal(scores.shape, kept.shape)
+    if v.shape[:-2] != (kept if is_reshaped else k).shape[:-2]:
         return None
+    v = _batched(v, batch) if is_reshaped else v
     if dropout is not None:
         words = dropout.words
-        if is_reshaped:
-            words = [_batched(x.expand([*shares.shape[:-2], *x.shape[-2:]]), batch) for x in words]
+        if not may_equal(scores.shape, shares.shape):
+            words = [_rebatched(x, shares.shape[:-2], batch) for x in words]
         tables = tables._replace(query_words=words[0], key_words=words[1])
         settings = settings._replace(threshold=dropout.threshold, kept_scale=dropout.scale)
     if (keys := _before_repeat(k)).shape[-3] == (values := _before_repeat(v)).shape[-3]:
         k, v = keys, values
     y = attention(q, k, v, tables, settings._replace(spares_masked_rows=softmax.op != "Softmax"))
-    return [_batched(y, shares.shape[:-2]) if is_reshaped else y]
+    return [_batched(y, kept.shape[:-2]) if is_reshaped else y]
+
+
+def _before_folding(x: Tensor) -> Tensor:
+    """x before a Reshape of its batch axes alone."""
+    inner = node.inputs[0] if (node := x.made_by("Reshape")) else x
+    return inner if inner.known_shape and inner.rank > 2 and inner.shape[-2:] == x.shape[-2:] else x
 
 
 def _scores(x: Tensor, steps: int) -> _Scores | None:
@@ -114,9 +119,20 @@ def _reshaped(scores: _Scores, shape: Shape) -> _Scores | None:
     q, k = scores.q, scores.k
     if shape[-2:] != scores.shape[-2:] or q.shape[:-2] != k.shape[:-2]:
         return None
-    if scores.tables.bias is not None:
-        return scores if len(shape) < q.rank else None
-    return scores._replace(q=_batched(q, shape[:-2]), k=_batched(k, shape[:-2]))
+    if scores.tables.bias is not None and len(shape) < q.rank:
+        return scores
+    batch = shape[:-2]
+    tables = ScoreTables(
+        *(None if x is None else _rebatched(x, q.shape[:-2], batch) for x in scores.tables)
+    )
+    return _Scores(_batched(q, batch), _batched(k, batch), scores.settings, tables)
+
+
+def _rebatched(table: Tensor, old: Shape, new: Shape) -> Tensor:
+    """A table that broadcasts to scores with the old batch axes, for scores with the new ones."""
+    if table.rank <= 2:
+        return table
+    return _batched(table.expand([*old, *table.shape[-2:]]), new)
 
 
 def _batched(x: Tensor, batch: Shape) -> Tensor:

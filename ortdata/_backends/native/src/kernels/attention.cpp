@@ -653,7 +653,7 @@ Kernel attention_gradient(Arguments& arguments) {
   const Int sums = at.rows * at.groups, together = at.heads / at.groups,
             chunks = together * at.chunks;
   const double work = 2.5 * at.work,
-               each = 8 * at.per_row(at.keys) * (at.depth + at.width) / kLanes<T>;
+               each = 16 * at.per_row(at.keys) * (at.depth + at.width) / kLanes<T>;
   const Int parts = ceil_div(arguments.parts(sums * chunks, work, each), sums);
   const Schedule schedule = arguments.schedule(sums * parts, work);
   const Scratch<T> scratch(arguments, at, schedule.threads, true);

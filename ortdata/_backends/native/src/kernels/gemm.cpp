@@ -21,8 +21,6 @@ constexpr Int kFlatRows = 32, kFlatColumns = 384, kFlatDepth = 32;
 constexpr Int kDistantBytes = 512 * 1024;
 // Beside a sum of so many terms, fetching all of a tile's c costs nothing.
 constexpr Int kLongSum = 128;
-// Tiles fetch ahead after so many terms.
-constexpr Int kTurn = 16;
 
 // `matmul` is one tile, whose b has whole vectors in each row, and is followed by `up`.
 template <class T, int Rows, int Vectors, bool InPairs>
@@ -181,8 +179,7 @@ void by_blocks(const Matmul<T>& whole, Int depth, Visit visit) {
       const bool is_last = done + depth >= whole.k;
       Prefetch ahead;
       if (is_distant && (!is_last || column + width < whole.n)) {
-        const Int turns = ceil_div(block.m, kTileRows) * ceil_div(block.n, kPanel<T>) *
-                          ceil_div(block.k, kTurn * kTerms<F>);
+        const Int turns = turns_of<T>(block.m, block.n, ceil_div(block.k, kTerms<F>));
         ahead = prefetch_of(is_last ? block_at(0, column + width) : block_at(done + depth, column),
                             turns);
       }
@@ -366,12 +363,12 @@ void pack(Matrix<T> b, Int n, Int k, T* packed) {
 }
 
 template <class T>
-void multiply_packed(const Matmul<T>& matmul) {
+void multiply_packed(const Matmul<T>& matmul, Prefetch* ahead) {
   const Int width = block_width<T>(matmul.n, matmul.k);
   Prefetch nothing;
   for (Int column = 0; column < matmul.n; column += width) {
     multiply_block(part_of(matmul, 0, matmul.m, column, width), 0,
-                   matmul.b.data + column * matmul.k, nothing);
+                   matmul.b.data + column * matmul.k, ahead ? *ahead : nothing);
   }
 }
 
@@ -399,7 +396,7 @@ void multiply(const Matmul<T>& matmul, T* workspace) {
   template Int packed_size<T>(Int, Int);               \
   template Int packed_offset<T>(Int, Int, Int);        \
   template void pack(Matrix<T>, Int, Int, T*);         \
-  template void multiply_packed(const Matmul<T>&)
+  template void multiply_packed(const Matmul<T>&, Prefetch*)
 
 ORTDATA_INSTANTIATE(float);
 ORTDATA_INSTANTIATE(double);

@@ -22,6 +22,7 @@ struct Matrix {
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
+class Prefetch;
 struct Quantized;
 
 // A b that is decoded as it is packed: `matrix` or its transpose, from this row and column of b on.
@@ -162,7 +163,16 @@ template <class T>
 Int packed_offset(Int row, Int column, Int k);
 template <class T>
 void pack(Matrix<T> b, Int n, Int k, T* packed);
+// Meanwhile it fetches what is `ahead`, in as many turns as `turns_of` gives.
 template <class T>
-void multiply_packed(const Matmul<T>& matmul);
+void multiply_packed(const Matmul<T>& matmul, Prefetch* ahead = nullptr);
+
+// Tiles fetch ahead after so many terms.
+constexpr Int kTurn = 16;
+
+template <class T>
+Int turns_of(Int m, Int n, Int k) {
+  return ceil_div(m, kTileRows) * ceil_div(n, kPanel<T>) * ceil_div(k, kTurn);
+}
 
 }  // namespace ortdata

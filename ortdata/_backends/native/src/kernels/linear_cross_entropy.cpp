@@ -11,6 +11,7 @@
 #include "kernels/gemm.h"
 #include "kernels/indexing.h"
 #include "kernels/quantized.h"
+#include "kernels/tiles.h"
 
 namespace ortdata {
 namespace {
@@ -19,7 +20,7 @@ namespace {
 constexpr Int kTile = 96, kBlock = 512;
 // The loss is summed over slices of the classes. There are at most so many, and their sums have at
 // most so many rows in all.
-constexpr Int kMostSlices = 32, kMostSummedRows = 8192;
+constexpr Int kMostSlices = 32, kMostSummedRows = 4096;
 // Keeps a panel of the input in the second-level cache.
 constexpr Int kMaxDepth = 768;
 // Added to a stride, so that it is no power of two.
@@ -125,10 +126,24 @@ struct Layer {
     return is_by_class ? Matrix<T>{to, stride, 1} : Matrix<T>{to, 1, stride};
   }
 
+  // The weights of the tile after this one, if they lie in one run.
+  Prefetch after(const Context& context, Span tile) const {
+    if (!weight || !is_by_class) return {};
+    const Int bytes = std::min(kTile, classes - tile.end()) * depth * sizeof(T);
+    return {context.data<T>(weight) + tile.end() * depth, 1, bytes, 0,
+            turns_of<T>(tile.count, 1, depth)};
+  }
+
+  // Where a panel's logits of these classes are kept, a row of the panel's length for each class.
+  T* kept_at(const Context& context, Span tile, Span panel) const {
+    return context.data<T>(kept) + panel.first * classes + tile.first * panel.count;
+  }
+
   // Writes a row of whole vectors for each class.
   void logits(const Context& context, Matrix<T> weights, Span tile, Span panel, Int place, T* to,
-              Int stride) const {
+              Int stride, bool is_last) const {
     const Int width = round_up(panel.count, kLanes<T>);
+    Prefetch ahead = is_last ? after(context, tile) : Prefetch();
     for (Int done = 0; done < depth; done += kMaxDepth) {
       const Matrix<T> input{context.data<T>(packed, 0) + place * depth + done * panel_rows};
       const Int some = std::min(kMaxDepth, depth - done);
@@ -136,7 +151,7 @@ struct Layer {
       matmul.addend = Matrix<T>{context.data<T>(bias), 1, 0}.from(tile.first, 0);
       matmul.alpha = matmul.beta = scale;
       if (done) matmul.accumulating().beta = 1;
-      multiply_packed(matmul);
+      multiply_packed(matmul, &ahead);
     }
     for (T* row = to; cap && row < to + tile.count * stride; row += stride) {
       for (Int i = 0; i < width; i += kLanes<T>) {
@@ -147,7 +162,8 @@ struct Layer {
 
   View x, weight;
   QuantizedArgument codes;
-  // `kept` has the logits of the first rows, which the weight's gradient then need not compute.
+  // `kept` has the logits of the first rows, by panels, which the weight's gradient then need not
+  // compute.
   View bias, labels, statistics, kept;
   bool is_by_class;
   Int rows, depth, classes, tiles, padded_rows;
@@ -245,10 +261,11 @@ class Loss : Layer<T> {
       if (sums_weights) add_weights(weights, tile.count, own.weights);
       this->by_panels(block, panels, [&](Span panel, Int place) {
         const Int width = round_up(panel.count, kLanes<T>);
-        this->logits(context, weights, tile, panel, place, scores, panel_rows);
+        const bool is_last = place + panel_rows == first + count;
+        this->logits(context, weights, tile, panel, place, scores, panel_rows, is_last);
         for (Int i = 0; this->is_kept(panel) && i < tile.count; ++i) {
-          T* const row = context.data<T>(this->kept) + (tile.first + i) * this->kept.shape[1];
-          copy_row(scores + i * panel_rows, row + panel.first, panel.count);
+          copy_row(scores + i * panel_rows, this->kept_at(context, tile, panel) + i * panel.count,
+                   panel.count);
         }
         for (Int i = 0; smoothing && i < tile.count; ++i) {
           add_row(scores + i * panel_rows, own.logits + place, width);
@@ -387,23 +404,37 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
   const Schedule schedule = arguments.schedule(layer.tiles, layer.work);
   const Workspace near = layer.room_for_weights(arguments, schedule.threads);
   const Workspace scores = arguments.workspace(schedule.threads, kTile * stride * sizeof(T));
-  const Workspace workspace = arguments.workspace(
-      schedule.threads, gemm_workspace(std::max(depth, kTile), kBlock, sizeof(T)));
+  // A block of x, as the b of each tile's matmul if the weight lies by class, and else as its a.
+  const Workspace operand =
+      arguments.workspace(1, bool(of_weight) * round_up(depth, kPanel<T>) * stride * sizeof(T));
+  const Schedule by_strip = arguments.schedule(ceil_div(depth, kPanel<T>), 0.5 * stride * depth);
+  const Workspace workspace =
+      arguments.workspace(schedule.threads, gemm_workspace(kTile, kBlock, sizeof(T)));
 
-  // Turns a panel's logits into their gradient.
-  const auto differentiate = [=](const Context& context, Span tile, Span panel, T* logits) {
+  const auto arrange = [=](const Context& context, Span block, Int strip) {
+    const Int first = strip * kPanel<T>, count = std::min(kPanel<T>, depth - first);
+    const T* const x = context.data<T>(layer.x) + block.first * depth + first;
+    T* const to = context.data<T>(operand, 0);
+    layer.is_by_class ? pack<T>({x, depth}, count, block.count, to + first * block.count)
+                      : copy_transposed(x, depth, to + first * stride, stride, block.count, count);
+  };
+
+  // Writes the gradient of a panel's logits, which may lie there already.
+  const auto differentiate = [=](const Context& context, Span tile, Span panel, Matrix<T> from,
+                                 T* logits) {
     const T* const grads = context.data<T>(upstream) + panel.first;
+    const T* const largest = layer.statistic(context, kLargest) + panel.first;
+    const T* const log_sum = layer.statistic(context, kLogSum) + panel.first;
     const T factor = layer.factor(), even = layer.smoothing / layer.classes;
-    along<T>(panel.count, [&](auto at) {
-      const Vector<T> largest = at.read(layer.statistic(context, kLargest) + panel.first),
-                      log_sum = at.read(layer.statistic(context, kLogSum) + panel.first),
-                      grad = at.read(grads) * factor;
-      for (T* row = logits + at.index; row < logits + tile.count * stride; row += stride) {
-        const Vector<T> logit = at.only(load(row));
-        const Vector<T> value = (exp_of_negative(logit - largest - log_sum) - even) * grad;
-        store(row, layer.cap ? value * layer.derivative(logit) : value);
-      }
-    });
+    const bool caps = layer.cap;
+    for (Int i = 0; i < tile.count; ++i) {
+      along<T>(panel.count, [&](auto at) {
+        const Vector<T> logit = at.read(from.from(i, 0).data), grad = at.read(grads) * factor;
+        const Vector<T> value =
+            (exp_of_negative(logit - at.read(largest) - at.read(log_sum)) - even) * grad;
+        store(logits + i * stride + at.index, caps ? value * layer.derivative(logit) : value);
+      });
+    }
     for (Int lane = 0; lane < panel.count; ++lane) {
       const Int label = layer.label(context, panel.first + lane);
       if (!tile.holds(label)) continue;
@@ -420,12 +451,13 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
                                   : layer.fetch(context, tile, context.data<T>(near, thread));
     layer.by_panels(block, {0, layer.by_panel.tiles}, [&](Span panel, Int place) {
       T* const to = grads + panel.first - block.first;
-      if (!layer.is_kept(panel)) layer.logits(context, weights, tile, panel, place, to, stride);
-      for (Int i = 0; layer.is_kept(panel) && i < tile.count; ++i) {
-        const T* row = context.data<T>(layer.kept) + (tile.first + i) * layer.kept.shape[1];
-        copy_row(row + panel.first, to + i * stride, panel.count);
+      Matrix<T> logits{to, stride};
+      if (layer.is_kept(panel)) {
+        logits = {layer.kept_at(context, tile, panel), panel.count};
+      } else {
+        layer.logits(context, weights, tile, panel, place, to, stride, panel.end() == block.end());
       }
-      differentiate(context, tile, panel, to);
+      differentiate(context, tile, panel, logits, to);
     });
     for (Int i = 0; i < tile.count; ++i) {
       T& sum = context.data<T>(of_bias)[tile.first + i];
@@ -433,21 +465,25 @@ Kernel linear_cross_entropy_gradient(Arguments& arguments) {
             sum_along<T>(block.count, [&](auto at) { return at.read(grads + i * stride); });
     }
     if (!of_weight) return;
-    const Matrix<T> by_class{grads, stride},
-        x{context.data<T>(layer.x) + block.first * depth, depth};
+    const Matrix<T> by_class{grads, stride}, x{context.data<T>(operand, 0), stride};
     T* const to = context.data<T>(of_weight);
-    Matmul<T> matmul{tile.count, depth, block.count, by_class, x, to + tile.first * depth, depth};
-    if (!layer.is_by_class) {
-      matmul = transposed(matmul), matmul.addend = {};
-      matmul.c = to + tile.first, matmul.c_stride = layer.classes;
+    if (layer.is_by_class) {
+      Matmul<T> matmul{tile.count, depth, block.count, by_class, x, to + tile.first * depth, depth};
+      return multiply_packed(block.first ? matmul.accumulating() : matmul);
     }
+    Matmul<T> matmul{depth,           tile.count,   block.count, x, by_class.transposed(),
+                     to + tile.first, layer.classes};
     multiply(block.first ? matmul.accumulating() : matmul, context.data<T>(workspace, thread));
   };
 
   return [=](Context& context) {
     for (Int first = 0; first == 0 || first < layer.rows; first += kBlock) {
       const Span block = layer.block(first);
-      layer.pack_input(context, block);
+      if (!layer.is_kept(block)) layer.pack_input(context, block);
+      context.parallel(by_strip, [&](Tiles strips) {
+        for (Int strip = strips.first; of_weight && strip < strips.last; ++strip)
+          arrange(context, block, strip);
+      });
       context.parallel(schedule, [&](Tiles tiles) {
         for (Int index = tiles.first; index < tiles.last; ++index) {
           add_tile(context, tiles.thread, layer.tile(index), block);
