@@ -60,6 +60,19 @@ else:
             _libc.fesetenv(saved)
 
 
+def cuda_libraries(major: str) -> tuple[str, str]:
+    """The names of the driver's library, and of NVRTC's for that version of CUDA."""
+    if sys.platform == "win32":
+        return "nvcuda.dll", f"nvrtc64_{major}0_0.dll"
+    return "libcuda.so.1", f"libnvrtc.so.{major}"
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the blocks that were freed between others, unless it is told to let them go."""
+    if sys.platform == "linux" and hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def is_x86() -> bool:
     """Whether this interpreter is, which on Windows the machine need not be."""
     return "AMD64" in sys.version if sys.platform == "win32" else platform.machine() == "x86_64"

@@ -23,6 +23,12 @@ int main() {
 """
 
 
+@pytest.fixture(autouse=True)
+def _in_their_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setattr(build, "_OBJECTS", tmp_path / "objects")
+
+
 @pytest.mark.parametrize(
     ("variable", "flags"),
     [
@@ -34,8 +40,15 @@ int main() {
 )
 def test_the_environment_cannot_change_the_arithmetic(tmp_path, monkeypatch, variable, flags):
     (tmp_path / "probe.cpp").write_text(PROBE)
-    monkeypatch.setattr(build, "SOURCES", tmp_path)
-    monkeypatch.setattr(build, "_OBJECTS", tmp_path / "objects")
     monkeypatch.setenv(variable, f"{flags} -DFROM_THE_USER")
     build.compile_and_link(tmp_path / "probe", [])
     assert subprocess.run([tmp_path / "probe"], check=False).returncode == 0
+
+
+def test_a_failure_holds_what_the_compiler_said(tmp_path, monkeypatch):
+    (tmp_path / "probe.cpp").write_text("#error in so many words")
+    with pytest.raises(build.BuildError, match="in so many words"):
+        build.compile_and_link(tmp_path / "probe", [])
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(build.BuildError, match="no-such-compiler cannot be run"):
+        build.compile_and_link(tmp_path / "probe", [])

@@ -1,6 +1,7 @@
 """`kernels=`, ORTDATA_KERNELS, and what happens where the library was not built."""
 
 import pickle
+import shutil
 import warnings
 from pathlib import Path
 
@@ -45,16 +46,16 @@ def test_without_the_library_auto_warns_once_and_native_raises(unbuilt):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainers = [Trainer(mlp(), "cross_entropy") for _ in range(2)]
-    assert ["C++ compiler" in str(each.message) for each in caught] == [True]
+    assert ["Install ortdata again" in str(each.message) for each in caught] == [True]
     assert trainers[0].kernels == "standard"
     assert trainers[0].step(*blobs()) > trainers[0].step(*blobs())
     with pytest.raises(RuntimeError, match="cannot be loaded"):
         Trainer(mlp(), kernels="native")
 
 
-def test_a_build_that_the_compiler_could_not_make_is_passed_over(unbuilt, tmp_path):
+def test_a_platform_may_have_the_baseline_alone(unbuilt, tmp_path):
     name = library.library_name("baseline")
-    (tmp_path / name).symlink_to(Path(library.__file__).with_name(name))
+    shutil.copy(Path(library.__file__).with_name(name), tmp_path)
     assert library.choose_library("native").path == str(tmp_path / name)
 
 

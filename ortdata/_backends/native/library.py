@@ -23,12 +23,6 @@ class Library:
         ctypes.CDLL(self.path).ortdata_add_kernel(name.encode(), launcher, handle)
 
 
-def cuda_headers() -> str:
-    """The source that generated CUDA kernels follow."""
-    names = ("operations", "teams", "rows")
-    return "".join((_FOLDER.parent / "cuda" / "src" / f"{name}.cuh").read_text() for name in names)
-
-
 def check_kernels(kernels: object, name: str = "kernels") -> None:
     if not (isinstance(kernels, str) and kernels in _CHOICES):
         raise ValueError(f"{name} is {kernels!r:.80}, but must be 'auto', 'native' or 'standard'.")
@@ -48,8 +42,8 @@ def choose_library(kernels: str, obstacle: str | None = None) -> Library | None:
         return [*usable_builds().values()][-1]
     except OSError as error:
         message = (
-            f"ortdata's native kernels cannot be loaded ({error}). They are compiled as ortdata is "
-            "installed, so install a C++ compiler and then ortdata again"
+            f"ortdata's native kernels cannot be loaded ({error}). Install ortdata again from its "
+            "wheel or its source, with ORTDATA_KERNELS unset"
         )
         if wanted == "native":
             raise RuntimeError(f"{message}.") from error
@@ -64,7 +58,6 @@ def usable_builds() -> dict[str, Library]:
     """Those that this processor runs, with the fastest last."""
     paths = {name: str(_FOLDER / library_name(name)) for name in BUILDS}
     runs = ctypes.CDLL(paths["baseline"]).ortdata_runs
-    # An old compiler builds the narrow ones, and stops at a wide one.
     built = {name: path for name, path in paths.items() if os.path.exists(path)}
     # These stay loaded, so the runtime cannot unload a library whose operator it still holds.
     return {

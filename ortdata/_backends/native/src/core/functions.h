@@ -142,7 +142,7 @@ ORTDATA_INLINE V logarithm(V x) {
   const V series = ratio * polynomial < ArtanhSeries, kIsSingle<V> ? 4 : 10 > (ratio * ratio);
   const V result = madd(whole, number<V>(kLn2High), madd(whole, number<V>(kLn2Low), series));
   const V special = x == 0 ? splat(-kInfinity<T>) : x < 0 ? number<V>(__builtin_nan("")) : x;
-  return (x > 0) & (x < kInfinity<T>) ? result : special;
+  return ((x > 0) & (x < kInfinity<T>)) ? result : special;
 }
 
 template <class V>

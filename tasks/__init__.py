@@ -1,0 +1,1 @@
+"""The project's commands, for any system. Run them as `python -m tasks NAME`."""
