@@ -1,7 +1,9 @@
 """Writes trained weights back into the user's model."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -45,7 +47,8 @@ def with_weights(model: Model, weights: Weights) -> onnx.ModelProto:
 
 def as_exported(model: Model, weights: Weights, store: Store | None = None) -> onnx.ModelProto:
     """The model in the file's own types and mode. `store` takes the place of `embed`."""
-    proto, current = copy_of(model.skeleton), {**model.weights, **weights}
+    # Not copied into one dict, as a weight may be computed only when it is read.
+    proto, current = copy_of(model.skeleton), ChainMap(cast(Any, weights), model.weights)
     for stub in proto.graph.initializer:
         (store or embed)(stub, narrowed(stub.name, current[stub.name], stub.data_type))
     write_coefficients(proto.graph, current)

@@ -1,7 +1,10 @@
 """Writes trained adapters into the user's model, or as the arrays that ONNX Runtime swaps in."""
 
+from collections import UserDict
 from collections.abc import Collection
+from copy import copy
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 from onnx import ValueInfoProto, helper
@@ -13,23 +16,38 @@ from ortdata._passes.adapters.targets import Adapter
 from ortdata._passes.adapters.values import Values
 
 
+class _MergedWeights(UserDict[str, np.ndarray]):
+    """Adds a weight's adapters as it is read, so that a writer holds only one sum at a time."""
+
+    def __init__(self, weights: Weights, scale: float) -> None:
+        super().__init__(weights)
+        self.adapters: dict[str, list[Adapter]] = {}
+        self._scale = scale
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        weight = self.data[name]
+        for adapter in self.adapters.get(name, ()):
+            a, b = adapter.matrices(self.data)
+            delta = b * self._scale @ a
+            weight = widened(weight) + (delta if adapter.sites[0].transposed else delta.T)
+        return weight
+
+
 def merged(model: Model, adaptation: Adaptation, weights: Weights) -> Model:
     """The model to export, with each adapter in its weight, or else beside it.
 
     It stays beside a weight that is quantized, or that is also something else, as a tied
     embedding is.
     """
-    values, current, kept = Values(model), dict(weights), []
+    values, current, kept = Values(model), _MergedWeights(weights, adaptation.scale), []
     for adapter in adaptation.adapters:
         name, sites = adapter.weight, adapter.sites
         if is_beside(sites) and (values.is_quantized(name) or values.count_uses(name) > len(sites)):
             kept.append(adapter)
         else:
-            a, b = adapter.matrices(weights)
-            delta = b * adaptation.scale @ a
-            current[name] = widened(current[name]) + (delta if sites[0].transposed else delta.T)
+            current.adapters.setdefault(name, []).append(adapter)
     branches, factors = _branches(values, replace(adaptation, adapters=kept), weights)
-    return _with_factors(replace(model, weights=current), branches, factors)
+    return _with_factors(replace(model, weights=cast(Any, current)), branches, factors)
 
 
 def with_adapter_inputs(
@@ -98,7 +116,7 @@ def _joined_to(adapter: Adapter) -> str:
 def _with_factors(model: Model, branches: list[Branch], factors: Weights) -> Model:
     if not branches:
         return model
-    skeleton, weights = copy_of(model.skeleton), dict(model.weights)
+    skeleton, weights = copy_of(model.skeleton), copy(model.weights)
     replace_all(
         skeleton.graph.node, with_branches(skeleton.graph.node, branches, opset_of(skeleton))
     )
