@@ -60,12 +60,6 @@ inline Range part_of(Int count, Int parts, Int index) {
   return {count * index / parts, count * (index + 1) / parts};
 }
 
-// A task's share of `count` items.
-struct Share {
-  int task;
-  Int first, last;
-};
-
 // Memory that lasts for one call of a kernel: scratch for each thread, or a sum for each tile.
 struct Workspace {
   int buffer;
@@ -109,15 +103,6 @@ struct Context {
     if (schedule.threads == 1) return run(&call, 0, 0);
     host.parallel({run, &call, schedule.threads, schedule.tasks});
   }
-
-  // The form that cuts by the number of threads. It goes when no kernel uses it.
-  template <class Work>
-  void parallel(int tasks, Int count, Work work) const {
-    parallel(Schedule{tasks, tasks, tasks}, [&](Tiles tiles) {
-      const Range range = part_of(count, tasks, tiles.first);
-      work(Share{int(tiles.first), range.first, range.last});
-    });
-  }
 };
 
 // The arguments of one instruction. Every view that it gives lies inside its buffer.
@@ -132,7 +117,6 @@ class Arguments {
   // How many tiles to cut `count` items into, where each tile costs `overhead` cycles more, even on
   // one thread, as a partial sum does. It depends on the shape alone, and keeps that cost near 3%.
   virtual Int parts(Int count, double work, double overhead) const = 0;
-  int tasks(Int count, double work) const { return schedule(count, work).threads; }
   // The type of the view that comes next.
   virtual Type next_type() const = 0;
 
