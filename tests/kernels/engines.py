@@ -6,6 +6,7 @@
 import os
 import struct
 import subprocess
+import zipfile
 from copy import deepcopy
 from itertools import cycle
 from pathlib import Path
@@ -14,8 +15,9 @@ import numpy as np
 from filelock import FileLock
 from onnx import helper, numpy_helper
 
-from ortdata._backends.native.build import compile_and_link
+from ortdata._backends.native.build import SOURCES, compile_and_link, library_name
 from ortdata._runtime import RUNTIME_ERRORS, Session
+from tasks import wheels
 
 FOLDER = Path(__file__).parents[2] / "build" / "replay"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -28,7 +30,8 @@ REPLAYS = {
         ["-fsanitize=thread", "-O0"],
         ["env", "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0"],
     ),
-    "arm": ("aarch64-linux-gnu-g++", ["-static", "-O1"], ["qemu-aarch64"]),
+    # It runs the library of the aarch64 wheel, on the C library of Debian's libc6-arm64-cross.
+    "arm": ("zig", [], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
 }
 
 
@@ -143,9 +146,22 @@ def built(name):
     compiler, flags, _ = REPLAYS[name]
     FOLDER.mkdir(parents=True, exist_ok=True)
     with FileLock(FOLDER / f"{name}.lock"):
-        extra = [Path(__file__).with_name(each) for each in ("replay.cpp", "races.cpp")]
-        compile_and_link(FOLDER / name, [*flags, "-Werror"], compiler=compiler, extra=extra)
+        if name == "arm":
+            _link_to_wheel(FOLDER / name, "manylinux_2_28_aarch64")
+        else:
+            extra = [Path(__file__).with_name(each) for each in ("replay.cpp", "races.cpp")]
+            compile_and_link(FOLDER / name, [*flags, "-Werror"], compiler=compiler, extra=extra)
     return FOLDER / name
+
+
+def _link_to_wheel(program, tag):
+    library = FOLDER / library_name("baseline", tag)
+    with zipfile.ZipFile(wheels.wheel(tag)) as wheel:
+        library.write_bytes(wheel.read(f"ortdata/_backends/native/{library.name}"))
+    sources = [Path(__file__).with_name(each) for each in ("replay.cpp", "through_library.cpp")]
+    # As the library's, so that zig need not build its runtime again.
+    flags = ["-std=c++17", "-O2", "-fPIC", "-g0", "-s", f"-I{SOURCES}", "-Wl,-rpath,$ORIGIN"]
+    wheels.zig("c++", tag, *flags, *sources, library, "-o", program)
 
 
 if __name__ == "__main__":
