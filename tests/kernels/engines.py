@@ -3,7 +3,6 @@
 `python -m tests.kernels.engines` builds the programs that the last two need.
 """
 
-import os
 import struct
 import subprocess
 import zipfile
@@ -65,7 +64,7 @@ class InRuntime:
     def run(self, model, feeds, threads=1):
         """What runs on several threads must give the same bits on 1, 8 and 32, in place too."""
         others = {}
-        for count in (1, 8, 32) if threads > 1 and os.environ.get("EQUAL_BITS") else ():
+        for count in (1, 8, 32) if threads > 1 else ():
             copies = deepcopy(feeds)
             others[count] = [*self._run(on_threads(model, count), copies), *copies.values()]
         found = self._run(model, feeds)
