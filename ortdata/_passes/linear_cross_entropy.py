@@ -78,7 +78,9 @@ class _Head:
         """The loss, or None if more than a head lies between it and a matmul that is its own."""
         while (node := self.scores.node) is not None and readers.only(self.scores, node.op):
             if node.op == "Gemm":
-                return self._with_matmul(node)
+                # A profile puts the time down to the output layer.
+                with node.graph.within(node.source):
+                    return self._with_matmul(node)
             if (before := self._through(node)) is None or before.known_shape is None:
                 break
             self.scores = before

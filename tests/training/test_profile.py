@@ -90,6 +90,13 @@ def test_the_share_that_is_skipped_is_that_of_the_labels_that_do_not_count():
     assert tagger().profile(X, y).skipped == pytest.approx(0.75)
 
 
+def test_a_loss_that_is_fused_with_its_layer_counts_for_that_layer():
+    model = layers.sequential([layers.Linear(8), layers.Tanh(), layers.Linear(4096)], 4, seed=0)
+    calls = Trainer(model, "cross_entropy", threads=1, kernels="native").profile(*blobs()).calls
+    fused = {(call.layer, call.phase) for call in calls if call.kernel.startswith("linear_cross")}
+    assert fused == {("2", "forward"), ("2", "backward")}
+
+
 def test_a_batch_that_gives_no_step_is_refused():
     X = np.zeros((2, 7), np.int64)
     with pytest.raises(ValueError, match="no rows"):

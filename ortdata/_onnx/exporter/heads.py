@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import onnx
+import scipy
 from onnx import TensorProto, helper, version_converter
-from scipy import special
 
 from ortdata._autodiff import Mode
 from ortdata._ir import OutputKind, Tensor, before_link, is_squashed, output_kind, product
@@ -91,9 +91,9 @@ class Head:
             case "exp":
                 return np.exp(scores)
             case "logistic":
-                return special.expit(scores)
+                return scipy.special.expit(scores)
             case "softmax":
-                return special.softmax(scores, axis=1)
+                return scipy.special.softmax(scores, axis=1)
             case "normalize":
                 positive = scores + np.finfo(scores.dtype).tiny
                 return positive / positive.sum(axis=1, keepdims=True)
