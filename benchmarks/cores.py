@@ -6,6 +6,7 @@ downloads MiniLM from Hugging Face.
 
 import argparse
 import os
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -65,7 +66,8 @@ CASES = {case.__name__: case for case in (minilm, lora, resnet, mlp)}
 
 def report_simulated(case: Case, machine: Machine, cores: int, has_floor: bool) -> float:
     """Prints the gain and what holds it back. Gives the gain on two simulated cores."""
-    alone, two, many = (record(case.trainer(threads=n), case.X, case.y) for n in (1, 2, cores))
+    two, many = (record(case.trainer(threads=n), case.X, case.y) for n in (2, cores))
+    alone = record(trainer := case.trainer(threads=1), case.X, case.y)
     serial, work = Counter[str](), Counter[str]()
     for timed in many:
         serial[timed.kernel] += timed.serial
@@ -73,17 +75,19 @@ def report_simulated(case: Case, machine: Machine, cores: int, has_floor: bool) 
     unlimited = replace(machine, bandwidth=inf)
     # A cut never speeds one core up. Where it seems to, the longer uncut call was interrupted.
     one, shared = simulate(alone, unlimited) & work, simulate(many, machine)
-    gain = one.total() / shared.total()
+    step = {"": partial(trainer.step, case.X, case.y)}
+    plain = min(one.total(), race(step, clock=time.thread_time, typical=min)[""].seconds)
+    gain = plain / shared.total()
     target = f", target {FLOOR_ON_16}x {verdict(gain >= FLOOR_ON_16)}" * (has_floor and cores == 16)
-    print(f"  one core {one.total() * 1e3:.2f} ms; {cores} simulated cores {gain:.1f}x{target}")
-    print(f"  with no limit on bandwidth {one.total() / simulate(many, unlimited).total():.1f}x")
+    print(f"  one core {plain * 1e3:.2f} ms; {cores} simulated cores {gain:.1f}x{target}")
+    print(f"  with no limit on bandwidth {plain / simulate(many, unlimited).total():.1f}x")
     lost = Counter({name: seconds - one[name] / cores for name, seconds in shared.items()})
     titles = "one core", "once cut", "serial", f"{cores} cores", "lost"
     print(f"    {'ms':<30}", *(f"{title:>9}" for title in titles))
     for name, _ in lost.most_common(6):
         times = (column[name] * 1e3 for column in (one, work, serial, shared, lost))
-        print(f"    {name:<30}", *(f"{time:>9.3f}" for time in times))
-    return one.total() / simulate(two, machine).total()
+        print(f"    {name:<30}", *(f"{each:>9.3f}" for each in times))
+    return plain / simulate(two, machine).total()
 
 
 def report_real(case: Case, predicted: float) -> None:
