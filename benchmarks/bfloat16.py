@@ -1,11 +1,13 @@
 """A step with precision="bfloat16" against one in float32. It downloads MiniLM."""
 
+from typing import Any
+
 import numpy as np
 
 from benchmarks.harness import OURS, race, report
 from benchmarks.steps import our_steps
 from benchmarks.transformers import TOKENS, onnx_minilm, sentences
-from ortdata import Trainer, layers, optim
+from ortdata import LoRA, Trainer, layers, optim
 from ortdata._backends import choose_library
 
 SINGLE = "ortdata in float32"
@@ -18,20 +20,21 @@ def wide_mlp() -> tuple[object, np.ndarray, np.ndarray]:
 
 
 def main() -> None:
-    if not choose_library("native").has_bfloat16:
-        print("\nThis processor has no bfloat16 dot product, so that precision is not timed.")
-        return
-    for title, (model, X, y) in {
-        "MLP 1024-2048-2048-10, batch 1024": wide_mlp(),
-        "MiniLM": (onnx_minilm(), *sentences(TOKENS)),
-    }.items():
+    # With no faster instruction than float32's, the rounding is to cost next to nothing.
+    target = 1.4 if choose_library("native").has_bfloat16 else 0.95
+    lora = {"adapter": LoRA(targets=["encoder"]), "trainable": ["head"]}
+    for title, (model, X, y), options in [
+        ("MLP 1024-2048-2048-10, batch 1024", wide_mlp(), {}),
+        ("MiniLM", (onnx_minilm(), *sentences(TOKENS)), {}),
+        ("LoRA on MiniLM", (onnx_minilm(), *sentences(TOKENS)), lora),
+    ]:
         contenders = {}
         for name, precision in ((OURS, "bfloat16"), (SINGLE, None)):
-            adam = optim.Adam(1e-4)
-            trainer = Trainer(model, "cross_entropy", adam, threads=1, precision=precision)
+            settings: dict[str, Any] = {"threads": 1, "precision": precision, **options}
+            trainer = Trainer(model, "cross_entropy", optim.Adam(1e-4), **settings)
             trainer.step(X, y)
             contenders[name] = our_steps(trainer, X, y, 1)
-        report(f"{title} in bfloat16, threads=1", race(contenders, 5), {SINGLE: 1.4})
+        report(f"{title} in bfloat16, threads=1", race(contenders, 5), {SINGLE: target})
 
 
 if __name__ == "__main__":

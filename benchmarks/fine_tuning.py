@@ -1,8 +1,8 @@
-"""A LoRA step against peft, distilgpt2's memory against torch, and what `recompute` saves.
+"""A LoRA step against peft and in 4 bits, memory against torch, and what `recompute` saves.
 
-Run with ``python -m benchmarks.fine_tuning [lora] [lora-memory] [gpt2] [recompute]``. It downloads
-MiniLM and distilgpt2 from Hugging Face. Each peak is that of a process of its own, which imports
-only its own framework.
+Run with ``python -m benchmarks.fine_tuning [lora] [4-bit] [lora-memory] [gpt2] [recompute]``. It
+downloads MiniLM, SmolLM2 and distilgpt2 from Hugging Face. Each peak is that of a process of its
+own, which imports only its own framework.
 """
 
 import sys
@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import OURS, race, report, verdict
+from benchmarks.job_inputs import smollm_file
 from benchmarks.transformers import in_new_process, megabytes, onnx_minilm
 from ortdata import LoRA, Trainer, losses, optim
 from ortdata._runtime.threads import default_threads
 
-LORA_BATCH, GPT2_BATCH, LONG_BATCH = (16, 64), (4, 64), (32, 256)
+LORA_BATCH, GPT2_BATCH, LONG_BATCH, SHORT_BATCH = (16, 64), (4, 64), (32, 256), (1, 48)
 RANK, ALPHA, RATE = 8, 16, 1e-4
-PEFT = "peft on torch"
+PEFT, IN_FLOAT = "peft on torch", "ortdata on the file in float32"
 Step = Callable[[], object]
 
 
@@ -143,6 +144,17 @@ def lora() -> None:
         report(title, race(steps, rounds=5), {PEFT: 1.2})
 
 
+def four_bits() -> None:
+    ids, adamw = tokens(SHORT_BATCH), optim.AdamW(RATE)
+    X, steps = {"input_ids": ids, "attention_mask": np.ones_like(ids)}, {}
+    for name, precision in ((OURS, "int4"), (IN_FLOAT, "fp32")):
+        trainer = Trainer(smollm_file(precision), "next_token", adamw, adapter=LoRA(), threads=1)
+        steps[name] = partial(trainer.step, X, ids)
+    race(steps, rounds=2)
+    title = f"A LoRA step on SmolLM2 in 4 bits, batch {SHORT_BATCH}, threads=1"
+    report(title, race(steps, rounds=7), {IN_FLOAT: 0.96})
+
+
 def lora_memory() -> None:
     title = f"Peak memory of LoRA on MiniLM, batch {LORA_BATCH}"
     compare_peaks(title, 1, {OURS: our_lora, PEFT: peft_lora})
@@ -161,7 +173,8 @@ def recompute() -> None:
 
 
 def main() -> None:
-    parts = {"lora": lora, "lora-memory": lora_memory, "gpt2": gpt2, "recompute": recompute}
+    parts = {"lora": lora, "4-bit": four_bits, "lora-memory": lora_memory}
+    parts |= {"gpt2": gpt2, "recompute": recompute}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

@@ -118,24 +118,24 @@ INDICES = np.random.RandomState(0).randint(-13, 13, (5, 9))
 PLACES = np.array([-13, 4, 12, 0, -1, 7, 3, -2], np.int32).reshape(2, 2, 2)
 
 CASES = [
-    case("product", "y = Gemm(x, w, b)", x=(13, 37), w=(37, 71), b=(71,)),
-    case("product", "y = Gemm<transB=1, alpha=0.5>(x, w, b)", x=(50, 531), w=(131, 531), b=(1,)),
-    case("product", "h = Gemm(x, w, b) y = Relu(h)", x=(203, 19), w=(19, 3), b=(3,)),
-    case("product", "y = MatMul(x, w)", x=(1, 1100), w=(1100, 150)),
-    case("product", "y = MatMul(x, w)", x=(3, 1, 7, 5), w=(4, 5, 17)),
-    case("product", "y = MatMul(x, w)", x=(9, 33), w=(33,)),
+    case("matmul", "y = Gemm(x, w, b)", x=(13, 37), w=(37, 71), b=(71,)),
+    case("matmul", "y = Gemm<transB=1, alpha=0.5>(x, w, b)", x=(50, 531), w=(131, 531), b=(1,)),
+    case("matmul", "h = Gemm(x, w, b) y = Relu(h)", x=(203, 19), w=(19, 3), b=(3,)),
+    case("matmul", "y = MatMul(x, w)", x=(1, 1100), w=(1100, 150)),
+    case("matmul", "y = MatMul(x, w)", x=(3, 1, 7, 5), w=(4, 5, 17)),
+    case("matmul", "y = MatMul(x, w)", x=(9, 33), w=(33,)),
     # Half of h is zero, and is skipped. With w first, it is w that gets the NaN or the infinity.
-    case("product", "h = Relu(x) y = MatMul(h, w)", w=(35, 531), x=(37, 35)),
+    case("matmul", "h = Relu(x) y = MatMul(h, w)", w=(35, 531), x=(37, 35)),
     case(
-        "product",
+        "matmul",
         "h = Relu(x) s = Gemm<transB=1, alpha=0.5, beta=2.0>(h, w, b) y = Relu(s)",
         x=(131, 70),
         w=(139, 70),
         b=(139,),
     ),
     # Few units fire, so it is the right operand of w's gradient that has the zeros.
-    # The forward product is deep enough for threads to share out the rows of w.
-    case("product", "h = Gemm(x, w, b) y = Relu(h)", x=(70, 531), w=(531, 131), b=[-5.0]),
+    # The forward matmul is deep enough for threads to share out the rows of w.
+    case("matmul", "h = Gemm(x, w, b) y = Relu(h)", x=(70, 531), w=(531, 131), b=[-5.0]),
     case("chain sum", "a = Mul(x, g) s = Add(a, b) y = Tanh(s)", x=(7, 9, 83), g=(83,), b=(9, 1)),
     case("chain", "s = Sigmoid(x) a = Abs(b) m = Max(s, a) y = Div(x, m)", x=(601,), b=(1,)),
     single("chain", "y = Gelu(x)", x=(19, 67)),

@@ -6,15 +6,12 @@ import pytest
 
 from ortdata._ir import Graph
 from tests.kernels.running import kernels_in, written
+from tests.kernels.test_weights import calls, rounded
 
 F32 = np.float32
 # m, k and n. They reach several blocks along k, a flat a, a narrow b, a vector, and no terms.
 SHAPES = [(53, 1101, 150), (131, 37, 270), (7, 300, 401), (29, 1100, 5), (1, 70, 33), (3, 0, 5)]
 each_layout = pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
-
-
-def rounded(x):
-    return x.astype(F32).astype(ml_dtypes.bfloat16).astype(float)
 
 
 def round_trip(x):
@@ -40,7 +37,8 @@ class Operands:
             for threads in (1, 2, 6, 32)
         )
         assert all(np.array_equal(alone, each) for each in shared)
-        assert "chain" not in kernels_in(written([y]))
+        assert len(calls(model := written([y]), "matmul")) == 1
+        assert "chain" not in kernels_in(model)
         return alone
 
 
@@ -72,6 +70,22 @@ def test_bfloat16_rounds_the_operands_and_the_result(engine, transposed, density
         found = x.on_any_threads(engine, y.op("Relu"))
         assert (np.maximum(low, 0) <= found).all()
         assert (found <= np.maximum(high, 0)).all()
+
+
+@pytest.mark.parametrize(("shape", "rank"), [((53, 1101, 150), 7), ((131, 70, 270), 64)])
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_low_rank_update_joins_a_matmul_in_bfloat16(engine, shape, rank, rounds):
+    ours, theirs = (round_trip, rounded) if rounds else (lambda x: x,) * 2
+    x, update = Operands(shape, "b"), Operands((shape[0], rank, shape[2]), "")
+    x.feeds |= {"low": update.a / 256, "up": update.b}
+    low, up = (x.inputs[0].graph.input(name, F32, x.feeds[name].shape) for name in ("low", "up"))
+    a, b, low, up = map(round_trip, (*x.inputs[:2], low, up))
+    y = ours(a.op("Gemm", b, transB=1)) + x.inputs[2] + ours(low @ up)
+    sums, small = rounded(x.a) @ rounded(x.b), rounded(update.a) @ rounded(update.b)
+    least, most = (theirs(sums + e) + x.bias + theirs(small + e) / 256 + e for e in (-1e-4, 1e-4))
+    found = x.on_any_threads(engine, y.op("Relu"))
+    assert (np.maximum(least, 0) <= found).all()
+    assert (found <= np.maximum(most, 0)).all()
 
 
 def test_bfloat16_rounds_ties_to_even_and_keeps_what_is_not_finite(engine):

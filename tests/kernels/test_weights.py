@@ -101,7 +101,7 @@ def test_a_matmul_decodes_its_own_weight(engine, name):
     model, weight = QUANTIZED[name]()
     for rows, threads in [(0, 1), (1, 1), (13, 3), (200, 2)]:
         native = written(both_ways(model), threads=threads)
-        assert len(calls(native, "product")) == 2
+        assert len(calls(native, "matmul")) == 2
         assert not calls(native, "dequantize")
         x, upstream = (normal(rows, size) for size in weight.shape)
         y, grad = engine.run(native, {"x": x, "upstream": upstream}, threads)
@@ -164,7 +164,7 @@ def test_activations_are_rounded_to_int8_by_blocks(engine, bits, block, zeros):
     graph = (y := both_ways(model)[0]).graph
     factors = graph.input("low", F32, ["rows", 5]), graph.input("up", F32, up.shape)
     joined = written([(y + bias + factors[0] @ factors[1]).op("Relu")], threads=3)
-    assert len(calls(joined, "product")) == 1
+    assert len(calls(joined, "matmul")) == 1
     assert_close(*engine.run(joined, feeds, 3), np.maximum(wanted + bias + low @ up, 0))
 
 
@@ -180,7 +180,7 @@ def test_a_low_rank_update_joins_the_matmul(engine, inputs, outputs, rank, dtype
     y = x @ graph.constant(weight, dtype) + (x @ a) @ b
     native = written([y, *gradients(y * graph.input("g", dtype, y.shape), [x, a, b])], threads=2)
     # Each way the rows' small matmul and the joined one, then one for each factor.
-    assert len(calls(native, "product")) == 6 + (outputs <= 64)
+    assert len(calls(native, "matmul")) == 6 + (outputs <= 64)
     feeds = {
         name: normal(*shape).astype(dtype) for name, shape in (shapes | {"g": y.shape}).items()
     }

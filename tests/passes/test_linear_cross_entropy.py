@@ -66,7 +66,7 @@ def test_the_kernel_equals_its_twin(engine, by_class, rows, depth, cap, smoothin
     for dtype, threads in [(np.float32, 1), (np.float32, 3), (np.float64, 2)]:
         model = written(head(dtype, *given), threads=threads)
         assert kernels_in(model) >= FUSED
-        assert "product" not in kernels_in(model)
+        assert "matmul" not in kernels_in(model)
         found = engine.run(model, feeds_of(dtype, rows, depth, by_class), threads)
         for ours, theirs in zip(found, wanted, strict=True):
             assert_close(ours, theirs)

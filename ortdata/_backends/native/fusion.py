@@ -51,7 +51,7 @@ def join_operands(selection: Selection) -> None:
 
     def is_plain(node: Node) -> bool:
         is_scaled = node["alpha"] != 1 or (node.input(2) is not None and node["beta"] != 1)
-        return node.op == "Gemm" and not (is_scaled or node["bfloat16"] or node["transA"])
+        return node.op == "Gemm" and not (is_scaled or node["transA"])
 
     def is_shallow(node: Node) -> bool:
         return isinstance(depth := node.inputs[0].shape[1], int) and depth <= _MAX_RANK
@@ -66,10 +66,15 @@ def join_operands(selection: Selection) -> None:
         if not is_alone or first["relu"] or is_shallow(first) == is_shallow(node):
             return None
         deep, shallow = sorted((first, node), key=is_shallow)
+        # The kernel rounds the shallow one's sums if it rounds the deep one's.
+        alike = Rounding.SUMS if deep["rounds"] else deep["rounds"]
+        if not shallow["rounds"] == node["rounds"] == alike:
+            return None
         low, up = shallow.inputs[:2]
         inputs = [*deep.inputs[:2], first.input(2), low]
         inputs.append(up.swap_last_axes() if shallow["transB"] else up)
-        settings = {"transB": deep["transB"], "relu": bool(node["relu"])}
+        kept = {"transB", "bfloat16", "rounds"} & deep.attributes.keys()
+        settings = {name: deep[name] for name in sorted(kept)} | {"relu": bool(node["relu"])}
         return node.graph.composite("JoinedGemm", inputs, settings, [(addend.dtype, addend.shape)])
 
     def can_decode(reader: Node | None, weight: Tensor) -> bool:
@@ -95,7 +100,8 @@ def join_operands(selection: Selection) -> None:
         if not _INT8_GROUP <= rounding["block"] == 1 << weight["shift"]:
             return None
         inputs, y = [rounding.inputs[0], *node.inputs[1:]], node.output
-        settings = node.attributes | {"int8": True}
+        # Sums of integers are faster than those of bfloat16, and are not rounded again.
+        settings = node.attributes | {"int8": True, "bfloat16": False, "rounds": Rounding.NOTHING}
         return node.graph.composite("JoinedGemm", inputs, settings, [(y.dtype, y.shape)])
 
     if rewrite(selection.nodes, updated):

@@ -51,7 +51,7 @@ def multiply(
     views = [batched(a), batched(floats), addend, out, batched(low), batched(up), *codes]
     flags = [relu, bfloat16, is_frozen, is_transposed, int8, int(rounds)]
     assembler.call(
-        "product", *views, float(alpha), float(beta), *flags, sizes=(*out.shape, a.shape[-1])
+        "matmul", *views, float(alpha), float(beta), *flags, sizes=(*out.shape, a.shape[-1])
     )
     return out
 

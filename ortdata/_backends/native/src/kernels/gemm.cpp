@@ -287,15 +287,26 @@ void multiply_exact(const Matmul<T>& matmul, Int depth, T* workspace) {
 template <Form F>
 void multiply_rounded(const Matmul<float>& matmul, Int depth, float* workspace) {
   by_blocks<F>(matmul, depth, [&](const Matmul<float>& block, Prefetch& ahead) {
-    const Int height = ceil_div(block.k, kTerms<F>);
-    float* const near = workspace + packed_size<float>(block.n, height);
+    const Int height = ceil_div(block.k, kTerms<F>), rank = ceil_div(block.rank, kTerms<F>);
+    float* const up = workspace + packed_size<float>(block.n, height);
+    float* const near = up + packed_size<float>(block.n, rank);
     block.quantized.matrix
         ? pack_panels<F>(block.quantized, block.n, block.k, workspace, height, near)
         : pack_panels<F>(block.b, block.n, block.k, workspace, height);
+    if (rank) pack_panels<F>(block.up, block.n, block.rank, up, rank);
+    const auto run = [&](Matmul<float> band, const float* panels) {
+      band.a = pack_band<F>(band.a, band.m, band.k, near);
+      band.k = ceil_div(band.k, kTerms<F>), band.rank = 0;
+      multiply_block<float, F == Form::kPairs>(band, 0, panels, ahead);
+    };
     for (Int row = 0; row < block.m; row += kPackedRows) {
       Matmul<float> band = part_of(block, row, kPackedRows, 0, block.n);
-      band.a = pack_band<F>(band.a, band.m, band.k, near), band.k = height;
-      multiply_block<float, F == Form::kPairs>(band, 0, workspace, ahead);
+      Matmul<float> update{band.m, band.n, band.rank, band.low, band.up, band.c, band.c_stride};
+      update.alpha = band.alpha;
+      if (band.rounds != Rounding::kNothing) update.rounds = Rounding::kSums;
+      if (rank) std::swap(band.rectifies, update.rectifies);
+      run(band, workspace);
+      if (rank) run(update.accumulating(), up);
     }
   });
 }

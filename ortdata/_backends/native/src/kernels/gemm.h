@@ -66,7 +66,8 @@ struct Matmul {
   Matrix<T> low = {}, up = {};
   // Optional, in place of b.
   QuantizedPart quantized = {};
-  // For floats with no second matmul: whether a and b are rounded, and what else is.
+  // For floats: whether the operands are rounded, and what else is. If anything else is, then
+  // `low * up` is rounded on its own, and added last.
   bool in_bfloat16 = false;
   Rounding rounds = Rounding::kNothing;
   // Whether c holds the sums of earlier terms, which are rounded with these.
@@ -82,9 +83,6 @@ struct Matmul {
     alpha = 1, addend = {}, rectifies = continues = false, rounds = Rounding::kNothing;
   }
 };
-
-template <class T>
-using Product = Matmul<T>;
 
 template <class T>
 Matmul<T> part_of(const Matmul<T>& whole, Int row, Int rows, Int column, Int columns) {

@@ -46,8 +46,7 @@ struct Batch {
                                         quantized.rows == (is_transposed ? n : k) &&
                                         quantized.columns == (is_transposed ? k : n);
     require(is_batch_of(a, m, k) && has_b, "matrices that can be multiplied");
-    require(low ? is_batch_of(low, m, rank) && is_batch_of(up, rank, n) &&
-                      rank <= kMaxRankOfUpdate && !in_bfloat16
+    require(low ? is_batch_of(low, m, rank) && is_batch_of(up, rank, n) && rank <= kMaxRankOfUpdate
                 : !up,
             "an update of a low rank");
     require(n <= 1 || c.strides[outer + 1] == 1 || !c.size(), "contiguous rows");
@@ -102,7 +101,7 @@ struct Batch {
     costs.multiply = in_int8 || (in_bfloat16 && has_bfloat16()) ? 0.25 : 0.5;
     costs.read_b = quantized ? 8 : is_b_by_rows ? 4 : 6;
     costs.prefers_depth = is_b_by_rows && !is_frozen;
-    if (in_int8) costs.blocks = 1;
+    if (in_int8 || (in_bfloat16 && rank)) costs.blocks = 1;
     return costs;
   }
 
@@ -195,7 +194,7 @@ Kernel in_int8(const Batch<float>& all, const Grid& grid, Arguments& arguments) 
 }
 
 template <class T>
-Kernel product(Arguments& arguments) {
+Kernel matmul(Arguments& arguments) {
   const Batch<T> all(arguments);
   if (all.c.size() == 0) return [](Context&) {};
   const Grid grid(all.costs(), arguments);
@@ -204,7 +203,7 @@ Kernel product(Arguments& arguments) {
   }
   return grid.cuts_depth() ? by_blocks(all, grid, arguments) : by_results(all, grid, arguments);
 }
-ORTDATA_FLOAT_KERNEL(product);
+ORTDATA_FLOAT_KERNEL(matmul);
 
 }  // namespace
 }  // namespace ortdata
