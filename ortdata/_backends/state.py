@@ -23,6 +23,8 @@ class State:
     takes effect in one assignment, and an interrupt or an error cannot leave half of one.
     """
 
+    _starts_at_zero = False
+
     def __init__(self, layout: StateLayout, weights: Mapping[str, np.ndarray]) -> None:
         self.layout = layout
         self.steps = 0
@@ -30,7 +32,10 @@ class State:
         # What callbacks have multiplied the optimizer's learning rate by.
         self.rate_scale = 1.0
         self.sides = self._new_sides()
-        self.write({**weights, **layout.initial_slots()})
+        # Zeros that are not written take no memory until a step does, when the file's weights have
+        # been let go.
+        slots = {k: x for k, x in layout.initial_slots().items() if x or not self._starts_at_zero}
+        self.write({**weights, **slots})
 
     @property
     def side(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -76,11 +76,42 @@ def is_too_large(model: Model) -> bool:
 def write_model(model: Model, path: Path, external: tuple[Path, str] | None = None) -> None:
     """`external` is where the weights are written, and the name that the model gives that file."""
     if external is None:
-        proto = for_inference(model, model.weights)
-    else:
-        with open(external[0], "wb") as file:
-            proto = for_inference(model, model.weights, partial(_append, file, external[1]))
+        _write_whole(model, path)
+        return
+    with open(external[0], "wb") as file:
+        proto = for_inference(model, model.weights, partial(_append, file, external[1]))
     path.write_bytes(proto.SerializeToString())
+
+
+def _write_whole(model: Model, path: Path) -> None:
+    """Writes the weights from where they lie. protobuf would hold them three times more."""
+    raw: dict[str, memoryview] = {}
+
+    def set_aside(stub: onnx.TensorProto, value: np.ndarray) -> None:
+        if value.nbytes < _MIN_EXTERNAL or not is_plain(value):
+            embed(stub, value)
+        else:
+            stub.dims[:] = value.shape
+            raw[stub.name] = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+
+    proto, tensors = for_inference(model, model.weights, set_aside), []
+    for stub in proto.graph.initializer:
+        data = _field(stub.RAW_DATA_FIELD_NUMBER, [raw[stub.name]]) if stub.name in raw else []
+        tensors += _field(proto.graph.INITIALIZER_FIELD_NUMBER, [stub.SerializeToString(), *data])
+    proto.graph.ClearField("initializer")
+    graph = _field(proto.GRAPH_FIELD_NUMBER, [proto.graph.SerializeToString(), *tensors])
+    proto.ClearField("graph")
+    with open(path, "wb") as file:
+        file.writelines([proto.SerializeToString(), *graph])
+
+
+def _field(number: int, parts: list[Any]) -> list[Any]:
+    """A length-delimited field of protobuf's wire format: its tag, a varint, and the bytes."""
+    start, size = bytearray([number << 3 | 2]), sum(map(len, parts))
+    while size > 127:
+        start.append(size & 127 | 128)
+        size >>= 7
+    return [start, bytes([size]), *parts]
 
 
 def deployed(trained: Trained, adapter_inputs: bool) -> Model:

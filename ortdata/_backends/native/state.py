@@ -22,6 +22,8 @@ class InPlaceState(State):
     refuses a step whose results would not be finite.
     """
 
+    _starts_at_zero = True
+
     def __init__(self, layout: StateLayout, weights: Mapping[str, np.ndarray]) -> None:
         groups: dict[Any, dict[str, str]] = defaultdict(dict)
         for name, group, _ in layout.entries():
@@ -54,5 +56,5 @@ class InPlaceState(State):
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array that starts on a cache line, so that no vector straddles two."""
     size = prod(shape) * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
     return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
