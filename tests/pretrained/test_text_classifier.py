@@ -101,14 +101,27 @@ def test_a_head_for_another_task_is_replaced(tmp_path, logits):
     [
         ({"trainable": []}, set()),
         ({"trainable": ["types"]}, {"types"}),
+        ({"trainable": ["!dense"]}, {"words", "types", "places"}),
         ({"adapter": LoRA()}, {"dense"}),
+        ({"adapter": LoRA(), "learning_rate": None}, {"dense"}),
+        ({"trainable": [], "learning_rate": None}, set()),
     ],
 )
 def test_the_head_trains_beside_what_is_chosen(base, tmp_path, options, changed):
     after = weights_of(Classifier(base, **options).fit(X, Y), tmp_path)
-    before = weights_of(Classifier(base, learning_rate=1e-30, epochs=1).fit(X, Y), tmp_path)
-    moved = {name for name in before if (before[name] != after[name]).any()}
-    assert moved == {"head.1.weight", "head.1.bias", *changed}
+    before = {x.name: onnx.numpy_helper.to_array(x) for x in encoder().graph.initializer}
+    assert {name for name in before if (before[name] != after[name]).any()} == changed
+    other = weights_of(Classifier(base, **options).fit(X, Y[::-1]), tmp_path)
+    assert (after["head.1.weight"] != other["head.1.weight"]).all()
+
+
+def test_a_large_table_of_tokens_trains_only_if_asked(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("ortdata.estimators._pretrained.text._LARGE_TABLE", 100)
+    usual = weights_of(Classifier(base, learning_rate=None, epochs=1).fit(X, Y), tmp_path)
+    asked = weights_of(Classifier(base, trainable=["*"], epochs=1).fit(X, Y), tmp_path)
+    before = {x.name: onnx.numpy_helper.to_array(x) for x in encoder().graph.initializer}
+    assert [name for name in before if (before[name] == usual[name]).all()] == ["words"]
+    assert (before["words"] != asked["words"]).any()
 
 
 def test_a_pickle_needs_neither_the_base_nor_private_names(base, tmp_path):

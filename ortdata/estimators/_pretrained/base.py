@@ -153,20 +153,9 @@ class PretrainedEstimator(BaseEstimator):
         source = job.model(file, seed)
 
         def trainer(adapter: LoRA | None) -> Trainer:
-            trainable = None if self.trainable is None else list(self.trainable)
-            is_light = adapter is not None or trainable == []
-            rate = job.adapter_learning_rate if is_light else job.learning_rate
-            if adapter is not None or trainable is not None:
-                trainable = [*(trainable or ()), *job.head] or None
-            return Trainer(
-                source,
-                job.loss,
-                _optimizer(self.learning_rate or rate, steps),
-                trainable=trainable,
-                adapter=adapter,
-                seed=seed,
-                **self._options(job),
-            )
+            trainable, optimizer = self._recipe(job, steps, has_adapter=adapter is not None)
+            options = self._options(job) | {"trainable": trainable or None, "adapter": adapter}
+            return Trainer(source, job.loss, optimizer, seed=seed, **options)
 
         if self.adapter != "auto":
             return trainer(self.adapter)
@@ -177,6 +166,25 @@ class PretrainedEstimator(BaseEstimator):
             if not quantized_weights(model_of(whole).objective.model):
                 return whole
         return trainer(LoRA())
+
+    def _recipe(self, job: Job, steps: int, has_adapter: bool) -> tuple[list[str], optim.Optimizer]:
+        """What trains, and how."""
+        patterns = list(self.trainable or ())
+        if self.trainable is None and not has_adapter:
+            patterns = [f"!{name}" for name in job.frozen]
+        is_head_alone = self.trainable is not None and not (patterns or has_adapter)
+        if is_head_alone and not job.head:
+            raise ValueError("trainable is empty, but the model has no head to train alone.")
+        is_light = has_adapter or is_head_alone
+        # Patterns that only take out begin with everything, and so with the head.
+        if any(each[:1] != "!" for each in patterns) or (is_light and not patterns):
+            patterns += job.head
+        peak = self.learning_rate or (job.adapter_learning_rate if is_light else job.learning_rate)
+        optimizer = _adam(peak, steps)
+        if job.head_learning_rate > peak:
+            body = {} if is_head_alone else {tuple(f"!{each}" for each in job.head): optimizer}
+            optimizer = optim.Groups(body | {"*": _adam(job.head_learning_rate, steps)})
+        return patterns, optim.ClipByGlobalNorm(optimizer, 1.0)
 
     def _options(self, job: Job) -> dict[str, Any]:
         return {"device": self.device, "threads": self.threads, "constants": job.constants}
@@ -253,8 +261,7 @@ def _scores(job: Job, trainer: Trainer, batches: Dataset | None) -> dict[str, fl
     )
 
 
-def _optimizer(peak: float, steps: int) -> optim.Optimizer:
-    """Adam, with a rate that rises for a tenth of the steps and then falls to 0."""
+def _adam(peak: float, steps: int) -> optim.Optimizer:
+    """Its rate rises for a tenth of the steps, and then falls to 0."""
     rising = math.ceil(steps / 10)
-    rate = optim.WarmUp(optim.LinearDecay(peak, max(steps - rising, 1)), rising)
-    return optim.ClipByGlobalNorm(optim.Adam(rate), 1.0)
+    return optim.Adam(optim.WarmUp(optim.LinearDecay(peak, max(steps - rising, 1)), rising))

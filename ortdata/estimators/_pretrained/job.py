@@ -41,6 +41,10 @@ class Job:
     needs_adapter = False
     # Patterns of the layers that `model` has added or kept as the head. They always train.
     head: Sequence[str] = ()
+    # The least peak rate of a head that starts at random.
+    head_learning_rate = 0.0
+    # The weights that train only if `trainable` names them.
+    frozen: Sequence[str] = ()
     # As in `Trainer`. `model` may set them too.
     constants: dict[str, Any] | None = None
 

@@ -15,12 +15,14 @@ from ortdata.training import Trainer, model_of
 
 POOLING = "1_Pooling/config.json"
 _MASK = "attention_mask"
+# The tokens' embeddings are often half of the weights, and gain next to nothing from tuning.
+_LARGE_TABLE = 2**20
 _POOLINGS = {
     "mean": layers.MeanPool(_MASK),
     "cls": layers.FirstStep(),
     "lasttoken": layers.LastStep(_MASK),
 }
-# sentence-transformers' flags before version 5.4, where they differ from today's names.
+# sentence-transformers' older flags, where they differ from its names of today.
 _FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
 
 
@@ -37,6 +39,9 @@ class TextJob(Job):
                 f"The model of {self.folder.name!r} takes {list(model.inputs)!r:.200}, but one for "
                 "texts takes 'input_ids' and 'attention_mask'."
             )
+        tables = (x.input[0] for x in model.nodes if x.input[1:] == ["input_ids"])
+        large = (x for x in tables if np.size(model.weights.get(x, ())) >= _LARGE_TABLE)
+        self.frozen = list(filter(model.is_parameter, large))
         return model
 
     def pooling(self) -> layers.Layer:

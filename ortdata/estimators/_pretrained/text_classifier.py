@@ -41,6 +41,7 @@ class TextClassifierJob(TextJob, ClassifierJob):
         head = [*([] if is_pooled else [self.pooling()]), layers.Linear(len(self.labels))]
         headed = layers.with_head(file, head, replace=old, seed=seed)
         self.head = [weight.name for weight in headed.graph.initializer[-2:]]
+        self.head_learning_rate = 3e-3
         return headed
 
     def examples(self, X: Any, y: Any) -> Container:
@@ -77,9 +78,11 @@ class OrtTextClassifier(PretrainedClassifier):
     epochs, batch_size : int
     learning_rate : float, optional
         The peak of Adam's rate, which rises for a tenth of the steps and then falls to 0. By
-        default 1e-4, or 1e-3 for an adapter or a head alone. Gradients are clipped to a norm of 1.
+        default 1e-4, or 1e-3 for an adapter or a head alone. A new head's is at least 3e-3.
+        Gradients are clipped to a norm of 1.
     trainable : list of str, optional
-        As in `Trainer`. The head always trains, so ``[]`` trains it alone.
+        As in `Trainer`. By default all but a large table of token embeddings. The head trains
+        besides, so ``[]`` trains it alone.
     adapter : LoRA, None or "auto"
         "auto" is ``LoRA()`` for a quantized file, unless `trainable` is given.
     validation_fraction : float or "auto"
