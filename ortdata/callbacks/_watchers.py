@@ -86,6 +86,8 @@ class EarlyStopping(Watcher):
     def on_epoch_end(self, run: Run) -> None:
         if self._improved(run):
             self.best_epoch = run.epoch
+            # First, so that two copies are never held at once.
+            self._weights = {}
             self._weights = run.get_weights() if self.restore_best else {}
         elif self._waited >= self.patience:
             run.stop()

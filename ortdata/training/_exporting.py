@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ortdata._disk import FilePath, replacing
 from ortdata._excerpts import shorten
 from ortdata._onnx.exporter import embed, for_inference, is_plain
-from ortdata._onnx.model import Model, widened
+from ortdata._onnx.model import Model, narrowed, widened
 from ortdata._passes import adapters
 from ortdata._runtime import read_adapter, write_adapter
 
@@ -83,16 +83,32 @@ def write_model(model: Model, path: Path, external: tuple[Path, str] | None = No
     path.write_bytes(proto.SerializeToString())
 
 
+@dataclass(frozen=True)
+class _RawData:
+    """A weight's bytes, read only as they are written: the weight may be a sum with an adapter."""
+
+    name: str
+    element: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def of(self, model: Model) -> memoryview:
+        value = narrowed(self.name, model.weights[self.name], self.element)
+        return np.ascontiguousarray(value).data
+
+
 def _write_whole(model: Model, path: Path) -> None:
-    """Writes the weights from where they lie. protobuf would hold them three times more."""
-    raw: dict[str, memoryview] = {}
+    """Writes one weight at a time. protobuf would hold them all three times more."""
+    raw: dict[str, _RawData] = {}
 
     def set_aside(stub: onnx.TensorProto, value: np.ndarray) -> None:
         if value.nbytes < _MIN_EXTERNAL or not is_plain(value):
             embed(stub, value)
         else:
             stub.dims[:] = value.shape
-            raw[stub.name] = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+            raw[stub.name] = _RawData(stub.name, stub.data_type, value.nbytes)
 
     proto, tensors = for_inference(model, model.weights, set_aside), []
     for stub in proto.graph.initializer:
@@ -102,7 +118,8 @@ def _write_whole(model: Model, path: Path) -> None:
     graph = _field(proto.GRAPH_FIELD_NUMBER, [proto.graph.SerializeToString(), *tensors])
     proto.ClearField("graph")
     with open(path, "wb") as file:
-        file.writelines([proto.SerializeToString(), *graph])
+        for part in (proto.SerializeToString(), *graph):
+            file.write(part.of(model) if isinstance(part, _RawData) else part)
 
 
 def _field(number: int, parts: list[Any]) -> list[Any]:

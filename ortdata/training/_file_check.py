@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
+import scipy
 
 from ortdata._autodiff import Mode
 from ortdata._backends import GraphFunction
@@ -13,8 +13,12 @@ from ortdata._onnx.model import Model, difference_from_file, unrounded
 from ortdata._onnx.tracing import needed_inputs, trace
 from ortdata._passes import binary_logits, class_logits
 from ortdata._step import Field, Objective, Placement, dynamic_axes, items_per_row, model_inputs
+from ortdata._system import release_freed_memory
 
 _ROWS, _TOKENS = 3, 4
+
+# Bytes of weights.
+_LARGE = 2**24
 
 
 class FileCheck:
@@ -40,7 +44,11 @@ class FileCheck:
                 "from what ONNX Runtime computes. This is a fault in ortdata. Export the model "
                 "with a dynamic batch axis and standard operators, at opset 21 or older."
             )
+        is_large = self._model and sum(x.nbytes for x in self._model.weights.values()) > _LARGE
         self._model = None
+        if is_large:
+            # The first step is about to need as much again, for the optimizer's state.
+            release_freed_memory()
 
 
 def _fault(model: Model, objective: Objective, batch: Mapping[str, np.ndarray]) -> str | None:
@@ -123,8 +131,8 @@ def _are_logits_of(p: np.ndarray, binary: np.ndarray, classes: np.ndarray) -> bo
         # Not as shares of a small total: the runtime's Sigmoid has only an absolute accuracy.
         total = p.sum(axis, keepdims=True)
         scale = np.maximum(total, 1)
-        return is_close(special.softmax(classes, axis) * total / scale, p / scale)
+        return is_close(scipy.special.softmax(classes, axis) * total / scale, p / scale)
 
     with np.errstate(all="ignore"):
         has_classes = not p.ndim or any(map(is_softmax, range(p.ndim)))
-        return has_classes and is_close(special.expit(binary), p.clip(0, 1))
+        return has_classes and is_close(scipy.special.expit(binary), p.clip(0, 1))

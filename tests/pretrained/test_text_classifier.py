@@ -164,7 +164,7 @@ def test_the_fit_ends_on_the_epoch_that_validates_best(base):
 
 def test_rows_are_held_out_by_default_only_where_there_are_enough(base, fitted):
     assert fitted.scores_ is None
-    assert Classifier(base, batch_size=100).fit(*texts(1000)).scores_ == {"accuracy": 1}
+    assert Classifier(base, batch_size=200).fit(*texts(2000)).scores_ == {"accuracy": 1}
 
 
 def test_an_interrupted_fit_resumes_to_the_same_weights(base, fitted, tmp_path):

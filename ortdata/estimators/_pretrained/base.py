@@ -28,7 +28,7 @@ from ortdata.training import History, Trainer, model_of
 
 # "auto" holds out a tenth of the rows, up to the second number. Fewer than the first are too
 # noisy to choose an epoch by.
-_HELD_OUT = (100, 1000)
+_HELD_OUT = (200, 1000)
 
 
 @dataclass

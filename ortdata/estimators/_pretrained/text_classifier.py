@@ -35,6 +35,8 @@ class TextClassifierJob(TextJob, ClassifierJob):
         if seed is None or (has_head and self.has_same_labels):
             self.head = found[-1:]
             return file
+        # `with_head` reads its own.
+        del model
         old = found[-1] if has_head else None
         if name == "logits" and not is_pooled:
             old = next((each for each in found if each in _TOKEN_HEADS), found[-1])
@@ -87,7 +89,7 @@ class OrtTextClassifier(PretrainedClassifier):
         "auto" is ``LoRA()`` for a quantized file, unless `trainable` is given.
     validation_fraction : float or "auto"
         The share of rows to hold out. The fit ends on the epoch that is best on them. "auto" is a
-        tenth, up to 1,000 rows, if there are 1,000 rows or more and several epochs.
+        tenth, up to 1,000 rows, if there are 2,000 rows or more and several epochs.
     max_length : int, optional
         Longer texts are cut to so many tokens, with a warning. By default the folder's.
     callbacks : list of Callback
