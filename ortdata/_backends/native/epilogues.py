@@ -1,4 +1,8 @@
-"""Joins a residual and a ReLU or a Clip to the convolution or the BatchNorm that they follow."""
+"""Joins to a convolution or a BatchNorm the element-wise nodes that its epilogue can do.
+
+In their order, those are a scale and a shift for each channel, a residual, and a ReLU or a Clip.
+The node gains three inputs, for the first three, and the attribute `clip`.
+"""
 
 from math import inf
 
@@ -7,8 +11,8 @@ import numpy as np
 from ortdata._backends.native.selection import Selection
 from ortdata._ir import Kind, Node, Readers, Tensor, rewrite
 
-# The kernels that have an epilogue, and the place of the residual among their inputs.
-_RESIDUAL = {"Conv": 3, "ConvTranspose": 3, "ConvInputGradient": 2, "BatchNorm": 3}
+# The kernels that have an epilogue, and the number of their own inputs.
+_OWN_INPUTS = {"Conv": 3, "ConvTranspose": 3, "ConvInputGradient": 2, "BatchNorm": 3}
 
 
 def convolves(selection: Selection) -> bool:
@@ -36,22 +40,35 @@ def _bounds(node: Node) -> tuple[float, float] | None:
     return None if low is None or high is None or not low <= high else (float(low), float(high))
 
 
+def _joined(node: Node, other: Tensor, so_far: list[Tensor | None]) -> list[Tensor | None] | None:
+    """The scale, the shift and the residual, with the node's other operand among them."""
+    (scale, shift, residual), y = so_far, node.output
+    if residual is not None:
+        return None
+    channels, shape = y.shape[1], (*[1] * (y.rank - other.rank), *other.shape)
+    if shape != (1, channels, *[1] * (y.rank - 2)):
+        return [scale, shift, other] if node.op == "Add" and other.shape == y.shape else None
+    if scale is None or shift is None:
+        scale, shift = (y.graph.full([channels], value, y.dtype) for value in (1, 0))
+    vector = other.reshape([channels])
+    return [scale * vector if node.op == "Mul" else scale, shift.op(node.op, vector), None]
+
+
 def _with_epilogue(node: Node, selection: Selection, readers: Readers) -> list[Tensor] | None:
     y, bounds = node.output, _bounds(node)
-    if y.rank < 3 or not (bounds or node.op == "Add"):
+    if y.rank < 3 or not (bounds or node.op in ("Add", "Sub", "Mul")):
         return None
-    for x, residual in [(node.inputs[0], None)] if bounds else (node.inputs, node.inputs[::-1]):
-        maker = readers.only(x, *_RESIDUAL)
+    for place in (0, 1) if node.op in ("Add", "Mul") else (0,):
+        maker = readers.only(node.inputs[place], *_OWN_INPUTS)
         if maker is None or not selection.entry(maker) or "clip" in maker.attributes:
             continue
-        inputs = [maker.input(at) for at in range(_RESIDUAL[maker.op] + 1)]
-        if residual is not None:
-            if inputs[-1] is not None or not residual.shape == x.shape == y.shape:
-                continue
-            inputs[-1] = residual
+        given = [maker.input(at) for at in range(_OWN_INPUTS[maker.op] + 3)]
+        joined = given[-3:] if bounds else _joined(node, node.inputs[1 - place], given[-3:])
+        if joined is None or maker.output.shape != y.shape:
+            continue
         settings = maker.attributes | ({"clip": bounds} if bounds else {})
         with y.graph.within(maker.source, node.order):
-            result, *statistics = _like(maker, inputs, settings)
+            result, *statistics = _like(maker, [*given[:-3], *joined], settings)
         for old, new in zip(maker.outputs[1:], statistics, strict=True):
             y.graph.replace(old, new)
         readers.inherit(result, y)

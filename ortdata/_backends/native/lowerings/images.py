@@ -22,6 +22,9 @@ def as_images(assembler: Assembler, x: Strided) -> Strided:
     return assembler.dense(moved).transposed([0, x.rank - 1, *range(1, x.rank - 1)])
 
 
-def epilogue(assembler: Assembler, node: Node, residual: Strided | None) -> list[Any]:
+def epilogue(assembler: Assembler, node: Node, joined: Sequence[Strided | None] = ()) -> list[Any]:
     """The arguments for what `fuse_epilogues` has joined to the node."""
-    return [residual and as_images(assembler, residual), *node.attributes.get("clip", (-inf, inf))]
+    scale, shift, residual = [*joined, None, None, None][:3]
+    vectors = (x and assembler.dense(x) for x in (scale, shift))
+    residual = residual and as_images(assembler, residual)
+    return [*vectors, residual, *node.attributes.get("clip", (-inf, inf))]

@@ -45,13 +45,13 @@ def _batch_norm(
     x: Strided,
     scale: Strided,
     bias: Strided,
-    residual: Strided | None = None,
+    *joined: Strided | None,
 ) -> list[Strided]:
-    if _lies_in_planes(x) and residual is None and "clip" not in node.attributes:
+    if _lies_in_planes(x) and not joined:
         return _by_planes(assembler, node, "batch_norm", x, scale, bias)
     outputs = _new_outputs(assembler, node)
     inputs = [as_images(assembler, x), assembler.dense(scale), assembler.dense(bias)]
-    settings = [float(node["epsilon"]), *epilogue(assembler, node, residual)]
+    settings = [float(node["epsilon"]), *epilogue(assembler, node, joined)]
     assembler.call("image_norm", *inputs, *outputs, *settings)
     return outputs
 

@@ -3,6 +3,8 @@
 A window is five numbers for each axis: kernel, stride, dilation, and the padding on either side.
 """
 
+from collections.abc import Sequence
+
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.lowerings.images import as_images, epilogue, new_images
@@ -43,17 +45,17 @@ def _conv(
     given: Strided,
     w: Strided,
     bias: Strided | None = None,
-    residual: Strided | None = None,
+    *joined: Strided | None,
 ) -> list[Strided]:
     unknown = "y" if node.op == "Conv" else "x"
-    return [_convolve(assembler, node, unknown, given, w, bias, residual)]
+    return [_convolve(assembler, node, unknown, given, w, bias, joined)]
 
 
 @kernel("ConvInputGradient")
 def _input_gradient(
-    assembler: Assembler, node: Node, w: Strided, y: Strided, residual: Strided | None = None
+    assembler: Assembler, node: Node, w: Strided, y: Strided, *joined: Strided | None
 ) -> list[Strided]:
-    return [_convolve(assembler, node, "x", y, w, None, residual)]
+    return [_convolve(assembler, node, "x", y, w, None, joined)]
 
 
 def _convolve(
@@ -63,23 +65,24 @@ def _convolve(
     given: Strided,
     w: Strided,
     bias: Strided | None,
-    residual: Strided | None,
+    joined: Sequence[Strided | None],
 ) -> Strided:
     groups, window = (
         (node["groups"], node["window"]) if node.domain else (node["group"], _window(node))
     )
     is_frozen, shape = not node.domain and _is_frozen(node.inputs[1]), node.output.shape
     if _is_thin(w.shape, groups):
-        given, residual = (
-            _as_one_image(assembler, given),
-            residual and _as_one_image(assembler, residual),
-        )
+        given = _as_one_image(assembler, given)
         w, bias = _repeated(assembler, w, shape[0]), bias and _repeated(assembler, bias, shape[0])
+        joined = [
+            x and (_as_one_image(assembler, x) if x.rank > 1 else _repeated(assembler, x, shape[0]))
+            for x in joined
+        ]
         groups, shape = w.shape[0], (1, w.shape[0], *shape[2:])
     given, out = as_images(assembler, given), new_images(assembler, given.dtype, shape)
     x, y = (given, out) if unknown == "y" else (out, given)
     tensors = [x, assembler.dense(w), y, unknown, bias and assembler.dense(bias)]
-    settings = [*epilogue(assembler, node, residual), groups, is_frozen, *window]
+    settings = [*epilogue(assembler, node, joined), groups, is_frozen, *window]
     assembler.call("convolution", *tensors, *settings, sizes=(*y.shape, *w.shape[1:]))
     return assembler.reshape(out, node.output.shape) if shape != node.output.shape else out
 
@@ -91,7 +94,7 @@ def _weight_gradient(assembler: Assembler, node: Node, x: Strided, y: Strided) -
         x, y, groups = _as_one_image(assembler, x), _as_one_image(assembler, y), images * groups
     w = assembler.empty(y.dtype, (groups, *shape[1:]) if is_thin else shape)
     tensors = [as_images(assembler, x), w, as_images(assembler, y), "w", None]
-    settings = [*epilogue(assembler, node, None), groups, False, *node["window"]]
+    settings = [*epilogue(assembler, node), groups, False, *node["window"]]
     assembler.call("convolution", *tensors, *settings, sizes=(*y.shape, *shape[1:]))
     return [summed(assembler, assembler.reshape(w, [images, *shape]), [0]) if is_thin else w]
 

@@ -36,7 +36,8 @@ class Passes {
   ORTDATA_INLINE void sum(const Context& context, Term term, Join join, Finish finish) const {
     const Int stride = stride_;
     context.parallel(summing_, [&](Tiles tiles) {
-      for (Int tile = tiles.first; tile < tiles.last; ++tile) {
+      // Backwards, from what was written last, to what the second pass reads first.
+      for (Int tile = tiles.last - 1; tile >= tiles.first; --tile) {
         const Range rows = part_of(rows_, parts_, tile / columns_.count),
                     columns = columns_[tile % columns_.count];
         T* const sums = context.data<T>(sums_, tile / columns_.count) + columns.first;
@@ -143,13 +144,11 @@ Kernel image_norm_gradient(Arguments& arguments) {
   const Images grad(arguments.view(kTypeOf<T>)), x(arguments.view(grad.type));
   const auto vector = [&] { return arguments.dense(x.type, {x.channels}); };
   const View scale = vector(), means = vector(), variances = vector(),
-             bias = arguments.optional_view();
+             bias = by_channel(arguments, x);
   const Images grad_x(arguments.view(x.type));
   const View grad_scale = vector(), grad_bias = vector();
   const T epsilon = arguments.real(), low = arguments.real(), high = arguments.real();
   require(grad.has_shape_of(x) && grad_x.has_shape_of(x), "tensors of one shape");
-  require(!bias || (bias.type == x.type && bias.is_dense() && bias.size() == x.channels),
-          "a bias for each channel");
   return [=, passes = Passes<T>(arguments, x)](Context& context) {
     const Rows<T> from(context, x), upstream(context, grad), to(context, grad_x);
     const T *const mean = context.data<T>(means), *const shift = context.data<T>(bias);

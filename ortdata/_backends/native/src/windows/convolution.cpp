@@ -175,6 +175,7 @@ class DirectWeights : Convolution {
   DirectWeights(Arguments& arguments, const Convolution& given)
       : Convolution(given),
         ins_(in.channels / groups),
+        is_pointwise_(is_pointwise(given)),
         chunks_(chunks_of(window.sweeps[0], ins_, 192)),
         stride_(spread<T>(chunks_[0].size() + kLanes<T>)) {
     const Pieces outs(out.channels / groups, kPanel<T>, kLanes<T>);
@@ -206,31 +207,38 @@ class DirectWeights : Convolution {
            Range panels) const {
     const Range all = part_of(out.rows(), parts_, part);
     const Pieces blocks(size_of(all), kRows), &outs = sums_.outs;
-    T *const unfolded = context.data<T>(unfolded_, thread), *const b =
+    T *const unfolded = context.data<T>(unfolded_, thread), *const copied =
                                                                 context.data<T>(panel_, thread);
     Rows<T> source(context, in), grad(context, out);
     source.data += group * ins_, grad.data += group * outs.length;
     for (Int block = 0; block < blocks.count; ++block) {
       const Range targets{all.first + blocks[block].first, all.first + blocks[block].last};
-      unfold(window.sweeps[0], targets, chunk, source, unfolded, stride_);
+      Matrix<T> a{source[targets.first] + chunk.channels.first, 1, source.stride};
+      if (!is_pointwise_ || source.stride * sizeof(T) % 512 == 0) {
+        unfold(window.sweeps[0], targets, chunk, source, unfolded, stride_);
+        a = {unfolded, 1, stride_};
+      }
       for (Int panel = panels.first; panel < panels.last; ++panel) {
         const Range columns = outs[panel];
-        for (Int row = 0; row < size_of(targets); ++row) {
-          copy_over(grad[targets.first + row] + columns.first, b + row * outs.size,
-                    size_of(columns));
+        Matrix<T> b{grad[targets.first] + columns.first, grad.stride};
+        if (size_of(columns) % kLanes<T> ||
+            (outs.count > 1 && grad.stride * sizeof(T) % 512 == 0)) {
+          for (Int row = 0; row < size_of(targets); ++row) {
+            copy_over(b.from(row, 0).data, copied + row * outs.size, size_of(columns));
+          }
+          b = {copied, outs.size};
         }
         T* sums = sums_.row(context, group * outs.count + panel, chunk.taps.first,
                             chunk.channels.first, part);
-        Matmul<T> matmul{chunk.size(),     round_up(size_of(columns), kLanes<T>),
-                         size_of(targets), {unfolded, 1, stride_},
-                         {b, outs.size},   sums,
-                         outs.size};
+        const Int n = round_up(size_of(columns), kLanes<T>);
+        Matmul<T> matmul{chunk.size(), n, size_of(targets), a, b, sums, outs.size};
         multiply_in_cache(block ? matmul.accumulating() : matmul);
       }
     }
   }
 
   Int ins_;
+  bool is_pointwise_;
   std::vector<Chunk> chunks_;
   Int stride_, parts_;
   Panels<T> sums_;
@@ -253,7 +261,7 @@ Kernel convolution(Arguments& arguments) {
                           out,
                           w,
                           unknown,
-                          arguments.optional_view(),
+                          by_channel(arguments, out),
                           Epilogue(arguments, out),
                           arguments.integer(),
                           arguments.integer() != 0,
@@ -264,9 +272,6 @@ Kernel convolution(Arguments& arguments) {
   require(x.channels == w.shape[1] * groups && y.channels == w.shape[0] &&
               w.size(2) == Int(found.window.slots.size()),
           "weights that fit its channels");
-  const View& bias = found.bias;
-  require(!bias || (bias.type == x.type && bias.is_dense() && bias.size() == out.channels),
-          "a bias for each channel");
   if (out.size() == 0 || (sums && in.size() == 0)) {
     return [=](Context& context) { std::fill_n(context.data<T>(w), sums ? w.size() : 0, 0); };
   }

@@ -38,6 +38,15 @@ struct Block {
 
   Int row() const { return segment.row + (first - segment.range.first) * sweep.step; }
 
+  // Fetches a column of the lines that no earlier block has read, two blocks ahead.
+  ORTDATA_INLINE void prefetch(Int column) const {
+    for (Int outer = std::max<Int>(sweep.outer - sweep.stride, 0); outer < sweep.outer; ++outer) {
+      const Int start = segment.image + segment.lines[outer] + (first + 2 * kBlock) * sweep.stride;
+      for (Int i = 0; i < count * sweep.stride; ++i)
+        __builtin_prefetch(source[start + i] + column, 0, 2);
+    }
+  }
+
   // Calls `visit(slot, line, start, end)` for each `Taps` taps whose line exists. Nothing from
   // `end` on concerns the block.
   template <int Taps, class Visit>
@@ -83,6 +92,7 @@ void correlate(const Context& context, const Convolution& given, const Tile<T>& 
   each_block(tile.sweep, tile.targets, source, [&](const Block<T>& block) {
     along<T>(
         size_of(tile.channels), [&](auto at) __attribute__((always_inline)) {
+          block.prefetch(at.index);
           Vector<T> sums[kBlock];
           const Vector<T> first = bias ? at.read(bias + column) : Vector<T>{};
 #pragma GCC unroll 8
@@ -103,7 +113,9 @@ void correlate(const Context& context, const Convolution& given, const Tile<T>& 
           const Int row = block.row(), step = tile.sweep.step;
 #pragma GCC unroll 8
           for (int i = 0; i < kBlock; ++i) {
-            if (i < block.count) write(at, row + i * step, column, sums[i]);
+            if (i >= block.count) break;
+            write.prefetch(row + (i + 2 * kBlock) * step, column + at.index);
+            write(at, row + i * step, column, sums[i]);
           }
         });
   });
@@ -118,9 +130,11 @@ void sum_products(const Context& context, const Convolution& given, const Tile<T
   each_block(tile.sweep, tile.targets, source, [&](const Block<T>& block) {
     along<T>(
         size_of(tile.channels), [&](auto at) __attribute__((always_inline)) {
+          block.prefetch(at.index);
           Vector<T> grads[kBlock];
 #pragma GCC unroll 8
           for (int i = 0; i < kBlock; ++i) {
+            __builtin_prefetch(grad[block.row() + i + 2 * kBlock] + at.index, 0, 2);
             grads[i] = i < block.count ? at.read(grad[block.row() + i]) : Vector<T>{};
           }
           block.template each_line<Taps>([&](Int slot, const T* line, Int start,

@@ -5,62 +5,71 @@
 
 namespace ortdata {
 
-// The weights of one group. `outs` are up to a vector of the result's channels, and `ins` some of
-// the source's: filters and channels, or in the adjoint, channels and filters.
+// The weights of one group. `outs` are some of the result's channels, and `ins` some of the
+// source's: filters and channels, or in the adjoint, channels and filters.
 template <class T>
 struct Filters {
-  static constexpr int lanes = kLanes<T>;
   T* data;
   Int channels, taps;
   bool is_adjoint;
 
-  // Writes each vector to `to[(in - ins.first) * in_stride + slots[tap] * slot_stride]`.
+  // Writes a row of `outs`, in whole vectors, at `to + in * in_stride + slots[tap] * slot_stride`.
+  // There `in` counts from the first of `ins`.
   void read(Range outs, Range ins, const Int* slots, T* to, Int in_stride, Int slot_stride) const {
-    const Int count = size_of(outs);
-    if (!is_adjoint) {
-      const T* from = data + (outs.first * channels + ins.first) * taps;
+    const Int stride = channels * taps, count = size_of(outs);
+    for (Int out = 0; !is_adjoint && out < count; out += lanes) {
+      const T* from = data + (outs.first + out) * stride + ins.first * taps;
+      T* row = to + out;
       Int tap = 0;
-      return transposed(from, channels * taps, count, size_of(ins) * taps, 128, [&](Vector<T> x) {
-        store(to + slots[tap] * slot_stride, x);
-        if (++tap == taps) tap = 0, to += in_stride;
-      });
+      transposed(from, stride, count - out, size_of(ins) * taps, size_of(ins) * taps,
+                 [&](Vector<T> x) {
+                   store(row + slots[tap] * slot_stride, x);
+                   if (++tap == taps) tap = 0, row += in_stride;
+                 });
     }
-    for (Int in = ins.first; in < ins.last; ++in, to += in_stride) {
-      const T* from = data + (in * channels + outs.first) * taps;
-      if (taps == 1) {
-        store(to, load_some(from, count));
-        continue;
-      }
-      const Int* slot = slots;
-      transposed(from, taps, count, taps, 4 * channels * taps,
-                 [&](Vector<T> x) { store(to + *slot++ * slot_stride, x); });
+    for (Int in = ins.first; is_adjoint && in < ins.last; ++in, to += in_stride) {
+      const T* from = data + in * stride + outs.first * taps;
+      along<T>(count, [&](auto at) {
+        if (taps == 1) return store(to + at.index, at.read(from));
+        const Int* slot = slots;
+        transposed(from + at.index * taps, taps, at.count, taps, 4 * stride,
+                   [&](Vector<T> x) { store(to + at.index + *slot++ * slot_stride, x); });
+      });
     }
   }
 
   // The reverse, for weights that are no adjoint's.
   void write(Range outs, Range ins, const Int* slots, const T* from, Int in_stride,
              Int slot_stride) const {
-    T* const to = data + (outs.first * channels + ins.first) * taps;
-    const Int count = size_of(outs), length = size_of(ins) * taps, stride = channels * taps;
-    Int tap = 0;
-    along<T>(length, [&](auto at) {
-      Vector<T> block[lanes] = {};
+    const Int length = size_of(ins) * taps, stride = channels * taps;
+    for (Int out = outs.first; out < outs.last; out += lanes, from += lanes) {
+      T* const to = data + out * stride + ins.first * taps;
+      const T* row = from;
+      Int tap = 0;
+      along<T>(
+          length, [&](auto at) __attribute__((always_inline)) {
+            Vector<T> block[lanes] = {};
 #pragma GCC unroll 16
-      for (int i = 0; i < lanes; ++i) {
-        if (i >= at.count) break;
-        block[i] = load(from + slots[tap] * slot_stride);
-        if (++tap == taps) tap = 0, from += in_stride;
-      }
-      transpose(block);
+            for (int i = 0; i < lanes; ++i) {
+              if (i >= at.count) break;
+              block[i] = load(row + slots[tap] * slot_stride);
+              if (++tap == taps) tap = 0, row += in_stride;
+            }
+            transpose(block);
 #pragma GCC unroll 16
-      for (int i = 0; i < lanes; ++i) {
-        if (i < count) at.write(to + i * stride, block[i]);
-      }
-    });
+            for (int i = 0; i < lanes; ++i) {
+              if (out + i >= outs.last) break;
+              __builtin_prefetch(to + i * stride + at.index + length, 0, 2);
+              at.write(to + i * stride, block[i]);
+            }
+          });
+    }
   }
 
  private:
-  // Calls `visit` with each column of up to a vector of rows, and fetches what lies so far ahead.
+  static constexpr int lanes = kLanes<T>;
+
+  // Calls `visit` with each column of the first vector of rows, and fetches what lies so far ahead.
   template <class Visit>
   static ORTDATA_INLINE void transposed(const T* from, Int stride, Int rows, Int columns, Int ahead,
                                         Visit visit) {
@@ -95,7 +104,8 @@ class Panels {
         parts_(parts),
         taps_(slots.size()),
         filters_(w.shape[0] / groups),
-        ins_(is_adjoint ? filters_ : w.shape[1], parts > 8 ? 16 / taps_ : 1024 / taps_),
+        ins_(is_adjoint ? filters_ : w.shape[1], (parts > 8 ? 16 : 144) / taps_,
+             taps_ == 1 ? 16 : 1),
         slots_(std::move(slots)),
         memory_(arguments.workspace(parts, groups * outs.count * panel_size() * sizeof(T))),
         schedule_(arguments.schedule(groups * outs.count * ins_.count,
@@ -109,9 +119,9 @@ class Panels {
 
   void pack(const Context& context) const {
     each_block(context, [&](Int panel, Range ins) {
-      each_vector(context, panel, ins, [&](const Filters<T>& filters, Range some, T* to) {
-        filters.read(some, ins, slots_.data(), to, outs.size, ins_.length * outs.size);
-      });
+      filters(context, panel)
+          .read(outs[panel % outs.count], ins, slots_.data(), row(context, panel, 0, ins.first),
+                outs.size, ins_.length * outs.size);
     });
   }
 
@@ -129,9 +139,9 @@ class Panels {
           store(sums + at, sum);
         }
       }
-      each_vector(context, panel, ins, [&](const Filters<T>& filters, Range some, T* from) {
-        filters.write(some, ins, slots_.data(), from, outs.size, ins_.length * outs.size);
-      });
+      filters(context, panel)
+          .write(outs[panel % outs.count], ins, slots_.data(), row(context, panel, 0, ins.first),
+                 outs.size, ins_.length * outs.size);
     });
   }
 
@@ -149,15 +159,9 @@ class Panels {
     });
   }
 
-  template <class Visit>
-  void each_vector(const Context& context, Int panel, Range ins, Visit visit) const {
+  Filters<T> filters(const Context& context, Int panel) const {
     T* const own = context.data<T>(w_) + panel / outs.count * filters_ * w_.size(1);
-    const Range all = outs[panel % outs.count];
-    for (Int out = all.first; out < all.last; out += kLanes<T>) {
-      visit(Filters<T>{own, w_.shape[1], taps_, is_adjoint_},
-            Range{out, std::min<Int>(out + kLanes<T>, all.last)},
-            row(context, panel, 0, ins.first) + out - all.first);
-    }
+    return {own, w_.shape[1], taps_, is_adjoint_};
   }
 
   View w_;

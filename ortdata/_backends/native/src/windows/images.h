@@ -38,18 +38,34 @@ struct Rows {
   Int stride;
 };
 
-// What a kernel does to its result before it writes it: adds a residual, and clips, as ReLU does.
+// An optional vector with a number for each channel.
+inline View by_channel(Arguments& arguments, const Images& images) {
+  const View found = arguments.optional_view();
+  require(
+      !found || (found.type == images.type && found.is_dense() && found.size() == images.channels),
+      "a number for each channel");
+  return found;
+}
+
+// What a kernel does to its result before it writes it. It scales and shifts each channel, as a
+// BatchNorm with fixed statistics does, adds a residual, and clips, as ReLU does. Each is optional.
 struct Epilogue {
   Epilogue(Arguments& arguments, const Images& result)
-      : residual(arguments.optional_view()), low(arguments.real()), high(arguments.real()) {
+      : scale(by_channel(arguments, result)),
+        shift(by_channel(arguments, result)),
+        residual(arguments.optional_view()),
+        low(arguments.real()),
+        high(arguments.real()) {
+    require(bool(scale) == bool(shift), "a shift with its scale");
     require(!residual || (residual.type == result.type && residual.has_shape_of(result)),
             "a residual of its result's shape");
   }
 
   bool is_idle() const {
-    return !residual && low == -kInfinity<double> && high == kInfinity<double>;
+    return !scale && !residual && low == -kInfinity<double> && high == kInfinity<double>;
   }
 
+  View scale, shift;
   Images residual;
   double low, high;
 };
@@ -61,17 +77,25 @@ class Writer {
   Writer(const Context& context, const Images& result, const Epilogue& epilogue)
       : result_(context, result),
         residual_(context, epilogue.residual),
+        scale_(context.data<T>(epilogue.scale)),
+        shift_(context.data<T>(epilogue.shift)),
         low_(splat<T>(epilogue.low)),
         high_(splat<T>(epilogue.high)) {}
 
   template <class At>
   ORTDATA_INLINE void operator()(At at, Int row, Int column, Vector<T> value) const {
+    if (scale_) value = madd(value, at.read(scale_ + column), at.read(shift_ + column));
     if (residual_.data) value += at.read(residual_[row] + column);
     at.write(result_[row] + column, lesser_of(high_, greater_of(low_, value)));
   }
 
+  ORTDATA_INLINE void prefetch(Int row, Int column) const {
+    __builtin_prefetch(result_[row] + column, 0, 2);
+  }
+
  private:
   Rows<T> result_, residual_;
+  const T *scale_, *shift_;
   Vector<T> low_, high_;
 };
 

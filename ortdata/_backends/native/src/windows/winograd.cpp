@@ -90,27 +90,35 @@ class Patches : protected Convolution {
     return found;
   }
 
-  // `to` is the row of the first patch.
+  // Some pieces of the channels. `to` is the row of the first patch in the first of those.
   template <Transform Kind>
-  void transform_patches(const Context& context, Range patches, const Points& layout,
+  void transform_patches(const Context& context, Range patches, const Points& layout, Range pieces,
                          float* to) const {
     constexpr bool are_sources = Kind == Transform::kOfInputs;
     const Rows<float> images(context, are_sources ? in : out);
-    const Pieces channels = layout.channels;
-    const Int apart = layout.apart;
-    for (Int patch = patches.first; patch < patches.last; ++patch, to += channels.size) {
+    const Int size = layout.channels.size, apart = layout.apart, first = pieces.first * size;
+    const Int count = layout.channels[pieces.last - 1].last - first;
+    // From a pixel to the same one of the next patch but one.
+    const Int ahead = 2 * Across * images.stride;
+    for (Int patch = patches.first; patch < patches.last; ++patch, to += size) {
       const auto rows = rows_of<are_sources>(patch);
       std::array<const float*, std::tuple_size_v<decltype(rows)>> pixels;
-      for (std::size_t i = 0; i < rows.size(); ++i)
-        pixels[i] = rows[i] < 0 ? zeros_.data() : images[rows[i]];
+      for (std::size_t i = 0; i < rows.size(); ++i) {
+        pixels[i] = rows[i] < 0 ? zeros_.data() : images[rows[i]] + first;
+      }
       float* own = to;
-      Int left = channels.size;
-      along<float>(channels.length, [&](auto at) {
+      Int left = size;
+      along<float>(count, [&](auto at) {
         float* point = own;
-        transform<Kind, Down, Across>([&](int i) { return at.read(pixels[i]); },
-                                      [&](int, V value) { store(point, value), point += apart; });
+        transform<Kind, Down, Across>(
+            [&](int i) {
+              const bool is_new = !are_sources || i % points_of(Across) < Across;
+              if (is_new) __builtin_prefetch(pixels[i] + at.index + ahead, 0, 2);
+              return at.read(pixels[i]);
+            },
+            [&](int, V value) { store(point, value), point += apart; });
         own += kWide;
-        if ((left -= kWide) == 0) left = channels.size, own += layout.piece - left;
+        if ((left -= kWide) == 0) left = size, own += layout.piece - size;
       });
     }
   }
@@ -187,7 +195,8 @@ class Winograd : Patches<Down, Across> {
 
  private:
   void transform_inputs(const Context& context, Range patches, float* to) const {
-    this->template transform_patches<Transform::kOfInputs>(context, patches, inputs_, to);
+    this->template transform_patches<Transform::kOfInputs>(context, patches, inputs_,
+                                                           {0, inputs_.channels.count}, to);
   }
 
   void transform_filters(const Context& context, Int panel, Range ins, float* to) const {
@@ -197,14 +206,14 @@ class Winograd : Patches<Down, Across> {
     const Int apart = filters_.apart;
     for (Int first = ins.first; first < ins.last; first += kWide) {
       const Range some{first, std::min(first + kWide, ins.last)};
-      for (Int at = outs.first; at < outs.last; at += kWide) {
-        alignas(64) float taps[kWide][kTaps][kWide];
-        filters.read({at, std::min(at + kWide, outs.last)}, some, this->slots_.data(), taps[0][0],
-                     kTaps * kWide, kWide);
-        for (Int i = 0; i < size_of(some); ++i) {
-          float* point = to + (first - ins.first + i) * outs_.size + at - outs.first;
+      alignas(64) float taps[kWide][kTaps][kPanel<float>];
+      filters.read(outs, some, this->slots_.data(), taps[0][0], kTaps * kPanel<float>,
+                   kPanel<float>);
+      for (Int i = 0; i < size_of(some); ++i) {
+        for (Int at = 0; at < size_of(outs); at += kWide) {
+          float* point = to + (first - ins.first + i) * outs_.size + at;
           transform<Transform::kOfFilter, Down, Across>(
-              [&](int tap) { return load(taps[i][tap]); },
+              [&](int tap) { return load(taps[i][tap] + at); },
               [&](int, V value) { store(point, value), point += apart; });
         }
       }
@@ -255,7 +264,9 @@ class Winograd : Patches<Down, Across> {
         const V shift = at.read(shifts + outs.first);
 #pragma GCC unroll 16
         for (int i = 0; i < Down * Across; ++i) {
-          if (rows[i] >= 0) write(at, rows[i], outs.first, values[i] + shift);
+          if (rows[i] < 0) continue;
+          write.prefetch(rows[i] + 2 * Across, outs.first + at.index);
+          write(at, rows[i], outs.first, values[i] + shift);
         }
       });
     }
@@ -296,8 +307,8 @@ class Winograd : Patches<Down, Across> {
   Workspace inputs_memory_, filters_memory_, sums_memory_;
 };
 
-// Where there are many patches, a tile is a part of them. Otherwise they are all transformed first,
-// and a tile is also a piece of the channels and a panel of filters.
+// A tile is a part of the patches, a piece of the channels and a panel of filters. Few patches are
+// all transformed first. Of many, a thread transforms each part that it comes to.
 template <int Down, int Across>
 class WinogradWeights : Patches<Down, Across> {
   using Base = Patches<Down, Across>;
@@ -305,88 +316,106 @@ class WinogradWeights : Patches<Down, Across> {
 
  public:
   WinogradWeights(Arguments& arguments, const Convolution& given) : Base(given) {
-    const Pieces ins(in.channels, 48, kWide), outs(out.channels, kPanel<float>, kWide);
+    shares_patches_ = patches_ <= std::max(in.channels + out.channels, 2 * kBlock);
+    const Pieces ins(in.channels, shares_patches_ && patches_ < kBlock ? 16 : 48, kWide);
+    const Pieces outs(out.channels, kPanel<float>, kWide);
     const Int pairs = ins.count * outs.count;
-    shares_patches_ = patches_ < std::max(16 * kBlock, 2 * (in.channels + out.channels));
     const Int most = shares_patches_ ? ceil_div(kEnoughTiles / 4, pairs) : kEnoughTiles;
     parts_ = arguments.parts(std::min(patches_ / 32, most), this->work_, 1.0 * w.size() / kWide);
     const Int rows = shares_patches_ ? patches_ : kBlock;
     inputs_ = Points(ins, rows, kPoints), grads_ = Points(outs, rows, kPoints);
     products_ = Points(outs, ins.size, kPoints);
-    sums_ = Panels<float>(arguments, w, 1, false, outs, parts_, this->slots_);
+    writes_at_once_ = shares_patches_ && parts_ == 1;
+    if (!writes_at_once_) sums_ = Panels<float>(arguments, w, 1, false, outs, parts_, this->slots_);
     first_ = this->patch_schedule(arguments, in.channels + out.channels);
-    schedule_ = arguments.schedule(parts_ * (shares_patches_ ? pairs : 1), this->work_);
-    const Int copies = shares_patches_ ? 1 : schedule_.threads;
-    inputs_memory_ = arguments.workspace(copies, inputs_.bytes());
-    grads_memory_ = arguments.workspace(copies, grads_.bytes());
-    products_memory_ = arguments.workspace(schedule_.threads, products_.piece * sizeof(float));
+    schedule_ = arguments.schedule(parts_ * (shares_patches_ ? pairs : ins.count), this->work_);
+    const Int threads = schedule_.threads;
+    inputs_memory_ =
+        arguments.workspace(shares_patches_ ? ins.count : threads, inputs_.piece * sizeof(float));
+    grads_memory_ = arguments.workspace(shares_patches_ ? 1 : threads, grads_.bytes());
+    products_memory_ = arguments.workspace(threads, products_.piece * sizeof(float));
   }
 
   void operator()(Context& context) const {
-    const Int pairs = inputs_.channels.count * grads_.channels.count;
+    const Int pieces = inputs_.channels.count, panels = grads_.channels.count;
     if (shares_patches_) {
       context.parallel(first_, [&](Tiles tiles) {
-        transform_both(context, {tiles.first, tiles.last}, 0, tiles.first);
+        transform_inputs(context, {tiles.first, tiles.last}, {0, pieces}, 0, tiles.first);
+        transform_grads(context, {tiles.first, tiles.last}, 0, tiles.first);
       });
     }
     context.parallel(schedule_, [&](Tiles tiles) {
-      for (Int tile = tiles.first; tile < tiles.last; ++tile) {
-        if (shares_patches_) {
-          const Range rows = part_of(patches_, parts_, tile / pairs);
-          contract(context, tiles.thread, rows, tile / pairs, tile % pairs, false);
-          continue;
+      by_outer(tiles, pieces, [&](Int outer, Range some) {
+        if (!shares_patches_) return run_part(context, tiles.thread, outer, some);
+        const Int part = outer / panels;
+        for (Int piece = some.first; piece < some.last; ++piece) {
+          contract(context, tiles.thread, part_of(patches_, parts_, part),
+                   {part, piece, outer % panels}, false);
         }
-        const Range all = part_of(patches_, parts_, tile);
-        const Pieces blocks(size_of(all), kBlock);
-        for (Int block = 0; block < blocks.count; ++block) {
-          const Range some = blocks[block];
-          transform_both(context, {all.first + some.first, all.first + some.last}, tiles.thread, 0);
-          for (Int pair = 0; pair < pairs; ++pair) {
-            contract(context, tiles.thread, {0, size_of(some)}, tile, pair, block > 0);
-          }
-        }
-      }
+      });
     });
-    sums_.unpack(context, kTaps);
+    if (!writes_at_once_) sums_.unpack(context, kTaps);
   }
 
  private:
   static constexpr Int kBlock = 64;
 
-  void transform_both(const Context& context, Range patches, int copy, Int row) const {
-    this->template transform_patches<Transform::kOfInputs>(
-        context, patches, inputs_,
-        context.data<float>(inputs_memory_, copy) + row * inputs_.channels.size);
-    this->template transform_patches<Transform::kOfOutputs>(
-        context, patches, grads_,
-        context.data<float>(grads_memory_, copy) + row * grads_.channels.size);
+  struct Tile {
+    Int part, piece, panel;
+  };
+
+  void transform_inputs(const Context& context, Range patches, Range pieces, int copy,
+                        Int row) const {
+    float* const to = context.data<float>(inputs_memory_, copy) + row * inputs_.channels.size;
+    this->template transform_patches<Transform::kOfInputs>(context, patches, inputs_, pieces, to);
   }
 
-  // Sums over some transformed patches, for one piece of the channels and one panel of filters.
-  void contract(const Context& context, int thread, Range rows, Int part, Int pair,
-                bool adds) const {
-    const Pieces &ins = inputs_.channels, &outs = grads_.channels, blocks(size_of(rows), 128);
-    const Int piece = pair % ins.count, panel = pair / ins.count,
-              copy = shares_patches_ ? 0 : thread;
-    const Int m = size_of(ins[piece]), n = round_up(size_of(outs[panel]), kWide);
-    const float* inputs = context.data<float>(inputs_memory_, copy) + piece * inputs_.piece;
-    const float* grads = context.data<float>(grads_memory_, copy) + panel * grads_.piece;
+  void transform_grads(const Context& context, Range patches, int copy, Int row) const {
+    float* const to = context.data<float>(grads_memory_, copy) + row * grads_.channels.size;
+    this->template transform_patches<Transform::kOfOutputs>(context, patches, grads_,
+                                                            {0, grads_.channels.count}, to);
+  }
+
+  void run_part(const Context& context, int thread, Int part, Range pieces) const {
+    const Range all = part_of(patches_, parts_, part);
+    const Pieces blocks(size_of(all), kBlock);
+    for (Int block = 0; block < blocks.count; ++block) {
+      const Range patches{all.first + blocks[block].first, all.first + blocks[block].last};
+      transform_grads(context, patches, thread, 0);
+      for (Int piece = pieces.first; piece < pieces.last; ++piece) {
+        transform_inputs(context, patches, {piece, piece + 1}, thread, 0);
+        for (Int panel = 0; panel < grads_.channels.count; ++panel) {
+          contract(context, thread, {0, size_of(patches)}, {part, piece, panel}, block > 0);
+        }
+      }
+    }
+  }
+
+  // Sums over some rows of transformed patches.
+  void contract(const Context& context, int thread, Range rows, Tile tile, bool adds) const {
+    const Pieces &ins = inputs_.channels, &outs = grads_.channels,
+                 blocks(size_of(rows), 2 * kBlock);
+    const Range channels = ins[tile.piece], filters = outs[tile.panel];
+    const Int m = size_of(channels), n = round_up(size_of(filters), kWide), apart = products_.apart;
+    const float* inputs =
+        context.data<float>(inputs_memory_, shares_patches_ ? tile.piece : thread);
+    const float* grads = context.data<float>(grads_memory_, shares_patches_ ? 0 : thread) +
+                         tile.panel * grads_.piece;
     float* const products = context.data<float>(products_memory_, thread);
-    const Int apart = products_.apart, tap_stride = in.channels * outs.size;
     for (int point = 0; point < kPoints; ++point) {
       for (Int block = 0; block < blocks.count; ++block) {
         const Int row = rows.first + blocks[block].first;
-        Matmul<float> matmul{m,
-                             n,
-                             size_of(blocks[block]),
-                             {inputs + point * inputs_.apart + row * ins.size, 1, ins.size},
-                             {grads + point * grads_.apart + row * outs.size, outs.size},
-                             products + point * apart,
+        const Matrix<float> a{inputs + point * inputs_.apart + row * ins.size, 1, ins.size};
+        const Matrix<float> b{grads + point * grads_.apart + row * outs.size, outs.size};
+        Matmul<float> matmul{m,        n, size_of(blocks[block]), a, b, products + point * apart,
                              outs.size};
         multiply_in_cache(block ? matmul.accumulating() : matmul);
       }
     }
-    float* const sums = sums_.row(context, panel, 0, ins[piece].first, part);
+    // The taps of a filter can take the places of its first points.
+    float* const sums =
+        writes_at_once_ ? products : sums_.row(context, tile.panel, 0, channels.first, tile.part);
+    const Int tap_stride = writes_at_once_ ? apart : in.channels * outs.size;
     // Lanes past the last filter hold anything, and are never written to the weights.
     for (Int at = 0; at < m * outs.size; at += kWide) {
       transform<Transform::kToFilter, Down, Across>(
@@ -396,9 +425,12 @@ class WinogradWeights : Patches<Down, Across> {
             store(to, adds ? load(to) + value : value);
           });
     }
+    if (!writes_at_once_) return;
+    const Filters<float> result{context.data<float>(w), in.channels, kTaps, false};
+    result.write(filters, channels, this->slots_.data(), sums, outs.size, tap_stride);
   }
 
-  bool shares_patches_;
+  bool shares_patches_, writes_at_once_;
   Int parts_;
   Points inputs_, grads_, products_;
   Panels<float> sums_;
