@@ -3,7 +3,7 @@
 #include "core/functions.h"
 #include "core/kernel.h"
 #include "kernels/copy.h"
-#include "kernels/gemm.h"
+#include "kernels/tiles.h"
 
 namespace ortdata {
 namespace {
@@ -151,6 +151,14 @@ struct Recurrence {
     return valid && context.data<T>(valid)[step * rows + row] == 0;
   }
 
+  // A step's gates for these rows, which a matmul with the weights fetches meanwhile.
+  Prefetch gates_at(const Context& context, Int step, Tiles tiles) const {
+    const Int count = tiles.last - tiles.first;
+    if (step < 0 || step >= steps) return {};
+    return {row(context, step, tiles.first).gates, 1, count * width * Int(sizeof(T)), 0,
+            turns_of<T>(count, width, size)};
+  }
+
   Row<T> row(const Context& context, Int step, Int row) const {
     const Int before = ((step + is_reverse) * rows + row) * size,
               after = ((step + !is_reverse) * rows + row) * size;
@@ -174,6 +182,7 @@ Kernel forward(Arguments& arguments) {
       pack<T>({context.data<T>(at.weights), 1, at.size}, at.width, at.size, packed);
       for (Int done = 0; done < at.steps; ++done) {
         const Int step = at.is_reverse ? at.steps - 1 - done : done;
+        Prefetch ahead = at.gates_at(context, step, tiles);
         multiply_packed<T>({tiles.last - tiles.first,
                             at.width,
                             at.size,
@@ -181,7 +190,8 @@ Kernel forward(Arguments& arguments) {
                             {packed},
                             recalled,
                             at.width,
-                            {context.data<T>(bias), 0}});
+                            {context.data<T>(bias), 0}},
+                           &ahead);
         for (Int index = tiles.first; index < tiles.last; ++index) {
           const Row<T> row = at.row(context, step, index);
           if (at.is_held(context, step, index)) {
@@ -231,6 +241,7 @@ Kernel backward(Arguments& arguments) {
                          context.data<T>(grad_memory) + row * at.size, gates + row * at.width,
                          recalled + row * at.width);
         }
+        Prefetch ahead = at.gates_at(context, step + (at.is_reverse ? 1 : -1), tiles);
         multiply_packed(Matmul<T>{tiles.last - tiles.first,
                                   at.size,
                                   at.width,
@@ -238,7 +249,8 @@ Kernel backward(Arguments& arguments) {
                                   {packed},
                                   hidden + tiles.first * at.size,
                                   at.size}
-                            .accumulating());
+                            .accumulating(),
+                        &ahead);
       }
     });
   };
