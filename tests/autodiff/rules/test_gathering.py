@@ -92,3 +92,10 @@ def test_a_large_table_starts_from_zeros_in_every_run(count):
     np.add.at(wanted, ids, rows)
     for _ in range(2):
         np.testing.assert_array_equal(traced.gradients(rows)[0], wanted)
+
+
+@pytest.mark.parametrize("pair", [(0, 48), (300, 0), (1, -49)])
+def test_a_scatter_out_of_range_does_not_wrap_around(pair):
+    arrays = {"table": TABLE, "ids": np.array([pair]), "values": ROWS[0, :1]}
+    with pytest.raises(Exception, match="out of data bounds"):
+        Traced("y = ScatterND(table, ids, values)", **arrays).value()
