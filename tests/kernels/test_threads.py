@@ -12,11 +12,11 @@ from onnx import helper
 from torch import nn
 
 from ortdata import LoRA, Trainer, layers, optim
+from ortdata._ir import Graph
 from tests.exported.torch_oracle import export
 from tests.kernels.engines import Crash, Replayed
+from tests.kernels.running import written
 from tests.models import assert_same_parameters
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
 
 
 def rows(*shape):
@@ -78,12 +78,19 @@ def test_trainers_on_several_threads_at_once_get_their_own_results():
         assert_same_parameters(each, fitted(model, X * scale, 1, kernels="native"))
 
 
-@on_linux
+def test_every_thread_flushes_denormals(engine):
+    x = Graph().input("x", np.float32, [100_000])
+    (y,) = engine.run(written([x * 1e30], threads=4), {"x": np.full(100_000, 1e-40, np.float32)}, 4)
+    assert not y.any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
 def test_one_pool_serves_all_trainers_sleeps_when_idle_and_survives_a_fork_and_the_exit():
     script = """
         import os, time
         from ortdata import Trainer
-        from tests.models import blobs, mlp
+        from tests.kernels.running import written
+from tests.models import blobs, mlp
 
         def started_by_a_step(trainer):
             before = len(os.listdir("/proc/self/task"))
