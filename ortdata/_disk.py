@@ -1,4 +1,4 @@
-"""Replacing a file safely, locking one, and noticing that one has changed."""
+"""Replacing or removing files safely, and noticing that one has changed."""
 
 import errno
 import filecmp
@@ -6,10 +6,12 @@ import os
 import re
 import secrets
 import shutil
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from ortdata._excerpts import quote_path
+from ortdata._system import change_time, extensible, move
 
 FilePath = str | os.PathLike[str]
 Stamp = list[int] | None
@@ -26,7 +28,7 @@ def replacing(path: FilePath, keep: Iterable[FilePath] = ()) -> Iterator[Path]:
     target = destination(path, keep)
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(target.parent))
-    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
+    draft = extensible(target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial"))
     try:
         yield draft
         if target.exists() and (reason := _protected.get(_identity(target.stat()))):
@@ -37,7 +39,7 @@ def replacing(path: FilePath, keep: Iterable[FilePath] = ()) -> Iterator[Path]:
         sync(draft)
         if target.exists() and not target.is_symlink():
             shutil.copymode(target, draft)
-        draft.replace(target)
+        _move(draft, extensible(target), path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -60,7 +62,7 @@ def destination(path: FilePath, keep: Iterable[FilePath] = ()) -> Path:
 @contextmanager
 def replacing_folder(path: FilePath) -> Iterator[Path]:
     """An empty folder, which takes the place of all at `path` if the block ends well."""
-    target = folder_destination(path)
+    target = extensible(folder_destination(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     stem = f".{target.name[:20]}.{secrets.token_hex(4)}"
     draft, old = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.old")
@@ -73,11 +75,11 @@ def replacing_folder(path: FilePath) -> Iterator[Path]:
         try:
             if target.exists():
                 shutil.copymode(target, draft)
-                target.rename(old)
-            draft.rename(target)
+                _move(target, old, path)
+            _move(draft, target, path)
         except BaseException:
             if old.exists() and not target.exists():
-                old.rename(target)
+                move(old, target)
             raise
         shutil.rmtree(old, ignore_errors=True)
     finally:
@@ -119,8 +121,16 @@ def _objection(target: Path, keep: Iterable[FilePath]) -> str | None:
     return None
 
 
+def _move(source: Path, target: Path, given: FilePath) -> None:
+    try:
+        move(source, target)
+    except PermissionError as error:
+        reason = f"{error.strerror}. If a Dataset or another program has it open, close that first"
+        raise PermissionError(error.errno, reason, os.fspath(given)) from error
+
+
 def _refusal(path: FilePath, reason: str) -> ValueError:
-    return ValueError(f"Cannot write to {os.fspath(path)!r}: it is {reason}. Give another path.")
+    return ValueError(f"Cannot write to {quote_path(path)}: it is {reason}. Give another path.")
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
@@ -133,17 +143,14 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def is_locked_by_another(descriptor: int) -> bool:
-    """If not, lock it until every copy of the descriptor is closed, where the system has locks."""
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-    return False
+def remove_folder(folder: Path, last: Collection[str]) -> None:
+    """Windows keeps a mapped file. Then those named `last` stay, by which to know it later."""
+    with suppress(OSError):
+        for path in set(folder.iterdir()).difference(map(folder.joinpath, last)):
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        if {path.name for path in folder.iterdir()} <= set(last):
+            shutil.rmtree(folder)
 
 
 def stamps(paths: Iterable[Path]) -> list[Stamp]:
@@ -156,4 +163,4 @@ def _stamp(path: Path) -> Stamp:
         status = path.stat()
     except FileNotFoundError:
         return None
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return [status.st_ino, status.st_size, status.st_mtime_ns, change_time(path, status)]

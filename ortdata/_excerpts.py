@@ -1,5 +1,6 @@
 """Bounds what a message quotes of a user's input."""
 
+import os
 from collections.abc import Collection
 from itertools import islice
 
@@ -15,6 +16,11 @@ def shorten(text: object, limit: int = 300) -> str:
 def quote(text: str) -> str:
     """A cell or a name, in quotes."""
     return repr(shorten(text, 60))
+
+
+def quote_path(path: str | os.PathLike[str]) -> str:
+    """In quotes, and with its backslashes as they were typed."""
+    return repr(shorten(os.fspath(path))).replace("\\\\", "\\")
 
 
 def quote_some(names: Collection[str]) -> str:

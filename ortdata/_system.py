@@ -1,15 +1,83 @@
 """All that differs between Linux, macOS and Windows."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import IO, Any
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Windows' usual limit of 260 characters, less room for the names of drafts and of a cache's files.
+_LONGEST_PLAIN_PATH = 180
+_RETRY_DELAYS = (0, 0.02, 0.1, 0.5)
+
+
+class PortablePath(type(Path())):  # type: ignore[misc]
+    """Its pickle opens on any system. A Path's names the class of one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Path, (self.as_posix(),)
+
+
+def extensible(path: Path) -> Path:
+    """An absolute path, spelt so that it may grow past Windows' limit on the length."""
+    if sys.platform == "win32" and len(text := os.path.abspath(path)) > _LONGEST_PLAIN_PATH:
+        if not text.startswith("\\\\"):
+            return Path(f"\\\\?\\{text}")
+        if not text.startswith("\\\\?"):
+            return Path(f"\\\\?\\UNC{text[1:]}")
+    return path
+
+
+def move(source: Path, target: Path) -> None:
+    """`os.replace`. Windows refuses while either is open, or a file in it, as in a virus scan."""
+    if sys.platform == "win32":
+        for delay in _RETRY_DELAYS:
+            with suppress(PermissionError):
+                os.replace(source, target)
+                return
+            # What holds a map may be garbage already.
+            gc.collect()
+            time.sleep(delay)
+    os.replace(source, target)
+
+
+def change_time(path: Path, status: os.stat_result) -> int:
+    """When the file's content or attributes last changed. `status` is its own."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        # st_ctime is its creation there. This is FILE_BASIC_INFO.
+        times, read = (ctypes.c_int64 * 5)(), ctypes.windll.kernel32.GetFileInformationByHandleEx
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            read(ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), 0, times, 40)
+        return times[3]
+    return status.st_ctime_ns
+
+
+def is_locked_by_hdf5(descriptor: int) -> bool:
+    """If not, lock it as HDF5 does, until it is closed. On Windows, `move` refuses an open file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False
+
+
+def close_for_move(file: IO[bytes]) -> None:
+    """Close it only where an open file cannot be replaced. Elsewhere it keeps its lock."""
+    if sys.platform == "win32":
+        file.close()
 
 
 @cache

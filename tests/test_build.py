@@ -5,6 +5,9 @@ import subprocess
 import pytest
 
 from ortdata._backends.native import build
+from tests import systems
+
+pytestmark = systems.needs_compiler
 
 # Its status says which promise is broken.
 PROBE = """

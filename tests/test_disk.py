@@ -9,6 +9,7 @@ import pytest
 
 from ortdata import LoRA, Trainer
 from ortdata._disk import replacing
+from tests import systems
 from tests.models import blobs, mlp
 
 
@@ -25,13 +26,14 @@ def write(path, **options):
 def base(tmp_path):
     path = tmp_path / "base.onnx"
     onnx.save(mlp(), path, save_as_external_data=True, location="base.data", size_threshold=0)
-    (tmp_path / "link.onnx").symlink_to(path)
-    (tmp_path / "folder").symlink_to(tmp_path)
     return path
 
 
+@systems.makes_links
 @pytest.mark.parametrize("name", ["base.onnx", "base.data", "link.onnx", "folder/base.onnx"])
 def test_the_base_that_a_checkpoint_names_is_not_replaced(base, name):
+    base.with_name("link.onnx").symlink_to(base)
+    base.with_name("folder").symlink_to(base.parent)
     trainer, saved = Trainer(base, "cross_entropy", adapter=LoRA(2)), base.with_name("a.ckpt")
     trainer.step(*blobs())
     before = contents(base.parent)
@@ -61,6 +63,7 @@ def test_a_base_that_no_checkpoint_names_can_be_tuned_in_place(base):
         assert each.predict(X) == pytest.approx(trainer.predict(X), abs=1e-5)
 
 
+@systems.makes_links
 def test_hugging_faces_cache_is_not_harmed(tmp_path):
     cache = tmp_path / "hub" / "models--owner--name"
     blob, link = cache / "blobs" / "9f86d0", cache / "snapshots" / "main" / "onnx" / "model.onnx"
@@ -102,6 +105,7 @@ def test_a_missing_folder_is_named(tmp_path):
         write(tmp_path / "nowhere" / "a.txt")
 
 
+@systems.has_special_files
 def test_a_link_to_an_ordinary_file_is_followed_and_the_mode_is_kept(tmp_path):
     (file := tmp_path / "a.txt").touch(0o600)
     (link := tmp_path / "latest.txt").symlink_to(file)
@@ -110,6 +114,7 @@ def test_a_link_to_an_ordinary_file_is_followed_and_the_mode_is_kept(tmp_path):
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
 
 
+@systems.has_special_files
 @pytest.mark.parametrize("save", [Trainer.save, Trainer.save_onnx])
 def test_a_named_pipe_stays(tmp_path, save):
     os.mkfifo(pipe := tmp_path / "pipe")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ortdata._options import check_number
+from ortdata._system import PortablePath
 from ortdata.callbacks._base import Run
 from ortdata.callbacks._watchers import Watcher
 
@@ -50,7 +51,7 @@ class Checkpoint(Watcher):
         for name, count in (("every_steps", every_steps), ("every_epochs", every_epochs)):
             if count is not None:
                 check_number(name, count, 1, whole=True)
-        self.folder = Path(folder)
+        self.folder: Path = PortablePath(folder)
         self.every_steps, self.every_epochs = every_steps, every_epochs
         self.keep, self.keep_best = keep, keep_best
 

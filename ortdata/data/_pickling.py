@@ -6,8 +6,10 @@ no kind, and is stored as the `object` itself.
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
+from ortdata._system import PortablePath
 from ortdata.data._stage import KINDS, Source, Stage, in_order
 
 Entry = dict[str, Any]
@@ -24,8 +26,15 @@ def _entry(stage: Stage, inputs: list[int]) -> Entry:
     # that they still share it after one pickle of them all.
     entry = stage.stored_entry if isinstance(stage, Source) else {}
     entry.pop("object", None)
-    entry.update(kind=kind, inputs=inputs, arguments=stage.arguments())
+    arguments = {name: _portable(value) for name, value in stage.arguments().items()}
+    entry.update(kind=kind, inputs=inputs, arguments=arguments)
     return entry
+
+
+def _portable(value: object) -> object:
+    if isinstance(value, list) and value and isinstance(value[0], Path):
+        return list(map(_portable, value))
+    return PortablePath(value) if isinstance(value, Path) else value
 
 
 def restore(entries: list[Entry]) -> Stage:

@@ -1,9 +1,9 @@
 """Writes arrays to files that many processes can map, and removes the temporary ones."""
 
+import atexit
+import gc
 import hashlib
-import os
 import platform
-import shutil
 import tempfile
 import uuid
 from contextlib import suppress
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ortdata._disk import is_locked_by_another, replacing
+from ortdata._disk import remove_folder, replacing
 from ortdata.loader._files import MappedFiles, reference_to
 
 _PREFIX = "ortdata-shared-"
@@ -30,14 +30,16 @@ class TemporaryFolder:
     def __init__(self) -> None:
         _sweep()
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        lock = os.open(self.path / "lock", os.O_CREAT | os.O_RDWR)
+        lock = _lock(self.path)
         # Unlike atexit, this also runs when the creator is a worker, and never in a forked child.
         self.close = Finalize(
-            None, _remove, (self.path, lock), exitpriority=_AFTER_CHILDREN_ARE_JOINED
+            None, _close, (self.path, lock), exitpriority=_AFTER_CHILDREN_ARE_JOINED
         )
-        # It gets the name that a sweep looks for only once the lock is seen to keep others out.
-        if not is_locked_by_another(lock) and _is_held(self.path / "lock"):
-            (self.path / "lock").rename(self.path / _lock_name())
+        # It gets the mark that a sweep looks for only once the lock is seen to keep others out.
+        with suppress(OSError, NotImplementedError):
+            lock.acquire()
+            if _is_held(self.path):
+                (self.path / _mark()).touch()
 
     def locate(self, mapped: MappedFiles, array: np.ndarray) -> dict[str, Any]:
         reference = mapped.reference(array)
@@ -48,26 +50,45 @@ class TemporaryFolder:
         return reference_to(path)
 
 
-def _lock_name() -> str:
+def _mark() -> str:
     """Another host that shares the folder may not see our locks."""
-    return f"{platform.node()}.lock"
+    return f"{platform.node()}.held.lock"
 
 
-def _is_held(lock: Path) -> bool:
-    with lock.open("r+b") as file:
-        return is_locked_by_another(file.fileno())
+def _lock(folder: Path) -> Any:
+    # Only here, as it takes longer to import than a small fit does.
+    from filelock import FileLock
+
+    class Lock(FileLock):
+        def __del__(self) -> None:
+            """A forked child shares its parent's lock, and must not release it."""
+
+    return Lock(folder / "folder.lock", timeout=0, thread_local=False)
+
+
+def _is_held(folder: Path) -> bool:
+    with suppress(TimeoutError), _lock(folder):
+        return False
+    return True
 
 
 def _sweep() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            if not _is_held(folder / _lock_name()):
-                shutil.rmtree(folder)
+            if (folder / _mark()).exists() and not _is_held(folder):
+                remove_folder(folder, last=[_mark()])
 
 
-def _remove(folder: Path, lock: int) -> None:
-    os.close(lock)
-    shutil.rmtree(folder, ignore_errors=True)
+def _close(folder: Path, lock: Any) -> None:
+    lock.release()
+    remove_folder(folder, last=[_mark()])
+    if folder.exists():
+        atexit.register(_remove_once_unmapped, folder)
+
+
+def _remove_once_unmapped(folder: Path) -> None:
+    gc.collect()
+    remove_folder(folder, last=[_mark()])
 
 
 def kept_in(folder: Path, array: np.ndarray) -> dict[str, Any]:

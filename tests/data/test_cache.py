@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from ortdata.data import Container, Dataset, read_hdf5
+from tests import systems
 
 STORED = Path(__file__).parents[1] / "stored" / "cache_v1"
 
@@ -246,6 +247,7 @@ def test_a_damaged_cache_is_built_again(npy, tmp_path, name, damage):
         assert reopen()[:].tolist() == list(range(5000))
 
 
+@systems.changes_mapped_files
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_file_cut_short_during_a_pass(cached, npy, tmp_path):
     rows = Dataset.from_arrays(npy)

@@ -13,6 +13,7 @@ from PIL import Image
 
 from ortdata.data import read_csv
 from ortdata.data._tables import csv as _csv
+from tests import systems
 
 
 @pytest.fixture
@@ -183,6 +184,7 @@ def test_a_value_changed_at_the_same_size_and_time(table):
         uncached[1]
 
 
+@systems.forks
 def test_two_processes_build_one_cache(table, tmp_path):
     path = table("x\n" + "".join(f"{n}\n" for n in range(20_000)))
     context = multiprocessing.get_context("fork")

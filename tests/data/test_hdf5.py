@@ -10,6 +10,7 @@ import pytest
 
 from ortdata.data import Container, read_hdf5
 from ortdata.data._sources import hdf5_drafts
+from tests import systems
 from tests.loader.probes import python
 
 
@@ -215,17 +216,16 @@ print(failures, Container.from_hdf5(path) == Container.concat([more, more]))
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")
+@systems.limits_file_sizes
 def test_a_write_that_finds_no_room_changes_no_byte(path):
     done = python(FULL_DISK, path)
     assert (done.returncode, done.stdout.split()) == (0, ["16", "True"]), done.stderr
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="has no advisory locks")
 def test_a_file_that_is_being_read_is_not_changed(path):
     with read_hdf5(path) as ds:
         assert ds[0].y == 0
-        with pytest.raises(OSError, match=r"rows\.h5 cannot be written.*open in another"):
+        with pytest.raises(OSError, match=r"rows\.h5 cannot be written.*open"):
             rows(10, 12).to_hdf5(path, at="end")
 
 
@@ -277,7 +277,7 @@ for point in itertools.count():
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="forks")
+@systems.forks
 def test_a_kill_at_any_write_leaves_the_old_rows_or_the_new(path):
     done = python(KILLED, path)
     assert done.stdout.split() == ["True", "0", "1"], done.stderr

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from ortdata.data import Container, Dataset, read_hdf5
+from tests import systems
 
 
 def numbers(n):
@@ -100,6 +101,7 @@ def test_an_exception_that_does_not_pickle_arrives_as_text():
         list(numbers(2).map(fail).prefetch(workers=1))
 
 
+@systems.sends_signals
 def test_a_workers_death_reaches_the_caller():
     ds = numbers(5).map(lambda x: os.kill(os.getpid(), signal.SIGKILL) if x == 2 else x)
     with pytest.raises(RuntimeError, match=r"worker died \(signal 9.*element 2"):

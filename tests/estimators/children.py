@@ -53,7 +53,7 @@ def main():
         each.fit(X, y).partial_fit(X, y).predict(X)
     found = {"joblib": Parallel(2)([delayed(work)(estimators)])[0]}
     started = {}
-    for method in ("fork", "spawn", "forkserver"):
+    for method in multiprocessing.get_all_start_methods():
         context = multiprocessing.get_context(method)
         ours, theirs = context.Pipe()
         process = context.Process(target=child, args=(estimators, theirs))

@@ -4,6 +4,7 @@ import copy
 import pickle
 import pickletools
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import get_all_start_methods
 
 import numpy as np
 import pandas as pd
@@ -260,7 +261,7 @@ def test_predict_from_many_threads_changes_no_attribute(problem):
 def test_children_give_the_parents_answers_and_workers_take_one_thread(tmp_path):
     lines = run_script("tests/estimators/children.py", tmp_path).stdout.splitlines()
     assert lines[:4] == ["threading 1.0"] * 2 + ["loky 1.0"] * 2
-    assert lines[4:] == ["joblib True", "fork True", "spawn True", "forkserver True"]
+    assert lines[4:] == [f"{name} True" for name in ["joblib", *get_all_start_methods()]]
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, lambda each: pickle.loads(pickle.dumps(each))])

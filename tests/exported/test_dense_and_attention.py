@@ -9,6 +9,7 @@ from torch import nn
 
 from ortdata import Trainer
 from ortdata._backends import base as _base
+from tests import systems
 from tests.exported.torch_minilm import MiniLM
 from tests.exported.torch_oracle import (
     EXPORTERS,
@@ -98,6 +99,7 @@ def test_attention_with_rows_that_are_masked_throughout(exporter):
     assert_gradients_match(module, model, batches)
 
 
+@systems.needs_linux
 def test_a_stream_of_new_lengths_is_served_by_one_step(sessions):
     trainer = Trainer(export(made(CausalAttention), sentences(3, 5), "torchscript", free=(0, 1)))
     for length in range(2, 40):
@@ -107,6 +109,7 @@ def test_a_stream_of_new_lengths_is_served_by_one_step(sessions):
     assert len(sessions) == 2
 
 
+@systems.needs_linux
 @pytest.mark.stock_only
 def test_a_stream_of_new_lengths_takes_no_more_memory_than_the_longest():
     trainer = Trainer(export(made(CausalAttention), sentences(3, 5), "torchscript", free=(0, 1)))

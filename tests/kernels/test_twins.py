@@ -13,6 +13,7 @@ from ortdata._backends.native.build import SOURCES
 from ortdata._ir import Graph
 from ortdata._onnx.importer import import_model
 from ortdata._onnx.tracing.replay import trace
+from tests import systems
 from tests.kernels.cases import CASES
 from tests.kernels.running import kernels_in, run, written
 
@@ -97,6 +98,7 @@ def test_the_case_is_one_region_that_calls_its_kernels(case):
         assert set(case.kernels.split()) <= kernels_in(model)
 
 
+@systems.reads_sources
 def test_every_kernel_has_a_case():
     lines = (line for path in SOURCES.rglob("*.cpp") for line in path.read_text().splitlines())
     registered = {

@@ -2,7 +2,6 @@ import copy
 import multiprocessing
 import os
 import pickle
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from numpy.testing import assert_equal
 from scipy import sparse
 
 from ortdata import OrtDataLoader, Trainer, callbacks, layers
+from tests import systems
 from tests.loader.probes import python, read_everything
 
 X = np.arange(40_000, dtype=np.float32).reshape(-1, 4)
@@ -120,14 +120,13 @@ print(pickle.loads(message).X_np, worker.exitcode, len(os.listdir(os.environ["TM
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@systems.forks
 def test_temporary_files_go_with_their_creators_exit_and_no_other(temporary):
     result = python(EXITS, env=os.environ | {"TMPDIR": str(temporary)})
     assert result.stdout.strip() == "[1 2 3] 0 1", result.stderr
     assert not list(temporary.iterdir())
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="has no advisory locks")
 def test_the_next_share_sweeps_a_killed_creators_files_and_no_others(temporary):
     program = "import os; from ortdata import OrtDataLoader\n"
     program += "OrtDataLoader([1]).share(); os.kill(os.getpid(), 9)"
@@ -139,6 +138,7 @@ def test_the_next_share_sweeps_a_killed_creators_files_and_no_others(temporary):
         assert_equal(pickle.loads(pickle.dumps(living)).X_np, X)
 
 
+@systems.changes_mapped_files
 @pytest.mark.parametrize("order", [True, False, "batches"])
 def test_a_file_cut_short_in_mid_epoch(order, tmp_path):
     class Cut(callbacks.Callback):
@@ -170,7 +170,7 @@ def large():
     get_reusable_executor(reuse=True).shutdown()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@systems.needs_linux
 @pytest.mark.parametrize(
     ("engine", "shares"), [("joblib", True), ("joblib", False), ("spawn", True), ("fork", True)]
 )

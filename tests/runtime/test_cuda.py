@@ -1,6 +1,5 @@
 """CUDA's faults. The runtime's messages here are those of onnxruntime-gpu 1.32, shortened."""
 
-import os
 import pickle
 import threading
 
@@ -15,6 +14,7 @@ from ortdata._runtime import session as _session
 from ortdata._runtime.cuda import gate, startup
 from ortdata._runtime.devices import SIMULATED, Device
 from ortdata._runtime.flavour import capi, ort
+from tests import systems
 from tests.loader.probes import echo_model, epoch, python
 from tests.models import assert_same_parameters, blobs, mlp
 
@@ -118,7 +118,7 @@ else:
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@systems.forks
 def test_a_child_forked_after_cuda_is_told_to_spawn_and_can_use_the_cpu():
     result = python(FORKS)
     child, parent = result.stdout.splitlines()

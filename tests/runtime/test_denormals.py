@@ -1,4 +1,3 @@
-import platform
 import subprocess
 import sys
 
@@ -7,11 +6,10 @@ import pytest
 
 from ortdata import Trainer, optim
 from ortdata._runtime import session as _session
+from ortdata._system import is_x86
 from tests.models import linear
 
-pytestmark = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="It flushes only there."
-)
+on_x86 = pytest.mark.skipif(not is_x86(), reason="On Arm the runtime's operators cannot flush")
 
 TINY = np.finfo(np.float32).tiny
 
@@ -24,6 +22,7 @@ def test_weights_decay_to_zero_and_not_to_denormals(threads):
     assert not trainer.get_parameters()["w"].any()
 
 
+@on_x86
 def test_the_pool_is_told_to_flush_since_a_busy_machine_may_give_it_no_work():
     session = _session.Session(linear(np.ones((2, 1))).SerializeToString(), threads=2)
     options = session.native.get_session_options()

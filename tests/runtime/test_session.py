@@ -1,10 +1,9 @@
-import os
-
 import numpy as np
 import pytest
 
 from ortdata._runtime.devices import Device
 from ortdata._runtime.session import Session, SessionCache
+from tests import systems
 from tests.loader.probes import echo_model, python
 from tests.models import parse
 
@@ -57,7 +56,7 @@ print(status, session().made_by)
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@systems.forks
 def test_a_forked_child_makes_its_own_session_and_exits_cleanly():
     result = python(FORKS, MODEL.hex())
     assert result.stdout.splitlines() == ["False [1. 1.]", "0 parent"], result.stderr

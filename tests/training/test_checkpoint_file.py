@@ -6,7 +6,6 @@ import os
 import pickle
 import random
 import re
-import resource
 import zipfile
 
 import numpy as np
@@ -17,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortdata import Trainer, callbacks, losses, optim
+from tests import systems
 from tests.models import assert_same_parameters, mlp
 from tests.training.fits import X, assert_same_run, noisy_trainer, shuffled, y
 
@@ -285,8 +285,11 @@ def assert_save_fails(path, reason):
     assert path.read_bytes() == before
 
 
+@systems.limits_file_sizes
 @pytest.mark.parametrize("share", [0, 0.5, 0.95])
 def test_a_disk_that_fills_during_a_save(share, tmp_path):
+    import resource
+
     noisy_trainer(seed=1).save(path := tmp_path / "run.ckpt")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * path.stat().st_size), limits[1]))

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 from ortdata import Trainer
+from tests import systems
 from tests.models import assert_same_parameters, mlp
 from tests.training import rank_jobs
 from tests.training.fits import ROOT, run_python
 from tests.training.rank_jobs import ALONE, EQUAL_TO_ONE_PROCESS
+
+pytestmark = systems.runs_mpich
 
 # The mpich wheel puts it beside the interpreter.
 MPIEXEC = Path(sys.executable).with_name("mpiexec")

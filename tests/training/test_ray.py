@@ -6,9 +6,10 @@ import tempfile
 
 import pytest
 
+from tests import systems
 from tests.training.fits import assert_same_run, run_python
 
-pytestmark = pytest.mark.stock_only
+pytestmark = [pytest.mark.stock_only, systems.runs_ray]
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,11 @@ import signal
 import pytest
 
 from ortdata import Trainer
+from tests import systems
 from tests.training.fits import assert_same_run, run_python
 
 
+@systems.forks
 @pytest.mark.stock_only
 def test_twenty_kills_at_random_moments_change_no_bit(tmp_path):
     done = run_python("-m", "tests.training.killed_runs", folder=tmp_path)

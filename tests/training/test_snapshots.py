@@ -7,6 +7,7 @@ import pytest
 
 from ortdata import DivergenceError, Trainer, callbacks, optim
 from ortdata._backends import state
+from tests import systems
 from tests.models import assert_same_parameters, blobs, mlp
 
 
@@ -17,7 +18,7 @@ class Derail(callbacks.Callback):
 
 
 @pytest.mark.parametrize("kernels", ["native", "standard"])
-@pytest.mark.parametrize("disk", ["free", "full"])
+@pytest.mark.parametrize("disk", ["free", pytest.param("full", marks=systems.needs_linux)])
 def test_a_diverged_fit_returns_to_its_last_epoch(monkeypatch, tmp_path, kernels, disk):
     files = []
 

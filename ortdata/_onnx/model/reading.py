@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ortdata._excerpts import quote, shorten
+from ortdata._excerpts import quote, quote_path, shorten
 from ortdata._folders import located
 from ortdata._onnx.model.protos import dense, is_plain
 
@@ -67,7 +67,7 @@ def add_weight(
 
 def _title(source: ModelSource) -> str:
     is_path = isinstance(source, str | os.PathLike)
-    return repr(shorten(os.fspath(source))) if is_path else "The model"
+    return quote_path(source) if is_path else "The model"
 
 
 def _parse(source: ModelSource) -> onnx.ModelProto:

@@ -66,7 +66,7 @@ def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str,
     }
     manifest["build"] = build = Fingerprint(manifest).digest
     manifest["checksum"] = _checksum(manifest)
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "ascii")
     for file in folder.iterdir():
         sync(file)
     return build

@@ -1,6 +1,7 @@
 """Stages that hold another stage's elements, in memory or on disk.
 
-A cache folder holds a subfolder for each key, and `latest`, which names one of them.
+A cache folder holds a subfolder for each key, and `latest`, which names one of them. Windows cannot
+remove a subfolder that is mapped, so its successor there has a suffix after the key.
 """
 
 import secrets
@@ -15,7 +16,8 @@ import numpy as np
 from filelock import FileLock
 
 from ortdata import __version__
-from ortdata._disk import Stamp, replacing, stamps
+from ortdata._disk import Stamp, remove_folder, replacing, stamps
+from ortdata._system import extensible, move
 from ortdata.data import _trees
 from ortdata.data._caching import disk_format
 from ortdata.data._caching.disk_format import (
@@ -31,6 +33,7 @@ from ortdata.data._stage import IdLayout, Source, Stage, in_order
 from ortdata.data._trees import Column, Tree
 
 _LATEST = "latest"
+_KEY_LENGTH = 32
 
 
 def _blocks_with_ids(stage: Stage) -> Iterator[tuple[Tree, Column]]:
@@ -105,8 +108,9 @@ class DiskCache(Source, kind="disk_cache"):
     @classmethod
     def restore(cls, folder: Path, trusted: list[Stamp] | None = None) -> Self:
         """Open a cache, or the latest one in a folder of them."""
+        folder = extensible(folder)
         if (folder / _LATEST).is_file():
-            folder = folder / (folder / _LATEST).read_text(errors="replace").strip()
+            folder = folder / (folder / _LATEST).read_text("ascii", "replace").strip()
         elif not (folder / MANIFEST).is_file():
             raise FileNotFoundError(f"{folder} holds no cache. Dataset.cache(folder) builds one.")
         return cls(folder, CacheFiles(folder, trusted))
@@ -228,27 +232,27 @@ class _Recipe:
 def _open_or_build(
     stage: Stage, folder: Path, name: str | None, overwrite: bool
 ) -> tuple[Path, CacheFiles]:
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder := extensible(folder)).mkdir(parents=True, exist_ok=True)
     recipe = _Recipe(stage, name)
     if recipe.decides_content:
         entry = folder / recipe.key
-        if overwrite or (files := _open_if_sound(entry)) is None:
+        if overwrite or (opened := _open_if_sound(entry)) is None:
             with _lock(entry):
-                if overwrite or (files := _open_if_sound(entry)) is None:
+                if overwrite or (opened := _open_if_sound(entry)) is None:
                     with recipe.built(draft := entry.with_suffix(".partial")):
-                        files = _install(draft, entry)
+                        opened = _install(draft, entry)
     else:
-        draft = folder / f"{secrets.token_hex(16)}.partial"
+        draft = folder / f"{secrets.token_hex(_KEY_LENGTH // 2)}.partial"
         with _lock(draft), recipe.built(draft) as build, _lock(entry := folder / build):
-            files = _open_if_sound(entry) or _install(draft, entry)
+            opened = _open_if_sound(entry) or _install(draft, entry)
         draft.with_suffix(".lock").unlink(missing_ok=True)
-    _remove_leftovers(folder, recipe)
-    _set_latest(folder / _LATEST, entry.name)
-    return entry, files
+    _remove_leftovers(entry, recipe)
+    _set_latest(folder / _LATEST, opened[0].name)
+    return opened
 
 
 def _lock(entry: Path, timeout: float = -1) -> FileLock:
-    return FileLock(entry.with_suffix(".lock"), timeout)
+    return FileLock(entry.with_name(f"{entry.name[:_KEY_LENGTH]}.lock"), timeout)
 
 
 def _set_latest(path: Path, text: str) -> None:
@@ -256,23 +260,34 @@ def _set_latest(path: Path, text: str) -> None:
     with suppress(OSError):
         if not path.exists() or path.read_bytes() != text.encode():
             with replacing(path) as draft:
-                draft.write_text(text)
+                draft.write_text(text, "ascii")
 
 
-def _open_if_sound(entry: Path) -> CacheFiles | None:
-    with suppress(DamagedCache):
-        return CacheFiles(entry)
+def _with_successors(entry: Path) -> list[Path]:
+    return [entry, *entry.parent.glob(f"{entry.name}-*")]
+
+
+def _open_if_sound(entry: Path) -> tuple[Path, CacheFiles] | None:
+    for each in _with_successors(entry):
+        with suppress(DamagedCache):
+            return each, CacheFiles(each)
     return None
 
 
-def _install(draft: Path, entry: Path) -> CacheFiles:
-    shutil.rmtree(entry, ignore_errors=True)
-    return CacheFiles(draft.rename(entry))
+def _install(draft: Path, entry: Path) -> tuple[Path, CacheFiles]:
+    # The manifest is never mapped, so what stays of these is no cache.
+    for old in _with_successors(entry):
+        shutil.rmtree(old, ignore_errors=True)
+    if entry.is_dir():
+        entry = entry.with_name(f"{entry.name}-{secrets.token_hex(4)}")
+    move(draft, entry)
+    return entry, CacheFiles(entry)
 
 
-def _remove_leftovers(folder: Path, recipe: _Recipe) -> None:
-    """Remove outdated caches, and builds that were killed. One under way holds its lock."""
-    for other in folder.glob("[0-9a-f]" * 32 + "*"):
-        if other.is_dir() and (other.suffix == ".partial" or recipe.outdates(other)):
+def _remove_leftovers(entry: Path, recipe: _Recipe) -> None:
+    """Remove outdated or replaced caches, and killed builds. One under way holds its lock."""
+    replaced = [each for each in _with_successors(entry) if not (each / MANIFEST).exists()]
+    for other in filter(Path.is_dir, entry.parent.glob("[0-9a-f]" * _KEY_LENGTH + "*")):
+        if other.suffix == ".partial" or recipe.outdates(other) or other in replaced:
             with suppress(OSError), _lock(other, timeout=0):
-                shutil.rmtree(other, ignore_errors=True)
+                remove_folder(other, last=[MANIFEST])

@@ -10,6 +10,7 @@ import numpy as np
 
 from ortdata._disk import stamps
 from ortdata._excerpts import quote_some
+from ortdata._system import PortablePath
 from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._stage import Source
@@ -99,7 +100,7 @@ def _table_columns(data: Any) -> list[tuple[str, Any]] | None:
 
 def _as_column(value: Any) -> Column | Path:
     if isinstance(value, str | os.PathLike):
-        return Path(value).absolute()
+        return PortablePath(value).absolute()
     if isinstance(value, list | tuple):
         return _trees.stack_column(value)
     array = _trees.as_array(value)

@@ -4,7 +4,6 @@ import io
 import os
 import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortdata._disk import Stamp, is_locked_by_another, replacing, stamps
+from ortdata._disk import Stamp, replacing, stamps
+from ortdata._system import close_for_move, is_locked_by_hdf5
 
 # A smaller file is copied about as fast as it is opened.
 _SMALLEST_SPARE = 2**20
@@ -75,9 +75,8 @@ class DraftFile(io.FileIO):
             self._signals.append(partial(handler, *arguments))
 
         with ExitStack() as stack:
-            for number in (
-                signal.Signals if threading.current_thread() is threading.main_thread() else ()
-            ):
+            is_main = threading.current_thread() is threading.main_thread()
+            for number in signal.valid_signals() if is_main else ():
                 if callable(handler := signal.getsignal(number)):
                     stack.callback(signal.signal, number, handler)
                     signal.signal(number, partial(hold, handler))
@@ -107,7 +106,7 @@ def edited_copy(path: Path) -> Iterator[DraftFile]:
     spare = path.with_name(f".{path.name[:200]}.spare")
     with open(path, "r+b") as current:
         status = os.fstat(current.fileno())
-        if is_locked_by_another(current.fileno()) or not os.path.samestat(status, path.stat()):
+        if is_locked_by_hdf5(current.fileno()) or not os.path.samestat(status, path.stat()):
             raise OSError("it is open in another Dataset or program. Close it there first.")
         last = _last_edits.pop(path, None)
         with replacing(path) as draft:
@@ -122,8 +121,7 @@ def edited_copy(path: Path) -> Iterator[DraftFile]:
             # Another program's write then changes the stamp, even within this tick of the clock.
             os.utime(draft, ns=(time.time_ns(), draft.stat().st_mtime_ns - 1))
             remove_spare = Finalize(None, spare.unlink, (True,), exitpriority=0)
-            if sys.platform == "win32":
-                current.close()
+            close_for_move(current)
             if last and status.st_size >= _SMALLEST_SPARE and not path.is_symlink():
                 with suppress(OSError):
                     spare.hardlink_to(path)
@@ -134,7 +132,7 @@ def edited_copy(path: Path) -> Iterator[DraftFile]:
 
 def _is_unused(spare: Path) -> bool:
     with suppress(FileNotFoundError), open(spare, "r+b") as file:
-        return spare.stat().st_nlink == 1 and not is_locked_by_another(file.fileno())
+        return spare.stat().st_nlink == 1 and not is_locked_by_hdf5(file.fileno())
     return False
 
 

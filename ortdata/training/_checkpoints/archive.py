@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from ortdata import losses, optim
 from ortdata._disk import FilePath, replacing
-from ortdata._excerpts import shorten
+from ortdata._excerpts import quote_path, shorten
 from ortdata._formats import CHECKPOINT
 from ortdata._migrations.checkpoint import migrated
 from ortdata._passes.adapters import LoRA
@@ -116,7 +116,7 @@ def refusing(path: FilePath) -> Iterator[None]:
         # Our own errors state their reason. Those of the libraries need one.
         if not isinstance(error, ValueError) or isinstance(error, _NOT_JSON):
             reason = f"it is damaged, cut short, or no checkpoint ({reason})"
-        raise ValueError(f"Cannot load the checkpoint {os.fspath(path)!r}: {reason}.") from error
+        raise ValueError(f"Cannot load the checkpoint {quote_path(path)}: {reason}.") from error
 
 
 @contextmanager

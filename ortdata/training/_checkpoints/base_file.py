@@ -11,6 +11,7 @@ from typing import Self
 import onnx
 
 from ortdata._disk import Stamp, protect, stamps
+from ortdata._excerpts import quote_path
 from ortdata._folders import external_data, located
 from ortdata._onnx.model import ModelSource
 
@@ -64,12 +65,12 @@ def find_base(reference: dict[str, str], moved_to: ModelSource | None) -> ModelS
         content = source if isinstance(source, bytes) else source.SerializeToString()
         name, found = "the model that is given", hashlib.sha256(content).hexdigest()
     elif (file := BaseFile.of(source)) is not None:
-        name, found = repr(os.fspath(source)), file.sha256
+        name, found = quote_path(source), file.sha256
         if found == reference["sha256"]:
             protect(file.files, _NEEDED)
     else:
         raise ValueError(
-            f"it holds an adapter, and its base model is not at {os.fspath(source)!r}. Give the "
+            f"it holds an adapter, and its base model is not at {quote_path(source)}. Give the "
             "model's path as Trainer.load(model=...)"
         )
     if found != reference["sha256"]:

@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from ortdata._backends import serialize
 from ortdata._disk import FilePath, replacing
+from ortdata._excerpts import quote_path
 from ortdata._ir import Tensor
 from ortdata._onnx.model import rename_graph
 from ortdata._onnx.parameters import some_of
@@ -89,6 +90,6 @@ def _read(source: FilePath) -> tuple[str, Mapping[str, np.ndarray], bool | None]
     with suppress(OSError, ValueError):
         unties = "copies" in json.loads(path.with_name("step.json").read_bytes())
     try:
-        return repr(str(path)), safetensors.numpy.load(path.read_bytes()), unties
+        return quote_path(path), safetensors.numpy.load(path.read_bytes()), unties
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{str(path)!r} is not a whole safetensors file: {error}") from error
+        raise ValueError(f"{quote_path(path)} is not a whole safetensors file: {error}") from error
