@@ -71,7 +71,7 @@ def main() -> Path:
 
 def bench() -> Path:
     main()
-    return environment(".venv", kernels.ZIG, "-e", ".[bench]", stamp="ready-bench")
+    return environment(".venv", "-e", ".[bench]", stamp="ready-bench")
 
 
 def training() -> Path:

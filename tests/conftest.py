@@ -1,9 +1,13 @@
 import gc
 import os
+import pathlib
 import signal
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
+
+from tests import systems
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
@@ -51,6 +55,22 @@ def _children_have_no_torch(tmp_path_factory):
             (folder / "torch.py").write_text("raise ImportError('torch is hidden')")
             patch.syspath_prepend(folder)
             patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=systems.IS_WINDOWS)
+def _on_windows():
+    def link_or_skip(target, link, *arguments, make=os.symlink):
+        # Wine only says that it has.
+        with suppress(OSError):
+            make(target, link, *arguments)
+        if not os.path.islink(link):
+            pytest.skip("Wine cannot make symbolic links, nor Windows without the privilege")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "symlink", link_or_skip)
+        # The first releases, which ran on Linux alone, pickled that system's class of path.
+        patch.setattr(pathlib, "PosixPath", pathlib.WindowsPath)
         yield
 
 

@@ -21,7 +21,6 @@ limits_file_sizes = _not_on_windows("has no limit on the size of a process's fil
 has_special_files = _not_on_windows("has no /dev, named pipes in folders, or modes")
 changes_mapped_files = _not_on_windows("lets nobody shorten or remove a mapped file")
 runs_mpich = _not_on_windows("has no mpich")
-makes_links = pytest.mark.skipif(IS_WINE, reason="Wine cannot make symbolic links")
 runs_ray = pytest.mark.skipif(IS_WINE, reason="Wine cannot run Ray's servers")
 needs_linux = pytest.mark.skipif(
     sys.platform != "linux", reason="Only Linux has /proc and /dev/full"
@@ -31,9 +30,3 @@ reads_sources = pytest.mark.skipif(
     not os.path.isdir(pathlib.Path(__file__).parents[1] / "ortdata"),
     reason="A wheel has no C++ sources",
 )
-
-
-@pytest.fixture
-def posix_paths(monkeypatch):
-    """Pickles of the first releases, which ran on Linux alone, name that system's class of path."""
-    monkeypatch.setattr(pathlib, "PosixPath", type(pathlib.Path()))

@@ -29,7 +29,6 @@ def base(tmp_path):
     return path
 
 
-@systems.makes_links
 @pytest.mark.parametrize("name", ["base.onnx", "base.data", "link.onnx", "folder/base.onnx"])
 def test_the_base_that_a_checkpoint_names_is_not_replaced(base, name):
     base.with_name("link.onnx").symlink_to(base)
@@ -63,7 +62,6 @@ def test_a_base_that_no_checkpoint_names_can_be_tuned_in_place(base):
         assert each.predict(X) == pytest.approx(trainer.predict(X), abs=1e-5)
 
 
-@systems.makes_links
 def test_hugging_faces_cache_is_not_harmed(tmp_path):
     cache = tmp_path / "hub" / "models--owner--name"
     blob, link = cache / "blobs" / "9f86d0", cache / "snapshots" / "main" / "onnx" / "model.onnx"

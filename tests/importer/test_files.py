@@ -5,7 +5,6 @@ from onnx import helper, numpy_helper
 
 from ortdata import Trainer
 from ortdata._onnx.importer import import_model
-from tests import systems
 from tests.importer.files import assert_trains, normal, operators, parse, run
 
 X = normal(5, 3)
@@ -87,7 +86,6 @@ def test_a_model_knows_its_files(split_file):
     assert import_model(dense()).files == ()
 
 
-@systems.makes_links
 @pytest.mark.parametrize("homes", [("blobs/aa", "blobs/bb"), ("models--a--b/blobs", "blobs/bb")])
 def test_links_into_two_folders_of_the_hugging_face_cache(split_file, tmp_path, homes):
     repository = tmp_path / "hub/models--a--b"
@@ -102,14 +100,7 @@ def test_links_into_two_folders_of_the_hugging_face_cache(split_file, tmp_path, 
     np.testing.assert_allclose(found, run(dense(), X)[0], atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "location",
-    [
-        "../weights",
-        "{}/weights",
-        *(pytest.param(x, marks=systems.makes_links) for x in ("link", "folder/weights")),
-    ],
-)
+@pytest.mark.parametrize("location", ["../weights", "{}/weights", "link", "folder/weights"])
 def test_external_data_outside_the_models_folder_is_refused(split_file, tmp_path, location):
     model = onnx.load(split_file, load_external_data=False)
     for tensor in model.graph.initializer:
