@@ -1,7 +1,8 @@
 """The version of everything that ortdata stores, and the one check of a version that is read."""
 
+import json
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Format(NamedTuple):
@@ -19,6 +20,16 @@ class Format(NamedTuple):
                 "Upgrade ortdata."
             )
         return int(found)
+
+    def pop(self, model: Any, key: str, subject: str) -> dict[str, Any] | None:
+        """Take this JSON object out of an ONNX model's metadata, less its checked version."""
+        entry = next((each for each in model.metadata_props if each.key == key), None)
+        if entry is None:
+            return None
+        stored = json.loads(entry.value)
+        self.check(stored.pop("version"), subject)
+        model.metadata_props.remove(entry)
+        return stored
 
 
 CACHE = Format(2)

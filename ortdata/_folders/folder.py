@@ -124,12 +124,8 @@ class Folder:
     @classmethod
     def pop(cls, model: onnx.ModelProto) -> Self | None:
         """Take out of a model what `attach` has stored."""
-        entry = next((each for each in model.metadata_props if each.key == _KEY), None)
-        if entry is None:
+        if (stored := FOLDER.pop(model, _KEY, "This model's folder")) is None:
             return None
-        stored = json.loads(entry.value)
-        FOLDER.check(stored.pop("version"), "This model's folder")
-        model.metadata_props.remove(entry)
         # The names are written to, and the model may be a stranger's.
         files, place = stored["files"], PureWindowsPath(stored["model_name"])
         stored["files"] = {n: base64.b64decode(files[n]) for n in COMPANIONS if n in files}

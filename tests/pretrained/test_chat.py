@@ -102,6 +102,7 @@ def test_chats_come_as_files_and_tables_hold_them(base):
         (chat("a" * 108, "bc"), "has 130 tokens, but max_length is 128"),
         ([*chat("a"), {"role": "assistant", "content": "b", "weight": 0}], "has .* 'weight'"),
         ([*chat("a"), {"role": "assistant", "tool_calls": [{}]}], "has .* 'tool_calls'"),
+        ({"messages": chat("a", "b"), "tools": [{}]}, "has the key 'tools'"),
     ],
 )
 def test_a_bad_chat_is_named_before_any_training(base, bad, fault, monkeypatch):
@@ -122,6 +123,8 @@ def test_other_misuse_is_explained(base):
         OrtChatModel(base).fit(CHATS, range(8))
     with pytest.raises(ValueError, match="no rows"):
         OrtChatModel(base).fit([])
+    with pytest.raises(ValueError, match="Row 1 has the key 'tools'"):
+        OrtChatModel(base).fit(pd.DataFrame({"messages": CHATS[:2], "tools": [None, [{}]]}))
     write_folder(base, "{{ raise_exception('No system role') }}")
     with pytest.raises(ValueError, match="Row 0 does not fit the chat template: No system role"):
         OrtChatModel(base).fit(CHATS)

@@ -44,12 +44,8 @@ class Notes:
 
 def pop_notes(model: onnx.ModelProto) -> Notes | None:
     """Also gives the initializers back their types."""
-    entry = next((each for each in model.metadata_props if each.key == _KEY), None)
-    if entry is None:
+    if (stored := MODEL_NOTES.pop(model, _KEY, "This stored model")) is None:
         return None
-    stored = json.loads(entry.value)
-    MODEL_NOTES.check(stored.pop("version"), "This stored model")
-    model.metadata_props.remove(entry)
     notes = Notes(**stored)
     for stub in model.graph.initializer:
         stub.data_type = notes.file_types.get(stub.name, stub.data_type)

@@ -20,8 +20,8 @@ from ortdata.training import Trainer, model_of
 _ROLES = ("system", "user", "assistant", "tool")
 # What optimum's decoders are told when they have no cache and give every token's logits.
 _WHOLE_PASS = {"use_cache_branch": False, "num_logits_to_keep": 0, "logits_to_keep": 0}
-# Each changes what should be learnt from a message, so it cannot be passed over.
-_UNSUPPORTED = ("tool_calls", "function_call")
+# Each changes what should be learnt from a row or a message, so it cannot be passed over.
+_UNSUPPORTED = ("tools", "tool_calls", "function_call")
 
 
 class ChatJob(Job):
@@ -47,8 +47,10 @@ class ChatJob(Job):
             raise ValueError("y is given, but the answers belong in X, as the assistant's turns.")
         if isinstance(X, str | bytes | Mapping | set) or not hasattr(X, "__iter__"):
             raise TypeError(f"X is {X!r:.80}, but must be a list of conversations.")
-        table = hasattr(X, "columns") and "messages" in X.columns
-        rows = [self._encoded(row, x) for row, x in enumerate(X["messages"] if table else X)]
+        if "messages" in (columns := [*getattr(X, "columns", ())]):
+            kept = [name for name in ("messages", *_UNSUPPORTED) if name in columns]
+            X = [dict(zip(kept, x, strict=True)) for x in zip(*(X[n] for n in kept), strict=True)]
+        rows = [self._encoded(row, given) for row, given in enumerate(X)]
         if not rows:
             raise ValueError("X has no rows, but at least one is needed.")
         tokens, labels = zip(*rows, strict=True)
@@ -87,7 +89,10 @@ class ChatJob(Job):
 
 
 def _checked(row: int, given: Any) -> Chat:
-    chat = given.get("messages") if isinstance(given, Mapping) else given
+    chat = given
+    if isinstance(given, Mapping):
+        _check_only_text(row, given)
+        chat = given.get("messages")
     if not isinstance(chat, list | tuple | np.ndarray):
         raise RowError(row, f"is {given!r:.80}, but must be a conversation: a list of messages.")
     for message in chat:
@@ -95,11 +100,7 @@ def _checked(row: int, given: Any) -> Chat:
             raise RowError(row, f"has {message!r:.80} in place of a 'role' and a 'content'.")
         if message["role"] not in _ROLES:
             raise RowError(row, f"has the role {message['role']!r:.80}, and not one of {_ROLES}.")
-        calls = [
-            key for key in _UNSUPPORTED if message.get(key) is not None and np.size(message[key])
-        ]
-        if calls or message.get("weight") not in (None, 1):
-            raise RowError(row, f"has a message with {[*calls, 'weight'][0]!r}: only text trains.")
+        _check_only_text(row, message)
         try:
             ((text,),) = text_rows([(message.get("content"),)], (1,), "texts")
         except RowError as error:
@@ -110,6 +111,12 @@ def _checked(row: int, given: Any) -> Chat:
         raise RowError(row, "has no answer: no message has the role 'assistant'.")
     # A table's reader gives each message the keys of all, with None for those that it lacks.
     return [{key: x for key, x in message.items() if x is not None} for message in chat]
+
+
+def _check_only_text(row: int, fields: Mapping[str, Any]) -> None:
+    found = [key for key in _UNSUPPORTED if fields.get(key) is not None and np.size(fields[key])]
+    if found := found + ["weight"] * (fields.get("weight") not in (None, 1)):
+        raise RowError(row, f"has the key {found[0]!r}, but only texts can be trained on.")
 
 
 @dataclass(eq=False, repr=False)
