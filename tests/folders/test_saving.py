@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -240,14 +241,14 @@ def test_a_save_that_fails_leaves_the_old_folder_and_nothing_else(
     stage, base, tmp_path, monkeypatch
 ):
     Trainer(base).save_folder(tmp_path / "out")
-    trainer, before, rename = tuned(base), contents(tmp_path), Path.rename
+    trainer, before, rename = tuned(base), contents(tmp_path), os.replace
 
     def fail(path, *others):
         if stage == "write" or path.suffix == ".partial":
             raise KeyboardInterrupt
         return rename(path, *others)
 
-    place = (_saved_folder, "write_model") if stage == "write" else (Path, "rename")
+    place = (_saved_folder, "write_model") if stage == "write" else (os, "replace")
     monkeypatch.setattr(*place, fail)
     with pytest.raises(KeyboardInterrupt):
         trainer.save_folder(tmp_path / "out")
