@@ -19,6 +19,7 @@ from ortdata.data import Column, Header, Table, TableSlice, is_number
 from ortdata.tabular import FORMULA_STARTS, Predictor, Surprises, counted
 
 Columns = dict[str, np.ndarray]
+_PLAIN_NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?")
 _NOT_CSV = re.compile(r"\.(parquet|xlsx?|jsonl?|feather|npy|onnx|gz|zip)", re.I)
 
 
@@ -166,6 +167,9 @@ def _texts(column: np.ndarray, decimal: str) -> list[str]:
 
 def _inert(cell: str) -> str:
     """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    # Nearly every cell, for which the general test would take most of the command's time.
+    if cell[:1].isalnum() or _PLAIN_NEGATIVE.fullmatch(cell):
+        return cell
     text = cell.lstrip()
     is_safe = not text.startswith(FORMULA_STARTS) or text in ("+", "-") or is_number(text)
     return cell if is_safe else f"'{cell}"

@@ -163,17 +163,13 @@ def _conversations(cells: list[Any], answers: list[str] | None) -> list[Any]:
     ]
 
 
-def _messages(cell: Any, row: int) -> list[Any]:
-    """A list of messages, or its JSON text, as a CSV file holds it."""
+def _messages(cell: Any, row: int) -> Any:
+    """A CSV file holds a list of messages as its JSON text."""
     try:
-        messages = json.loads(cell) if isinstance(cell, str) else cell.tolist()
-    except (ValueError, RecursionError, AttributeError):
-        messages = None
-    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+        return json.loads(cell) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError):
         raise RowError(
             row,
-            f"has {str(cell)!r:.80} in place of a list of messages. For a column of prompts and "
+            f"has {cell!r:.80} in place of a list of messages in JSON. For a column of prompts and "
             "one of answers, give --input and --target.",
-        )
-    # Arrow gives each message the keys of all the others.
-    return [{key: x for key, x in each.items() if x is not None} for each in messages]
+        ) from None

@@ -1,6 +1,7 @@
 """`ortdata tune`, and `predict` and `evaluate` on its folder."""
 
 import csv
+import json
 import re
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from ortdata import OrtImageClassifier, OrtTextClassifier, OrtTextEmbedder
+from ortdata import OrtChatModel, OrtImageClassifier, OrtTextClassifier, OrtTextEmbedder
 from ortdata.cli import _showing, _tune, main
+from tests.folders import chats
 from tests.folders.samples import contents
 from tests.pretrained import encoders, vision
 
@@ -90,6 +92,30 @@ def test_an_embedder(ortdata, encoder):
     assert "needs a classifier" in ortdata.error(
         "predict tuned pairs.csv --out o.csv --probabilities"
     )
+
+
+@pytest.mark.parametrize("data", ["chats.jsonl", "chats.parquet", "chats.csv", "turns.csv"])
+def test_a_chat_model(ortdata, tmp_path, data):
+    base = chats.write_folder(tmp_path / "base")
+    turns = [["a" * n, "yes", *["b", "no"] * (n % 2 and data != "turns.csv")] for n in range(1, 9)]
+    rows = [chats.chat(*each) for each in turns]
+
+    def save():
+        if data == "turns.csv":
+            write(data, prompt=[x[0]["content"] for x in rows], response=["yes"] * 8)
+        else:
+            write(data, messages=[*map(json.dumps, rows)] if data == "chats.csv" else rows)
+
+    save()
+    before, after = scores(ortdata(f"tune chat base {data} --out tuned {QUICK}"))
+    same = OrtChatModel(base, learning_rate=0.05, batch_size=8, validation_fraction=0.1).fit(rows)
+    assert before > after == pytest.approx(same.scores_["loss"], abs=1e-4)
+    assert f"Test loss: {-same.score(rows):.4f}" in ortdata(f"evaluate tuned {data}").out
+    assert "onnxruntime-genai" in ortdata.error(f"predict tuned {data} --out out.csv")
+    rows[2][0] = {"role": "bot", "content": ""}
+    save()
+    place = {"jsonl": "line 3", "parquet": "row 3", "csv": "line 4"}[data.partition(".")[2]]
+    assert f"{data}, {place} has " in ortdata.error(f"tune chat base {data} --out tuned")
 
 
 def test_images_from_a_folder_and_from_a_table(ortdata, tmp_path):

@@ -62,6 +62,9 @@ class ImageJob(ClassifierJob):
         last = [*layer_inputs(model)][-1:]
         is_named = name == "logits" or any(not _HEADS.isdisjoint(x.split(".")) for x in last)
         has_head = len(output.shape or ()) == 2 and is_named and name not in _POOLED_OUTPUTS
+        # A convolutional network's rate undoes what a transformer has learnt.
+        if sum(node.op_type.endswith(("Softmax", "Attention")) for node in model.nodes) > 1:
+            self.learning_rate = 2e-5
         if seed is None:
             self.require_head(has_head)
         if seed is None or (has_head and self.has_same_labels):
@@ -72,6 +75,7 @@ class ImageJob(ClassifierJob):
         head = [_Pooled(), layers.Linear(len(self.labels))]
         headed = layers.with_head(file, head, after=after, replace=old, seed=seed)
         self.head = [headed.graph.initializer[-1].name.removesuffix(".bias")]
+        self.head_learning_rate = 5e-3
         return headed
 
     def examples(self, X: Any, y: Any) -> Container:
@@ -167,6 +171,8 @@ class OrtImageClassifier(PretrainedClassifier):
 
     Parameters
     ----------
+    learning_rate : float, optional
+        By default 1e-4, or 2e-5 for a transformer. A new head's is at least 5e-3.
     augment : bool
         Train on random crops and left-right flips, unless only the head trains. Turn it off where
         a mirror changes the class, as for letters.
