@@ -71,8 +71,8 @@ def _cleaning_up_on_termination() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # nohup has SIGHUP ignored, and Windows has none.
-    endings = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    # nohup has SIGHUP ignored. Windows has Ctrl-Break in its place.
+    endings = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
     endings = [each for each in endings if signal.getsignal(each) == signal.SIG_DFL]
     for each in endings:
         signal.signal(each, lambda number, _: sys.exit(_SIGNALLED + number))

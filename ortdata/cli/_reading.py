@@ -1,9 +1,8 @@
 """Opens the table that a command line names."""
 
 import argparse
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from ortdata._step import some_of
 from ortdata.cli._paths import check_output
 from ortdata.cli._showing import note
 from ortdata.data import Reading, TableOptions, TableSource, expand, open_table
+from ortdata.loader import TemporaryFolder
 from ortdata.tabular import TableModel
 
 _NOTATION = ("delimiter", "decimal", "date_order", "header", "skip_lines", "encoding")
@@ -100,5 +100,5 @@ def work_folder(kept: Path | None = None) -> Iterator[Path]:
         kept.mkdir(parents=True, exist_ok=True)
         yield kept
     else:
-        with tempfile.TemporaryDirectory(prefix="ortdata-", ignore_cleanup_errors=True) as name:
-            yield Path(name)
+        with closing(TemporaryFolder()) as folder:
+            yield folder.path

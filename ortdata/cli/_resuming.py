@@ -61,7 +61,7 @@ class RunFolder:
     def save(self, rate: float | None) -> None:
         record = {"version": self.format, "rate": rate} | self._settings
         with replacing(self._path) as draft:
-            draft.write_text(json.dumps(record, indent=1))
+            draft.write_text(json.dumps(record, indent=1), "ascii")
 
     def network(self) -> onnx.ModelProto:
         return Trainer.load(self._checkpoints[-1], device="cpu").to_onnx()

@@ -10,6 +10,7 @@ from tests.models import parse
 
 COLOURS = {"007": (200, 40, 40), "NA": (40, 200, 40), "été": (40, 40, 200)}
 PREPROCESSOR = {"size": 8, "crop_pct": 0.8, "image_processor_type": "ConvNextImageProcessor"}
+PREPROCESSOR |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
 def photos(count, seed=0):

@@ -71,6 +71,8 @@ class ImageJob(ClassifierJob):
             self.head = last
             return file
         pooled = next((each for each in _POOLED_OUTPUTS if each in model.outputs), None)
+        # `with_head` reads its own.
+        del model
         after, old = (None, last[0]) if has_head else (pooled, None)
         head = [_Pooled(), layers.Linear(len(self.labels))]
         headed = layers.with_head(file, head, after=after, replace=old, seed=seed)
