@@ -2,25 +2,15 @@
 
 import argparse
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ortdata._step import some_of
+from ortdata.cli._job_columns import job_columns
 from ortdata.cli._reading import TableArgument
-from ortdata.data import Table, image_files, labelled_images, loosely
+from ortdata.data import Table, image_files, labelled_images
 from ortdata.estimators import RowError
-
-# The usual names of each job's columns, in the order in which the job takes them.
-_INPUTS = {
-    "classify": ["text|sentence"],
-    "embed": ["query|anchor|question", "passage|positive|answer|document", r"negative ?\d*"],
-    "chat": ["messages|prompt"],
-    "images": ["image|path|file|filename|file name"],
-}
-_TARGETS = {"classify": "label", "chat": "completion|response", "images": "label"}
 
 
 class RawRows:
@@ -51,7 +41,7 @@ class RawRows:
             self._read_folder(arguments, labelled)
             return
         data = TableArgument(arguments, None)
-        self._choose_columns(arguments, data, kind, trained, labelled)
+        self.inputs, self.target = job_columns(arguments, data, kind, trained, labelled)
         columns = [*self.inputs, *filter(None, [self.target])]
         types = dict.fromkeys(columns, "text")
         if kind == "images":
@@ -95,63 +85,6 @@ class RawRows:
             self.X, self.y = labelled_images(arguments.data[0])
         else:
             self.X = image_files(arguments.data[0])
-
-    def _choose_columns(
-        self,
-        arguments: argparse.Namespace,
-        data: TableArgument,
-        kind: str,
-        trained: dict[str, Any],
-        labelled: bool,
-    ) -> None:
-        header, typed = data.header, getattr(arguments, "target", None) or []
-        if typed[1:] or (typed and kind == "embed"):
-            raise ValueError(f"'{kind}' takes {'no' if kind == 'embed' else 'one'} --target.")
-        inputs, targets = data.names(arguments.input or ()), data.names(typed)
-        free = header.data_names_without({*data.ignored, *inputs, *targets, *header.unnamed})
-        if kind == "embed" and not labelled:
-            # One column is embedded, and not a pair.
-            usual = [*_named(free, ["text"]), *free[:1] * (len(free) == 1)]
-            inputs = inputs or data.names([*usual, *trained.get("inputs", ())][:1])
-            widths: Sequence[int] = [1]
-        else:
-            inputs = inputs or data.names(trained.get("inputs", ())) or _named(free, _INPUTS[kind])
-            widths = {"classify": [1, 2], "embed": range(2, 1000)}.get(kind, [1])
-        is_messages = kind == "chat" and [*map(loosely, inputs)] != ["prompt"]
-        if labelled and kind != "embed" and not targets:
-            known = [trained["target"]] if trained.get("target") else []
-            targets = data.names(known) or _named(free, [_TARGETS[kind]] * (not is_messages))[:1]
-        free = [name for name in free if name not in {*inputs, *targets}]
-        # Only where no other column could be meant.
-        lacks_target = labelled and kind in ("classify", "images") and not targets
-        if lacks_target and inputs and len(free) == 1:
-            targets, lacks_target = free, False
-        if not inputs and len(free) == widths[0] and not lacks_target:
-            inputs = free
-        if lacks_target or len(inputs) not in widths or {*inputs} & {*targets}:
-            raise ValueError(
-                f"{header.path} has the columns {some_of(header.data_names)}. Say which to read, "
-                f"as in {_example(kind, labelled)}."
-            )
-        self.inputs, self.target = inputs, next(iter(targets), None)
-
-
-def _named(columns: list[str], patterns: list[str]) -> list[str]:
-    """The columns that have these names, unless some of the first two are missing or ambiguous."""
-    found = [[name for name in columns if re.fullmatch(x, loosely(name))] for x in patterns]
-    is_clear = all(len(names) == 1 for names in found[:2])
-    return [name for names in found for name in names] if is_clear else []
-
-
-def _example(kind: str, labelled: bool) -> str:
-    if not labelled:
-        return "--input COLUMN"
-    return {
-        "classify": "--input TEXT --target LABEL",
-        "embed": "--input QUERY --input PASSAGE",
-        "chat": "--input MESSAGES, or --input PROMPT --target ANSWER",
-        "images": "--input PATH --target LABEL",
-    }[kind]
 
 
 def _conversations(cells: list[Any], answers: list[str] | None) -> list[Any]:

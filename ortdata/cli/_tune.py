@@ -12,9 +12,9 @@ from ortdata.cli._flags import JOBS, choice_of
 from ortdata.cli._paths import check_beside
 from ortdata.cli._raw_rows import RawRows
 from ortdata.cli._resuming import RunFolder
-from ortdata.cli._showing import progress, warnings_as_notes
+from ortdata.cli._showing import note, progress, warnings_as_notes
 from ortdata.estimators import save_with_notes
-from ortdata.tabular import counted
+from ortdata.tabular import counted, tell_of_lookalikes
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
 _STEPS_PER_SAVE = 200
@@ -56,6 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         random_state=arguments.seed,
         **options,
     )
+    _note_odd_labels(rows.y or [], rows.target or "DATA")
     print(_summary(rows, share), flush=True)
     with rows.naming_lines():
         estimator.fit(rows.X, rows.y)
@@ -65,6 +66,12 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Held-out {_TITLES.get(name, name)}: {before:.4f} before, {after:.4f} after")
     save_with_notes(estimator, out, {"columns": {"inputs": rows.inputs, "target": rows.target}})
     print(f"Wrote {out}")
+
+
+def _note_odd_labels(labels: list[str], column: str) -> None:
+    tell_of_lookalikes(column, labels, note)
+    if 2 * len(set(labels)) > len(labels):
+        note(f"Each distinct value of {column!r} is a class, with under two rows on average.")
 
 
 def _summary(rows: RawRows, share: float) -> str:

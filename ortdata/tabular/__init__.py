@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ortdata.tabular._card import Card, Target
-from ortdata.tabular._encoding.categories import FORMULA_STARTS
+from ortdata.tabular._encoding.categories import FORMULA_STARTS, tell_of_lookalikes
 from ortdata.tabular._encoding.profiles import ColumnOptions
 from ortdata.tabular._examples import Examples
 from ortdata.tabular._fitting import VALIDATION_SHARE, FitOptions, adopt, choose_encoding, fit

@@ -89,6 +89,9 @@ def test_an_embedder(ortdata, encoder):
         ortdata(f"predict tuned pairs.csv --out out.csv {flag}")
         found = read("out.csv").filter(like="embedding__").astype(float)
         assert_allclose(found, ours.transform(texts), atol=1e-6)
+    write("texts.csv", sentence=passages)
+    ortdata("predict tuned texts.csv --out again.csv")
+    assert_allclose(read("again.csv").filter(like="embedding__").astype(float), found)
     assert "needs a classifier" in ortdata.error(
         "predict tuned pairs.csv --out o.csv --probabilities"
     )
@@ -139,7 +142,7 @@ def test_images_from_a_folder_and_from_a_table(ortdata, tmp_path):
     assert vision.network().graph.initializer[0].raw_data in Path("head/model.onnx").read_bytes()
     paths[4].write_bytes(b"")
     assert f"{paths[4].name} cannot be decoded" in ortdata.error("tune images base photos --out x")
-    assert "list.csv, line 6 has no usable" in ortdata.error("tune images base list.csv --out x")
+    assert "list.csv, line 6 has a bad image" in ortdata.error("tune images base list.csv --out x")
 
 
 def test_an_interrupted_run_resumes_to_the_same_folder(ortdata, encoder, monkeypatch):
@@ -186,10 +189,11 @@ def test_a_mistake_is_named_before_any_training(ortdata, encoder, content, flags
     assert not Path("tuned").exists()
 
 
-def test_cut_texts_are_a_note_and_a_base_is_no_tuned_folder(ortdata, encoder):
-    write("rows.csv", review=TEXTS, stars=LABELS)
+def test_cut_texts_and_odd_labels_are_notes_and_a_base_is_no_tuned_folder(ortdata, encoder):
+    write("rows.csv", review=TEXTS, stars=["na", *LABELS[1:]])
     printed = ortdata("tune classify base rows.csv --target stars --out tuned --max-length 4")
     assert re.search(r"^note: \d+ of 90 texts were cut", printed.err, re.M)
+    assert "note: 'stars' has both 'na' and 'NA'" in printed.err
     assert "neither `ortdata tune`" in ortdata.error("evaluate base rows.csv")
     assert "--out" in ortdata.error("predict tuned rows.csv --out rows.csv")
 

@@ -142,7 +142,7 @@ class ImageJob(ClassifierJob):
         try:
             return self._preprocessing.reduced(rgb_image(row.image))
         except (OSError, ValueError) as error:
-            raise RowError(row.number, f"has no usable image: {error}") from error
+            raise RowError(row.number, f"has a bad image: {error}") from error
 
 
 def _listed(X: Any) -> list[Any]:

@@ -63,7 +63,7 @@ class Preprocessing:
     rounds_margin: bool = False
 
     def __post_init__(self) -> None:
-        for length in (*np.ravel(self.resize), *self.crop):
+        for length in (*np.ravel(self.resize).tolist(), *self.crop):
             check_number("A size", length, 1, _MAX_PIXELS**0.5, whole=True)
         check_number("resample", self.resample, 0, len(_FILTERS) - 1, whole=True)
         if not np.isfinite(self._levels).all():
@@ -165,7 +165,8 @@ def _size(stated: Any, is_square: bool) -> Size | int:
         if stated.keys() not in ({"height", "width"}, {"shortest_edge"}):
             raise ValueError(f"A size is {stated}, but needs height and width, or shortest_edge.")
         return stated.get("shortest_edge") or (stated["height"], stated["width"])
-    if isinstance(stated, int):
+    if not isinstance(stated, list | tuple):
+        check_number("A size", stated, 1, whole=True)
         return (stated, stated) if is_square else stated
     height, width = stated
     return height, width
