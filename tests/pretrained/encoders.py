@@ -76,7 +76,8 @@ def served(folder, X, file="model.onnx"):
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     feeds = {name: np.array([getattr(x, key) for x in encoded]) for name, key in fields.items()}
     session = onnxruntime.InferenceSession(folder / file, providers=["CPUExecutionProvider"])
-    return session.run(None, feeds)[0], feeds["attention_mask"]
+    taken = {port.name: feeds[port.name] for port in session.get_inputs()}
+    return session.run(None, taken)[0], feeds["attention_mask"]
 
 
 def config_of(folder, name="config.json"):

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import onnx
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy.special import softmax
 from sklearn.base import clone
@@ -16,6 +17,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import ortdata
 from ortdata import LoRA, callbacks
+from ortdata.estimators._pretrained.tokens import Tokens
 from tests.pretrained.encoders import config_of, encoder, served, texts, write_folder
 
 Classifier = partial(ortdata.OrtTextClassifier, learning_rate=0.02, epochs=8, threads=1)
@@ -67,7 +69,8 @@ def test_pairs_are_told_apart_by_their_order(base, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "form", [tuple, iter, np.array, partial(pd.Series, index=range(96, 0, -1)), pd.DataFrame]
+    "form",
+    [tuple, iter, np.array, pa.array, partial(pd.Series, index=range(96, 0, -1)), pd.DataFrame],
 )
 def test_texts_come_in_any_container(fitted, form):
     np.testing.assert_array_equal(fitted.predict_proba(form(X)), fitted.predict_proba(X))
@@ -122,6 +125,22 @@ def test_a_large_table_of_tokens_trains_only_if_asked(base, tmp_path, monkeypatc
     before = {x.name: onnx.numpy_helper.to_array(x) for x in encoder().graph.initializer}
     assert [name for name in before if (before[name] == usual[name]).all()] == ["words"]
     assert (before["words"] != asked["words"]).any()
+
+
+def test_a_quantized_file_gets_an_adapter_and_batches_of_like_lengths(base, tmp_path, monkeypatch):
+    from onnxruntime.quantization import quantize_dynamic
+
+    folder, lengths, feed = shutil.copytree(base, tmp_path / "base"), [], Tokens.feed
+    quantize_dynamic(base / "model.onnx", folder / "int8.onnx", op_types_to_quantize=["MatMul"])
+    monkeypatch.setattr(Tokens, "feed", lambda *x: lengths.append(x[1]["lengths"]) or feed(*x))
+    classifier = Classifier(folder, file="int8.onnx", epochs=16).fit(X, Y)
+    assert max(map(np.ptp, lengths)) == 1
+    assert classifier.score(X, Y) > 0.9
+    classifier.save(tmp_path / "tuned")
+    stored = onnx.load(tmp_path / "tuned" / "int8.onnx").graph.initializer
+    assert any("lora" in weight.name for weight in stored)
+    found = softmax(served(tmp_path / "tuned", X[:16], "int8.onnx")[0], 1)
+    np.testing.assert_allclose(found, classifier.predict_proba(X[:16]), atol=1e-5)
 
 
 def test_a_pickle_needs_neither_the_base_nor_private_names(base, tmp_path):
@@ -258,6 +277,9 @@ def test_what_a_folder_lacks_is_named(base, tmp_path):
         Classifier(base).predict(X)
     with pytest.raises(ValueError, match="In validation: Row 0 has the label 'art'"):
         Classifier(base).fit(X, Y, validation=(["a"], ["art"]))
+    several = {"id2label": {0: "a", 1: "b"}, "problem_type": "multi_label_classification"}
+    with pytest.raises(NotFittedError, match="is for multi_label_classification"):
+        Classifier(write_folder(tmp_path, encoder(logits=2), **several)).predict(X)
     (write_folder(tmp_path) / "tokenizer.json").unlink()
     with pytest.raises(ValueError, match=r"has no tokenizer\.json"):
         Classifier(tmp_path).fit(X, Y)

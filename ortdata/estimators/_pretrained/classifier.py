@@ -54,6 +54,12 @@ class ClassifierJob(Job):
             raise NotFittedError(
                 f"{self.folder.name} has no head with labels in its config.json, so call fit first."
             )
+        problem = self.folder.config("config.json").get("problem_type")
+        if problem in ("multi_label_classification", "regression"):
+            raise NotFittedError(
+                f"The head of {self.folder.name} is for {problem}, and not for one label a row, so "
+                "call fit first."
+            )
 
     def targets(self, y: Any, rows: int) -> np.ndarray:
         """The index of each label's logit."""

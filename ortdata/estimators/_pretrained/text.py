@@ -29,6 +29,9 @@ _FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
 class TextJob(Job):
     """Its examples hold what `Tokens.encode` gives, as ``"X"``."""
 
+    # If so, and padding costs time, a batch has texts of like lengths.
+    rows_are_independent = True
+
     def __init__(self, folder: Folder, max_length: int | None) -> None:
         self.folder, self.tokens = folder, Tokens(folder, max_length)
 
@@ -62,8 +65,18 @@ class TextJob(Job):
     def batches(
         self, examples: Container, size: int, seed: int | None, trainer: Trainer
     ) -> Dataset:
-        inputs = [*model_of(trainer).objective.model.inputs]
-        batches = super().batches(examples, size, seed, trainer)
+        model = model_of(trainer)
+        inputs, nodes = [*model.objective.model.inputs], model.objective.model.nodes
+        # A dynamic quantizer's scale depends on the padding, so that is computed too.
+        skips_padding = model.recipe.skips_work and not any(
+            node.op_type.startswith("DynamicQuantize") for node in nodes
+        )
+        if seed is None or skips_padding or not self.rows_are_independent:
+            batches = super().batches(examples, size, seed, trainer)
+        else:
+            ties = np.random.default_rng(seed).random(examples.n_rows)
+            by_length = Dataset.from_arrays(examples[np.lexsort([ties, examples["X/lengths"]])])
+            batches = by_length.batch(size).shuffle(seed).random_map(self.batch, seed)
         return batches.map(lambda batch: (self.tokens.feed(batch[0], inputs), *batch[1:]))
 
     def outputs(self, examples: Container, size: int, trainer: Trainer) -> np.ndarray:

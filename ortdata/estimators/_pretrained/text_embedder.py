@@ -22,6 +22,7 @@ _MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize
 
 class TextEmbedderJob(TextJob):
     kind, loss, metric = "embed", "info_nce", "mrr"
+    rows_are_independent = False
 
     def __init__(self, folder: Folder, max_length: int | None) -> None:
         super().__init__(folder, max_length)

@@ -28,7 +28,7 @@ def text_rows(X: Any, widths: Collection[int], wanted: str) -> list[tuple[str, .
     if isinstance(X, str | bytes | Mapping | set) or not hasattr(X, "__iter__"):
         raise TypeError(f"X is {X!r:.80}, but must be a list of {wanted}.")
     rows: list[tuple[str, ...]] = []
-    for row, given in enumerate(np.asarray(X, object) if hasattr(X, "shape") else X):
+    for row, given in enumerate(np.asarray(X, object) if hasattr(X, "__array__") else X):
         texts = tuple(given) if isinstance(given, tuple | list | np.ndarray) else (given,)
         for text in texts:
             if not isinstance(text, str):
@@ -53,7 +53,8 @@ class Tokens:
     """A folder's tokenizer, with its maximum length and its padding token."""
 
     def __init__(self, folder: Folder, max_length: int | None) -> None:
-        self._folder, self.tokenizer = folder, folder.tokenizer()
+        self.tokenizer = folder.tokenizer()
+        self._has_types = folder.config("config.json").get("type_vocab_size") != 1
         self.max_length = _max_length(folder, max_length)
         named = folder.config("special_tokens_map.json") | folder.config("tokenizer_config.json")
         pad = named.get("pad_token") or named.get("eos_token") or ""
@@ -95,11 +96,10 @@ class Tokens:
         longest = -(-max(lengths.max(), 1) // _LENGTH_STEP) * _LENGTH_STEP
         ids, types = (encoded[name][..., :longest] for name in ("ids", "types"))
         positions = np.broadcast_to(np.arange(ids.shape[-1]), ids.shape)
-        has_types = self._folder.config("config.json").get("type_vocab_size") != 1
         known = {
             "input_ids": ids,
             "attention_mask": positions < lengths,
-            "token_type_ids": types * has_types,
+            "token_type_ids": types * self._has_types,
             "position_ids": positions,
         }
         return {name: x.astype(np.int64) for name, x in known.items() if name in inputs}
