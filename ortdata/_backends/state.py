@@ -50,20 +50,24 @@ class State:
         """`current`, for reading. Without `slots`, those may be missing."""
         return self.current
 
+    def views(self, slots: bool) -> dict[str, np.ndarray]:
+        """What `read` gives, with no copy on the host."""
+        return self.layout.views(self.on_host(slots), slots=slots)
+
     def read(self, *, slots: bool = False) -> dict[str, np.ndarray]:
         """A copy of each weight by its name, and if asked, of each slot as ``weight:slot``."""
-        return {name: view.copy() for name, view in self._views(slots).items()}
+        return {name: view.copy() for name, view in self.views(slots).items()}
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Set those of the arrays that `read` gives. Other names are passed over."""
         self._before_writing()
-        for name, view in self._views(slots=True).items():
+        for name, view in self.views(slots=True).items():
             if name in arrays:
                 view[...] = arrays[name]
 
     def load(self, steps: int, arrays: Mapping[str, np.ndarray]) -> None:
         """Like `write`, and set the count of steps too."""
-        kept = self._views(slots=True) if (steps - self.steps) % 2 else {}
+        kept = self.views(slots=True) if (steps - self.steps) % 2 else {}
         self.steps = steps
         self.write({**kept, **arrays})
 
@@ -93,9 +97,6 @@ class State:
 
     def _before_writing(self) -> None:
         """Called when anything but a step changes the arrays."""
-
-    def _views(self, slots: bool) -> dict[str, np.ndarray]:
-        return self.layout.views(self.on_host(slots), slots=slots)
 
     def _copied(self, arrays: Sequence[Any], files: ExitStack) -> Callable[[], object]:
         """Copy the arrays, and give a function that copies them back."""

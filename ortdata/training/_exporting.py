@@ -14,7 +14,7 @@ import safetensors.numpy
 from onnx import TensorProto, helper, numpy_helper
 
 from ortdata._disk import FilePath, replacing
-from ortdata._excerpts import shorten
+from ortdata._excerpts import quote_path, shorten
 from ortdata._onnx.exporter import embed, for_inference, is_plain
 from ortdata._onnx.model import Model, narrowed, widened
 from ortdata._passes import adapters
@@ -169,7 +169,7 @@ def save_adapter(trained: Trained, path: FilePath) -> None:
         raise ValueError("This trainer has no adapter. Give it one as Trainer(adapter=LoRA()).")
     if path.suffix not in (".safetensors", ".onnx_adapter"):
         raise ValueError(
-            f"The path is {str(path)!r}, but must end in .safetensors for peft, or in "
+            f"The path is {quote_path(path)}, but must end in .safetensors for peft, or in "
             ".onnx_adapter for ONNX Runtime."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -185,7 +185,8 @@ def save_adapter(trained: Trained, path: FilePath) -> None:
 
 def load_adapter(trained: Trained, path: FilePath, trainable: Sequence[str]) -> LoadedAdapter:
     """Read an adapter and check it against the model, which stays as it is."""
-    model, adaptation, weights, _ = trained
+    model, adaptation, weights, changed = trained
+    weights = weights | {name: weights[name].copy() for name in changed}
     base = adaptation.base if adaptation else replace(model, weights=weights)
     lora = replace(adaptation.lora, targets=None) if adaptation else adapters.LoRA()
     path = Path(path, "adapter_model.safetensors") if Path(path).is_dir() else Path(path)
@@ -208,7 +209,7 @@ def load_adapter(trained: Trained, path: FilePath, trainable: Sequence[str]) -> 
         reason = shorten(error, 600).rstrip(".")
         if type(error) is not ValueError:
             reason = f"it is damaged, or no LoRA adapter ({type(error).__name__}: {reason})"
-        raise ValueError(f"Cannot load the adapter {str(path)!r}: {reason}.") from error
+        raise ValueError(f"Cannot load the adapter {quote_path(path)}: {reason}.") from error
     # What trained besides an adapter trains on. A trainer that had none trains what was saved.
     besides = set(trainable).difference(adaptation.parameters) if adaptation else loaded
     return LoadedAdapter(base, lora, loaded, [name for name in trainable if name in besides])

@@ -129,8 +129,10 @@ class TrainableModel:
         return self.objective.model.weights | self.state.read()
 
     def trained(self) -> Trained:
+        """To be read before the next step, as its weights are no copies."""
         objective = self.objective
-        return Trained(objective.model, objective.adaptation, self.weights(), self.changed)
+        weights = objective.model.weights | self.state.views(slots=False)
+        return Trained(objective.model, objective.adaptation, weights, self.changed)
 
     def slots(self) -> dict[str, np.ndarray]:
         """A copy of the optimizer's state."""

@@ -102,6 +102,8 @@ class PretrainedEstimator(BaseEstimator):
             verbose=bool(self.verbose),
         )
         self.initial_scores_, self.scores_ = before, _scores(job, trainer, checked)
+        # With the step goes its memory for gradients and activations.
+        model_of(trainer).backend.programs.clear()
         self._state = _Opened(job, trainer)
         return self
 

@@ -65,6 +65,8 @@ class TextJob(Job):
     def batches(
         self, examples: Container, size: int, seed: int | None, trainer: Trainer
     ) -> Dataset:
+        if seed is not None:
+            self.tokens.release()
         model = model_of(trainer)
         inputs, nodes = [*model.objective.model.inputs], model.objective.model.nodes
         # A dynamic quantizer's scale depends on the padding, so that is computed too.

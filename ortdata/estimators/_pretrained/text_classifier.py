@@ -19,7 +19,7 @@ _TOKEN_HEADS = ("cls", "head", "vocab_transform", "lm_head", "classifier")
 
 
 class TextClassifierJob(TextJob, ClassifierJob):
-    kind = "classify"
+    kind, learning_rate = "classify", 5e-5
 
     def __init__(self, folder: Folder, y: Any, max_length: int | None) -> None:
         TextJob.__init__(self, folder, max_length)
@@ -80,7 +80,7 @@ class OrtTextClassifier(PretrainedClassifier):
     epochs, batch_size : int
     learning_rate : float, optional
         The peak of Adam's rate, which rises for a tenth of the steps and then falls to 0. By
-        default 1e-4, or 1e-3 for an adapter or a head alone. A new head's is at least 3e-3.
+        default 5e-5, or 1e-3 for an adapter or a head alone. A new head's is at least 3e-3.
         Gradients are clipped to a norm of 1.
     trainable : list of str, optional
         As in `Trainer`. By default all but a large table of token embeddings. The head trains

@@ -107,7 +107,8 @@ class OrtTextEmbedder(PretrainedEstimator):
     own. Pooling, normalizing and prompts are the folder's; without sentence-transformers' configs,
     an embedding is the tokens' mean, of length 1. Before any fit, the model embeds as it is.
 
-    The parameters and attributes are `OrtTextClassifier`'s, but for `classes_`.
+    The parameters and attributes are `OrtTextClassifier`'s, but for `classes_`. The default
+    `learning_rate` is 1e-4.
     """
 
     _: KW_ONLY

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ class Tokens:
     """A folder's tokenizer, with its maximum length and its padding token."""
 
     def __init__(self, folder: Folder, max_length: int | None) -> None:
-        self.tokenizer = folder.tokenizer()
+        self._folder = folder
         self._has_types = folder.config("config.json").get("type_vocab_size") != 1
         self.max_length = _max_length(folder, max_length)
         named = folder.config("special_tokens_map.json") | folder.config("tokenizer_config.json")
@@ -61,10 +62,19 @@ class Tokens:
         found = self.tokenizer.token_to_id(pad["content"] if isinstance(pad, dict) else pad)
         stated = folder.config("config.json").get("pad_token_id")
         self.pad_id: int = next(each for each in (found, stated, 0) if each is not None)
-        if folder.config("sentence_bert_config.json").get("do_lower_case"):
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self._folder.tokenizer()
+        if self._folder.config("sentence_bert_config.json").get("do_lower_case"):
             steps = require("tokenizers", "text").normalizers
-            own = [self.tokenizer.normalizer] if self.tokenizer.normalizer else []
-            self.tokenizer.normalizer = steps.Sequence([steps.Lowercase(), *own])
+            own = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = steps.Sequence([steps.Lowercase(), *own])
+        return tokenizer
+
+    def release(self) -> None:
+        """Free the tokenizer until it is needed again. A multilingual one takes much memory."""
+        self.__dict__.pop("tokenizer", None)
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Container:
         """The padded `ids` and `types`, and the `lengths`, of texts or of pairs. Warns of cuts."""
@@ -106,10 +116,11 @@ class Tokens:
 
     def configs(self) -> Configs:
         """With these, every consumer cuts and pads texts as they were in training."""
-        saved = type(self.tokenizer).from_str(self.tokenizer.to_str())
-        saved.enable_truncation(self.max_length)
-        saved.enable_padding(pad_id=self.pad_id, pad_token=saved.id_to_token(self.pad_id))
-        stated = json.loads(saved.to_str())
+        tokenizer = self.tokenizer
+        tokenizer.enable_truncation(self.max_length)
+        tokenizer.enable_padding(pad_id=self.pad_id, pad_token=tokenizer.id_to_token(self.pad_id))
+        stated = json.loads(tokenizer.to_str())
+        tokenizer.no_padding()
         lengths = dict.fromkeys(["model_max_length", "max_length"], self.max_length)
         return {
             "tokenizer.json": {key: stated[key] for key in ("truncation", "padding", "normalizer")},
