@@ -12,12 +12,15 @@ from docs.generate import pages
 from ortdata._runtime.cuda import DeviceError
 from ortdata._runtime.devices import require_device
 from ortdata._runtime.training import HAS_TRAINING
+from tests.pretrained import manual
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # "sh" is for installs, servers and other hosts. The others are not Python.
 NOT_RUN = {"sh", "text", "json", "cpp"}
+# These need real models, and run in the slow tests of their consumers, in tests/pretrained.
+NOT_RUN |= {"python served", "js"}
 
 
 def has_cuda():
@@ -49,6 +52,8 @@ def case(page):
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if script_of(page)])
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(script_of(page), encoding="utf-8")
+    if page == manual.PAGE:
+        manual.write_inputs(tmp_path)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(

@@ -13,6 +13,7 @@ from ortdata._backends.native.build import this_platform
 from ortdata._backends.native.library import usable_builds
 from tasks import wheels
 from tasks.environments import ROOT
+from tests.pretrained import manual
 
 pytestmark = pytest.mark.slow
 
@@ -90,6 +91,13 @@ def user(tmp_path_factory):
 def test_the_wheel_needs_no_compiler_and_no_torch(user):
     assert not re.search("torch|zig", user.run("pip", "list"))
     user.assert_trains_on_every_build()
+
+
+def test_the_extras_run_the_four_jobs_of_the_manual_without_torch(user):
+    user.run("pip", "install", "--no-compile", f"{wheels.wheel(this_platform())}[text,images]")
+    assert not re.search("torch|transformers", user.run("pip", "list"))
+    for program in manual.write_jobs(user.folder):
+        user.run("python", "-c", program)
 
 
 def test_the_source_takes_zig_where_there_is_no_compiler(user):

@@ -156,7 +156,7 @@ class PretrainedEstimator(BaseEstimator):
 
         def trainer(adapter: LoRA | None) -> Trainer:
             trainable, optimizer = self._recipe(job, steps, has_adapter=adapter is not None)
-            options = self._options(job) | {"trainable": trainable or None, "adapter": adapter}
+            options = dict(self._options(job), trainable=trainable or None, adapter=adapter)
             return Trainer(source, job.loss, optimizer, seed=seed, **options)
 
         if self.adapter != "auto":
@@ -183,8 +183,10 @@ class PretrainedEstimator(BaseEstimator):
             patterns += job.head
         peak = self.learning_rate or (job.adapter_learning_rate if is_light else job.learning_rate)
         optimizer = _adam(peak, steps)
-        if job.head_learning_rate > peak:
-            body = {} if is_head_alone else {tuple(f"!{each}" for each in job.head): optimizer}
+        if job.head_learning_rate > peak and not (is_head_alone and self.learning_rate):
+            body: dict[Any, optim.Optimizer] = (
+                {} if is_head_alone else {tuple(f"!{each}" for each in job.head): optimizer}
+            )
             optimizer = optim.Groups(body | {"*": _adam(job.head_learning_rate, steps)})
         return patterns, optim.ClipByGlobalNorm(optimizer, 1.0)
 
