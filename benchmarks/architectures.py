@@ -5,7 +5,6 @@ python -m benchmarks.architectures [model ...] [--threads N] [--cpu-time] [--pro
 A model is also "tuning", the half that the kernels were tuned on, or "held-out", the other half.
 """
 
-import argparse
 import copy
 import time
 from math import isclose
@@ -13,11 +12,10 @@ from statistics import geometric_mean
 
 import torch
 
-from benchmarks.harness import OURS, race, report, verdict
+from benchmarks.harness import OURS, model_parser, race, report, verdict
 from benchmarks.steps import Work, our_steps, torch_steps
 from benchmarks.zoo import HELD_OUT, MODELS, TUNING, load
 from ortdata import Trainer, optim
-from ortdata._runtime import default_threads
 
 EAGER, CHANNELS_LAST = "torch, fused AdamW", "torch, channels last"
 EACH_FLOOR, MEAN_FLOOR = 1.3, 1.7
@@ -53,9 +51,7 @@ def compare(name: str, work: Work, threads: int, rounds: int, cpu_time: bool) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"by default all: {', '.join(MODELS)}")
-    parser.add_argument("--threads", type=int)
+    parser = model_parser(__doc__, MODELS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--cpu-time", action="store_true", help="least CPU time, for a busy machine"
@@ -65,8 +61,7 @@ def main() -> None:
     names = [name for each in options.models or MODELS for name in HALVES.get(each, [each])]
     if unknown := set(names).difference(MODELS):
         parser.error(f"there is no model {', '.join(unknown)}")
-    most = 1 if options.cpu_time or options.profile else default_threads()
-    counts = [options.threads] if options.threads else sorted({1, most})
+    counts = options.threads[:1] if options.cpu_time or options.profile else options.threads
     ratios: dict[int, dict[str, float]] = {threads: {} for threads in counts}
     for name in names:
         work = load(name)

@@ -10,10 +10,9 @@ from statistics import geometric_mean
 import torch
 
 from benchmarks import recurrent, transformers, vision
-from benchmarks.harness import OURS, race, report, verdict
+from benchmarks.harness import OURS, model_parser, race, report, verdict
 from benchmarks.steps import Work, our_steps, torch_steps
 from ortdata import Trainer, optim
-from ortdata._runtime import default_threads
 
 EAGER, COMPILED = "torch, fused Adam", "torch.compile, fused Adam"
 EACH_FLOOR, MEAN_FLOOR = 1.1, 1.5
@@ -46,13 +45,10 @@ def compare(title: str, work: Work, steps: int, threads: int, compiles: bool) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"by default all: {', '.join(MODELS)}")
-    parser.add_argument("--threads", type=int)
+    parser = model_parser(__doc__, MODELS)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
-    counts = [options.threads] if options.threads else sorted({1, default_threads()})
-    ratios: dict[int, list[float]] = {threads: [] for threads in counts}
+    ratios: dict[int, list[float]] = {threads: [] for threads in options.threads}
     for title, make, steps in map(MODELS.__getitem__, options.models or MODELS):
         torch.manual_seed(0)
         work = Work(*make())

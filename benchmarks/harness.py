@@ -1,10 +1,13 @@
 """Times contenders in turn, so that a slow spell of the machine hits them all."""
 
+import argparse
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+
+from ortdata._runtime import default_threads
 
 OURS = "ortdata"
 
@@ -32,6 +35,14 @@ def race(
             times[name].append(clock() - start)
             notes[name] = "" if note is None else str(note)
     return {name: Result(typical(times[name]), notes[name]) for name in contenders}
+
+
+def model_parser(description: str | None, models: Iterable[str]) -> argparse.ArgumentParser:
+    """For a benchmark of several models, on one thread and on all, or else on those given."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("models", nargs="*", help=f"by default all: {', '.join(models)}")
+    parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, default_threads()}))
+    return parser
 
 
 def verdict(is_met: bool) -> str:

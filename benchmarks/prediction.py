@@ -3,7 +3,6 @@
 python -m benchmarks.prediction [model ...] [--threads N] [--cpu-time]
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,10 +13,9 @@ import onnxruntime
 import torch
 
 from benchmarks import recurrent, transformers, zoo
-from benchmarks.harness import OURS, race, report
+from benchmarks.harness import OURS, model_parser, race, report
 from benchmarks.steps import Work
 from ortdata import Trainer, layers
-from ortdata._runtime import default_threads
 
 SESSION = "a plain session"
 # A round repeats a quick call for about so long.
@@ -68,20 +66,18 @@ def compare(name: str, file: bytes, X: Any, threads: int, cpu_time: bool) -> Non
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"by default all: {', '.join(MODELS)}")
-    parser.add_argument("--threads", type=int)
+    parser = model_parser(__doc__, MODELS)
     parser.add_argument(
         "--cpu-time", action="store_true", help="least CPU time, for a busy machine"
     )
     options = parser.parse_args()
-    most = 1 if options.cpu_time else default_threads()
+    counts = options.threads[:1] if options.cpu_time else options.threads
     for name in options.models or MODELS:
         torch.manual_seed(0)
         work = Work(*MODELS[name]())
         # In inference mode, as a user would deploy it.
         file = Trainer(work.model).to_onnx().SerializeToString()
-        for threads in [options.threads] if options.threads else sorted({1, most}):
+        for threads in counts:
             compare(name, file, work.X, threads, options.cpu_time)
 
 

@@ -59,7 +59,7 @@ class Profiler:
 
     def session(self, load: Callable[..., Session], model: bytes, **options: Any) -> Session:
         """The runtime does not escape the names in its log, so the nodes get plain ones."""
-        proto, labels = onnx.load_from_string(model), {}
+        proto, labels = onnx.load_from_string(model), dict[str, str]()
         for number, node in enumerate(proto.graph.node):
             labels |= dict.fromkeys([f"node:{number}", *node.output], node.name)
             for at, inner in enumerate(all_nodes([node])):
