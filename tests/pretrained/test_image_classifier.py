@@ -102,6 +102,22 @@ def test_images_are_augmented_if_the_body_trains(base, monkeypatch, options, aug
     assert len(seen) == len(X) * (3 if augments else 1)
 
 
+@pytest.mark.parametrize(("ending", "rate"), [("maps", 1e-4), ("attention", 2e-5)])
+def test_the_body_and_a_new_head_have_rates_of_their_own(tmp_path, ending, rate):
+    class Moves(callbacks.Callback):
+        def on_fit_begin(self, run):
+            self.start = run.get_weights()
+
+        def on_fit_end(self, run):
+            self.most = {k: abs(x - self.start[k]).max() for k, x in run.get_weights().items()}
+
+    # Adam's first step is as long as its rate.
+    base, moves = write_folder(tmp_path / "base", network(ending)), Moves()
+    OrtImageClassifier(base, epochs=1, batch_size=18, callbacks=[moves], threads=1).fit(X, y)
+    wanted = {"conv": rate, "head.1.weight": 5e-3, "head.1.bias": 5e-3}
+    assert moves.most == pytest.approx(wanted, rel=0.01)
+
+
 class PowerCut(callbacks.Callback):
     def __init__(self, at):
         self.at = at

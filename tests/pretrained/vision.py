@@ -30,11 +30,15 @@ def write_photos(folder, count, seed=0):
 
 
 def network(ending="logits"):
-    """A classifier of five classes, or a backbone that ends in maps or in tokens."""
+    """A classifier of five classes, or a backbone that ends in maps, attention or tokens."""
     body, output = {
         "logits": (
             "p = GlobalAveragePool(maps) f = Flatten(p) logits = MatMul(f, fc)",
             "float[n, 5] logits",
+        ),
+        "attention": (
+            "a = Softmax(maps) b = Mul(a, maps) d = Softmax(b) attention = Mul(d, maps)",
+            "float[n, 6, 6, 6] attention",
         ),
         "maps": ("", "float[n, 6, 6, 6] maps"),
         "tokens": (
