@@ -231,6 +231,10 @@ CASES = [
     conv("pads=[0, 0, 1, 1], strides=[2, 2]", (2, 21, 8, 19), (21, 1, 3, 3), groups=21),
     conv("pads=[2, 2, 2, 2], strides=[2, 2]", (2, 3, 14, 17), (3, 1, 5, 5), groups=3),
     conv("pads=[3, 3, 3, 3]", (2, 67, 5, 9), (67, 1, 7, 7), groups=67),
+    conv("pads=[1, 1, 1, 1], strides=[2, 1]", (2, 20, 5, 9), (20, 4, 3, 3), groups=5),
+    conv("pads=[1, 1]", (2, 6, 9), (6, 2, 3), groups=3),
+    conv("pads=[1, 1]", (2, 24, 9), (24, 8, 3), groups=3),
+    conv("pads=[1, 1]", (2, 7, 9), (21, 1, 3), groups=7),
     conv("pads=[2, 2]", (2, 5, 301), (5, 1, 5), groups=5),
     conv("strides=[3], dilations=[2]", (2, 5, 9), (5, 1, 4), "ConvTranspose", groups=5),
     # A Pad joins the window, and a residual and a ReLU the epilogue. A chain keeps the layout.

@@ -18,13 +18,24 @@ from ortdata._autodiff.rules.windows import (
 )
 from ortdata._ir import Dim, Node, ShapeError, Tensor, is_static, larger, may_equal
 
+# With up to so many filters for each channel, it is quicker to repeat the channel for each.
+_FEW_FILTERS = 8
+
 
 @lowering("Conv")
 def _lower_conv(call: Call) -> list[Tensor]:
     x, w = call.inputs[:2]
     _check_channels(call, w.shape[1] * call["group"])
     x, window = _without_pad(x, window_of(call, w.shape[2:]))
-    return [convolve(x, w, window, call["group"], call.input(2))]
+    groups, filters = call["group"], w.shape[0]
+    if (
+        w.shape[1] == 1
+        and isinstance(filters, int)
+        and 1 < groups < filters <= _FEW_FILTERS * groups
+    ):
+        copies = x.unsqueeze(2).expand([*x.shape[:2], filters // groups, *x.shape[2:]])
+        x, groups = copies.reshape([x.shape[0], filters, *x.shape[2:]]), filters
+    return [convolve(x, w, window, groups, call.input(2))]
 
 
 def _without_pad(x: Tensor, window: Window) -> tuple[Tensor, Window]:

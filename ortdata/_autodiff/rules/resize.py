@@ -6,7 +6,7 @@ import numpy as np
 
 from ortdata._autodiff.rules.resampling import resampled
 from ortdata._autodiff.rules.table import Call, Gradients, UnsupportedOperatorError, lowering, rule
-from ortdata._ir import Dim, Node, Tensor, listed, product
+from ortdata._ir import Dim, Node, Tensor, is_static, listed, product
 
 # Up to this length a matmul with the axis's whole matrix is faster than a scatter.
 _MAX_DENSE_LENGTH = 256
@@ -48,7 +48,17 @@ def _maps(call: Call, shape: list[Dim | None]) -> list[list[Any]] | None:
     if {scales[0], scales[1]} - {0, 1} or tuple(shape) == x.shape:
         return None
     mode = "linear" if call["mode"] == "linear" else call["nearest_mode"]
+    # Runtimes differ on what counts as half-way, which a whole factor leaves in no doubt.
+    if mode.startswith("round") and not all(
+        scale == int(scale) if (scale := scales[axis]) else _divides(x.shape[axis], shape[axis])
+        for axis in range(2, x.rank)
+    ):
+        return None
     return [[mode, coordinates, scales[axis]] for axis in range(2, x.rank)]
+
+
+def _divides(length: Any, other: Any) -> bool:
+    return length == other or (is_static([length, other]) and length > 0 and other % length == 0)
 
 
 @rule("Resize")

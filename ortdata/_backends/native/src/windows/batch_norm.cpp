@@ -14,10 +14,10 @@ class Passes {
  public:
   Passes(Arguments& arguments, const Images& x)
       : rows_(x.rows()),
-        columns_(x.channels, 512, kLanes<T>),
+        columns_(x.channels, rows_ < 4096 ? 128 : 512, kLanes<T>),
         stride_(columns_.count * columns_.size) {
-    const double work = 4.0 * x.size() / kLanes<T>;
-    parts_ = arguments.parts(rows_ / kBand, work, 8.0 * stride_ / kLanes<T>);
+    const double work = 2 * kCyclesToMove * x.size() / kLanes<T>;
+    parts_ = arguments.parts(rows_ / kBand, work, 32.0 * stride_ / kLanes<T>);
     summing_ = arguments.schedule(parts_ * columns_.count, work);
     joining_ =
         arguments.schedule(ceil_div(x.channels, kLanes<T>), 8.0 * parts_ * stride_ / kLanes<T>);

@@ -98,8 +98,8 @@ class Direct : Convolution {
     // The larger the weights are, the more targets should share one pass over them.
     const Int rows = w.size() / groups * Int(sizeof(T)) > 256 * 1024 ? 96 : 48;
     blocks_ = ceil_div(window.sweeps[0].size, rows);
-    const double work =
-        double(out.size()) / kLanes<T> * (2 + 0.5 * ins_ * window.live / window.sweeps.size());
+    const double work = double(out.size()) / kLanes<T> *
+                        (kCyclesToMove + 0.5 * ins_ * window.live / window.sweeps.size());
     schedule_ = arguments.schedule(blocks_ * groups * panels_.outs.count, work);
     const auto space = [&](Int columns) {
       return arguments.workspace(schedule_.threads, rows * columns * sizeof(T));
@@ -127,9 +127,9 @@ class Direct : Convolution {
     const Range targets = sweep.share(blocks_, block, kTileRows);
     if (size_of(targets) == 0) return;
     const Pieces& outs = panels_.outs;
-    Rows<T> source(context, in), result(context, out);
-    source.data += group * ins_, result.data = result[targets.first];
-    if (is_staged_) result.data = context.data<T>(staged_, thread), result.stride = out.channels;
+    const Rows<T> source = Rows<T>(context, in).from(group * ins_);
+    const Rows<T> result = is_staged_ ? Rows<T>(context.data<T>(staged_, thread), out.channels)
+                                      : Rows<T>(Rows<T>(context, out)[targets.first], out.stride);
     for (const Chunk& chunk : chunks_[index]) {
       Matrix<T> a{source[targets.first] + chunk.channels.first, source.stride};
       if (!is_pointwise_) {
@@ -180,7 +180,7 @@ class DirectWeights : Convolution {
         stride_(spread<T>(chunks_[0].size() + kLanes<T>)) {
     const Pieces outs(out.channels / groups, kPanel<T>, kLanes<T>);
     const Int tiles = groups * chunks_.size() * outs.count;
-    const double work = double(out.size()) / kLanes<T> * (2 + 0.5 * ins_ * window.live);
+    const double work = double(out.size()) / kLanes<T> * (kCyclesToMove + 0.5 * ins_ * window.live);
     parts_ = arguments.parts(std::min(out.rows() / 32, ceil_div(kEnoughTiles, tiles)), work,
                              2.0 * w.size() / kLanes<T>);
     sums_ = Panels<T>(arguments, w, groups, false, outs, parts_, window.slots);
@@ -209,8 +209,8 @@ class DirectWeights : Convolution {
     const Pieces blocks(size_of(all), kRows), &outs = sums_.outs;
     T *const unfolded = context.data<T>(unfolded_, thread), *const copied =
                                                                 context.data<T>(panel_, thread);
-    Rows<T> source(context, in), grad(context, out);
-    source.data += group * ins_, grad.data += group * outs.length;
+    const Rows<T> source = Rows<T>(context, in).from(group * ins_);
+    const Rows<T> grad = Rows<T>(context, out).from(group * outs.length);
     for (Int block = 0; block < blocks.count; ++block) {
       const Range targets{all.first + blocks[block].first, all.first + blocks[block].last};
       Matrix<T> a{source[targets.first] + chunk.channels.first, 1, source.stride};
@@ -275,7 +275,7 @@ Kernel convolution(Arguments& arguments) {
   if (out.size() == 0 || (sums && in.size() == 0)) {
     return [=](Context& context) { std::fill_n(context.data<T>(w), sums ? w.size() : 0, 0); };
   }
-  if (x.channels == groups && y.channels == groups) return depthwise<T>(arguments, found);
+  if (suits_depthwise(found)) return depthwise<T>(arguments, found);
   if (const int patch = winograd_patch(found)) return winograd(arguments, found, patch);
   return sums ? Kernel(DirectWeights<T>(arguments, found)) : Direct<T>(arguments, found);
 }

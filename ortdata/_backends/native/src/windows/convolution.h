@@ -26,7 +26,8 @@ struct Convolution {
 // A sum over the pixels is cut into parts until there are about so many tiles.
 constexpr Int kEnoughTiles = 128;
 
-// For one channel and one filter in each group.
+// For groups of as many filters as channels, if that is one or else a part of a vector.
+bool suits_depthwise(const Convolution& convolution);
 template <class T>
 Kernel depthwise(Arguments& arguments, const Convolution& convolution);
 

@@ -109,7 +109,7 @@ class Panels {
         slots_(std::move(slots)),
         memory_(arguments.workspace(parts, groups * outs.count * panel_size() * sizeof(T))),
         schedule_(arguments.schedule(groups * outs.count * ins_.count,
-                                     (4.0 + 2 * parts) * w.size() / kLanes<T>)) {}
+                                     kCyclesToMove * (3 + parts) * w.size() / kLanes<T>)) {}
 
   // A panel is numbered `group * outs.count + index`.
   T* row(const Context& context, Int panel, Int slot, Int in, Int part = 0) const {

@@ -6,6 +6,9 @@
 
 namespace ortdata {
 
+// About what it costs to read or write a vector that has left the core's caches.
+constexpr double kCyclesToMove = 8;
+
 // A view of (images, channels, ...). The pixels of all the images are rows, `stride` apart.
 struct Images : View {
   Images() = default;
@@ -30,9 +33,12 @@ struct Images : View {
 
 template <class T>
 struct Rows {
+  Rows(T* data, Int stride) : data(data), stride(stride) {}
   Rows(const Context& context, const Images& images)
-      : data(context.data<T>(images)), stride(images.stride) {}
+      : Rows(context.data<T>(images), images.stride) {}
+
   T* operator[](Int row) const { return data + row * stride; }
+  Rows from(Int column) const { return {data + column, stride}; }
 
   T* data;
   Int stride;

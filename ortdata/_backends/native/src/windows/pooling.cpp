@@ -16,8 +16,8 @@ struct Pooling {
         y(arguments.view(x.type)),
         winners(arguments.view(x.type)),
         window(arguments, x, y, is_adjoint),
-        schedule(arguments.schedule(window.tiles(),
-                                    (2.0 * y.size() * window.live + x.size()) / kLanes<T>)),
+        schedule(arguments.schedule(
+            window.tiles(), (2.0 * y.size() * window.live + kCyclesToMove * x.size()) / kLanes<T>)),
         taps(arguments.workspace(schedule.threads, window.live * sizeof(Tap))) {
     require(x.channels == y.channels && winners.has_shape_of(y), "the same channels in and out");
   }

@@ -113,7 +113,8 @@ Kernel resample(Arguments& arguments) {
     along_line = read_map(arguments, x.shape[axis], y.shape[axis]);
     if (is_adjoint) along_line = adjoint(along_line, x.shape[axis]);
   }
-  const Schedule schedule = arguments.schedule(out.rows(), 4.0 * (x.size() + y.size()) / kLanes<T>);
+  const Schedule schedule =
+      arguments.schedule(out.rows(), kCyclesToMove * (x.size() + y.size()) / kLanes<T>);
   return [=](Context& context) {
     const Rows<T> from(context, in), to(context, out);
     const Int width = along_line.size(), height = lines.size(), length = in.shape[in.rank - 1];

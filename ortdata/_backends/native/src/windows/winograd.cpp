@@ -124,7 +124,7 @@ class Patches : protected Convolution {
   }
 
   Schedule patch_schedule(Arguments& arguments, Int channels) const {
-    return arguments.schedule(patches_, 4.0 * patches_ * kPoints * channels / kWide);
+    return arguments.schedule(patches_, kCyclesToMove * patches_ * kPoints * channels / kWide);
   }
 
   Grid down_, across_;
@@ -142,20 +142,23 @@ class Winograd : Patches<Down, Across> {
  public:
   Winograd(Arguments& arguments, const Convolution& given) : Base(given) {
     const Int bytes = kPoints * in.channels * out.channels * sizeof(float);
-    const Int typical = (given.is_frozen ? kTypicalImages : in.count) * this->each_image_;
-    shares_filters_ = bytes <= 1 << 20 || typical > 2 * out.channels;
-    const Pieces ins(in.channels, shares_filters_ ? 256 : 64, kWide);
-    outs_ = Pieces(out.channels, shares_filters_ ? kPanel<float> : std::min<Int>(kPanel<float>, 32),
-                   kWide);
-    units_ = Pieces(patches_, !shares_filters_ ? 48 : bytes > 1 << 20 ? 12 : 6, kTileRows);
-    together_ = std::max<Int>((!shares_filters_ ? 96 : bytes > 1 << 20 ? 48 : 24) / units_.size, 1);
-    const Int rows = std::min(together_ * units_.size, patches_);
+    const bool is_large = bytes > 1 << 20;
+    shares_filters_ = !is_large || patches_ > 2 * out.channels;
+    // These pieces set the order of the sums, which for frozen weights is that of any batch.
+    const Pieces ins(in.channels, is_large && (given.is_frozen || !shares_filters_) ? 64 : 256,
+                     kWide);
+    outs_ = Pieces(out.channels, std::min<Int>(kPanel<float>, shares_filters_ ? 64 : 32), kWide);
+    // So many patches are worth a pass over the filters, and four times as many fit in the cache.
+    const Int least = !shares_filters_ ? 24 : is_large ? 12 : 6;
+    while (2 * parts_ * least <= patches_) parts_ *= 2;
+    most_ = 4 * least;
+    const Int rows = std::min(most_, patches_);
     inputs_ = Points(ins, shares_filters_ ? rows : patches_, kPoints);
     filters_ = Points(outs_, shares_filters_ ? in.channels : ins.size, kPoints);
     sums_ = Points(outs_, rows, kPoints);
-    schedule_ = arguments.schedule(units_.count * (shares_filters_ ? 1 : outs_.count), this->work_);
+    schedule_ = arguments.schedule(parts_ * (shares_filters_ ? 1 : outs_.count), this->work_);
     first_ = shares_filters_
-                 ? arguments.schedule(outs_.count * ceil_div(in.channels, kWide), bytes / 16.0)
+                 ? arguments.schedule(outs_.count * ceil_div(in.channels, kWide), bytes / 8.0)
                  : this->patch_schedule(arguments, in.channels);
     const Int threads = schedule_.threads;
     inputs_memory_ = arguments.workspace(shares_filters_ ? threads : 1, inputs_.bytes());
@@ -177,11 +180,12 @@ class Winograd : Patches<Down, Across> {
       });
     });
     context.parallel(schedule_, [&](Tiles tiles) {
-      by_outer(tiles, units_.count, [&](Int panel, Range units) {
-        const Pieces blocks(size_of(units), together_);
+      by_outer(tiles, parts_, [&](Int panel, Range parts) {
+        const Int first = part_of(patches_, parts_, parts.first).first;
+        const Pieces blocks(part_of(patches_, parts_, parts.last - 1).last - first, most_,
+                            kTileRows);
         for (Int block = 0; block < blocks.count; ++block) {
-          const Range patches{units_[units.first + blocks[block].first].first,
-                              units_[units.first + blocks[block].last - 1].last};
+          const Range patches{first + blocks[block].first, first + blocks[block].last};
           if (!shares_filters_) {
             run(context, tiles.thread, patches, panel);
             continue;
@@ -298,10 +302,10 @@ class Winograd : Patches<Down, Across> {
   }
 
   bool shares_filters_;
-  // A tile is a unit of patches, and unless the filters are shared, one panel of them. A thread
-  // takes so many units `together_`.
-  Pieces outs_, units_;
-  Int together_;
+  // A tile is a part of the patches, and unless the filters are shared, one panel of those. A
+  // thread takes the patches of its tiles together, up to `most_` at a time.
+  Pieces outs_;
+  Int parts_ = 1, most_;
   Points inputs_, filters_, sums_;
   Schedule first_, schedule_;
   Workspace inputs_memory_, filters_memory_, sums_memory_;
