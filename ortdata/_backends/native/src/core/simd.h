@@ -10,6 +10,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ORTDATA_INLINE inline __attribute__((always_inline))
@@ -117,6 +119,10 @@ ORTDATA_INLINE V madd(V a, V b, V c) {
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<Lane<V>, float>) return _mm256_fmadd_ps(a, b, c);
   if constexpr (std::is_same_v<Lane<V>, double>) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  // Left to the compiler, a c that is a product too might be the one that is fused.
+  if constexpr (std::is_same_v<Lane<V>, float>) return vfmaq_f32(c, a, b);
+  if constexpr (std::is_same_v<Lane<V>, double>) return vfmaq_f64(c, a, b);
 #endif
   return a * b + c;
 }

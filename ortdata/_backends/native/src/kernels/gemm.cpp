@@ -70,7 +70,19 @@ void tile(const Matmul<T>& matmul, Prefetch& ahead) {
     a = matmul.low.data, a_row = matmul.low.row_stride, a_step = matmul.low.column_stride;
     left = std::exchange(rank, 0);
   }
-  if (!InPairs && matmul.n == Vectors * lanes && matmul.rounds == Rounding::kNothing) {
+  bool is_rounded = matmul.rounds == Rounding::kNothing;
+  const bool is_whole = matmul.n == Vectors * lanes;
+  // The usual case in bfloat16 stays in registers.
+  if constexpr (std::is_same_v<T, float> && Vectors == kTileVectors) {
+    if (matmul.rounds == Rounding::kSums && !matmul.continues && is_whole) {
+#pragma GCC unroll 32
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        sums[i / Vectors][i % Vectors] = round_to_bfloat16(sums[i / Vectors][i % Vectors]);
+      }
+      is_rounded = true;
+    }
+  }
+  if (is_whole && is_rounded) {
     const Finish<T> finish(matmul);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {

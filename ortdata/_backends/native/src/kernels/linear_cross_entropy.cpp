@@ -20,7 +20,7 @@ namespace {
 constexpr Int kTile = 96, kBlock = 512;
 // The loss is summed over slices of the classes. There are at most so many, and their sums have at
 // most so many rows in all.
-constexpr Int kMostSlices = 32, kMostSummedRows = 4096;
+constexpr Int kMostSlices = 32, kMostSummedRows = 6144;
 // Keeps a panel of the input in the second-level cache.
 constexpr Int kMaxDepth = 768;
 // Added to a stride, so that it is no power of two.
@@ -196,8 +196,9 @@ class Loss : Layer<T> {
                              derivative_.has_shape_of(this->x)),
             "a derivative of its input's shape");
     size_ = 3 * padded_rows + (derivative_ ? (padded_rows + 1) * depth : 0);
-    slices_ = std::min({arguments.parts(this->tiles, this->work, 10.0 * size_ / kLanes<T>),
-                        kMostSlices, kMostSummedRows / std::max<Int>(padded_rows, 1)});
+    slices_ =
+        arguments.parts(std::min(this->tiles, kMostSlices), this->work, 10.0 * size_ / kLanes<T>);
+    while (slices_ * padded_rows > kMostSummedRows) slices_ /= 2;
     // Rows are independent, so they are cut only as far as the threads need: each group of panels
     // fetches the weight anew.
     const Int panels = std::max<Int>(padded_rows / panel_rows, 1);

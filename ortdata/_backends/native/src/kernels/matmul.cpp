@@ -143,7 +143,7 @@ Kernel by_blocks(const Batch<T>& all, const Grid& grid, Arguments& arguments) {
   const Workspace sums = arguments.workspace(blocks, all.m * all.n * sizeof(T));
   const Int width = std::min<Int>(all.n, 256), pieces = ceil_div(all.n, width);
   const Schedule adding =
-      arguments.schedule(all.m * pieces, 4.0 * blocks * all.m * all.n / kLanes<T>);
+      arguments.schedule(all.m * pieces, 8.0 * blocks * all.m * all.n / kLanes<T>);
   return [=](Context& context) {
     const Quantized codes = all.codes(context);
     const Matmul<T> whole = all.at(context, 0, codes);
@@ -159,9 +159,14 @@ Kernel by_blocks(const Batch<T>& all, const Grid& grid, Arguments& arguments) {
       for (Int tile = tiles.first; tile < tiles.last; ++tile) {
         const Int row = tile / pieces, column = tile % pieces * width;
         const Matmul<T> piece = part_of(whole, row, 1, column, width);
+        const auto of = [&](Int block) {
+          return Finish<T>(terms_of(piece, block * all.depth, all.depth));
+        };
+        const Finish<T> first = of(0), between = of(1), last = of(blocks - 1);
         for (Int block = 0; block < blocks; ++block) {
-          finish_from(context.data<T>(sums, block) + row * all.n + column, all.n,
-                      terms_of(piece, block * all.depth, all.depth));
+          const Finish<T> finish = block == 0 ? first : block + 1 < blocks ? between : last;
+          const T* from = context.data<T>(sums, block) + row * all.n + column;
+          along<T>(piece.n, [&](auto at) { finish.write(at, 0, at.read(from)); });
         }
       }
     });

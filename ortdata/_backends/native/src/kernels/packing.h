@@ -168,9 +168,13 @@ Matrix<float> pack_band(Matrix<float> a, Int rows, Int k, float* packed) {
   const Int stride = (ceil_div(k, terms * lanes) | 1) * lanes;
   for (Int row = 0; row < rows; ++row) {
     const float* from = a.from(row, 0).data;
-    for (Int done = 0; done < k; done += terms * lanes) {
-      store(packed + row * stride + done / terms, read_along<F>(from + done, k - done));
+    float* to = packed + row * stride;
+    Int done = 0;
+#pragma GCC unroll 4
+    for (; done + terms * lanes <= k; done += terms * lanes, to += lanes) {
+      store(to, read_along<F>(from + done, terms * lanes));
     }
+    if (done < k) store(to, read_along<F>(from + done, k - done));
   }
   return {packed, stride};
 }
