@@ -89,8 +89,7 @@ def test_one_pool_serves_all_trainers_sleeps_when_idle_and_survives_a_fork_and_t
     script = """
         import os, time
         from ortdata import Trainer
-        from tests.kernels.running import written
-from tests.models import blobs, mlp
+        from tests.models import blobs, mlp
 
         def started_by_a_step(trainer):
             before = len(os.listdir("/proc/self/task"))
