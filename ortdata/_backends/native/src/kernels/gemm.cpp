@@ -357,9 +357,9 @@ Int depth_for(const Matmul<T>& matmul) {
 }
 
 template <class T>
-void multiply_in_cache(const Matmul<T>& matmul) {
+void multiply_in_cache(const Matmul<T>& matmul, Prefetch* ahead) {
   Prefetch nothing;
-  multiply_block<T>(matmul, matmul.n, nullptr, nothing);
+  multiply_block<T>(matmul, matmul.n, nullptr, ahead ? *ahead : nothing);
 }
 
 template <class T>
@@ -410,15 +410,15 @@ void multiply(const Matmul<T>& matmul, T* workspace) {
   multiply_exact(matmul, depth, workspace);
 }
 
-#define ORTDATA_INSTANTIATE(T)                         \
-  template void multiply(const Matmul<T>&, T*);        \
-  template void multiply_in_cache(const Matmul<T>&);   \
-  template Int depth_for(const Matmul<T>&);            \
-  template Int depth_for_any_rows(const Matmul<T>&);   \
-  template void multiply_narrow(const Matmul<T>&, T*); \
-  template Int packed_size<T>(Int, Int);               \
-  template Int packed_offset<T>(Int, Int, Int);        \
-  template void pack(Matrix<T>, Int, Int, T*);         \
+#define ORTDATA_INSTANTIATE(T)                                  \
+  template void multiply(const Matmul<T>&, T*);                 \
+  template void multiply_in_cache(const Matmul<T>&, Prefetch*); \
+  template Int depth_for(const Matmul<T>&);                     \
+  template Int depth_for_any_rows(const Matmul<T>&);            \
+  template void multiply_narrow(const Matmul<T>&, T*);          \
+  template Int packed_size<T>(Int, Int);                        \
+  template Int packed_offset<T>(Int, Int, Int);                 \
+  template void pack(Matrix<T>, Int, Int, T*);                  \
   template void multiply_packed(const Matmul<T>&, Prefetch*)
 
 ORTDATA_INSTANTIATE(float);

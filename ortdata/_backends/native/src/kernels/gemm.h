@@ -141,7 +141,7 @@ Int depth_for_any_rows(const Matmul<T>& matmul);
 // For an a and a b that are in the cache, and are read where they lie. The rows of b are contiguous
 // and can be read up to a whole vector. Each sum is taken in the order of k.
 template <class T>
-void multiply_in_cache(const Matmul<T>& matmul);
+void multiply_in_cache(const Matmul<T>& matmul, Prefetch* ahead = nullptr);
 
 // Whether b is so narrow that `multiply` would leave half of each vector empty.
 template <class T>
