@@ -69,8 +69,8 @@ class Trainer:
         "onnxruntime" needs onnxruntime-training, and takes each operator's gradient from its
         builder wherever that is sound. The first gradient is checked numerically.
     precision : {"float16", "bfloat16"}, optional
-        Train with matmuls and convolutions in 16 bits, on float32 weights. "float16"
-        scales the loss, and skips an update whose gradients overflow.
+        Train with matmuls in 16 bits, on float32 weights. "float16" takes convolutions
+        too, scales the loss, and skips an update whose gradients overflow.
     tf32 : bool
         Whether float32 matmuls on CUDA may round their inputs to TensorFloat-32.
     kernels : {"auto", "native", "standard"}

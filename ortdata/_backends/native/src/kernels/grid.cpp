@@ -1,5 +1,7 @@
 #include "kernels/grid.h"
 
+#include <cmath>
+
 #include "kernels/gemm.h"
 
 namespace ortdata {
@@ -8,8 +10,9 @@ namespace {
 // In cycles: for a vector of a, for one of a block's sums that another core adds up, for one of b
 // that another core has written, for each cell, and for one more barrier.
 constexpr double kReadA = 5, kPassSums = 8, kForeignB = 4, kCell = 500, kBarrier = 4000;
-// Threads start late or run slowly, so the last of them ends about this share of a cell late.
-constexpr double kStraggling = 0.15;
+// Threads start late or run slowly, so the last of them ends about this share of a cell late for
+// each doubling of their number.
+constexpr double kStraggling = 0.04;
 constexpr Int kMostCellsEach = 8, kMostSums = 1 << 22;
 
 Int largest_prime_of(Int number) {
@@ -61,7 +64,7 @@ double Grid::time_of(const Parts& parts, Int threads) const {
   const double vectors = rows * columns * (k * costs_.multiply + 2 + is_cut * blocks * kPassSums) +
                          k * (rows * kReadA + columns * read_b);
   const Int cells = costs_.batch * parts[0] * parts[1] * parts[2];
-  const double rounds = ceil_div(cells, threads) + (threads > 1) * kStraggling;
+  const double rounds = ceil_div(cells, threads) + kStraggling * std::ilogb(double(threads));
   return rounds * (vectors / costs_.lanes + kCell) + is_cut * kBarrier;
 }
 

@@ -11,6 +11,7 @@
 
 namespace ortdata {
 
+// The shape, and what the kernel that runs each cell costs.
 struct GridCosts {
   Int batch, m, n, k;
   // The depth can be cut between so many blocks.

@@ -10,6 +10,7 @@
 namespace ortdata {
 namespace {
 
+// An instruction's arguments: matmuls of one shape, along the leading axes.
 template <class T>
 struct Batch {
   View a, b, addend, c, low, up;
@@ -123,7 +124,7 @@ Matmul<T> part_of(const Matmul<T>& whole, const Cell& cell) {
 }
 
 template <class T>
-Kernel by_results(const Batch<T>& all, const Grid& grid, Arguments& arguments) {
+Kernel cut_by_result(const Batch<T>& all, const Grid& grid, Arguments& arguments) {
   const Workspace workspace = arguments.workspace(grid.schedule.threads, all.workspace_bytes());
   return [=](Context& context) {
     const Quantized codes = all.codes(context);
@@ -137,7 +138,7 @@ Kernel by_results(const Batch<T>& all, const Grid& grid, Arguments& arguments) {
 // Each block along k leaves its sums apart. They are then added to c in the order in which one
 // thread adds them, and so give its bits.
 template <class T>
-Kernel by_blocks(const Batch<T>& all, const Grid& grid, Arguments& arguments) {
+Kernel cut_by_depth(const Batch<T>& all, const Grid& grid, Arguments& arguments) {
   const Int blocks = ceil_div(all.k, all.depth);
   const Workspace workspace = arguments.workspace(grid.schedule.threads, all.workspace_bytes());
   const Workspace sums = arguments.workspace(blocks, all.m * all.n * sizeof(T));
@@ -206,7 +207,8 @@ Kernel matmul(Arguments& arguments) {
   if constexpr (std::is_same_v<T, float>) {
     if (all.in_int8) return in_int8(all, grid, arguments);
   }
-  return grid.cuts_depth() ? by_blocks(all, grid, arguments) : by_results(all, grid, arguments);
+  return grid.cuts_depth() ? cut_by_depth(all, grid, arguments)
+                           : cut_by_result(all, grid, arguments);
 }
 ORTDATA_FLOAT_KERNEL(matmul);
 
