@@ -1,6 +1,7 @@
 import pytest
 
 from ortdata._backends.cuda import compiling
+from tests import systems
 from tests.cuda import host, stand_in
 
 
@@ -8,6 +9,8 @@ from tests.cuda import host, stand_in
 def launching(accelerator, monkeypatch):
     """A device that runs the generated kernels."""
     if not accelerator.is_cuda:
+        if systems.IS_WINDOWS:
+            pytest.skip("Windows has no c++ command")
         monkeypatch.setattr(compiling, "load_kernels", host.load_kernels)
     return accelerator
 

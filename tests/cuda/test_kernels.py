@@ -12,6 +12,7 @@ from ortdata._backends.cuda import backend, sums
 from ortdata._backends.cuda.compiling import compiled_for_device, cuda_headers
 from ortdata._backends.native.build import SOURCES
 from ortdata._runtime import Session
+from tests import systems
 from tests.cuda.graphs import Sample, TensorCoreSample
 from tests.models import assert_same_parameters, blobs
 
@@ -45,6 +46,7 @@ def test_the_tensor_cores_equal_their_twins(launching, monkeypatch):
     assert operators <= {"Launch", "SimulatedLaunch", "Reshape"}
 
 
+@systems.reads_sources
 def test_the_sample_reaches_every_operation_of_a_chain():
     of_cpu = re.findall(
         r"^OPERATION\((\w+)", (SOURCES / "elementwise/operations.cpp").read_text(), re.M

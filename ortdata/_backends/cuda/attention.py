@@ -55,7 +55,7 @@ def attention_gradient(assembler: Assembler, node: Node, *inputs: Any) -> list[A
         return assembler.reshape(out, bias.shape)
 
     sides = ("Queries", "query", q), ("Keys", "key", k), ("Values", "key", v)
-    grads = [partial(of, *names, _laid_out_like(assembler, x, x.shape)) for *names, x in sides]
+    grads = [partial(of, a, b, _laid_out_like(assembler, x, x.shape)) for a, b, x in sides]
     return [of_bias] * (bias is not None) + grads
 
 

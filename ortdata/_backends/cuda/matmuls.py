@@ -4,7 +4,7 @@ from ortdata._backends.cuda.stages import Index, LaunchPart, emit, literal
 from ortdata._backends.cuda.sums import SMALL_MATMUL, Operand, Sum
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
-from ortdata._ir import Node
+from ortdata._ir import Node, typical
 
 # Of multiplications: up to here a tile of ours is level with cuBLAS's, and shares its launch.
 _MEDIUM = 2**26
@@ -16,7 +16,7 @@ def suits_a_kernel(node: Node, tensor_cores: bool) -> bool:
     depth, y = node.inputs[0].shape[0 if node["transA"] else -1], node.output
     if y.size * depth <= (_MEDIUM if tensor_cores else SMALL_MATMUL):
         return True
-    return tensor_cores and min([depth, *y.shape[-2:]]) <= _THIN
+    return tensor_cores and min(map(typical, [depth, *y.shape[-2:]])) <= _THIN
 
 
 def matmul(

@@ -10,6 +10,7 @@ import numpy as np
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Buffer, Strided
+from ortdata._ir import typical
 
 # As kThreads in teams.cuh.
 THREADS = 256
@@ -65,7 +66,7 @@ class LaunchPart:
         self, view: Strided, index: Index, bounds: Sequence[Bound] = (), count: Any = None
     ) -> str:
         """Zero out of bounds. It is read `count` times, or else once for each of the view's."""
-        self.loads[view.buffer] += view.size if count is None else count
+        self.loads[view.buffer] += count or int(typical(view.size))
         text = f"{self._name(view)}[{offset(view, index)}]"
         if bounds:
             zero = f"{c_type(view.dtype)}(0)"
@@ -92,7 +93,7 @@ class LaunchPart:
         (first, value), *others = results.items()
         if not others and first.is_whole:
             self.formula = Formula(lines, value, first.buffer)
-        each = _EACH_IF_LARGE if first.size >= _LARGE else 1
+        each = _EACH_IF_LARGE if typical(first.size) >= _LARGE else 1
         stores = [self.store(view, "i", value) for view, value in results.items()]
         self.blocks = blocks_for(first.size, THREADS * each)
         self.lines = [f"each_element<{first.size}, {each}>(block, [&](int i) {{"]

@@ -18,7 +18,8 @@ from ortdata._backends.cuda.stages import (
     computed_in,
     power_of_two,
 )
-from ortdata._backends.native.buffers import Buffer, Strided
+from ortdata._backends.native.buffers import Buffer, Strided, dense_strides
+from ortdata._ir import typical
 
 # Of multiplications. So small a matmul is mostly its launch.
 SMALL_MATMUL = 2**20
@@ -42,6 +43,8 @@ _TILES = (
 )
 # The elements of both operands that a tile stages at a time.
 _STAGED = 32 * THREADS
+# The floats of shared memory that they take at most, with their padding.
+_TILE_MEMORY = 10_304
 
 # Gives the lines that turn the variable `total` into the result at this index.
 Finish = Callable[[LaunchPart, Index], list[str]]
@@ -58,7 +61,7 @@ class Operand(NamedTuple):
 
     def step(self, axes: Sequence[int]) -> Any:
         """How far apart in memory two elements are that are neighbours along these axes."""
-        return abs(self.view.strides[axes[-1]]) if axes else float("inf")
+        return abs(typical(self.view.strides[axes[-1]])) if axes else float("inf")
 
 
 def summed(x: Strided, factor: Strided | None, result: Strided) -> list[LaunchPart]:
@@ -138,19 +141,20 @@ class Sum:
     def _by_tiles(self, *axes: list[int]) -> list[LaunchPart]:
         batch, rows, columns, along = axes
         batches, m, n, depth = map(self._count, axes)
-        height, width, slab, parts = _tiling(batches, m, n, depth)
+        sides = list(zip(self.factors, (rows, columns), strict=True))
+        flags = [int(x.step(along) <= x.step(own)) for x, own in sides]
+        # Two slabs of the greater depth would not fit in shared memory with the wider pitch.
+        height, width, slab, parts = _tiling(batches, m, n, depth, 256 if any(flags) else 128)
         tiles = blocks_for(m, height), blocks_for(n, width)
-        stage, loaders, flags = LaunchPart(batches * parts * prod(tiles), affords=40), [], []
-        for x, own, times in zip(self.factors, (rows, columns), tiles[::-1], strict=True):
+        stage, loaders = LaunchPart(batches * parts * prod(tiles), affords=40), []
+        for (x, own), times in zip(sides, tiles[::-1], strict=True):
             count = batches * self._count(own) * depth * times
             value = stage.load(x.view, {"batch": batch, "own": own, "k": along}, x.bounds, count)
             loaders.append(f"[&](int batch, int own, int k) -> float {{ return {value}; }}")
-            flags.append(int(x.step(along) <= x.step(own)))
         index = {"batch": batch, "row": rows, "column": columns}
         stores, following = self._stores(stage, index, parts)
         numbers = ", ".join(map(str, [m, n, depth, parts, height, width, slab, *flags]))
-        # As `Matmul::kShared`.
-        stage.shared = max((height + width) * (slab + 4) + 16 * slab, THREADS * 40)
+        stage.shared = _TILE_MEMORY
         stage.lines = [
             self._type,
             f"Matmul<{numbers}>::run<{stage.shared}>(block, shared, {', '.join(loaders)},",
@@ -167,29 +171,28 @@ class Sum:
         result = self.result
         if parts == 1:
             return [*self.finish(stage, index), stage.store(result, index, "total")], []
-        partial = Strided.whole(Buffer(computed_in(result.dtype), (*result.shape, parts)))
         # The parts are the last axis, so that `finish` knows the others, but lie outermost.
-        strides = [stride // parts for stride in partial.strides[:-1]]
-        partial = partial.viewed(partial.shape, [*strides, result.size])
-        partial.buffer.shape = (parts, *result.shape)
+        buffer = Buffer(computed_in(result.dtype), (parts * result.size,))
+        strides = (*dense_strides(result.shape), result.size)
+        partial = Strided(buffer, 0, (*result.shape, parts), strides)
         store = stage.store(partial, index | {"part": [result.rank]}, "total")
         result = result.viewed([*result.shape, 1], [*result.strides, 0])
         return [store], replace(self, factors=[Operand(partial)], result=result).stages()
 
 
-def _tiling(batches: int, m: int, n: int, depth: int) -> tuple[int, int, int, int]:
+def _tiling(batches: int, m: int, n: int, depth: int, deepest: int) -> tuple[int, ...]:
     """A tile's height and width, the depth that it stages at a time, and the parts of the depth."""
     options = []
     for height, width in _TILES:
         tiles = batches * blocks_for(m, height) * blocks_for(n, width)
         # Warps that share a piece of the tile take 8 of the depth each.
         least = 8 * (THREADS // _WARP) // (blocks_for(height, _WARP) * blocks_for(width, _WARP))
-        slab = max(
-            power_of_two(depth, power_of_two(_STAGED // (height + width) + 1, 512) // 2), least
-        )
+        most = power_of_two(_STAGED // (height + width) + 1, 2 * deepest) // 2
+        slab = max(power_of_two(depth, most), least)
         for parts in {1, max(min(_TILES_AT_ONCE // tiles, depth // slab), 1)}:
-            # In turns of a tile's loop. Its start and its end take two, and so does another launch.
-            turns = blocks_for(depth, parts * slab) * (0.5 + (height + width) * slab / _STAGED)
-            waves = max(tiles * parts / _TILES_AT_ONCE, 0.6)
-            options.append(((turns + 2) * waves + 2 * (parts > 1), height, width, slab, parts))
+            # In microseconds: its loop, its start and end, and the launch that adds up the parts.
+            loop = blocks_for(depth, parts * slab) * (0.3 + 0.6 * (height + width) * slab / _STAGED)
+            time = (loop + 1 + height * width / 4096) * max(tiles * parts / _TILES_AT_ONCE, 0.6)
+            adding = (1.5 + batches * m * n * parts / 2**18) * (parts > 1)
+            options.append((time + adding, height, width, slab, parts))
     return min(options)[1:]

@@ -18,7 +18,7 @@ from ortdata._backends.cuda.stages import (
 from ortdata._backends.cuda.sums import SMALL_MATMUL, Operand, Sum
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
-from ortdata._ir import Node
+from ortdata._ir import Node, typical
 
 # Of multiplications: up to here, cuDNN's changes of layout cost more than its tiles gain.
 _MEDIUM = 2**30
@@ -55,7 +55,9 @@ def suits_a_kernel(node: Node, tensor_cores: bool) -> bool:
     else:
         w, y = node.output, node.inputs[1]
     limit = _MEDIUM if tensor_cores else SMALL_MATMUL
-    is_thin = (node["groups"] or node["group"]) * _THIN >= w.shape[0] and w.shape[1] <= _THIN
+    is_thin = (node["groups"] or node["group"]) * _THIN >= w.shape[0] and typical(
+        w.shape[1]
+    ) <= _THIN
     is_small = y.size * prod(w.shape[1:]) <= limit
     return is_thin or is_small or (tensor_cores and node.op == "ConvWeightGradient")
 
@@ -65,9 +67,9 @@ def convolution(
 ) -> list[Strided]:
     """Of the image x, the weights w and the result y, the unknown one is a sum over the others."""
     out, axes = assembler.empty(node.output.dtype, node.output.shape), _axes(node)
-    bias = None
+    bias = inputs[2] if len(inputs) > 2 else None
     if node.op == "Conv":
-        (x, w, bias), y = (*inputs, None)[:3], out
+        (x, w), y = inputs[:2], out
     elif node.op == "ConvInputGradient":
         x, (w, y) = out, inputs
     else:

@@ -7,10 +7,9 @@ from typing import Any
 
 from ortdata._runtime.cuda.faults import DeviceError
 from ortdata._runtime.cuda.gate import using
-from ortdata._runtime.cuda.nvrtc import cubin
+from ortdata._runtime.cuda.nvrtc import cubin, library_names
 from ortdata._runtime.threads import default_threads
 
-_DRIVER = "libcuda.so.1"
 # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 _CAPABILITY = (75, 76)
 # The driver may load a kernel from its image only when it first runs.
@@ -34,13 +33,17 @@ def load_kernels(header: str, sources: Mapping[str, str], index: int) -> tuple[A
         # Unlike a module, a library belongs to no context, and its kernels run in their stream's.
         library = _given_by("cuLibraryLoadData", c_void_p, image, None, None, 0, None, None, 0)
         kernels.append(_given_by("cuLibraryGetKernel", c_void_p, library, name.encode()))
-    return cast(CDLL(_DRIVER).cuLaunchKernel, c_void_p), kernels
+    return cast(_driver().cuLaunchKernel, c_void_p), kernels
+
+
+def _driver() -> CDLL:
+    return CDLL(library_names()[0])
 
 
 def _given_by(function: str, kind: Any, *arguments: Any) -> Any:
     result = kind()
     with using():
-        if status := getattr(CDLL(_DRIVER), function)(byref(result), *arguments):
+        if status := getattr(_driver(), function)(byref(result), *arguments):
             raise DeviceError(
                 f"The driver cannot load ortdata's kernels: {function} gives status {status}. "
                 "Update it, or use kernels='standard'."

@@ -10,17 +10,23 @@ from pathlib import Path
 from ortdata._disk import replacing
 from ortdata._runtime.cuda.faults import INSTALL, DeviceError
 from ortdata._runtime.flavour import ort
+from ortdata._system import cuda_libraries
 
 _DIGEST_BYTES = 32
 # Its own cache would need the driver.
-_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--no-cache")
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--no-cache", "-w")
+
+
+def library_names() -> tuple[str, str]:
+    """Of the driver and of NVRTC."""
+    return cuda_libraries(ort.cuda_version.partition(".")[0])
 
 
 @cache
 def require_nvrtc() -> CDLL:
     """Starting CUDA has loaded the one that pip installed."""
     try:
-        return CDLL(f"libnvrtc.so.{ort.cuda_version.partition('.')[0]}")
+        return CDLL(library_names()[1])
     except OSError as error:
         raise DeviceError(
             f"ortdata's CUDA kernels need NVRTC, which cannot be loaded ({error}). Run "
