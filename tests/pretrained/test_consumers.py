@@ -26,7 +26,7 @@ OLDER = [
     *("optimum==2.1.0", "optimum-onnx==0.1.0", "sentence-transformers==5.2.0"),
     *("transformers==4.57.6", "huggingface-hub==0.36.0", "tokenizers==0.22.1"),
     # In place of the benchmarks' newer one, which it would import.
-    *("datasets==4.4.1", "dill==0.4.0", "multiprocess==0.70.18", "xxhash"),
+    *("datasets==3.6.0", "dill==0.3.8", "multiprocess==0.70.16", "xxhash"),
 ]
 AROUND_SENTENCE_TRANSFORMERS = """
 import json, sys

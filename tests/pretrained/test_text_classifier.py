@@ -108,6 +108,7 @@ def test_a_head_for_another_task_is_replaced(tmp_path, logits):
         ({"adapter": LoRA()}, {"dense"}),
         ({"adapter": LoRA(), "learning_rate": None}, {"dense"}),
         ({"trainable": [], "learning_rate": None}, set()),
+        ({"trainable": ["head.*"], "learning_rate": None}, set()),
     ],
 )
 def test_the_head_trains_beside_what_is_chosen(base, tmp_path, options, changed):

@@ -244,9 +244,8 @@ class PretrainedEstimator(BaseEstimator):
             self.__dict__.update(with_available_device(stored["attributes"], "This estimator"))
             trainer = Trainer.__new__(Trainer)
             trainer.__setstate__(stored["trainer"])
-            self._state = _Opened(
-                self._job(model_of(trainer).objective.model.folder, stored["classes"]), trainer
-            )
+            folder = model_of(trainer).objective.model.folder
+            self._state = _Opened(self._job(folder, stored["classes"]), trainer)
 
 
 def save_with_notes(
@@ -260,9 +259,9 @@ def save_with_notes(
 def _scores(job: Job, trainer: Trainer, batches: Dataset | None) -> dict[str, float] | None:
     if batches is None:
         return None
-    return (
-        trainer.score(batches, [job.metric]) if job.metric else {"loss": trainer.evaluate(batches)}
-    )
+    if job.metric is None:
+        return {"loss": trainer.evaluate(batches)}
+    return trainer.score(batches, [job.metric])
 
 
 def _adam(peak: float, steps: int) -> optim.Optimizer:

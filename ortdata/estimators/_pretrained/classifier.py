@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
@@ -130,6 +129,9 @@ class PretrainedClassifier(ClassifierMixin, PretrainedEstimator):
 
 def checked_labels(y: Any) -> np.ndarray:
     """A vector of text, of whole numbers or of booleans."""
+    # Here, so that the other estimators do not pay for it.
+    import pandas as pd
+
     given = np.asarray(y, object)
     given = given[:, 0] if given.shape[1:] == (1,) else given
     if given.ndim != 1 or not len(given):

@@ -22,8 +22,8 @@ _POOLINGS = {
     "cls": layers.FirstStep(),
     "lasttoken": layers.LastStep(_MASK),
 }
-# sentence-transformers' older flags, where they differ from its names of today.
-_FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
+# sentence-transformers once stored a flag for each pooling, and some by other names.
+_FLAG, _OLDER_NAMES = "pooling_mode_", {"mean_tokens": "mean", "cls_token": "cls"}
 
 
 class TextJob(Job):
@@ -50,15 +50,14 @@ class TextJob(Job):
     def pooling(self) -> layers.Layer:
         """The one that the folder states, or else the mean."""
         config = self.folder.config(POOLING)
-        flags = (key.removeprefix("pooling_mode_") for key, on in config.items() if on is True)
-        modes = config.get("pooling_mode") or [
-            _FLAGS.get(x, x) for x in flags if x != "include_prompt"
-        ]
+        flags = (key for key, is_on in config.items() if is_on and key.startswith(_FLAG))
+        names = (key.removeprefix(_FLAG) for key in flags)
+        modes = config.get("pooling_mode") or [_OLDER_NAMES.get(name, name) for name in names]
         first, *others = [modes] if isinstance(modes, str) else modes or ["mean"]
         if others or first not in _POOLINGS:
             raise ValueError(
-                f"The {POOLING} of {self.folder.name!r} pools by {modes!r:.200}, but must by one "
-                f"of {list(_POOLINGS)}."
+                f"The {POOLING} of {self.folder.name!r} pools by {modes!r:.200}, but ortdata "
+                f"knows only one of {list(_POOLINGS)}."
             )
         return _POOLINGS[first]
 

@@ -78,9 +78,8 @@ class Tokens:
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Container:
         """The padded `ids` and `types`, and the `lengths`, of texts or of pairs. Warns of cuts."""
-        if self.max_length <= (
-            special := self.tokenizer.num_special_tokens_to_add(len(rows[0]) > 1)
-        ):
+        special = self.tokenizer.num_special_tokens_to_add(len(rows[0]) > 1)
+        if self.max_length <= special:
             raise ValueError(
                 f"max_length is {self.max_length}, but the special tokens alone take {special}."
             )
