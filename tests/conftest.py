@@ -60,12 +60,15 @@ def _children_have_no_torch(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=systems.IS_WINDOWS)
 def _on_windows():
+    class NoLinks(pytest.skip.Exception, OSError):
+        """It skips the test, unless the caller can do without the link, as pytest can."""
+
     def link_or_skip(target, link, *arguments, make=os.symlink):
         # Wine only says that it has.
         with suppress(OSError):
             make(target, link, *arguments)
         if not os.path.islink(link):
-            pytest.skip("Wine cannot make symbolic links, nor Windows without the privilege")
+            raise NoLinks("Wine cannot make symbolic links, nor Windows without the privilege")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "symlink", link_or_skip)

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import pickle
@@ -24,6 +25,10 @@ def pids(n=4):
 
 
 def is_alive(pid):
+    if systems.IS_WINDOWS:
+        system, synchronize = ctypes.windll.kernel32, 0x100000
+        process = system.OpenProcess(synchronize, False, int(pid))
+        return bool(process) and system.WaitForSingleObject(process, 0) != 0
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
