@@ -15,6 +15,7 @@ from typing import IO, Any
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Windows' usual limit of 260 characters, less room for the names of drafts and of a cache's files.
 _LONGEST_PLAIN_PATH = 180
+_NOT_ENOUGH_MEMORY = 8
 _RETRY_DELAYS = (0, 0.02, 0.1, 0.5)
 
 
@@ -46,6 +47,17 @@ def move(source: Path, target: Path) -> None:
             gc.collect()
             time.sleep(delay)
     os.replace(source, target)
+
+
+@contextmanager
+def mapping_errors() -> Iterator[None]:
+    """Mapping more than a file holds raises ValueError, where Windows would blame the memory."""
+    try:
+        yield
+    except OSError as error:
+        if getattr(error, "winerror", None) != _NOT_ENOUGH_MEMORY:
+            raise
+        raise ValueError("mmap length is greater than file size") from error
 
 
 def change_time(path: Path, status: os.stat_result) -> int:

@@ -11,6 +11,7 @@ from tasks import wheels as built
 from tasks.environments import ROOT, TORCH, install, kernels, new_environment, run, with_kernels
 
 _PYTEST = ["-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
+_EXTRAS = "test,test-slow"
 _FAST = "not slow and not browser"
 
 
@@ -78,7 +79,7 @@ def test_cuda(*arguments: str) -> None:
 
 def test_windows(*arguments: str) -> None:
     """The tests against the Windows wheel, under Wine."""
-    wine.install_wheel("test")
+    wine.install_wheel(_EXTRAS, TORCH)
     wine.python(*_PYTEST, "-rs", "-m", _FAST, *arguments, cwd=_tests_alone())
 
 
@@ -93,7 +94,7 @@ def test_wheel(*arguments: str) -> None:
     (path,) = built.DIST.glob(f"*-{(tag := kernels.this_platform())}.whl")
     shutil.rmtree(folder := ROOT / ".venv-wheel", ignore_errors=True)
     python, has_torch = new_environment(folder), tag != "macosx_13_0_x86_64"
-    install(python, *([TORCH, f"{path}[test]"] if has_torch else [f"{path}[test-quick]"]))
+    install(python, *([TORCH, f"{path}[{_EXTRAS}]"] if has_torch else [f"{path}[test-quick]"]))
     tests = [] if has_torch else _BY_SYSTEM
     run(python, *_PYTEST, "-rs", "-m", _FAST, *tests, *arguments, cwd=_tests_alone())
 

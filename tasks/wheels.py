@@ -37,7 +37,7 @@ def unpacked(tag: str) -> Path:
 
 def zig(language: str, tag: str, *arguments: str | Path) -> None:
     """Compile for that platform. The language is cc or c++."""
-    run(packaging(), "-m", "ziglang", language, "-target", kernels.PLATFORMS[tag], *arguments)
+    run(packaging(), "-m", "ziglang", language, *kernels.zig_flags(tag), *arguments)
 
 
 def check(paths: list[Path]) -> None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tasks.environments import DECLARATIONS, ROOT, TORCH, is_stale, packaging, run
+from tasks.environments import DECLARATIONS, ROOT, is_stale, packaging, run
 from tasks.wheels import wheel, zig
 
 _FOLDER = ROOT / ".venv-wine"
@@ -19,9 +19,9 @@ _VARIABLES = {
     "WINEPREFIX": str(_FOLDER / "prefix"),
     "WINEDEBUG": "-all",
     # Microsoft's C runtime, as Wine's lacks functions that numpy calls. No debugger, so that a
-    # crash ends the process.
+    # crash ends the process, and no drivers, which poll.
     "WINEDLLOVERRIDES": "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1,vcomp140=n,b;"
-    "mscoree,mshtml,winedbg.exe,winemenubuilder.exe=",
+    "mscoree,mshtml,winedbg.exe,winemenubuilder.exe,winebus.sys=",
 }
 # Rust's libraries, such as safetensors, import a function that Wine 8 lacks.
 _PROCESS_PRNG = """
@@ -50,19 +50,19 @@ def python(*arguments: str | Path, cwd: Path = ROOT) -> None:
         raise subprocess.CalledProcessError(child.returncode, command)
 
 
-def install_wheel(extra: str) -> None:
-    """With the dependencies of that extra."""
+def install_wheel(extras: str, *others: str) -> None:
+    """With the dependencies of those extras, and other requirements."""
     path = wheel("win_amd64")
     if not (ready := _FOLDER / "ready").exists():
         _install_python()
         ready.touch()
-    if is_stale(ready := _FOLDER / f"ready-{extra}", DECLARATIONS):
+    if is_stale(ready := _FOLDER / f"ready-{extras}", DECLARATIONS):
         # Unlike pip, uv reads the requirements' markers as another system does.
         run(
             *(packaging(), "-m", "uv", "pip", "install", "--quiet", "--only-binary=:all:"),
             *("--python-platform=x86_64-pc-windows-msvc", f"--python-version={_VERSION}"),
-            *("--target", _PYTHON / "Lib" / "site-packages", "pip", f"{path}[{extra}]"),
-            *([TORCH] if extra == "test" else []),
+            *("--target", _PYTHON / "Lib" / "site-packages", "pip", f"{path}[{extras}]"),
+            *others,
         )
         ready.touch()
     options = ["--quiet", "--force-reinstall", "--no-deps", "--no-index", "--no-compile"]
@@ -80,7 +80,6 @@ def _install_python() -> None:
     # micromamba puts pip there, and Windows cannot tell that name from Lib.
     shutil.rmtree(_PYTHON / "lib")
     (source := _FOLDER / "prng.c").write_text(_PROCESS_PRNG, "utf-8")
-    flags = ["-O2", "-g0", "-s", "-shared", "-ladvapi32"]
-    zig("cc", "win_amd64", source, *flags, "-o", _PYTHON / "bcryptprimitives.dll")
+    zig("cc", "win_amd64", source, "-shared", "-ladvapi32", "-o", _PYTHON / "bcryptprimitives.dll")
     # A new prefix says that it is Windows 7.
     run("wine", "winecfg", "-v", "win10", **_VARIABLES)

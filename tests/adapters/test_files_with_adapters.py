@@ -21,7 +21,10 @@ def stepped(trainer, X, y):
 
 def test_our_adapter_beside_a_quantized_weight_trains_on(tmp_path):
     rng = np.random.RandomState(0)
-    weights = {"w": rng.randint(-9, 9, (4, 3)).astype(np.int8), "s": np.float32(0.1)}
+    weights = {
+        "w": rng.randint(-9, 9, (4, 3), dtype=np.int64).astype(np.int8),
+        "s": np.float32(0.1),
+    }
     body = "d = DequantizeLinear(w, s) out = MatMul(X, d)"
     model = parse(f"m (float[n, 4] X) => (float[n, 3] out) {{ {body} }}", **weights)
     X, y = rng.randn(8, 4).astype("f4"), rng.randn(8, 3)

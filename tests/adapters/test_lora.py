@@ -71,7 +71,7 @@ def test_an_adapter_stays_beside_a_weight_that_is_also_an_embedding():
 
 @pytest.mark.parametrize("rank", [2, 3])
 def test_an_exported_adapter_stays_whole_under_a_second_one(rank):
-    w = np.random.RandomState(0).randint(-9, 9, (4, 3)).astype(np.int8)
+    w = np.random.RandomState(0).randint(-9, 9, (4, 3), dtype=np.int64).astype(np.int8)
     body = "d = DequantizeLinear(w, s) out = MatMul(X, d)"
     model = parse(f"m (float[n, 4] X) => (float[n, 3] out) {{ {body} }}", w=w, s=np.float32(0.1))
     inputs, targets = X.astype(np.float32), np.eye(3)[y]

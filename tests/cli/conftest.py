@@ -4,7 +4,13 @@ from contextlib import chdir
 import pytest
 
 from ortdata.cli import main
+from tests import systems
 from tests.cli.tables import orders
+
+
+def words(line):
+    """A backslash in Windows' paths is no escape."""
+    return shlex.split(line.replace("\\", "\\\\") if systems.IS_WINDOWS else line)
 
 
 class Command:
@@ -12,14 +18,14 @@ class Command:
         self.capsys = capsys
 
     def __call__(self, line):
-        status = main(shlex.split(line))
+        status = main(words(line))
         printed = self.capsys.readouterr()
         assert status == 0, printed.err
         return printed
 
     def error(self, line):
         """The one line with which the command fails."""
-        assert main(shlex.split(line)) in (1, 2)
+        assert main(words(line)) in (1, 2)
         lines = self.capsys.readouterr().err.splitlines()
         (error,) = [line for line in lines if not line.startswith(("note: ", "epoch "))]
         assert error.startswith("ortdata: error: ")

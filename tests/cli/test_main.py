@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from ortdata import Trainer
+from tests import systems
 
 ROOT = Path(__file__).parents[2]
 
@@ -93,6 +94,7 @@ def command(line):
     return [sys.executable, "-m", "ortdata", *line.split()]
 
 
+@systems.sends_signals
 def test_a_closed_terminal_leaves_no_file(trained, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     line = f"train {trained}/orders.csv --target price --batch-size 1 --out {tmp_path}/m.onnx"
@@ -107,6 +109,7 @@ def test_a_closed_terminal_leaves_no_file(trained, tmp_path, monkeypatch):
     assert not [*tmp_path.glob("ortdata-*"), *tmp_path.glob("*m.onnx*")]
 
 
+@systems.has_special_files
 def test_a_log_is_not_replaced_through_dev_stdout(trained, tmp_path):
     line = f"predict {trained}/price.onnx {trained}/orders.csv --out /dev/stdout"
     (tmp_path / "log").write_text("earlier\n")

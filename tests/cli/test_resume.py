@@ -14,6 +14,7 @@ import pytest
 
 from ortdata import layers
 from ortdata.tabular import _examples
+from tests import systems
 from tests.cli.tables import orders
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +31,7 @@ def kill_after(steps, line, monkeypatch):
         while child.poll() is None and saved_steps() < steps:
             time.sleep(0.002)
         child.kill()
-    assert child.returncode == -signal.SIGKILL
+    assert child.returncode == (1 if systems.IS_WINDOWS else -signal.SIGKILL)
 
 
 def test_a_killed_run_ends_with_the_unbroken_runs_bits(ortdata, monkeypatch):

@@ -137,6 +137,11 @@ def test_any_indices_near_or_far(tmp_path):
 def test_a_dataset_follows_its_file(path):
     ds = read_hdf5(path)
     assert ds[:] == rows(0, 10)
+    if systems.IS_WINDOWS:
+        with pytest.raises(PermissionError, match="close that first"):
+            Container.shuffle_hdf5(path, 1)
+        assert ds[:] == rows(0, 10)
+        ds.close()
     Container.shuffle_hdf5(path, 1)
     assert ds[:] == rows(0, 10).shuffle(1)
     ds.close()

@@ -37,7 +37,8 @@ def is_alive(pid):
 
 
 def prefetch_threads():
-    return [thread for thread in threading.enumerate() if "prefetch" in thread.name]
+    # On Windows, pytest-timeout has a thread that is named after the test.
+    return [x for x in threading.enumerate() if "prefetch" in x.name and "pytest" not in x.name]
 
 
 @pytest.mark.parametrize("workers", range(4))

@@ -52,7 +52,8 @@ def test_every_stored_stage_gives_what_it_gave(sample, files):
 
 def test_an_old_pickle_opens_before_anything_is_imported(files):
     program = """
-import os, pickle
+import os, pathlib, pickle
+pathlib.PosixPath = type(pathlib.Path())
 os.chdir(sys.argv[2])
 # The pickle names this file's mapped functions.
 sys.path.append(sys.argv[3])
@@ -68,6 +69,8 @@ def test_a_pickle_names_only_public_classes(files):
     message = pickle.dumps(datasets)
     texts = {text for _, text, _ in pickletools.genops(message) if isinstance(text, str)}
     assert {text for text in texts if text.startswith("ortdata")} == {"ortdata.data"}
+    # Neither class opens on the other system.
+    assert not texts & {"PosixPath", "WindowsPath"}
     assert behaviours(pickle.loads(message)) == behaviours(datasets)
 
 

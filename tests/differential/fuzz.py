@@ -251,7 +251,7 @@ class _Reference:
                 scores, counts = output.transpose(1, 2), (y != -100).sum(1)
                 by_row = F.cross_entropy(scores, torch.tensor(y), reduction="none").sum(1)
             elif case.loss == "cross_entropy":
-                y = rng.randint(3, size=len(X))
+                y = rng.randint(3, size=len(X), dtype=np.int64)
                 by_row = F.cross_entropy(output, torch.tensor(y), reduction="none")
             else:
                 y = rng.normal(size=output.shape).astype(np.float32)

@@ -46,8 +46,8 @@ class Bert(nn.Module):
 
 def batch(rows, length, seed=0):
     rng = np.random.RandomState(seed)
-    mask = np.arange(length) < rng.randint(2, length + 1, (rows, 1))
-    ids = rng.randint(0, 30, (rows, length))
+    mask = np.arange(length) < rng.randint(2, length + 1, (rows, 1), dtype=np.int64)
+    ids = rng.randint(0, 30, (rows, length), dtype=np.int64)
     return {"ids": ids, "mask": mask.astype(np.int64), "segments": ids % 2}, ids[:, 0] % 3
 
 

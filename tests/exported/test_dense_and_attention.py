@@ -133,11 +133,13 @@ def test_minilm_as_published_at_opset_11():
     dense = {layer.weight for layer in bert.modules() if isinstance(layer, nn.Linear)}
     rng = np.random.RandomState(0)
     for shape in [(2, 7), (3, 10)]:
-        mask = (np.arange(shape[1]) < rng.randint(3, shape[1], (shape[0], 1))).astype(np.int64)
+        mask = (
+            np.arange(shape[1]) < rng.randint(3, shape[1], (shape[0], 1), dtype=np.int64)
+        ).astype(np.int64)
         X = {
-            "input_ids": rng.randint(2000, 2010, shape),
+            "input_ids": rng.randint(2000, 2010, shape, dtype=np.int64),
             "attention_mask": mask,
-            "token_type_ids": rng.randint(0, 2, shape),
+            "token_type_ids": rng.randint(0, 2, shape, dtype=np.int64),
         }
         y = rng.normal(size=(*shape, 384)).astype(np.float32)
         bert.zero_grad()

@@ -10,7 +10,7 @@ import onnxruntime
 from tests.models import parse
 
 UNTUNED = ("model.safetensors", "pytorch_model.bin", "weights.json", "onnx/model_quantized.onnx")
-X = np.random.RandomState(0).randint(10, size=(12, 5))
+X = np.random.RandomState(0).randint(10, size=(12, 5), dtype=np.int64)
 
 
 def encoder(states="last_hidden_state"):

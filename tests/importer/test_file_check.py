@@ -128,7 +128,9 @@ def test_chance_and_rounding_raise_no_alarm(before):
 def test_activations_that_only_some_kernels_round_raise_no_alarm():
     settings = "K = 64, N = 64, bits = 4, block_size = 32, accuracy_level = 4"
     body = f"H = MatMul(X, W) Y = com.microsoft.MatMulNBits<{settings}>(H, Q, S)"
-    packed = np.random.RandomState(0).randint(256, size=(64, 2, 16)).astype(np.uint8)
+    packed = (
+        np.random.RandomState(0).randint(256, size=(64, 2, 16), dtype=np.int64).astype(np.uint8)
+    )
     model = parse(body, W=(3, 64), Q=packed, S=np.ones(128, "f"))
     assert np.isfinite(Trainer(model).predict(X)).all()
 

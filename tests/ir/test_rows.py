@@ -41,7 +41,7 @@ OPERATIONS = [
 def traced(seed):
     random, graph = np.random.RandomState(seed), Graph()
     x = y = graph.input("x", np.float32, ["rows", 2, 4])
-    for choice in random.randint(len(OPERATIONS), size=3):
+    for choice in random.randint(len(OPERATIONS), size=3, dtype=np.int64):
         y = OPERATIONS[choice](y, int(random.randint(3)))
     try:
         return y, RowAnalysis([x])[y]

@@ -114,7 +114,7 @@ def rotary(pairs, is_interleaved):
     )
 
 
-INDICES = np.random.RandomState(0).randint(-13, 13, (5, 9))
+INDICES = np.random.RandomState(0).randint(-13, 13, (5, 9), dtype=np.int64)
 PLACES = np.array([-13, 4, 12, 0, -1, 7, 3, -2], np.int32).reshape(2, 2, 2)
 
 CASES = [

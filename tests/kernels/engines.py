@@ -158,8 +158,7 @@ def _link_to_wheel(program, tag):
     with zipfile.ZipFile(wheels.wheel(tag)) as wheel:
         library.write_bytes(wheel.read(f"ortdata/_backends/native/{library.name}"))
     sources = [Path(__file__).with_name(each) for each in ("replay.cpp", "through_library.cpp")]
-    # As the library's, so that zig need not build its runtime again.
-    flags = ["-std=c++17", "-O2", "-fPIC", "-g0", "-s", f"-I{SOURCES}", "-Wl,-rpath,$ORIGIN"]
+    flags = ["-std=c++17", f"-I{SOURCES}", "-Wl,-rpath,$ORIGIN"]
     wheels.zig("c++", tag, *flags, *sources, library, "-o", program)
 
 

@@ -21,7 +21,7 @@ def samples(dtype):
     rng = np.random.RandomState(0)
     for _ in range(6):
         shape = rng.choice([1, 2, 3, 19], rng.randint(2, 5))
-        x = rng.randint(-50, 50, shape)
+        x = rng.randint(-50, 50, shape, dtype=np.int64)
         yield rng, x > 30 if dtype is bool else x.astype(dtype)
 
 

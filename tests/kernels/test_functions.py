@@ -42,7 +42,10 @@ def test_a_function_is_within_a_few_units_of_the_last_place(engine, op, dtype):
 
 def test_casts_comparisons_and_integers_give_what_numpy_gives(engine):
     rng, graph = np.random.RandomState(0), Graph()
-    feeds = {"a": rng.randint(-(2**40), 2**40, 77), "x": rng.normal(0, 99, 77).astype(np.float32)}
+    feeds = {
+        "a": rng.randint(-(2**40), 2**40, 77, dtype=np.int64),
+        "x": rng.normal(0, 99, 77).astype(np.float32),
+    }
     a, x = (graph.input(name, value.dtype, value.shape) for name, value in feeds.items())
     counted = graph.arange(graph.input("open", np.float32, [None]).shape[0])
     outputs = [

@@ -64,7 +64,7 @@ def feeds_of(case, dtype, rows=None):
     # Both types get the same numbers, which are small enough for no gate to saturate.
     feeds = {n: (rng.normal(size=x) / 2).astype(F32).astype(dtype) for n, x in shapes.items()}
     arrays = {name: x for name, x in case.values.items() if isinstance(x, np.ndarray)}
-    return feeds | arrays | {"labels": rng.randint(3, size=shapes["upstream"][:1])}
+    return feeds | arrays | {"labels": rng.randint(3, size=shapes["upstream"][:1], dtype=np.int64)}
 
 
 @cache

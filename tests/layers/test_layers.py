@@ -88,7 +88,7 @@ def test_embedding_and_lstm_equal_torchs_with_given_weights_and_state(last):
     assert trainer.trainable == ["0.weight", "1.weight", "1.recurrent_weight", "1.bias"]
     table = torch.tensor(trainer.get_parameters()["0.weight"], requires_grad=True)
     for steps in (5, 2):
-        X = np.random.RandomState(0).randint(7, size=(6, steps))
+        X = np.random.RandomState(0).randint(7, size=(6, steps), dtype=np.int64)
         output = lstm(table[X], tuple(each.repeat(1, 6, 1) for each in state))[0]
         output = output[:, -1] if last else output
         np.testing.assert_allclose(run(trainer.to_onnx(), X)[0], output.detach(), atol=1e-5)

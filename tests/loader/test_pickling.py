@@ -10,6 +10,7 @@ from numpy.testing import assert_equal
 from scipy import sparse
 
 from ortdata import OrtDataLoader
+from tests import systems
 from tests.loader.probes import ITERATORS, ROOT, epoch, ids, joined
 
 X = np.arange(40_000, dtype=np.float32).reshape(-1, 4)
@@ -102,6 +103,7 @@ def test_a_file_that_has_changed_is_noticed(path, change):
         pickle.loads(message)
 
 
+@systems.changes_mapped_files
 @pytest.mark.parametrize("use", [iter, pickle.dumps, OrtDataLoader.share])
 def test_a_file_cut_short_under_its_map_is_an_error_and_no_crash(path, use):
     loader = OrtDataLoader(np.load(path, mmap_mode="r"))
@@ -110,6 +112,7 @@ def test_a_file_cut_short_under_its_map_is_an_error_and_no_crash(path, use):
         use(loader)
 
 
+@systems.changes_mapped_files
 def test_data_that_its_file_does_not_hold_is_pickled_whole(path):
     edited = np.load(path, mmap_mode="c")
     edited[777] = -1

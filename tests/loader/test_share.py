@@ -13,6 +13,7 @@ from numpy.testing import assert_equal
 from scipy import sparse
 
 from ortdata import OrtDataLoader, Trainer, callbacks, layers
+from ortdata.loader import TemporaryFolder
 from tests import systems
 from tests.loader.probes import python, read_everything
 
@@ -53,9 +54,13 @@ def test_temporary_files_go_with_close_and_never_with_a_copy(temporary):
         for twin in pickle.loads(message), copy.copy(shared), copy.deepcopy(shared):
             twin.close()
         assert len(files(temporary)) == 1
-    assert not list(temporary.iterdir())
     shared.close()
     assert_equal(shared.X_np, X)
+    if systems.IS_WINDOWS:
+        # They stay while they are mapped, and the next folder's sweep takes them.
+        del shared, twin
+        TemporaryFolder().close()
+    assert not list(temporary.iterdir())
     with pytest.raises(FileNotFoundError, match=r"last until close\(\)"):
         pickle.loads(message)
 
@@ -133,7 +138,7 @@ def test_the_next_share_sweeps_a_killed_creators_files_and_no_others(temporary):
     with OrtDataLoader(X).share() as living:
         python(program, env=os.environ | {"TMPDIR": str(temporary)})
         assert len(list(temporary.iterdir())) == 2
-        OrtDataLoader(X).share().close()
+        TemporaryFolder().close()
         assert len(list(temporary.iterdir())) == 1
         assert_equal(pickle.loads(pickle.dumps(living)).X_np, X)
 

@@ -11,8 +11,11 @@ from tests.models import blobs, linear, mlp, parse
 
 RNG = np.random.RandomState(0)
 X, W = RNG.normal(size=(12, 4)), RNG.normal(size=(4, 3))
-REAL, LABELS = RNG.normal(size=(12, 3)), RNG.randint(3, size=12)
-PROBABILITIES, FLAGS = RNG.dirichlet(np.ones(3), 12), RNG.randint(2, size=(12, 3)).astype(float)
+REAL, LABELS = RNG.normal(size=(12, 3)), RNG.randint(3, size=12, dtype=np.int64)
+PROBABILITIES, FLAGS = (
+    RNG.dirichlet(np.ones(3), 12),
+    RNG.randint(2, size=(12, 3), dtype=np.int64).astype(float),
+)
 CLASS_WEIGHT = [0.5, 2.0, 1.0]
 EACH = {"reduction": "none"}
 
@@ -135,7 +138,7 @@ PER_PIXEL = """g (float[n, 5, 4] X) => (float[n, 3, 5] out) {
 
 @pytest.mark.parametrize("graph", [PER_POSITION, PER_PIXEL])
 def test_the_class_axis_is_found_from_the_shapes(graph):
-    rows, labels = RNG.normal(size=(2, 5, 4)), RNG.randint(3, size=(2, 5))
+    rows, labels = RNG.normal(size=(2, 5, 4)), RNG.randint(3, size=(2, 5), dtype=np.int64)
     wanted = F.cross_entropy(torch.tensor(rows @ W).reshape(10, 3), torch.tensor(labels.ravel()))
     trainer = Trainer(parse(graph, w=W.astype(np.float32)), "cross_entropy")
     assert trainer.evaluate((rows, labels)) == pytest.approx(wanted.item(), rel=1e-5)

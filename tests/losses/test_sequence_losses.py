@@ -25,8 +25,8 @@ def assert_matches(loss, theirs, values, y, weight=None, ending="Identity"):
 
 
 def padded(rows, steps, classes=4, padding=-100):
-    labels = RNG.randint(1, classes, (rows, steps))
-    labels[np.arange(steps) >= RNG.randint(0, steps + 1, (rows, 1))] = padding
+    labels = RNG.randint(1, classes, (rows, steps), dtype=np.int64)
+    labels[np.arange(steps) >= RNG.randint(0, steps + 1, (rows, 1), dtype=np.int64)] = padding
     return labels
 
 
@@ -65,7 +65,7 @@ def tagger(rate=0.5, **options):
 
 
 def test_the_mean_is_over_tokens_however_they_are_padded_and_batched(device):
-    X, y = RNG.randint(9, size=(12, 5)), padded(12, 5)
+    X, y = RNG.randint(9, size=(12, 5), dtype=np.int64), padded(12, 5)
     y[4:6] = -100
     whole, parts = tagger(device=device), tagger(device=device)
     wanted = whole.step(X, y)

@@ -74,7 +74,7 @@ def test_regression_and_functions():
 def test_tokens_of_any_length_count_once_each_and_padding_not_at_all():
     model = layers.sequential([layers.Embedding(9, 3), layers.Linear(9)], [None], seed=0)
     trainer = Trainer(model, losses.CrossEntropy(ignore_index=-100))
-    ids = [np.random.RandomState(n).randint(9, size=(4, n)) for n in (3, 7, 12)]
+    ids = [np.random.RandomState(n).randint(9, size=(4, n), dtype=np.int64) for n in (3, 7, 12)]
     batches = [(each, np.where(each < 3, -100, each[:, ::-1])) for each in ids]
     found = trainer.score(batches, ["perplexity", "accuracy"])
     assert found["perplexity"] == pytest.approx(np.exp(trainer.evaluate(batches)))

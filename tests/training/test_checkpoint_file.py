@@ -53,7 +53,7 @@ def edited(source, target, edit):
 
 
 def assert_refused(path, reason):
-    with pytest.raises(ValueError, match=f"{re.escape(repr(str(path)))}: .*{reason}"):
+    with pytest.raises(ValueError, match=f"'{re.escape(str(path))}': .*{reason}"):
         Trainer.load(path)
 
 

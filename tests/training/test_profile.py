@@ -85,7 +85,7 @@ def tagger():
 
 
 def test_the_share_that_is_skipped_is_that_of_the_labels_that_do_not_count():
-    X = RNG.randint(20, size=(8, 64))
+    X = RNG.randint(20, size=(8, 64), dtype=np.int64)
     y = np.where(np.arange(64) % 4 == 0, X % 5, -100)
     assert tagger().profile(X, y).skipped == pytest.approx(0.75)
 

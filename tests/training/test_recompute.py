@@ -59,7 +59,7 @@ class Tied(nn.Module):
 @pytest.mark.stock_only
 @pytest.mark.parametrize("adapter", [None, LoRA(2)])
 def test_a_transformer_with_a_tied_head_has_the_same_gradients(adapter):
-    ids = np.random.RandomState(0).randint(6, size=(9, 5))
+    ids = np.random.RandomState(0).randint(6, size=(9, 5), dtype=np.int64)
     model = export(Tied(), torch.tensor(ids[:2]), "torchscript")
     plain, frugal = (
         Trainer(model, "cross_entropy", seed=0, adapter=adapter, recompute=r) for r in (False, True)

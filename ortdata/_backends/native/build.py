@@ -70,12 +70,15 @@ def uses_zig() -> bool:
     return this_platform() in PLATFORMS and not (sys.platform == "linux" and shutil.which("c++"))
 
 
-def zig(tag: str) -> list[str]:
-    """The compiler's command for a platform. With no target, zig would tune for this processor."""
+def zig_flags(tag: str) -> list[str]:
+    """zig builds its runtime anew for other flags. With no target it tunes for this processor."""
+    return ["-target", PLATFORMS[tag], "-O2", "-g0", "-s", "-fPIC", "-fomit-frame-pointer"]
+
+
+def _zig(tag: str) -> str:
     if not ((package := find_spec("ziglang")) and package.origin):
         raise BuildError(f"There is no C++ compiler. Run `pip install '{ZIG}'`.")
-    program = str(Path(package.origin).with_name("zig"))
-    return [program, "c++", "-target", PLATFORMS[tag], "-g0", "-s", "-fomit-frame-pointer"]
+    return shlex.join([str(Path(package.origin).with_name("zig")), "c++", *zig_flags(tag)])
 
 
 def build_libraries(folder: Path, builds: Sequence[str] = (), tag: str | None = None) -> None:
@@ -85,7 +88,7 @@ def build_libraries(folder: Path, builds: Sequence[str] = (), tag: str | None = 
         name = library_name(build, tag)
         # Its name would otherwise be the draft's path.
         named = [f"-Wl,-install_name,@rpath/{name}"] if tag.startswith("mac") else []
-        compiler = shlex.join(zig(tag)) if with_zig else None
+        compiler = _zig(tag) if with_zig else None
         link = ["-shared", *named]
         compile_and_link(folder / name, BUILDS[build].split(), link=link, compiler=compiler)
 

@@ -8,7 +8,7 @@ from tests.autodiff.rules.running import Traced
 RNG = np.random.RandomState(0)
 TABLE = RNG.normal(size=(300, 48)).astype(np.float32)
 # Nearly every index repeats, so that threads would meet.
-IDS = RNG.randint(-3, 3, 6000)
+IDS = RNG.randint(-3, 3, 6000, dtype=np.int64)
 ROWS = RNG.normal(size=(6000, 48)).astype(np.float32)
 
 
