@@ -10,7 +10,7 @@ from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.lowerings.images import as_images, epilogue, new_images
 from ortdata._backends.native.lowerings.reductions import summed
 from ortdata._backends.native.table import kernel
-from ortdata._ir import Dim, Node, Shape, Tensor, ancestors, kernel_reads
+from ortdata._ir import Dim, Node, Shape, Tensor, ancestors, kernel_reads, typical
 
 # So few channels of a depthwise convolution leave most of a vector empty.
 _FEW_CHANNELS = 4
@@ -89,14 +89,31 @@ def _convolve(
 
 @kernel("ConvWeightGradient")
 def _weight_gradient(assembler: Assembler, node: Node, x: Strided, y: Strided) -> list[Strided]:
-    shape, groups, images = node.output.shape, node["groups"], x.shape[0]
-    if is_thin := _is_thin(shape, groups):
-        x, y, groups = _as_one_image(assembler, x), _as_one_image(assembler, y), images * groups
-    w = assembler.empty(y.dtype, (groups, *shape[1:]) if is_thin else shape)
-    tensors = [as_images(assembler, x), w, as_images(assembler, y), "w", None]
-    settings = [*epilogue(assembler, node), groups, False, *node["window"]]
-    assembler.call("convolution", *tensors, *settings, sizes=(*y.shape, *shape[1:]))
-    return [summed(assembler, assembler.reshape(w, [images, *shape]), [0]) if is_thin else w]
+    shape, groups, window = node.output.shape, node["groups"], node["window"]
+
+    def gradient(x: Strided, y: Strided, shape: Shape, groups: Dim, window: list[Dim]) -> Strided:
+        w = assembler.empty(y.dtype, shape)
+        tensors = [as_images(assembler, x), w, as_images(assembler, y), "w", None]
+        settings = [*epilogue(assembler, node), groups, False, *window]
+        assembler.call("convolution", *tensors, *settings, sizes=(*y.shape, *shape[1:]))
+        return w
+
+    if _is_thin(shape, groups):
+        images, x, y = x.shape[0], _as_one_image(assembler, x), _as_one_image(assembler, y)
+        each = gradient(x, y, (images * groups, *shape[1:]), images * groups, window)
+        return [summed(assembler, assembler.reshape(each, [images, *shape]), [0])]
+    has_few_filters = typical(shape[0]) <= 2 * _FEW_CHANNELS < typical(shape[1])
+    if not (has_few_filters and groups == 1 and set(window[1::5]) == {1}):
+        return [gradient(x, y, shape, groups, window)]
+    # The adjoint has the same weights turned round, and its vectors lie along the channels.
+    turned = []
+    for at in range(0, len(window), 5):
+        size, _, dilation, *pads = window[at : at + 5]
+        turned += [size, 1, dilation, *((size - 1) * dilation - pad for pad in pads)]
+    w = gradient(y, x, (shape[1], shape[0], *shape[2:]), 1, turned).swapped(0, 1)
+    for axis, size in enumerate(shape[2:], 2):
+        w = w.sliced(axis, size - 1, size, -1)
+    return [assembler.dense(w)]
 
 
 def _is_thin(weights: Shape, groups: int) -> bool:

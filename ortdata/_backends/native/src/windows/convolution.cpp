@@ -1,7 +1,6 @@
 // A convolution and its two gradients, as matmuls with the source unfolded a tile at a time.
 #include "windows/convolution.h"
 
-#include "kernels/copy.h"
 #include "kernels/gemm.h"
 #include "windows/filters.h"
 
@@ -40,8 +39,14 @@ bool is_pointwise(const Convolution& given) {
 
 // Writes whole vectors.
 template <class T>
-ORTDATA_INLINE void copy_over(const T* from, T* to, Int count) {
-  along<T>(count, [&](auto at) { store(to + at.index, at.read(from)); });
+ORTDATA_INLINE void copy_rows(Rows<const T> from, Rows<T> to, Int rows, Int columns) {
+  if (columns < kLanes<T>) {
+    for (Int row = 0; row < rows; ++row) store(to[row], load_some(from[row], columns));
+    return;
+  }
+  for (Int row = 0; row < rows; ++row) {
+    along<T>(columns, [&](auto at) { store(to[row] + at.index, at.read(from[row])); });
+  }
 }
 
 // Writes a row for each target, of what its taps see. A vector's worth after each row is spoilt.
@@ -59,19 +64,24 @@ void unfold(const Sweep& sweep, Range targets, Chunk chunk, Rows<T> source, T* u
       const T* const from = source[segment.image + std::max<Int>(line, 0)];
       T* to = unfolded + (segment.index - targets.first) * row_stride +
               (tap - chunk.taps.first) * channels;
-      Int start = sweep.start + inner * dilation + segment.range.first * stride;
-      for (Int left = size_of(segment.range); left > 0; --left, start += stride, to += row_stride) {
+      const Int origin = sweep.start + inner * dilation, run = taps * channels;
+      for (Int i = segment.range.first; i < segment.range.last;) {
+        const Int start = origin + i * stride;
         if (is_gapless && start >= 0 && start + taps <= length) {
-          copy_over(from + start * channels, to, taps * channels);
+          const Int inside = stride == 1 ? length - taps - start : (length - taps - start) / stride;
+          const Int count = std::min(segment.range.last - i, inside + 1);
+          copy_rows<T>({from + start * channels, stride * channels}, {to, row_stride}, count, run);
+          i += count, to += count * row_stride;
           continue;
         }
         for (Int j = 0, at = start; j < taps; ++j, at += dilation) {
           if (0 <= at && at < length) {
-            copy_over(from + at * source.stride, to + j * channels, channels);
+            copy_rows<T>({from + at * source.stride, 0}, {to + j * channels, 0}, 1, channels);
           } else {
-            for (Int i = 0; i < channels; i += kLanes<T>) store(to + j * channels + i, Vector<T>{});
+            for (Int k = 0; k < channels; k += kLanes<T>) store(to + j * channels + k, Vector<T>{});
           }
         }
+        ++i, to += row_stride;
       }
     }
   });
@@ -105,6 +115,9 @@ class Direct : Convolution {
       return arguments.workspace(schedule_.threads, rows * columns * sizeof(T));
     };
     unfolded_ = space(is_pointwise_ ? 0 : stride_), staged_ = space(is_staged_ ? out.channels : 0);
+    const bool packs = is_narrow<T>(panels_.outs.length, kDepth);
+    narrow_ = arguments.workspace(schedule_.threads,
+                                  packs ? gemm_workspace(kLanes<T>, kDepth, sizeof(T)) : 0);
   }
 
   void operator()(Context& context) const {
@@ -143,7 +156,10 @@ class Direct : Convolution {
         Matmul<T> matmul{size_of(targets), size_of(outs[panel]), chunk.size(), a,
                          {b, outs.size},   result.data + column, result.stride};
         if (bias) matmul.addend = {context.data<T>(bias) + column, 0};
-        multiply_in_cache(&chunk == chunks_[index].data() ? matmul : matmul.accumulating());
+        if (&chunk != chunks_[index].data()) matmul.accumulating();
+        is_narrow<T>(outs.length, matmul.k)
+            ? multiply_narrow(matmul, context.data<T>(narrow_, thread))
+            : multiply_in_cache(matmul);
       }
     }
     if (!is_staged_ && epilogue.is_idle()) return;
@@ -165,7 +181,7 @@ class Direct : Convolution {
   std::vector<std::vector<Chunk>> chunks_;
   Int stride_, blocks_;
   Schedule schedule_;
-  Workspace unfolded_, staged_;
+  Workspace unfolded_, staged_, narrow_;
 };
 
 // A tile is a part of the targets, a chunk of the unfolded source, and a panel of filters.
@@ -223,9 +239,8 @@ class DirectWeights : Convolution {
         Matrix<T> b{grad[targets.first] + columns.first, grad.stride};
         if (size_of(columns) % kLanes<T> ||
             (outs.count > 1 && grad.stride * sizeof(T) % 512 == 0)) {
-          for (Int row = 0; row < size_of(targets); ++row) {
-            copy_over(b.from(row, 0).data, copied + row * outs.size, size_of(columns));
-          }
+          copy_rows<T>({b.data, b.row_stride}, {copied, outs.size}, size_of(targets),
+                       size_of(columns));
           b = {copied, outs.size};
         }
         T* sums = sums_.row(context, group * outs.count + panel, chunk.taps.first,

@@ -172,7 +172,6 @@ struct Passes {
 
   static void sum(const Context& context, const Convolution& given, const Tile<T>& tile) {
     const Rows<T> grad = Rows<T>(context, given.out).from(tile.channels.first);
-    std::fill_n(tile.weights, given.window.live * Size * tile.stride, 0);
     each_block(
         context, given, tile, [&](const Block<T>& block, auto at) __attribute__((always_inline)) {
           Vector<T> grads[kBlock];
@@ -190,8 +189,73 @@ struct Passes {
   }
 };
 
+// A small filter, or its gradient's sums, stays in registers as it slides along a whole line.
+template <class T, int Lines, int Taps, int Stride, bool Sums>
+void slide(const Context& context, const Convolution& given, const Tile<T>& tile) {
+  static constexpr T kZeros[kLanes<T>] = {};
+  const Sweep& sweep = tile.sweep;
+  const Int column = tile.channels.first, step = sweep.step;
+  const std::uint64_t length = sweep.length;
+  const Writer<T> write(context, given.out, given.epilogue);
+  const Rows<T> source = Rows<T>(context, given.in).from(column);
+  const Rows<T> grad = Rows<T>(context, given.out).from(column);
+  const T* const bias = context.data<T>(given.bias);
+  sweep.each_segment(tile.targets, [&](const Segment& segment) {
+    const Int count = size_of(segment.range), start = sweep.start + segment.range.first * Stride;
+    const auto exists = [&](int line) { return line < sweep.outer && segment.lines[line] >= 0; };
+    along<T>(size_of(tile.channels), [&](auto at) {
+      const Vector<T> shift = bias ? at.read(bias + column) : Vector<T>{};
+      T* const own = tile.weights + at.index;
+      Vector<T> filter[Lines * Taps], seen[Lines * Taps] = {};
+      const T* from[Lines];
+      Int apart[Lines], place = start;
+#pragma GCC unroll 9
+      for (int i = 0; i < Lines * Taps; ++i) {
+        const int line = i / Taps;
+        filter[i] = load(exists(line) && !Sums ? own + i * tile.stride : kZeros);
+        from[line] =
+            exists(line) ? source[segment.image + segment.lines[line] + start] + at.index : kZeros;
+        apart[line] = exists(line) ? source.stride : 0;
+      }
+      const auto advance = [&]() __attribute__((always_inline)) {
+        const bool is_inside = std::uint64_t(place++) < length;
+#pragma GCC unroll 9
+        for (int i = 0; i < Lines * Taps; ++i) {
+          const int line = i / Taps;
+          if (i % Taps < Taps - 1) {
+            seen[i] = seen[i + 1];
+            continue;
+          }
+          seen[i] = is_inside ? decltype(at){0, at.count}.read(from[line]) : Vector<T>{};
+          if (line >= Lines - Stride)
+            __builtin_prefetch(from[line] + Stride * Int(length) * apart[line], 0, 2);
+          from[line] += apart[line];
+        }
+      };
+      for (int i = Stride; i < Taps; ++i) advance();
+      for (Int row = segment.row, left = count; left > 0; --left, row += step) {
+#pragma GCC unroll 2
+        for (int i = 0; i < Stride; ++i) advance();
+        write.prefetch(row + count * step, column + at.index);
+        Vector<T> sums[3] = {Sums ? at.read(grad[row]) : shift};
+#pragma GCC unroll 9
+        for (int i = 0; i < Lines * Taps; ++i) {
+          if (Sums) filter[i] = madd(seen[i], sums[0], filter[i]);
+          if (!Sums) sums[i / Taps] = madd(seen[i], filter[i], sums[i / Taps]);
+        }
+        if (!Sums) write(at, row, column, sums[0] + sums[1] + sums[2]);
+      }
+#pragma GCC unroll 9
+      for (int i = 0; i < Lines * Taps; ++i) {
+        if (Sums && exists(i / Taps))
+          store(own + i * tile.stride, load(own + i * tile.stride) + filter[i]);
+      }
+    });
+  });
+}
+
 template <class T>
-auto pass_for(const Sweep& sweep, Int size) {
+auto pass_for(const Sweep& sweep, Int size, bool sums) {
   if constexpr (std::is_same_v<T, float>) {
     if (size == 2) return Passes<T, 1, 0, 2>::run;
     if constexpr (kLanes < T >> 4) {
@@ -203,11 +267,19 @@ auto pass_for(const Sweep& sweep, Int size) {
     const auto has = [&](Int taps, Int stride) {
       return sweep.dilation == 1 && sweep.stride == stride && sweep.inner % taps == 0;
     };
+    if (sweep.inner == 3 && sweep.outer <= 3) {
+      if (has(3, 1)) return sums ? slide<T, 3, 3, 1, true> : slide<T, 3, 3, 1, false>;
+      if (has(3, 2)) return sums ? slide<T, 3, 3, 2, true> : slide<T, 3, 3, 2, false>;
+    }
+    // The phases of the last one's adjoint.
+    if (!sums && sweep.outer <= 2 && has(1, 1)) {
+      if (sweep.inner == 2) return slide<T, 2, 2, 1, false>;
+      if (sweep.inner == 1) return slide<T, 2, 1, 1, false>;
+    }
     if (has(7, 1)) return Passes<T, 7, 1, 1>::run;
     if (has(5, 1)) return Passes<T, 5, 1, 1>::run;
     if (has(3, 1)) return Passes<T, 3, 1, 1>::run;
     if (has(5, 2)) return Passes<T, 5, 2, 1>::run;
-    if (has(3, 2)) return Passes<T, 3, 2, 1>::run;
   }
   return Passes<T, 1, 0, 1>::run;
 }
@@ -258,9 +330,10 @@ Kernel depthwise(Arguments& arguments, const Convolution& given) {
         const Int part = tile / outs.count, panel = tile % outs.count;
         for (const Sweep& sweep : given.window.sweeps) {
           T* weights = panels.row(context, panel, sweep.first_slot, 0, sums ? part : 0);
+          if (sums) std::fill_n(weights, given.window.live * size * outs.size, 0);
           const Range targets = sweep.share(parts, part, sweep.unit());
-          pass_for<T>(sweep, size)(context, given,
-                                   {sweep, targets, outs[panel], weights, outs.size});
+          pass_for<T>(sweep, size, sums)(context, given,
+                                         {sweep, targets, outs[panel], weights, outs.size});
         }
       }
     });

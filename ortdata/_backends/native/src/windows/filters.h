@@ -21,16 +21,22 @@ struct Filters {
       const T* from = data + (outs.first + out) * stride + ins.first * taps;
       T* row = to + out;
       Int tap = 0;
-      transposed(from, stride, count - out, size_of(ins) * taps, size_of(ins) * taps,
-                 [&](Vector<T> x) {
-                   store(row + slots[tap] * slot_stride, x);
-                   if (++tap == taps) tap = 0, row += in_stride;
-                 });
+      // What comes next: more of these `outs`, or else their next `ins`.
+      const Int length = size_of(ins) * taps;
+      const Int ahead =
+          out + lanes < count || ins.last == channels ? lanes * stride : length - out * stride;
+      transposed(from, stride, count - out, length, ahead, [&](Vector<T> x) {
+        store(row + slots[tap] * slot_stride, x);
+        if (++tap == taps) tap = 0, row += in_stride;
+      });
     }
     for (Int in = ins.first; is_adjoint && in < ins.last; ++in, to += in_stride) {
       const T* from = data + in * stride + outs.first * taps;
       along<T>(count, [&](auto at) {
-        if (taps == 1) return store(to + at.index, at.read(from));
+        if (taps == 1) {
+          __builtin_prefetch(from + at.index + 16 * stride, 0, 2);
+          return store(to + at.index, at.read(from));
+        }
         const Int* slot = slots;
         transposed(from + at.index * taps, taps, at.count, taps, 4 * stride,
                    [&](Vector<T> x) { store(to + at.index + *slot++ * slot_stride, x); });
