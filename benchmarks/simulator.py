@@ -48,8 +48,11 @@ class Machine:
                 pass
             return barrier(library)
 
-        awake = statistics.median(after(0) for _ in range(500))
-        asleep = statistics.median(after(5 * _SLEEP_AFTER) for _ in range(50))
+        # The lowest decile, since another process may hold the second core for a whole time slice.
+        awake, asleep = (
+            statistics.quantiles([after(pause) for _ in range(300)], n=10)[0]
+            for pause in (0, 5 * _SLEEP_AFTER)
+        )
         return cls(awake, max(asleep - awake, 0))
 
 

@@ -24,6 +24,12 @@ def engine(request):
 
 
 def pytest_collection_modifyitems(items):
-    """ThreadSanitizer is slow, and these only repeat other tests' jobs with other values."""
-    repeats = ("test_nan_and_infinity", "test_a_row_depends_on_no_other_row")
+    """ThreadSanitizer is slow, and these have no job that other tests lack."""
+    repeats = (
+        "test_nan_and_infinity",
+        "test_no_rows",
+        "test_a_row_depends_on_no_other_row",
+        "test_a_function_is_within",
+        "test_bfloat16_rounds_the_operands",
+    )
     items[:] = [x for x in items if not (x.name.startswith(repeats) and "[races" in x.name)]

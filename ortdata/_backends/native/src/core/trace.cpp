@@ -34,11 +34,12 @@ void trace(Event event, const std::vector<Int>& values) {
 }
 
 void run_traced(const Job& job) {
-  std::vector<Int> values{job.threads};
+  std::vector<Int> values(1 + job.tasks, job.threads);
+  // One task's end is the next one's start, or reading the clock would count as serial work.
+  Int start = nanoseconds();
   for (int task = 0; task < job.tasks; ++task) {
-    const Int start = nanoseconds();
     job.run(job.argument, task * job.threads / job.tasks, task);
-    values.push_back(nanoseconds() - start);
+    start += values[1 + task] = nanoseconds() - start;
   }
   trace(Event::kTasks, values);
 }
