@@ -2,10 +2,12 @@
 
 import errno
 import filecmp
+import glob
 import os
 import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -64,7 +66,7 @@ def replacing_folder(path: FilePath) -> Iterator[Path]:
     """An empty folder, which takes the place of all at `path` if the block ends well."""
     target = extensible(folder_destination(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    stem = f".{target.name[:20]}.{secrets.token_hex(4)}"
+    stem = f"{_hidden_stem(target)}.{secrets.token_hex(4)}"
     draft, old = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.old")
     draft.mkdir()
     try:
@@ -81,14 +83,27 @@ def replacing_folder(path: FilePath) -> Iterator[Path]:
             if old.exists() and not target.exists():
                 move(old, target)
             raise
-        shutil.rmtree(old, ignore_errors=True)
+        for each in set_aside(target):
+            shutil.rmtree(each, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def set_aside(path: FilePath) -> list[Path]:
+    """The folders that were at `path`, and that a kill in `replacing_folder` has left hidden."""
+    target = Path(os.path.realpath(path))
+    return sorted(target.parent.glob(f"{glob.escape(_hidden_stem(target))}.*.old"))
+
+
+def _hidden_stem(folder: Path) -> str:
+    """Short, as Windows limits a path's length, and yet unlike that of any other name."""
+    return f".{folder.name[:12]}.{zlib.crc32(os.fsencode(folder.name)):08x}"
+
+
 def folder_destination(path: FilePath) -> Path:
     """The folder that a write to `path` replaces. Raises ValueError if that would do harm."""
-    target = Path(os.path.realpath(path))
+    # Its parents are made, so "~" would become a folder of that name.
+    target = Path(os.path.realpath(os.path.expanduser(path)))
     if not next(filter(Path.exists, (target, *target.parents))).is_dir():
         raise _refusal(path, "a file, or in one, and no folder")
     if _HUGGING_FACE_CACHE.search(f"{target.as_posix()}/"):

@@ -68,6 +68,8 @@ class Folder:
     def around(cls, model: Path, *, is_named: bool = False) -> Self:
         """That of an ONNX file. It is empty unless it looks like a model's, or the user says so."""
         roots = possible_roots(model := Path(model).absolute())
+        # A saved folder may be named "onnx", and lie in another model's.
+        roots = [model.parent] if (model.parent / MANIFEST).is_file() else roots
         root = next(filter(_is_of_model, roots), roots[0] if is_named else None)
         if root is None:
             return cls(model.parent.name, _with_suffix(model.name), {}, digest_of(model.parent))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import onnx
 from google.protobuf.message import DecodeError
 
-from ortdata._disk import FilePath
+from ortdata._disk import FilePath, set_aside
 from ortdata._excerpts import quote_some, shorten
 from ortdata._extras import require
 from ortdata._folders.folder import ADAPTER, COMPANIONS, possible_roots
@@ -36,10 +36,12 @@ def locate(model: FilePath, file: str | None = None) -> Path:
     file, title = file and Path(file).as_posix(), f"'{shorten(os.fspath(model))}'"
     if address := _address(model):
         return _download(address["id"], address["revision"], file or address["file"])
-    if os.path.isdir(model):
+    if os.path.isdir(model := os.path.expanduser(model)):
         return Path(model, _choose(_listed(Path(model)), file, f"The folder {title}"))
     if not os.path.exists(model):
         reason = "No such file or folder (a Hugging Face id is written owner/name)"
+        if hidden := set_aside(model):
+            reason = f"A save was killed. Rename '{hidden[0]}' to get back what was at this path"
         raise FileNotFoundError(errno.ENOENT, reason, shorten(os.fspath(model)))
     if file:
         raise ValueError(f"file is {file!r}, but the model {title} is a file itself, no folder.")
@@ -48,7 +50,11 @@ def locate(model: FilePath, file: str | None = None) -> Path:
 
 def names_folder(source: object) -> bool:
     """Whether a model is given as a folder or an id, and not as a file or in memory."""
-    return isinstance(source, str | os.PathLike) and bool(os.path.isdir(source) or _address(source))
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = os.path.expanduser(source)
+    is_set_aside = not os.path.exists(path) and set_aside(path)
+    return bool(os.path.isdir(path) or is_set_aside or _address(source))
 
 
 def located(source: T) -> T | Path:

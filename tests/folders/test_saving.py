@@ -256,6 +256,45 @@ def test_a_save_that_fails_leaves_the_old_folder_and_nothing_else(
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "out"]
 
 
+def test_a_kill_between_the_two_renames_loses_nothing(base, tmp_path, monkeypatch):
+    def kill(*paths):
+        rename(*paths)
+        # The disk as a kill would leave it, which runs no clean-up.
+        if paths[1].suffix == ".old":
+            shutil.copytree(tmp_path / "live", tmp_path / "killed")
+
+    trainer, rename, name = tuned(base), os.replace, "a-long-name-of-a-model[1]"
+    trainer.save_folder(tmp_path / "live" / name)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", kill)
+        Trainer(base).save_folder(tmp_path / "live" / name)
+    (old,), out = (tmp_path / "killed").glob("*.old"), tmp_path / "killed" / name
+    with pytest.raises(FileNotFoundError, match="A save was killed") as raised:
+        Trainer(out)
+    assert old.name in str(raised.value)
+    trainer.save_folder(out.with_name(f"{name}2"))
+    assert_close(Trainer(old).predict(X), trainer.predict(X))
+    trainer.save_folder(out)
+    assert not old.exists()
+
+
+def test_a_tilde_is_the_home_folder(base, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(base)
+    (trainer := tuned("~/base")).save_folder("~/out")
+    assert_close(Trainer(tmp_path / "out").predict(X), trainer.predict(X))
+    with pytest.raises(ValueError, match="Cannot write to"):
+        trainer.save_folder("~/base")
+
+
+def test_a_folder_named_onnx_in_another_models_keeps_its_own_configs(tmp_path):
+    outer = write_folder(tmp_path / "outer", name="model.onnx")
+    Trainer(outer).save_folder(outer / "onnx", configs={"config.json": {"own": 1}})
+    Trainer(outer / "onnx").save_folder(tmp_path / "again")
+    assert config_of(tmp_path / "again")["own"] == 1
+
+
 def test_a_model_cannot_name_files_outside_its_folder(base, tmp_path):
     model = layers.with_head(base, [layers.MeanPool()])
     (entry,) = model.metadata_props
