@@ -35,6 +35,8 @@ _USUAL = {
     ),
 }
 _PROMPTS = _USUAL["chat"]._replace(inputs=["prompt"], target="completion|response")
+# Such a column says that some pairs do not belong together.
+_GRADES = ("label", "score", "relevance", "relevant", "is duplicate")
 _TO_EMBED = _Usual(["text"], None, range(1, 2), "--input TEXT")
 
 
@@ -54,6 +56,12 @@ def job_columns(
     if kind == "embed" and not labelled:
         usual, query = _TO_EMBED, trained.get("inputs", ())[:1]
         trained = {"inputs": [name for name in query if name in header]}
+    elif kind == "embed" and not inputs:
+        if grades := [name for name in free if loosely(name) in _GRADES]:
+            raise ValueError(
+                f"{header.path} has a column {grades[0]!r}, but 'embed' takes every row for a "
+                f"match. Keep only such rows, and give --ignore {grades[0]!r}."
+            )
     elif kind == "chat":
         trained = trained if all(name in header for name in trained.get("inputs", ())) else {}
         has_prompts = _named(inputs or free, ["prompt"]) and not _named(free, usual.inputs)

@@ -1,7 +1,6 @@
 """`ortdata tune`: from texts, conversations or images to a pretrained model's tuned folder."""
 
 import argparse
-import math
 from argparse import Namespace
 
 import ortdata
@@ -51,19 +50,22 @@ def run(arguments: argparse.Namespace) -> None:
     options |= {"augment": False} if arguments.no_augment else {}
     estimator = getattr(ortdata, JOBS[kind])(
         arguments.model,
-        validation_fraction=share,
+        test_fraction=share,
         callbacks=listeners,
         random_state=arguments.seed,
         **options,
     )
     _note_odd_labels(rows.y or [], rows.target or "DATA")
-    print(_summary(rows, share), flush=True)
+    print(_summary(rows), flush=True)
     with rows.naming_lines():
         estimator.fit(rows.X, rows.y)
     print(f"Trained for {counted(len(estimator.history_['loss']), 'epoch')}.")
+    held_out = counted(estimator.n_test_rows_, "held-out row")
     for name, after in (estimator.scores_ or {}).items():
-        before = estimator.initial_scores_[name]
-        print(f"Held-out {_TITLES.get(name, name)}: {before:.4f} before, {after:.4f} after")
+        before, title = estimator.initial_scores_[name], _TITLES.get(name, name)
+        print(f"The {title} on {held_out}: {before:.4f} before, {after:.4f} after")
+    if share and not estimator.n_test_rows_:
+        note("There are too few distinct rows to hold any out, so there is no score.")
     save_with_notes(estimator, out, {"columns": {"inputs": rows.inputs, "target": rows.target}})
     print(f"Wrote {out}")
 
@@ -74,13 +76,8 @@ def _note_odd_labels(labels: list[str], column: str) -> None:
         note(f"Each distinct value of {column!r} is a class, with under two rows on average.")
 
 
-def _summary(rows: RawRows, share: float) -> str:
-    count, classes = len(rows.X), len({*(rows.y or ())})
-    # Each class keeps a row to train on.
-    held_out = min(math.ceil(count * share), count - classes)
+def _summary(rows: RawRows) -> str:
     what = some_of(rows.inputs) or "images"
     what += f" to {rows.target!r}" if rows.target else ""
-    what += f", in {counted(classes, 'class')}" if classes else ""
-    return (
-        f"Tuning on {what}: {counted(count - held_out, 'row')} to train on, {held_out:,} held out."
-    )
+    what += f", in {counted(len({*rows.y}), 'class')}" if rows.y else ""
+    return f"Tuning on {what}: {counted(len(rows.X), 'row')}."

@@ -4,13 +4,13 @@ from ortdata.estimators._any_model import OrtClassifier, OrtRegressor
 from ortdata.estimators._mlp import OrtMLPClassifier, OrtMLPRegressor
 from ortdata.estimators._pretrained import (
     OrtChatModel,
+    OrtImageClassifier,
     OrtTextClassifier,
     OrtTextEmbedder,
     PretrainedEstimator,
     RowError,
     save_with_notes,
 )
-from ortdata.estimators._pretrained.image_classifier import OrtImageClassifier
 from ortdata.estimators._skl2onnx import register_with_skl2onnx
 
 __all__ = [

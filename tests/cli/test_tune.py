@@ -49,9 +49,11 @@ def test_a_classifier_is_the_estimators_and_text_stays_text(ortdata, encoder, su
     texts, data = ["NA", "007", "1e3", *TEXTS[3:]], f"rows.{suffix}"
     write(data, id=range(90), Text=texts, label=LABELS)
     printed = ortdata(f"tune classify base {data} --out tuned {QUICK}")
-    assert "'Text' to 'label', in 3 classes: 81 rows to train on, 9 held out" in printed.out
+    assert "'Text' to 'label', in 3 classes: 90 rows." in printed.out
+    assert "accuracy on 9 held-out rows" in printed.out
     assert "epoch 3: loss" in printed.err
-    same = OrtTextClassifier(encoder, learning_rate=0.05, batch_size=8, validation_fraction=0.1)
+    assert "val_" not in printed.err
+    same = OrtTextClassifier(encoder, learning_rate=0.05, batch_size=8, test_fraction=0.1)
     same.fit(texts, LABELS)
     wanted = [same.initial_scores_["accuracy"], same.scores_["accuracy"]]
     assert scores(printed) == pytest.approx(wanted, abs=1e-4)
@@ -81,8 +83,8 @@ def test_an_embedder(ortdata, encoder):
     queries, passages = zip(*(pairs := encoders.pairs(60)), strict=True)
     write("pairs.csv", id=range(60), passage=passages, query=queries)
     printed = ortdata(f"tune embed base pairs.csv --out tuned --validation 0.25 {QUICK}")
-    assert "on 'query', 'passage': 45 rows to train on, 15 held out" in printed.out
-    assert "Held-out mean reciprocal rank" in printed.out
+    assert "on 'query', 'passage': 60 rows." in printed.out
+    assert "mean reciprocal rank on 15 held-out rows" in printed.out
     ours = OrtTextEmbedder("tuned")
     assert f"rank: {ours.score(pairs):.4f}" in ortdata("evaluate tuned pairs.csv").out
     for flag, texts in {"": queries, "--input passage": passages}.items():
@@ -95,6 +97,12 @@ def test_an_embedder(ortdata, encoder):
     assert "needs a classifier" in ortdata.error(
         "predict tuned pairs.csv --out o.csv --probabilities"
     )
+
+
+def test_graded_pairs_are_not_taken_for_matches(ortdata, encoder):
+    write("pairs.csv", question=["ball", "ball"], answer=["goal", "soup"], Label=[1, 0])
+    assert "has a column 'Label'" in ortdata.error(line := "tune embed base pairs.csv --out tuned")
+    assert "too few distinct rows" in ortdata(f"{line} --ignore label").err
 
 
 @pytest.mark.parametrize("data", ["chats.jsonl", "chats.parquet", "chats.csv", "turns.csv"])
@@ -111,7 +119,7 @@ def test_a_chat_model(ortdata, tmp_path, data):
 
     save()
     before, after = scores(ortdata(f"tune chat base {data} --out tuned {QUICK}"))
-    same = OrtChatModel(base, learning_rate=0.05, batch_size=8, validation_fraction=0.1).fit(rows)
+    same = OrtChatModel(base, learning_rate=0.05, batch_size=8, test_fraction=0.1).fit(rows)
     assert before > after == pytest.approx(same.scores_["loss"], abs=1e-4)
     assert f"Test loss: {-same.score(rows):.4f}" in ortdata(f"evaluate tuned {data}").out
     assert "onnxruntime-genai" in ortdata.error(f"predict tuned {data} --out out.csv")

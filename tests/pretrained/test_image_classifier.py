@@ -43,7 +43,7 @@ def test_from_a_folder_of_images_to_a_folder_that_the_runtime_serves(tmp_path, e
     paths = write_photos(tmp_path / "test", 9, seed=1)
     ours = OrtImageClassifier(base, **QUICK).fit(tmp_path / "train", validation=tmp_path / "test")
     assert ours.predict(paths).tolist() == [path.parent.name for path in paths]
-    assert ours.score(tmp_path / "test") == ours.scores_["accuracy"] == 1
+    assert ours.score(tmp_path / "test") == max(ours.history_["val_accuracy"]) == 1
     ours.save(out)
 
     config = json.loads((out / "config.json").read_bytes())

@@ -17,6 +17,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import ortdata
 from ortdata import LoRA, callbacks
+from ortdata.estimators._pretrained.text import TextJob
 from ortdata.estimators._pretrained.tokens import Tokens
 from tests.pretrained.encoders import config_of, encoder, served, texts, write_folder
 
@@ -66,6 +67,8 @@ def test_pairs_are_told_apart_by_their_order(base, tmp_path):
     assert classifier.predict(asked).tolist() == [1, 0]
     found = softmax(served(tmp_path, asked)[0], 1)
     np.testing.assert_allclose(found, classifier.predict_proba(asked), atol=1e-6)
+    with pytest.raises(ValueError, match=r"fit had them in the order \['a', 'b'\]"):
+        classifier.predict(rows[["b", "a"]])
 
 
 @pytest.mark.parametrize(
@@ -79,10 +82,9 @@ def test_texts_come_in_any_container(fitted, form):
 def test_a_head_stays_for_its_own_labels_in_its_own_order(tmp_path):
     labels = {"0": "sport", "1": "food", "2": "music"}
     folder = write_folder(tmp_path / "base", encoder(logits=3), id2label=labels)
-    (untuned := Classifier(folder)).save(tmp_path / "same")
+    (barely := Classifier(folder, learning_rate=1e-9, epochs=1).fit(X, Y)).save(tmp_path / "same")
     before = softmax(served(tmp_path / "same", X)[0], 1)[:, [1, 2, 0]]
-    np.testing.assert_allclose(untuned.predict_proba(X), before, atol=1e-6)
-    barely = Classifier(folder, learning_rate=1e-9, epochs=1).fit(X, Y)
+    np.testing.assert_allclose(Classifier(folder).predict_proba(X), before, atol=1e-6)
     np.testing.assert_allclose(barely.predict_proba(X), before, atol=1e-6)
     (tuned := Classifier(folder, epochs=16).fit(X, Y)).save(tmp_path / "tuned")
     assert tuned.score(X, Y) == 1
@@ -174,17 +176,32 @@ def test_the_fit_ends_on_the_epoch_that_validates_best(base):
             if run.epoch == 3:
                 run.set_weights({name: 0 * x for name, x in run.get_weights().items()})
 
-    classifier = Classifier(base, epochs=4, validation_fraction=0.2, callbacks=[Spoil()]).fit(X, Y)
+    classifier = Classifier(base, epochs=4, callbacks=[Spoil()]).fit(X, Y, validation=(X, Y))
     scores = classifier.history_["val_accuracy"]
-    assert scores[-1] < 0.6 < classifier.scores_["accuracy"] == max(scores)
-    assert classifier.initial_scores_["accuracy"] < 0.6
+    assert scores[-1] < 0.6 < classifier.score(X, Y) == max(scores)
     given = Classifier(base).fit(X, Y, validation=(X[:3], ["food"] * 3))
     assert given.history_["val_accuracy"][-1] == pytest.approx(1 / 3)
 
 
 def test_rows_are_held_out_by_default_only_where_there_are_enough(base, fitted):
-    assert fitted.scores_ is None
-    assert Classifier(base, batch_size=200).fit(*texts(2000)).scores_ == {"accuracy": 1}
+    assert "val_loss" not in fitted.history_
+    assert Classifier(base, batch_size=200).fit(*texts(2000)).history_["val_accuracy"][-1] == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_text_is_in_two_of_training_validation_and_test(base, monkeypatch, seed):
+    parts, batches = [], TextJob.batches
+    monkeypatch.setattr(TextJob, "batches", lambda *x: parts.append(x[1]) or batches(*x))
+    rows, labels = [*X, *X[:48], "a", "a"], [*Y, *Y[:48], "rare", "rare"]
+    options = {"validation_fraction": 0.2, "test_fraction": 0.2, "random_state": seed}
+    classifier = Classifier(base, **options).fit(rows, labels)
+    validation, test, training = parts
+    assert (validation.n_rows, test.n_rows, training.n_rows) == (24, 30, 92)
+    distinct = [{*map(bytes, part["X/ids"])} for part in parts]
+    assert sum(map(len, distinct)) == len({*rows})
+    assert {*training["y"]} == {0, 1, 2, 3}
+    assert classifier.n_test_rows_ == 30
+    assert classifier.initial_scores_["accuracy"] < classifier.scores_["accuracy"]
 
 
 def test_an_interrupted_fit_resumes_to_the_same_weights(base, fitted, tmp_path):
@@ -200,6 +217,8 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(base, fitted, tmp_path):
     )
     with pytest.raises(KeyboardInterrupt):
         classifier.fit(X, Y)
+    with pytest.raises(NotFittedError, match="would save its model untuned"):
+        classifier.save(tmp_path / "tuned")
     np.testing.assert_array_equal(classifier.fit(X, Y).predict_proba(X), fitted.predict_proba(X))
     assert seen == [*range(1, 10), *range(9, 49)]
     with pytest.raises(ValueError, match="data"):

@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 from sklearn.preprocessing import normalize
 
@@ -75,9 +76,20 @@ def test_duplicates_are_no_negatives_and_hard_negatives_are(base):
     assert first_loss(base, [row]) == pytest.approx(wanted, rel=1e-4)
 
 
+def test_a_query_is_held_out_with_all_its_passages(base):
+    rows = [(query, passage) for query, _ in ANSWERS for _, passage in ANSWERS[:4]]
+    assert Embedder(base, epochs=1, test_fraction=0.35).fit(rows).n_test_rows_ == 4
+
+
+def test_an_embedder_that_was_never_fitted_is_not_saved(base, tmp_path):
+    (embedder := Embedder(base)).transform(X)
+    with pytest.raises(NotFittedError, match="has finished no fit"):
+        embedder.save(tmp_path)
+
+
 def test_it_validates_and_cross_validates(base):
     embedder = Embedder(base, epochs=30).fit(ANSWERS, validation=ANSWERS)
-    assert embedder.initial_scores_["mrr"] < embedder.scores_["mrr"] == 1
+    assert embedder.history_["val_mrr"][0] < embedder.score(ANSWERS) == 1
     assert cross_val_score(Embedder(base, epochs=30), ANSWERS * 2, cv=2).tolist() == [1, 1]
 
 

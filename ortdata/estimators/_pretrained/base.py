@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
 from ortdata import optim
@@ -55,6 +56,7 @@ class PretrainedEstimator(BaseEstimator):
     trainable: Sequence[str] | None = None
     adapter: LoRA | Literal["auto"] | None = "auto"
     validation_fraction: float | Literal["auto"] = "auto"
+    test_fraction: float = 0.0
     callbacks: Sequence[Callback] = ()
     random_state: Any = 0
     verbose: bool | int = False
@@ -84,7 +86,15 @@ class PretrainedEstimator(BaseEstimator):
         seed = int(check_random_state(self.random_state).randint(2**31))
         file = locate(self.model, self.file)
         job = self._job(Folder.around(file), y)
-        examples, held_out = self._split(job, X, y, validation, seed)
+        examples = job.examples(X, y)
+        # These rows choose no epoch, which would flatter their score.
+        examples, test = _split(
+            job, examples, math.ceil(examples.n_rows * self.test_fraction), seed
+        )
+        if validation is None:
+            examples, held_out = _split(job, examples, self._validation_rows(examples.n_rows), seed)
+        else:
+            held_out = _given(job, validation, has_y=y is not None)
         steps = self.epochs * math.ceil(examples.n_rows / self.batch_size)
         trainer = self._trainer(job, file, steps, seed)
         callbacks, checked = list(self.callbacks), None
@@ -92,7 +102,8 @@ class PretrainedEstimator(BaseEstimator):
             checked = job.batches(held_out, self.batch_size, None, trainer)
             if self.epochs > 1 and not any(isinstance(x, EarlyStopping) for x in callbacks):
                 callbacks.append(EarlyStopping(self.epochs, monitor=f"val_{job.metric or 'loss'}"))
-        before = _scores(job, trainer, checked)
+        tested = None if test is None else job.batches(test, self.batch_size, None, trainer)
+        before = None if tested is None else _scores(job, trainer, tested)
         self.history_: History = trainer.fit(
             job.batches(examples, self.batch_size, seed, trainer),
             self.epochs,
@@ -101,7 +112,10 @@ class PretrainedEstimator(BaseEstimator):
             callbacks=callbacks,
             verbose=bool(self.verbose),
         )
-        self.initial_scores_, self.scores_ = before, _scores(job, trainer, checked)
+        self.initial_scores_ = before
+        self.scores_ = None if tested is None else _scores(job, trainer, tested)
+        self.n_test_rows_ = 0 if test is None else test.n_rows
+        self._columns = _column_names(X)
         # With the step goes its memory for gradients and activations.
         model_of(trainer).backend.programs.clear()
         self._state = _Opened(job, trainer)
@@ -118,6 +132,7 @@ class PretrainedEstimator(BaseEstimator):
             check_number("learning_rate", self.learning_rate, above=True)
         if self.validation_fraction != "auto":
             check_number("validation_fraction", self.validation_fraction, 0, 1, below=True)
+        check_number("test_fraction", self.test_fraction, 0, 1, below=True)
         if not (self.adapter in ("auto", None) or isinstance(self.adapter, LoRA)):
             raise ValueError(
                 f"adapter is {self.adapter!r:.80}, but must be a LoRA, 'auto' or None."
@@ -127,36 +142,19 @@ class PretrainedEstimator(BaseEstimator):
         check_verbose(self.verbose)
         check_threads(self.threads)
 
-    def _split(
-        self, job: Job, X: Any, y: Any, validation: Any, seed: int
-    ) -> tuple[Container, Container | None]:
-        """The examples to train on, and those to validate on."""
-        examples = job.examples(X, y)
-        if validation is not None:
-            if y is not None and not (isinstance(validation, tuple) and len(validation) == 2):
-                raise ValueError("validation must be a tuple (X, y).")
-            try:
-                return examples, job.examples(*((validation, None) if y is None else validation))
-            except ValueError as error:
-                raise ValueError(f"In validation: {error}") from error
-        rows, (least, most) = examples.n_rows, _HELD_OUT
+    def _validation_rows(self, rows: int) -> int:
         if self.validation_fraction != "auto":
-            count = math.ceil(rows * self.validation_fraction)
-        else:
-            count = min(rows // 10, most) if rows // 10 >= least and self.epochs > 1 else 0
-        held = np.random.default_rng(seed).permutation(job.spare_rows(examples))[:count]
-        if len(held) == rows:
-            raise ValueError(f"validation_fraction leaves none of the {rows} rows to train on.")
-        if not len(held):
-            return examples, None
-        return examples[np.delete(np.arange(rows), held)], examples[held]
+            return math.ceil(rows * self.validation_fraction)
+        least, most = _HELD_OUT
+        return min(rows // 10, most) if rows // 10 >= least and self.epochs > 1 else 0
 
     def _trainer(self, job: Job, file: Path, steps: int, seed: int) -> Trainer:
         source = job.model(file, seed)
 
         def trainer(adapter: LoRA | None) -> Trainer:
             trainable, optimizer = self._recipe(job, steps, has_adapter=adapter is not None)
-            options = dict(self._options(job), trainable=trainable or None, adapter=adapter)
+            options = self._options(job)
+            options.update(trainable=trainable or None, adapter=adapter)
             return Trainer(source, job.loss, optimizer, seed=seed, **options)
 
         if self.adapter != "auto":
@@ -206,17 +204,24 @@ class PretrainedEstimator(BaseEstimator):
         with state.lock:
             yield state.job, state.trainer
 
+    def _check_columns(self, X: Any) -> None:
+        """A table's columns are read by their order, so another order is another task."""
+        given, fitted = _column_names(X), getattr(self, "_columns", [])
+        if given != fitted and {*given} == {*fitted}:
+            raise ValueError(f"X has the columns {given}, but fit had them in the order {fitted}.")
+
     def _outputs(self, X: Any) -> np.ndarray:
+        self._check_columns(X)
         with self._opened() as (job, trainer):
             return job.outputs(job.examples(X, None), self.batch_size, trainer)
 
     def _score(self, X: Any, y: Any = None) -> float:
         """The job's metric, or else minus its loss."""
+        self._check_columns(X)
         with self._opened() as (job, trainer):
             batches = job.batches(job.examples(X, y), self.batch_size, None, trainer)
-            if job.metric:
-                return trainer.score(batches, [job.metric])[job.metric]
-            return -trainer.evaluate(batches)
+            (score,) = _scores(job, trainer, batches).values()
+            return score if job.metric else -score
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -249,16 +254,50 @@ class PretrainedEstimator(BaseEstimator):
 
 
 def save_with_notes(
-    estimator: PretrainedEstimator, folder: FilePath, notes: dict[str, Any]
+    estimator: PretrainedEstimator, folder: FilePath, notes: dict[str, Any], **options: Any
 ) -> None:
-    """`save`, with further JSON values for the folder's manifest."""
+    """`save`, with further JSON values for the manifest, and options of `Trainer.save_folder`."""
+    # An interrupted fit, or a search, which fits copies, leaves an estimator that still predicts.
+    if not hasattr(estimator, "history_"):
+        raise NotFittedError(
+            f"This {type(estimator).__name__} has finished no fit, so it would save its model "
+            "untuned. Call fit first, or after a search, save its best_estimator_."
+        )
     with estimator._opened() as (job, trainer):
-        job.save(trainer, folder, notes)
+        job.save(trainer, folder, notes, **options)
 
 
-def _scores(job: Job, trainer: Trainer, batches: Dataset | None) -> dict[str, float] | None:
-    if batches is None:
-        return None
+def _split(
+    job: Job, examples: Container, count: int, seed: int
+) -> tuple[Container, Container | None]:
+    """The rows that stay, and up to `count` others. Duplicates are never parted."""
+    if not count:
+        return examples, None
+    _, groups, sizes = np.unique(job.checksums(examples), return_inverse=True, return_counts=True)
+    spare, chosen = job.spare_rows(examples), []
+    needed = {*np.delete(groups, spare)}
+    for group in dict.fromkeys(groups[np.random.default_rng(seed).permutation(spare)]):
+        if group not in needed and sizes[group] <= count:
+            chosen.append(group)
+            count -= sizes[group]
+    is_held = np.isin(groups, chosen)
+    return examples[~is_held], examples[is_held] if chosen else None
+
+
+def _given(job: Job, validation: Any, has_y: bool) -> Container:
+    if has_y and not (isinstance(validation, tuple) and len(validation) == 2):
+        raise ValueError("validation must be a tuple (X, y).")
+    try:
+        return job.examples(*(validation if has_y else (validation, None)))
+    except ValueError as error:
+        raise ValueError(f"In validation: {error}") from error
+
+
+def _column_names(X: Any) -> list[str]:
+    return [name for name in getattr(X, "columns", ()) if isinstance(name, str)]
+
+
+def _scores(job: Job, trainer: Trainer, batches: Dataset) -> dict[str, float]:
     if job.metric is None:
         return {"loss": trainer.evaluate(batches)}
     return trainer.score(batches, [job.metric])

@@ -11,7 +11,7 @@ from ortdata._disk import FilePath
 from ortdata._folders import MARKS, Chat, ChatTemplate, Folder
 from ortdata._onnx.model import ModelSource, port_names
 from ortdata.data import Container, Dataset
-from ortdata.estimators._pretrained.base import PretrainedEstimator
+from ortdata.estimators._pretrained.base import PretrainedEstimator, save_with_notes
 from ortdata.estimators._pretrained.job import Job, RowError
 from ortdata.estimators._pretrained.tokens import Tokens, padded, text_rows
 from ortdata.losses import NextToken
@@ -31,6 +31,8 @@ class ChatJob(Job):
     def __init__(self, folder: Folder, max_length: int | None) -> None:
         super().__init__(folder)
         self.tokens, self.template = Tokens(folder, max_length), ChatTemplate(folder)
+        # The template has its own.
+        self.tokens.release()
 
     def model(self, file: Path, seed: int | None) -> ModelSource:
         inputs, outputs = port_names(file)
@@ -127,6 +129,8 @@ class OrtChatModel(PretrainedEstimator):
     ``"messages"``. The folder's chat template makes a text of it. Only the assistant's tokens count
     in the loss, over all its turns, each with the token that ends it.
 
+    The other parameters and the attributes are `OrtTextClassifier`'s, but for `classes_`.
+
     Parameters
     ----------
     model : path or str
@@ -137,16 +141,6 @@ class OrtChatModel(PretrainedEstimator):
         "auto" is ``LoRA()``, unless `trainable` is given.
     max_length : int, optional
         A conversation whose answers end after so many tokens is refused. By default the folder's.
-    file, epochs, batch_size, trainable, validation_fraction, callbacks, random_state, verbose
-        As in `OrtTextClassifier`.
-    device, threads
-        As in `Trainer`.
-
-    Attributes
-    ----------
-    history_ : History
-    initial_scores_, scores_ : dict or None
-        On the held-out rows, before and after the fit.
     """
 
     _: KW_ONLY
@@ -168,5 +162,4 @@ class OrtChatModel(PretrainedEstimator):
         The adapter is merged into float weights, and stays in the model beside quantized ones. With
         `adapter_inputs` it is the file ``adapter.onnx_adapter``, for the consumer to switch on.
         """
-        with self._opened() as (job, trainer):
-            job.save(trainer, folder, {}, adapter_inputs=adapter_inputs)
+        save_with_notes(self, folder, {}, adapter_inputs=adapter_inputs)

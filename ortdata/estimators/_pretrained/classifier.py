@@ -12,7 +12,7 @@ from ortdata._disk import FilePath
 from ortdata._folders import MANIFEST, Folder
 from ortdata.data import Container
 from ortdata.estimators._pretrained.base import PretrainedEstimator
-from ortdata.estimators._pretrained.job import Job, RowError
+from ortdata.estimators._pretrained.job import Configs, Job, RowError
 from ortdata.training import Trainer
 
 
@@ -30,6 +30,8 @@ class ClassifierJob(Job):
     """
 
     loss, metric = "cross_entropy", "accuracy"
+    # How transformers' names of such models end.
+    architecture: str
 
     def __init__(self, folder: Folder, y: Any) -> None:
         super().__init__(folder)
@@ -87,6 +89,13 @@ class ClassifierJob(Job):
         found = np.zeros((len(self.classes), len(logits)), logits.dtype)
         np.add.at(found, self.classes.searchsorted(self.labels), special.softmax(logits, 1).T)
         return found.T
+
+    def configs(self) -> Configs:
+        config: dict[str, Any] = {"problem_type": "single_label_classification"}
+        if names := self.folder.config("config.json").get("architectures"):
+            families = (name.partition("For")[0].removesuffix("Model") for name in names)
+            config["architectures"] = [family + self.architecture for family in families]
+        return super().configs() | {"config.json": config}
 
     def notes(self) -> dict[str, Any]:
         # id2label holds only text, and classes may be numbers.

@@ -49,7 +49,7 @@ class _Pooled(layers.Layer):
 
 
 class ImageJob(ClassifierJob):
-    kind = "images"
+    kind, architecture = "images", "ForImageClassification"
 
     def __init__(self, folder: Folder, y: Any, augments: bool, threads: int | None) -> None:
         super().__init__(folder, y)
@@ -93,11 +93,14 @@ class ImageJob(ClassifierJob):
         with ThreadPoolExecutor(threads) as pool:
             for at, image in enumerate(pool.map(self._decoded, rows)):
                 pixels = np.asarray(image)
-                # By these a checkpoint tells whether it is resumed on the same images.
+                # They tell duplicates, and whether a checkpoint is resumed on the same images.
                 checksums[at] = zlib.crc32(pixels.data)
                 if (room := room - pixels.nbytes) >= 0:
                     rows[at] = _Row(at, pixels)
         return Container(X=rows, y=targets, checksum=checksums)
+
+    def checksums(self, examples: Container) -> np.ndarray:
+        return examples["checksum"]
 
     def batch(self, rows: Container, rng: np.random.Generator | None) -> tuple[Any, ...]:
         pixels = [self._preprocessing.pixels(self._decoded(row), rng) for row in rows["X"]]
@@ -113,14 +116,10 @@ class ImageJob(ClassifierJob):
         return shuffled.map(lambda rows: self.batch(rows, None)).prefetch()
 
     def configs(self) -> Configs:
-        stated, count = self.folder.config("config.json"), len(self.labels)
-        config: dict[str, Any] = {}
-        if names := stated.get("architectures"):
-            families = (name.partition("For")[0].removesuffix("Model") for name in names)
-            config["architectures"] = [f"{family}ForImageClassification" for family in families]
-        if "pretrained_cfg" in stated:
-            config |= {"num_classes": count, "label_names": [*map(str, self.labels)]}
-        return {"config.json": config | {"problem_type": "single_label_classification"}}
+        configs, names = super().configs(), [*map(str, self.labels)]
+        if "pretrained_cfg" in self.folder.config("config.json"):
+            configs["config.json"] |= {"num_classes": len(names), "label_names": names}
+        return configs
 
     def _imported(self, file: Path) -> Model:
         model, wanted = import_model(file), (3, *self._preprocessing.crop)

@@ -1,5 +1,6 @@
 """What an estimator of a pretrained model must know of its task."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -60,8 +61,13 @@ class Job:
         raise NotImplementedError
 
     def spare_rows(self, examples: Container) -> np.ndarray:
-        """The rows that may be held out for validation."""
-        return np.arange(examples.n_rows)
+        """The rows that may be held out. Two always train, as a passage needs another."""
+        return np.arange(2, examples.n_rows)
+
+    def checksums(self, examples: Container) -> np.ndarray:
+        """A number for each row, which duplicates share: by default, of its first text's tokens."""
+        ids = examples["X/ids"]
+        return np.array([*map(zlib.crc32, ids[:, 0] if ids.ndim == 3 else ids)])
 
     def batch(self, rows: Container, rng: np.random.Generator | None) -> tuple[Any, ...]:
         """Some examples as the trainer takes them. There is no `rng` outside training."""

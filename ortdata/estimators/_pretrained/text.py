@@ -85,4 +85,4 @@ class TextJob(Job):
         return super().outputs(examples[order], size, trainer)[np.argsort(order)]
 
     def configs(self) -> Configs:
-        return self.tokens.configs()
+        return super().configs() | self.tokens.configs()

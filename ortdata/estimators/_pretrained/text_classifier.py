@@ -19,7 +19,7 @@ _TOKEN_HEADS = ("cls", "head", "vocab_transform", "lm_head", "classifier")
 
 
 class TextClassifierJob(TextJob, ClassifierJob):
-    kind, learning_rate = "classify", 5e-5
+    kind, architecture, learning_rate = "classify", "ForSequenceClassification", 5e-5
 
     def __init__(self, folder: Folder, y: Any, max_length: int | None) -> None:
         TextJob.__init__(self, folder, max_length)
@@ -52,14 +52,8 @@ class TextClassifierJob(TextJob, ClassifierJob):
         return Container(targets, X=self.tokens.encode(rows))
 
     def configs(self) -> Configs:
-        stated = self.folder.config("config.json").get("architectures") or []
-        families = (name.partition("For")[0].removesuffix("Model") for name in stated)
-        config = {
-            "architectures": [f"{family}ForSequenceClassification" for family in families],
-            "problem_type": "single_label_classification",
-        }
         # It is no longer an embedder.
-        return super().configs() | {"config.json": config, "modules.json": None}
+        return super().configs() | {"modules.json": None}
 
 
 @dataclass(eq=False, repr=False)
@@ -90,6 +84,8 @@ class OrtTextClassifier(PretrainedClassifier):
     validation_fraction : float or "auto"
         The share of rows to hold out. The fit ends on the epoch that is best on them. "auto" is a
         tenth, up to 1,000 rows, if there are 2,000 rows or more and several epochs.
+    test_fraction : float
+        The share of rows that neither train nor choose the epoch, and so give a fair score.
     max_length : int, optional
         Longer texts are cut to so many tokens, with a warning. By default the folder's.
     callbacks : list of Callback
@@ -106,7 +102,8 @@ class OrtTextClassifier(PretrainedClassifier):
     classes_ : array
     history_ : History
     initial_scores_, scores_ : dict or None
-        On the held-out rows, before and after the fit.
+        On the rows of `test_fraction`, before and after the fit.
+    n_test_rows_ : int
     """
 
     _: KW_ONLY
