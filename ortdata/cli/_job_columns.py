@@ -25,7 +25,10 @@ _QUERY, _PASSAGE = "query|anchor|question", "passage|positive|answer|document"
 _USUAL = {
     "classify": _Usual(["text|sentence"], "label", range(1, 3), "--input TEXT --target LABEL"),
     "embed": _Usual(
-        [_QUERY, _PASSAGE, r"negative ?\d*"], None, range(2, 1000), "--input QUERY --input PASSAGE"
+        [_QUERY, _PASSAGE, r"(hard )?negatives? ?\d*"],
+        None,
+        range(2, 1000),
+        "--input QUERY --input PASSAGE",
     ),
     "chat": _Usual(
         ["messages"], None, range(1, 2), "--input MESSAGES, or --input PROMPT --target ANSWER"
@@ -35,8 +38,12 @@ _USUAL = {
     ),
 }
 _PROMPTS = _USUAL["chat"]._replace(inputs=["prompt"], target="completion|response")
-# Such a column says that some pairs do not belong together.
-_GRADES = ("label", "score", "relevance", "relevant", "is duplicate")
+# Columns that change what a row teaches, so that a job may not pass over them unasked.
+_UNREAD = {
+    "embed": ("label|score|relevan(ce|t)|is duplicate", "takes every row for a match"),
+    "chat": ("system( prompt)?|tools", "learns only from the messages, or a prompt and its answer"),
+}
+_ROW_NUMBER = "id|idx|index"
 _TO_EMBED = _Usual(["text"], None, range(1, 2), "--input TEXT")
 
 
@@ -56,16 +63,17 @@ def job_columns(
     if kind == "embed" and not labelled:
         usual, query = _TO_EMBED, trained.get("inputs", ())[:1]
         trained = {"inputs": [name for name in query if name in header]}
-    elif kind == "embed" and not inputs:
-        if grades := [name for name in free if loosely(name) in _GRADES]:
-            raise ValueError(
-                f"{header.path} has a column {grades[0]!r}, but 'embed' takes every row for a "
-                f"match. Keep only such rows, and give --ignore {grades[0]!r}."
-            )
     elif kind == "chat":
         trained = trained if all(name in header for name in trained.get("inputs", ())) else {}
         has_prompts = _named(inputs or free, ["prompt"]) and not _named(free, usual.inputs)
         usual = _PROMPTS if has_prompts else usual
+    if labelled and not inputs and kind in _UNREAD:
+        pattern, reason = _UNREAD[kind]
+        if unread := _matching(free, pattern):
+            raise ValueError(
+                f"{header.path} has a column {unread[0]!r}, but '{kind}' {reason}. If the rows are "
+                f"right without it, give --ignore {unread[0]!r}."
+            )
     if labelled and not targets and trained.get("target"):
         targets = [trained["target"]]
     inputs, targets = inputs or data.names(trained.get("inputs", ())), data.names(targets)
@@ -75,6 +83,7 @@ def job_columns(
         targets = _named([name for name in free if name not in inputs], [usual.target])
     # A column with another name serves only where no other could be meant.
     rest = [name for name in free if name not in {*inputs, *targets}]
+    rest = [] if _matching(rest, _ROW_NUMBER) else rest
     if needs_target and not targets:
         targets = rest if inputs and len(rest) == 1 else []
     elif not inputs and len(rest) == usual.counts[0]:
@@ -87,8 +96,12 @@ def job_columns(
     return inputs, next(iter(targets), None)
 
 
+def _matching(columns: Sequence[str], pattern: str) -> list[str]:
+    return [name for name in columns if re.fullmatch(pattern, loosely(name))]
+
+
 def _named(columns: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """The columns that have these names, unless one of the first two is missing or ambiguous."""
-    found = [[name for name in columns if re.fullmatch(x, loosely(name))] for x in patterns]
+    found = [_matching(columns, each) for each in patterns]
     is_clear = all(len(names) == 1 for names in found[:2])
     return [name for names in found for name in names] if is_clear else []

@@ -60,13 +60,11 @@ class RawRows:
                 values[name].extend(column)
         texts = [values[name] for name in self.inputs]
         self.X = texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))
-        if kind == "chat":
-            with self.naming_lines():
+        with self.naming_lines():
+            if kind == "chat":
                 self.X = _conversations(self.X, values[self.target] if self.target else None)
-        elif self.target:
-            self.y = [label.strip() for label in values[self.target]]
-            if "" in self.y:
-                raise ValueError(f"{self._places[self.y.index('')]} has no {self.target!r}.")
+            elif self.target:
+                self.y = [_label(x, row, self.target) for row, x in enumerate(values[self.target])]
 
     @contextmanager
     def naming_lines(self) -> Iterator[None]:
@@ -85,6 +83,14 @@ class RawRows:
             self.X, self.y = labelled_images(arguments.data[0])
         else:
             self.X = image_files(arguments.data[0])
+
+
+def _label(cell: Any, row: int, column: str) -> str:
+    if not isinstance(cell, str):
+        raise RowError(row, f"has several values in {column!r}, but a row takes one label.")
+    if not cell.strip():
+        raise RowError(row, f"has no {column!r}.")
+    return cell.strip()
 
 
 def _conversations(cells: list[Any], answers: list[str] | None) -> list[Any]:

@@ -99,10 +99,25 @@ def test_an_embedder(ortdata, encoder):
     )
 
 
-def test_graded_pairs_are_not_taken_for_matches(ortdata, encoder):
-    write("pairs.csv", question=["ball", "ball"], answer=["goal", "soup"], Label=[1, 0])
-    assert "has a column 'Label'" in ortdata.error(line := "tune embed base pairs.csv --out tuned")
-    assert "too few distinct rows" in ortdata(f"{line} --ignore label").err
+@pytest.mark.parametrize(
+    ("job", "columns", "message"),
+    [
+        ("embed", {"question": "ball", "answer": "goal", "Label": 0}, "has a column 'Label'"),
+        ("chat", {"system": "a", "prompt": "b", "response": "c"}, "has a column 'system'"),
+        ("chat", {"messages": chats.chat("a", "b"), "tools": [{"a": 1}]}, "has a column 'tools'"),
+        ("embed", {"id": 1, "text": "ball"}, "Say which to read"),
+        ("classify", {"id": 1, "text": "ball"}, "Say which to read"),
+        ("classify", {"text": "ball", "label": [1, 2]}, "line 1 has several values in 'label'"),
+    ],
+)
+def test_columns_that_would_teach_something_else_are_refused(ortdata, job, columns, message):
+    write("rows.jsonl", **{name: [cell] * 2 for name, cell in columns.items()})
+    assert message in ortdata.error(f"tune {job} base rows.jsonl --out tuned")
+
+
+def test_two_pairs_both_train_and_give_no_score(ortdata, encoder):
+    write("pairs.csv", question=["ball", "rice"], answer=["goal", "soup"], label=1)
+    assert "too few distinct" in ortdata("tune embed base pairs.csv --out tuned --ignore label").err
 
 
 @pytest.mark.parametrize("data", ["chats.jsonl", "chats.parquet", "chats.csv", "turns.csv"])

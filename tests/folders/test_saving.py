@@ -290,6 +290,7 @@ def test_a_tilde_is_the_home_folder(base, tmp_path, monkeypatch):
 
 def test_a_folder_named_onnx_in_another_models_keeps_its_own_configs(tmp_path):
     outer = write_folder(tmp_path / "outer", name="model.onnx")
+    shutil.rmtree(outer / "onnx")
     Trainer(outer).save_folder(outer / "onnx", configs={"config.json": {"own": 1}})
     Trainer(outer / "onnx").save_folder(tmp_path / "again")
     assert config_of(tmp_path / "again")["own"] == 1
