@@ -1,7 +1,6 @@
 """A compiled graph, loaded in the runtime."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from threading import RLock
 from typing import Any
 
@@ -59,6 +58,8 @@ class BoundProgram(Program):
         super().__init__(built, signature, model)
         self.session, self._state, self._lock = session, state, lock
         self._written = {port.name for port in model.graph.output}
+        # The native kernels flush for themselves.
+        self._flushes = has_runtime_nodes(model)
         kind = DeviceBinding if session.device.has_own_memory else Binding
         self.bindings = [kind(session), kind(session)]
         for side, binding in enumerate(self.bindings):
@@ -72,7 +73,7 @@ class BoundProgram(Program):
 
     def run(self, arrays: Mapping[str, Any], action: str = RUNNING) -> None:
         """Bind these too, and run a graph whose outputs are then all bound."""
-        with self._lock, runtime_errors(action):
+        with self._lock, runtime_errors(action, self._flushes):
             binding = self._bind(self.bindings[self._state.side], arrays)
             binding.run_bound(binding.native, None)
 
@@ -81,9 +82,9 @@ class BoundProgram(Program):
         is_here = resident and resident[0].device == self.session.device
         arrays: Any = resident if is_here else block.arrays
         for start in block.starts:
-            with self._lock, runtime_errors(RUNNING):
+            with self._lock, runtime_errors(RUNNING, self._flushes):
                 batch = self.batch(arrays, start, block.rows)
-                outputs = self._bind(self.bindings[self._state.side], batch).fetch([*self.outputs])
+                outputs = self._bind(self.bindings[self._state.side], batch).fetch(self.outputs)
             yield outputs
 
     def batch(self, arrays: Sequence[Any], start: int, rows: int) -> dict[str, Any]:
@@ -120,13 +121,23 @@ class GraphFunction:
             return self._session.run({name: known[name] for name in self.inputs})
 
 
-@contextmanager
-def runtime_errors(action: str) -> Iterator[None]:
-    """Every call into the runtime is made in here."""
-    try:
-        with flushing_denormals():
-            yield
-    except DeviceError:
-        raise
-    except RUNTIME_ERRORS as error:
-        raise ValueError(f"ONNX Runtime cannot {action}: {error}") from error
+def has_runtime_nodes(model: onnx.ModelProto) -> bool:
+    """Whether anything but the native kernels computes in it."""
+    return any(node.op_type != "Region" for node in model.graph.node)
+
+
+class runtime_errors:
+    """Every call into the runtime is made in here. A generator would cost half a small run."""
+
+    def __init__(self, action: str, flushes_denormals: bool = True) -> None:
+        self._action, self._mode = action, flushing_denormals() if flushes_denormals else None
+
+    def __enter__(self) -> None:
+        if self._mode:
+            self._mode.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._mode:
+            self._mode.__exit__(None, None, None)
+        if kind and isinstance(error, RUNTIME_ERRORS) and not isinstance(error, DeviceError):
+            raise ValueError(f"ONNX Runtime cannot {self._action}: {error}") from error

@@ -1,10 +1,11 @@
 """Serves any stream of batch shapes with a few programs."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from ortdata._step import (
     has_windows,
 )
 
-T = TypeVar("T")
+Load = Callable[[Built, Signature], Any]
 
 _MAX_PROGRAMS = 12
 # A length that suits most models, and above which none then needs another trace.
@@ -50,17 +51,22 @@ class ProgramCache:
         self._variants: dict[Hashable, list[_Variant]] = defaultdict(list)
         # The smallest lengths that each graph with dynamic dimensions is known to suit.
         self._floors: dict[Hashable, list[list[Any]]] = defaultdict(list)
+        # The latest request and its program. Choosing again takes as long as a small model's run.
+        self._latest: tuple[object, Any] = None, None
 
-    def get(
-        self,
-        kind: str,
-        builder: Builder,
-        recipe: Recipe,
-        exact: Signature,
-        load: Callable[[Built, Signature], T],
-    ) -> T:
-        def program(signature: Signature, guards: Guards | None = None) -> T:
-            def make() -> T:
+    def get(self, kind: str, builder: Builder, recipe: Recipe, exact: Signature, load: Load) -> Any:
+        request = os.getpid(), kind, builder, exact
+        if request != self._latest[0]:
+            # Even a search that fails may change which graph serves the latest batch.
+            self._latest = None, None
+            self._latest = request, self._find(kind, builder, recipe, exact, load)
+        return self._latest[1]
+
+    def _find(
+        self, kind: str, builder: Builder, recipe: Recipe, exact: Signature, load: Load
+    ) -> Any:
+        def program(signature: Signature, guards: Guards | None = None) -> Any:
+            def make() -> Any:
                 with collecting_later():
                     return load(builder(recipe, _guarded(signature, guards)), signature)
 
@@ -85,6 +91,7 @@ class ProgramCache:
         return program(exact)
 
     def clear(self) -> None:
+        self._latest = None, None
         self._programs.clear()
         self._variants.clear()
 
@@ -97,6 +104,7 @@ class ProgramCache:
         ]
 
     def recall_shapes(self, seen: list[Any]) -> None:
+        self._latest = None, None
         self._seen.clear()
         self._specialisers.clear()
         for kind, fields in seen:

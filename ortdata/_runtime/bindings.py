@@ -1,5 +1,6 @@
 """A session's inputs and outputs, bound to memory that the binding keeps alive."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,15 @@ class Binding:
         self.run_bound = session.native._sess.run_with_iobinding
 
     def bind_input(self, name: str, array: Any) -> None:
-        self.bind_pointer(name, self.host, array.dtype, array.shape, array.ctypes.data)
+        # The runtime binds a contiguous array where it lies, sooner than numpy gives its address.
+        self.native.bind_input(name, array)
         self._held[name] = array
 
     def bind_output(self, name: str, array: Any) -> None:
         self.native.bind_output(name, self.host, array.dtype, array.shape, array.ctypes.data)
         self._held[name] = array
 
-    def fetch(self, names: list[str]) -> list[np.ndarray]:
+    def fetch(self, names: Iterable[str]) -> list[np.ndarray]:
         """Run, and give these outputs as new arrays."""
         for name in names:
             self.native.bind_output(name, self.host)

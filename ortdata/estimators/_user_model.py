@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -15,6 +16,9 @@ from ortdata.estimators._inputs import Order, Samples, Weights, batch_rows
 from ortdata.estimators._model import RunEpochs, lent_trainer
 from ortdata.estimators._tasks import Classification, Regression, Task
 from ortdata.training import Trainer, model_of
+
+# The weights that each trainer holds. An estimator's are replaced whole, and never edited.
+_written: "WeakKeyDictionary[Trainer, Weights]" = WeakKeyDictionary()
 
 
 class FittedFile(NamedTuple):
@@ -70,6 +74,7 @@ class UserModel:
 
     def train(self, task: Task, samples: Samples, partial: bool, run: RunEpochs) -> None:
         with self._lent(task) as trainer:
+            _written.pop(trainer, None)
             # A change of `trainable` brings in more weights.
             if not self.weights.keys() >= set(trainer.trainable):
                 self.update(model_of(trainer).state.read() | self.weights)
@@ -111,13 +116,17 @@ class UserModel:
         if in_training is not None:
             return in_training.predict(X)
         with self._lent(task) as trainer:
-            model_of(trainer).state.write(self.weights)
-            return trainer.predict(X)
+            return self._with_weights(trainer).predict(X)
 
     def to_onnx(self, task: Task, dtype: np.dtype | None = None) -> onnx.ModelProto:
         with self._lent(task) as trainer:
+            return self._with_weights(trainer).to_onnx()
+
+    def _with_weights(self, trainer: Trainer) -> Trainer:
+        if _written.get(trainer) is not self.weights:
             model_of(trainer).state.write(self.weights)
-            return trainer.to_onnx()
+            _written[trainer] = self.weights
+        return trainer
 
     def _lent(self, task: Task) -> AbstractContextManager[Trainer]:
         given, file = self._estimator, self._file

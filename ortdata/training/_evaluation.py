@@ -1,7 +1,7 @@
 """Runs that leave the state as it is: scores, predictions and gradients."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -20,7 +20,7 @@ from ortdata.data import Dataset
 from ortdata.loader import OrtDataLoader, Rows
 from ortdata.losses import InfoNCE
 from ortdata.metrics import MetricsSource, ScoredBatch, named_metrics
-from ortdata.training._feed import Batches, Feed, scoring_feed, whole
+from ortdata.training._feed import Batches, Feed, in_parts, scoring_feed, whole
 from ortdata.training._model import TrainableModel
 from ortdata.training._ranks import Ranks, SharedError
 from ortdata.training._shares import NO_WEIGHT, weighed
@@ -35,17 +35,21 @@ def evaluation_feed(model: TrainableModel, data: Any) -> Feed:
 
 def predict(model: TrainableModel, X: Any) -> np.ndarray:
     """The output for all rows. Where batches differ in length, an object array of the rows'."""
-    is_batched = isinstance(X, OrtDataLoader | Dataset)
-    feed = scoring_feed(X, model.convert) if is_batched else Feed(model.convert(X))
+    if isinstance(X, (OrtDataLoader, Dataset)):
+        blocks: Iterable[Batches] = scoring_feed(X, model.convert).plain()
+    else:
+        blocks = in_parts(model.convert(X), model.weight_count)
     parts = [
         output
-        for each in feed.plain()
+        for each in blocks
         if each.block.rows
         for (output,) in model.prepare(GraphKind.PREDICTION, each).each(each.block, each.resident)
     ]
+    if len(parts) == 1:
+        return parts[0]
     if len({part.shape[1:] for part in parts}) > 1:
         return np.fromiter(chain.from_iterable(parts), object)
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return np.concatenate(parts)
 
 
 def gradients(model: TrainableModel, rows: Rows) -> tuple[float, dict[str, np.ndarray]]:

@@ -1,5 +1,6 @@
 """Turns any data that `fit` or `evaluate` takes into blocks of batches."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -33,6 +34,8 @@ _PART_BYTES = 2**20
 # An integer counts so many times, since it may be a token that becomes a vector.
 _INDEX_FACTOR = 4
 _PART_ROWS = (16, 1024)
+# A tiny model takes more rows, until those times its weights are worth the cost of a call.
+_PART_WORK = 2**24
 
 
 class Batches(NamedTuple):
@@ -55,7 +58,7 @@ class Batches(NamedTuple):
 
 def whole(rows: Rows) -> Batches:
     """The rows as one batch."""
-    arrays = tuple(x.toarray(order="C") if is_sparse(x) else x for x in rows.arrays)
+    arrays = tuple([x.toarray(order="C") if is_sparse(x) else x for x in rows.arrays])
     return Batches(Block(arrays, range(1), len(rows)), rows, [rows])
 
 
@@ -135,7 +138,7 @@ class Feed:
             blocks = data._plain_blocks()
             return (self._batches(each, data._rows, resident=self._resident) for each in blocks)
         if isinstance(data, Rows):
-            return (self._batches(block, data) for block in _parts(data))
+            return (self._batches(each.block, data) for each in in_parts(data))
         return map(self._one_batch, data._peek() if isinstance(data, Dataset) else self._iterated())
 
     def skip(self, count: int, spans_passes: bool) -> None:
@@ -298,17 +301,20 @@ def check_passes(feed: Feed, held_out: Feed | None, epochs: int, steps: int | No
             )
 
 
-def _parts(rows: Rows) -> Iterable[Block]:
-    if len(rows) == 0:
+def in_parts(rows: Rows, weight_count: float = math.inf) -> Iterable[Batches]:
+    """The rows as batches of a size that suits scoring, by a model of so many weights."""
+    if (count := len(rows)) == 0:
         raise ValueError("X has no rows, but at least one is needed.")
     # With the rows on another axis of an input, they may be on any axis of the output.
-    if len(rows) <= _PART_ROWS[0] or any(Placement.of(key).input != key for key in rows.keys or ()):
-        return [whole(rows).block]
+    if count <= _PART_ROWS[0] or any(Placement.of(key).input != key for key in rows.keys or ()):
+        return [whole(rows)]
     widths = (row_bytes(x) * (1 if x.dtype.kind == "f" else _INDEX_FACTOR) for x in rows.arrays)
     fitting = _PART_BYTES // max(1, sum(widths))
+    most = max(_PART_ROWS[1], int(_PART_WORK / max(1, weight_count)))
     # Even, for a loss that takes its rows in pairs.
-    size = min(max(fitting, _PART_ROWS[0]), _PART_ROWS[1]) // 2 * 2
-    return HostStorage(rows.arrays).blocks(Batching(size, "short", None).ranges(len(rows)), None)
+    size = min(max(fitting, _PART_ROWS[0]), most) // 2 * 2
+    blocks = HostStorage(rows.arrays).blocks(Batching(size, "short", None).ranges(count), None)
+    return (Batches(block, rows, () if at else [rows]) for at, block in enumerate(blocks))
 
 
 def _is_array(value: object) -> bool:

@@ -290,6 +290,7 @@ class TrainableModel:
             weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)
         self.backend, self.validator = backend, InputValidator(backend, self._file_check)
         self.prepare, self.convert = self.validator.prepare, InputConverter(objective)
+        self.weight_count = sum(x.size for x in weights.values())
         self.changed.update(objective.changing, objective.adapter_parameters)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -29,7 +29,7 @@ from ortdata.training._gradient_check import check_gradient
 from ortdata.training._shares import weighed
 
 _ELEMENTS_AT_ONCE = 2**17
-_PADDING = " For padding, use CrossEntropy(ignore_index=-100), or 'next_token' for a decoder."
+_PADDING = ". For padding, use CrossEntropy(ignore_index=-100), or 'next_token' for a decoder"
 _MASK = Domain(
     0,
     1,
@@ -52,7 +52,11 @@ class InputValidator:
         self._names: dict[object, list[str]] = {}
         # Rows on a device never change, so they are checked once for each kind of graph.
         self._passed: WeakKeyDictionary[Any, set[GraphKind]] = WeakKeyDictionary()
-        self._masks = _summed_masks(model)
+        masks = _summed_masks(model)
+        self._input_domains = {
+            name: _MASK if name in masks else _held_by(port.dtype)
+            for name, port in model.inputs.items()
+        }
         self._misuse = MisuseCheck(self._objective)
         self._trusts_gradients = backend.recipe.autodiff == "ortdata"
 
@@ -99,16 +103,18 @@ class InputValidator:
     def _check_values(
         self, data: Rows, signature: Signature, targets: Mapping[str, Domain]
     ) -> None:
-        for label, (name, _, _), array in zip(data.labels, signature, data.arrays, strict=False):
+        inputs = self._input_domains
+        for at, (name, _, _) in enumerate(signature):
+            array = data.arrays[at]
             if target := targets.get(name):
-                held = _held_by(self._target_types[name])
-                _check(array, label, held if target is ANY_NUMBER else target)
-                if target.fault and (fault := target.fault(array)):
-                    raise ValueError(f"{label} {fault}.")
-            elif port := self._objective.model.inputs.get(name := Placement.of(name).input):
-                shown = label if label in ("X", "y") else f"X[{name!r}]"
-                domain = _MASK if name in self._masks else _held_by(port.dtype)
-                _check(array, shown, domain, self._allows_nan)
+                domain = _held_by(self._target_types[name]) if target is ANY_NUMBER else target
+                if fault := _fault(array, domain) or (target.fault and target.fault(array)):
+                    raise ValueError(f"{data.labels[at]} {fault}.")
+                continue
+            name = name if name in inputs else Placement.of(name).input
+            if name in inputs and (fault := _fault(array, inputs[name], self._allows_nan)):
+                label = data.labels[at] if data.labels[at] in ("X", "y") else f"X[{name!r}]"
+                raise ValueError(f"{label} {fault}.")
 
 
 def batch_arrays(signature: Signature, batches: Batches, start: int) -> dict[str, np.ndarray]:
@@ -140,8 +146,9 @@ def _held_by(dtype: np.dtype) -> Domain:
     return Domain(0, 1, reason, whole=True) if dtype.kind == "b" else ANY_NUMBER
 
 
-def _check(array: Any, label: str, domain: Domain, allow_nan: bool = False) -> None:
-    values = array.data[: array.nnz] if is_sparse(array) else array.reshape(-1)
+def _fault(array: Any, domain: Domain, allow_nan: bool = False) -> str | None:
+    """What is wrong with the first value that lies outside the domain, if any does."""
+    values = array.data[: array.nnz] if is_sparse(array) else array.ravel()
     # In pieces, so that the second pass reads from cache and no large temporary is made.
     for first in range(0, len(values), _ELEMENTS_AT_ONCE):
         piece = values[first : first + _ELEMENTS_AT_ONCE]
@@ -155,17 +162,19 @@ def _check(array: Any, label: str, domain: Domain, allow_nan: bool = False) -> N
             if allow_nan and not domain.whole:
                 wrong &= ~np.isnan(piece)
             if wrong.any():
-                _refuse(array, label, domain, first + int(wrong.argmax()), values)
+                return _described(array, domain, first + int(wrong.argmax()), values)
+    return None
 
 
 def _is_within(values: np.ndarray, domain: Domain) -> bool:
-    low, high = float(values.min()), float(values.max())
+    # These find a NaN too, and on a few values take a quarter of the time of `min` and `max`.
+    low, high = float(values.item(values.argmin())), float(values.item(values.argmax()))
     if not (domain.low <= low and high <= domain.high and math.isfinite(high - low)):
         return False
     return not (domain.whole and values.dtype.kind == "f") or bool((values % 1 == 0).all())
 
 
-def _refuse(array: Any, label: str, domain: Domain, index: int, values: np.ndarray) -> NoReturn:
+def _described(array: Any, domain: Domain, index: int, values: np.ndarray) -> str:
     if is_sparse(array):
         row = int(np.searchsorted(array.indptr, index, side="right")) - 1
     else:
@@ -173,8 +182,8 @@ def _refuse(array: Any, label: str, domain: Domain, index: int, values: np.ndarr
     value = values[index]
     if np.isfinite(value):
         hint = _PADDING * bool(value == -100)
-        raise ValueError(f"{label} holds {value} in row {row}, but {domain.reason}.{hint}")
-    raise ValueError(
-        f"{label} holds {'NaN' if np.isnan(value) else 'infinity'} in row {row}, but every value "
-        "must be finite. Drop those rows, or fill them in."
+        return f"holds {value} in row {row}, but {domain.reason}{hint}"
+    return (
+        f"holds {'NaN' if np.isnan(value) else 'infinity'} in row {row}, but every value must be "
+        "finite. Drop those rows, or fill them in"
     )

@@ -12,7 +12,7 @@ from ortdata._backends.native.lowering import NATIVE, STARTS
 from ortdata._backends.native.row_cache import RowCache
 from ortdata._backends.native.state import InPlaceState
 from ortdata._backends.portable.backend import PortableBackend
-from ortdata._backends.program import EMBED_UP_TO, BoundProgram
+from ortdata._backends.program import EMBED_UP_TO, BoundProgram, has_runtime_nodes
 from ortdata._backends.serializing import Serialized, serialize
 from ortdata._passes import marked_front
 from ortdata._step import Built, GraphKind, Signature, next_name
@@ -79,8 +79,7 @@ class NativeBackend(PortableBackend):
 
     def _session_threads(self, compiled: Serialized) -> int:
         """Regions run on the library's pool, so only other nodes need one of the runtime's."""
-        has_others = any(node.op_type != "Region" for node in compiled.model.graph.node)
-        return super()._session_threads(compiled) if has_others else 1
+        return super()._session_threads(compiled) if has_runtime_nodes(compiled.model) else 1
 
     def _load(self, kind: GraphKind, built: Built, signature: Signature) -> BoundProgram:
         runner = None

@@ -30,6 +30,7 @@ Link = Literal["identity", "exp", "logistic", "softmax", "normalize"]
 Shapes = Mapping[str, Sequence[int]]
 
 _MIN_OPSET = 9
+_FEW_CLASSES = 16
 _OPS = {"identity": "Identity", "exp": "Exp", "logistic": "Sigmoid", "softmax": "Softmax"}
 _BINARY_LINKS: dict[OutputKind, Link] = {
     OutputKind.LOGITS: "logistic",
@@ -93,7 +94,9 @@ class Head:
             case "logistic":
                 return scipy.special.expit(scores)
             case "softmax":
-                return scipy.special.softmax(scores, axis=1)
+                # numpy is slow to reduce rows that are short and contiguous.
+                by_class = np.asfortranarray(scores) if scores.shape[1] <= _FEW_CLASSES else scores
+                return np.ascontiguousarray(scipy.special.softmax(by_class, axis=1))
             case "normalize":
                 positive = scores + np.finfo(scores.dtype).tiny
                 return positive / positive.sum(axis=1, keepdims=True)
