@@ -7,7 +7,7 @@ from ortdata._autodiff import Mode
 from ortdata._backends import PORTABLE
 from ortdata._ir import Graph
 from ortdata._onnx.tracing.replay import trace
-from tests.kernels.cases import conv, single
+from tests.kernels.cases import conv, normed, single
 from tests.kernels.running import kernels_in, run, written
 from tests.kernels.test_twins import F32, assert_close, feeds_of, model_of, outputs_of
 
@@ -127,3 +127,11 @@ def test_a_fixed_norm_a_residual_and_a_clip_take_no_pass_of_their_own(w):
     program = written(outputs).graph.node[0].attribute[0].s.decode()
     assert "\nchain" not in program.partition("\nconvolution")[2]
     assert_close(run(outputs, {"x": x})[0], wanted)
+
+
+@pytest.mark.parametrize("ending", ["y = Relu(n)", "y = Clip(n, low, high)"])
+def test_a_training_norm_takes_in_its_activation_and_the_mask_of_its_gradient(ending):
+    model = written(outputs_of(normed(ending, low=0.0, high=6.0), F32))
+    words = model.graph.node[0].attribute[0].s.decode().split()
+    assert "image_norm_gradient" in words
+    assert not {"Relu", "Max", "Greater", "Equal"}.intersection(words)

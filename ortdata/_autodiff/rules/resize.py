@@ -42,7 +42,7 @@ def _maps(call: Call, shape: list[Dim | None]) -> list[list[Any]] | None:
     scales = dict.fromkeys(range(x.rank), 0.0)
     if (given := _given(call, 2)) is not None:
         scales = dict.fromkeys(scales, 1.0) | dict(
-            zip(_axes(call), given.value.tolist(), strict=True)
+            zip(_axes(call), np.asarray(given.value).tolist(), strict=True)
         )
     # The runtime copies what keeps its shape, whatever the scales.
     if {scales[0], scales[1]} - {0, 1} or tuple(shape) == x.shape:

@@ -165,7 +165,7 @@ Kernel image_norm_gradient(Arguments& arguments) {
       const Vector<T> centred = at.read(from[row] + column) - at.read(mean + column);
       if (!shift) return Pair{given, centred};
       const Vector<T> result = madd(centred, at.read(gain + column), at.read(shift + column));
-      return Pair{(result >= low) & (result <= high) ? given : given * 0, centred};
+      return Pair{((result >= low) & (result <= high)) ? given : given * 0, centred};
     };
     passes.sum(
         context,
