@@ -23,7 +23,8 @@ def _tests(names: str) -> list[str]:
 _BY_SYSTEM = _tests(
     "kernels/test_twins.py kernels/test_choice.py runtime/test_denormals.py loader "
     "training/test_checkpoint_file.py training/test_checkpoint_folder.py training/test_stored.py "
-    "data/test_cache.py data/test_stored.py cli/test_main.py cli/test_resume.py test_disk.py"
+    "data/test_cache.py data/test_stored.py cli/test_main.py cli/test_resume.py test_disk.py "
+    "test_system.py"
 )
 
 

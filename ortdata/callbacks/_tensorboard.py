@@ -6,6 +6,7 @@ from typing import Any
 
 from ortdata._extras import require
 from ortdata._options import check_number
+from ortdata._system import PortablePath
 from ortdata.callbacks._base import Callback, Run
 
 
@@ -26,7 +27,8 @@ class TensorBoard(Callback):
     def __init__(self, folder: str | os.PathLike[str], *, every_steps: int | None = 10) -> None:
         if every_steps is not None:
             check_number("every_steps", every_steps, 1, whole=True)
-        self.folder, self.every_steps = Path(folder), every_steps
+        self.folder: Path = PortablePath(folder)
+        self.every_steps = every_steps
         self._writer: Any = None
 
     def on_fit_begin(self, run: Run) -> None:

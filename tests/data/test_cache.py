@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pickle
@@ -235,13 +236,16 @@ def npy(tmp_path):
     return tmp_path / "x.npy"
 
 
-@pytest.mark.parametrize("name", ["0.values", "1.values", "manifest.json"])
+MAPPED = [pytest.param(f"{k}.values", marks=systems.changes_mapped_files) for k in (0, 1)]
+
+
+@pytest.mark.parametrize("name", [*MAPPED, "manifest.json"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 40)])
 def test_a_damaged_cache_is_built_again(npy, tmp_path, name, damage):
     folder = tmp_path / "cache"
     earlier = Dataset.from_arrays(npy).cache(folder)
     for reopen in (lambda: earlier, lambda: Dataset.from_arrays(npy).cache(folder)):
-        damage(entries(folder)[0] / name)
+        damage(folder / (folder / "latest").read_text() / name)
         with pytest.raises(ValueError, match="cannot be opened"):
             Dataset.from_cache(folder)
         assert reopen()[:].tolist() == list(range(5000))
@@ -264,8 +268,20 @@ def test_a_source_that_is_written_through_a_memory_map(npy, tmp_path, monkeypatc
         assert Dataset.from_arrays(npy).cache(folder)[7] == mapped[7]
     monkeypatch.delattr("ortdata.data._caching.disk_format.write")
     ds = Dataset.from_arrays(npy).cache(folder)
-    npy.unlink()
+    if not systems.IS_WINDOWS:
+        npy.unlink()
     assert (ds[7], len(entries(folder))) == (-2, 1)
+
+
+def test_a_cache_that_is_in_use_is_overwritten_and_leaves_nothing_behind(tmp_path):
+    def cached(factor, **options):
+        return numbers().map(times(factor)).cache(tmp_path, name="a", **options)
+
+    earlier = cached(2)
+    assert (cached(3, overwrite=True)[1], cached(4)[1], earlier[1]) == (3, 3, 3)
+    del earlier
+    gc.collect()
+    assert (cached(5)[1], Dataset.from_cache(tmp_path)[1], len(entries(tmp_path))) == (3, 3, 1)
 
 
 def test_a_failed_build_leaves_no_cache(tmp_path):
