@@ -169,7 +169,7 @@ def test_a_model_in_format_2(ortdata):
 )
 def test_a_failure_keeps_the_old_output(ortdata, trained, monkeypatch, last_row, options, message):
     monkeypatch.setattr(_csv, "_MAX_PIECE_BYTES", 100)
-    Path("t.csv").write_text(orders(100).iloc[:, :4].to_csv(index=False) + last_row, "utf-8")
+    Path("t.csv").write_bytes((orders(100).iloc[:, :4].to_csv(index=False) + last_row).encode())
     Path("p.csv").write_text("old")
     assert message in ortdata.error(f"predict {trained}/price.onnx t.csv --out p.csv {options}")
     assert Path("p.csv").read_text() == "old"

@@ -89,7 +89,9 @@ def test_the_model_depends_on_the_rows_and_the_seed_alone(ortdata):
     frame = orders(100).assign(day=lambda f: pd.to_datetime(f.day))
     frame.to_csv("t.csv", index=False)
     frame.to_parquet("t.parquet")
-    saved = frame.to_csv(index=False, sep=";", decimal=",", date_format="%d.%m.%Y", na_rep="n/a")
+    saved = frame.to_csv(
+        index=False, sep=";", decimal=",", date_format="%d.%m.%Y", na_rep="n/a", lineterminator="\n"
+    )
     Path("excel.csv").write_text("Orders\n\n" + saved, "cp1252", newline="\r\n")
     clean = model("t.csv")
     assert clean == model("excel.csv", "--encoding cp1252") == model("t.parquet")
