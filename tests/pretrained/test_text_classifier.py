@@ -101,6 +101,21 @@ def test_a_head_for_another_task_is_replaced(tmp_path, logits):
     assert again.score(X, y) == 1
 
 
+def test_a_head_is_known_again_whatever_its_output_is_called(tmp_path):
+    model = encoder(logits=2)
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "output"
+    folder = write_folder(tmp_path / "0", model)
+    for turn, classes in enumerate([3, 4, 5], 1):
+        classifier = Classifier(folder, epochs=1).fit(X, np.arange(96) % classes)
+        weights = weights_of(classifier, folder := tmp_path / str(turn))
+        assert [x.shape for name, x in weights.items() if "head" in name] == [
+            (16, classes),
+            (classes,),
+        ]
+        found = Classifier(folder).predict_proba(X)
+        np.testing.assert_allclose(found, classifier.predict_proba(X), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("options", "changed"),
     [

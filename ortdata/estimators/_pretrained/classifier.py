@@ -1,5 +1,7 @@
 """What the classifiers of texts and of images share: labels, and predictions from logits."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,20 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.multiclass import type_of_target
 
+from ortdata import layers
 from ortdata._disk import FilePath
 from ortdata._folders import MANIFEST, Folder
+from ortdata._onnx.model import Model, ModelSource
+from ortdata._onnx.parameters import layer_inputs
 from ortdata.data import Container
 from ortdata.estimators._pretrained.base import PretrainedEstimator
 from ortdata.estimators._pretrained.job import Configs, Job, RowError
 from ortdata.training import Trainer
+
+# What transformers, torchvision, timm, Keras and `with_head` call the layer that gives the logits.
+_HEAD = re.compile(r"(^|\.)(classifier|fc|heads?|predictions|score)(_\d+)?(\.|$)")
+# A backbone's outputs that have one vector a row.
+POOLED_OUTPUTS = ("image_embeds", "pooler_output", "sentence_embedding")
 
 
 class ClassifierJob(Job):
@@ -32,6 +42,7 @@ class ClassifierJob(Job):
     loss, metric = "cross_entropy", "accuracy"
     # How transformers' names of such models end.
     architecture: str
+    new_head_learning_rate: float
 
     def __init__(self, folder: Folder, y: Any) -> None:
         super().__init__(folder)
@@ -49,7 +60,34 @@ class ClassifierJob(Job):
             self.labels = stated
         self.has_same_labels = [*map(str, self.labels)] == names
 
-    def require_head(self, has_head: bool) -> None:
+    def model(self, file: Path, seed: int | None) -> ModelSource:
+        model = self.imported(file)
+        (name, output), last = next(iter(model.outputs.items())), [*layer_inputs(model)][-1:]
+        is_named = name == "logits" or any(map(_HEAD.search, last))
+        has_head = len(output.shape or ()) == 2 and is_named and name not in POOLED_OUTPUTS
+        if seed is None:
+            self._require_head(has_head)
+        if seed is None or (has_head and self.has_same_labels):
+            self.head = last
+            return file
+        pooling, place = ([], {"replace": last[0]}) if has_head else self.features(model)
+        # `with_head` reads its own.
+        del model
+        head = [*pooling, layers.Linear(len(self.labels))]
+        headed = layers.with_head(file, head, seed=seed, **place)
+        self.head = [headed.graph.initializer[-1].name.removesuffix(".bias")]
+        self.head_learning_rate = self.new_head_learning_rate
+        return headed
+
+    def imported(self, file: Path) -> Model:
+        """The model, checked to take this job's inputs."""
+        raise NotImplementedError
+
+    def features(self, model: Model) -> tuple[list[layers.Layer], dict[str, Any]]:
+        """The layers that give a vector a row of a model with no head, and `with_head`'s place."""
+        raise NotImplementedError
+
+    def _require_head(self, has_head: bool) -> None:
         """Refuse to predict with a model that was never trained to classify."""
         if not (has_head and self.labels):
             raise NotFittedError(

@@ -13,20 +13,21 @@ import numpy as np
 from ortdata import layers
 from ortdata._folders import Folder
 from ortdata._onnx.importer import import_model
-from ortdata._onnx.model import Model, ModelSource
-from ortdata._onnx.parameters import Matcher, layer_inputs
+from ortdata._onnx.model import Model
+from ortdata._onnx.parameters import Matcher
 from ortdata._options import check_flag
 from ortdata._runtime import default_threads
 from ortdata._system import memory_bytes
 from ortdata.data import Container, Dataset, labelled_images, rgb_image
-from ortdata.estimators._pretrained.classifier import ClassifierJob, PretrainedClassifier
+from ortdata.estimators._pretrained.classifier import (
+    POOLED_OUTPUTS,
+    ClassifierJob,
+    PretrainedClassifier,
+)
 from ortdata.estimators._pretrained.job import Configs, RowError
 from ortdata.estimators._pretrained.pixels import Preprocessing
 from ortdata.training import Trainer, model_of
 
-# What torchvision, timm and Keras call the module that gives the logits.
-_HEADS = {"classifier", "fc", "head", "heads", "predictions"}
-_POOLED_OUTPUTS = ("image_embeds", "pooler_output")
 # Decoded images are kept in this share of the memory. The others are decoded for each batch.
 _KEPT_SHARE = 1 / 8
 # Each holds a whole photo, several times over.
@@ -50,35 +51,30 @@ class _Pooled(layers.Layer):
 
 class ImageJob(ClassifierJob):
     kind, architecture = "images", "ForImageClassification"
+    new_head_learning_rate = 5e-3
 
     def __init__(self, folder: Folder, y: Any, augments: bool, threads: int | None) -> None:
         super().__init__(folder, y)
         self._preprocessing = Preprocessing.of(folder)
         self._augments, self._threads = augments, threads
 
-    def model(self, file: Path, seed: int | None) -> ModelSource:
-        model = self._imported(file)
-        name, output = next(iter(model.outputs.items()))
-        last = [*layer_inputs(model)][-1:]
-        is_named = name == "logits" or any(not _HEADS.isdisjoint(x.split(".")) for x in last)
-        has_head = len(output.shape or ()) == 2 and is_named and name not in _POOLED_OUTPUTS
+    def imported(self, file: Path) -> Model:
+        model, wanted = import_model(file), (3, *self._preprocessing.crop)
+        shapes = {name: port.shape for name, port in model.inputs.items()}
+        shape = next(iter(shapes.values()), None) or (None,) * 4
+        fits = all(n in (None, own) for n, own in zip(shape[1:], wanted, strict=False))
+        if len(shapes) != 1 or len(shape) != 4 or not fits:
+            raise ValueError(
+                f"The model of {self.folder.name!r} takes {shapes!r:.200}, but must take one "
+                f"input of images, which its configs give the shape {(None, *wanted)}."
+            )
         # A convolutional network's rate undoes what a transformer has learnt.
         if sum(node.op_type.endswith(("Softmax", "Attention")) for node in model.nodes) > 1:
             self.learning_rate = 2e-5
-        if seed is None:
-            self.require_head(has_head)
-        if seed is None or (has_head and self.has_same_labels):
-            self.head = last
-            return file
-        pooled = next((each for each in _POOLED_OUTPUTS if each in model.outputs), None)
-        # `with_head` reads its own.
-        del model
-        after, old = (None, last[0]) if has_head else (pooled, None)
-        head = [_Pooled(), layers.Linear(len(self.labels))]
-        headed = layers.with_head(file, head, after=after, replace=old, seed=seed)
-        self.head = [headed.graph.initializer[-1].name.removesuffix(".bias")]
-        self.head_learning_rate = 5e-3
-        return headed
+        return model
+
+    def features(self, model: Model) -> tuple[list[layers.Layer], dict[str, Any]]:
+        return [_Pooled()], {"after": next((x for x in POOLED_OUTPUTS if x in model.outputs), None)}
 
     def examples(self, X: Any, y: Any) -> Container:
         """With labels, each image is decoded now, so that a broken one is found before training."""
@@ -120,18 +116,6 @@ class ImageJob(ClassifierJob):
         if "pretrained_cfg" in self.folder.config("config.json"):
             configs["config.json"] |= {"num_classes": len(names), "label_names": names}
         return configs
-
-    def _imported(self, file: Path) -> Model:
-        model, wanted = import_model(file), (3, *self._preprocessing.crop)
-        shapes = {name: port.shape for name, port in model.inputs.items()}
-        shape = next(iter(shapes.values()), None) or (None,) * 4
-        fits = all(n in (None, own) for n, own in zip(shape[1:], wanted, strict=False))
-        if len(shapes) != 1 or len(shape) != 4 or not fits:
-            raise ValueError(
-                f"The model of {self.folder.name!r} takes {shapes!r:.200}, but must take one "
-                f"input of images, which its configs give the shape {(None, *wanted)}."
-            )
-        return model
 
     def _body_trains(self, trainer: Trainer) -> bool:
         matcher, names = Matcher(model_of(trainer).objective.model), trainer.trainable

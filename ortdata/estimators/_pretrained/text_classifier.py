@@ -1,12 +1,11 @@
 """Fine-tunes an encoder to classify texts, or pairs of texts."""
 
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 from typing import Any
 
 from ortdata import layers
 from ortdata._folders import Folder
-from ortdata._onnx.model import ModelSource
+from ortdata._onnx.model import Model
 from ortdata._onnx.parameters import layer_inputs
 from ortdata.data import Container
 from ortdata.estimators._pretrained.classifier import ClassifierJob, PretrainedClassifier
@@ -19,32 +18,22 @@ _TOKEN_HEADS = ("cls", "head", "vocab_transform", "lm_head", "classifier")
 
 
 class TextClassifierJob(TextJob, ClassifierJob):
-    kind, architecture, learning_rate = "classify", "ForSequenceClassification", 5e-5
+    kind, architecture = "classify", "ForSequenceClassification"
+    learning_rate, new_head_learning_rate = 5e-5, 3e-3
 
     def __init__(self, folder: Folder, y: Any, max_length: int | None) -> None:
         TextJob.__init__(self, folder, max_length)
         ClassifierJob.__init__(self, folder, y)
 
-    def model(self, file: Path, seed: int | None) -> ModelSource:
-        model = self.imported(file)
+    def features(self, model: Model) -> tuple[list[layers.Layer], dict[str, Any]]:
         name, output = next(iter(model.outputs.items()))
-        is_pooled, found = len(output.shape or ()) == 2, list(layer_inputs(model))
-        has_head = is_pooled and name == "logits"
-        if seed is None:
-            self.require_head(has_head)
-        if seed is None or (has_head and self.has_same_labels):
-            self.head = found[-1:]
-            return file
-        # `with_head` reads its own.
-        del model
-        old = found[-1] if has_head else None
-        if name == "logits" and not is_pooled:
-            old = next((each for each in found if each in _TOKEN_HEADS), found[-1])
-        head = [*([] if is_pooled else [self.pooling()]), layers.Linear(len(self.labels))]
-        headed = layers.with_head(file, head, replace=old, seed=seed)
-        self.head = [weight.name for weight in headed.graph.initializer[-2:]]
-        self.head_learning_rate = 3e-3
-        return headed
+        if len(output.shape or ()) == 2:
+            return [], {}
+        if name != "logits":
+            return [self.pooling()], {}
+        found = [*layer_inputs(model)]
+        old = next((each for each in found if each in _TOKEN_HEADS), found[-1])
+        return [self.pooling()], {"replace": old}
 
     def examples(self, X: Any, y: Any) -> Container:
         rows = text_rows(X, (1, 2), "texts, or pairs of texts")
