@@ -92,7 +92,8 @@ def replacing_folder(path: FilePath) -> Iterator[Path]:
 def set_aside(path: FilePath) -> list[Path]:
     """The folders that were at `path`, and that a kill in `replacing_folder` has left hidden."""
     target = Path(os.path.realpath(path))
-    return sorted(target.parent.glob(f"{glob.escape(_hidden_stem(target))}.*.old"))
+    start = glob.escape(str(target.parent / _hidden_stem(target)))
+    return sorted(map(Path, glob.glob(f"{start}.*.old")))
 
 
 def _hidden_stem(folder: Path) -> str:
@@ -110,6 +111,8 @@ def folder_destination(path: FilePath) -> Path:
         raise _refusal(path, _IN_CACHE)
     if Path.cwd().is_relative_to(target) or os.path.ismount(target):
         raise _refusal(path, "the working folder or a mount, so only a folder in it can be written")
+    if not os.access(next(filter(Path.exists, target.parents)), os.W_OK):
+        raise _refusal(path, "in a folder that cannot be written to")
     for file in filter(Path.is_file, target.rglob("*")) if _protected else ():
         if reason := _protected.get(_identity(file.stat())):
             raise _refusal(file, reason)

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from ortdata import LoRA, Trainer, layers, optim
+from ortdata._folders import check_destination
 from ortdata.training import _saved_folder
 from tests.folders.samples import X, config_of, contents, encoder, into_cache, served, write_folder
 from tests.models import linear, parse
@@ -276,6 +277,13 @@ def test_a_kill_between_the_two_renames_loses_nothing(base, tmp_path, monkeypatc
     assert_close(Trainer(old).predict(X), trainer.predict(X))
     trainer.save_folder(out)
     assert not old.exists()
+
+
+def test_a_place_that_cannot_be_written_to_is_known_beforehand(base, tmp_path, monkeypatch):
+    # No mode keeps the superuser out.
+    monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path.resolve())
+    with pytest.raises(ValueError, match="in a folder that cannot be written to"):
+        check_destination(tmp_path / "runs" / "out", base / MODEL)
 
 
 def test_a_tilde_is_the_home_folder(base, tmp_path, monkeypatch):
