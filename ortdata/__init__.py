@@ -10,16 +10,13 @@ if _TYPE_CHECKING:
     from ortdata._autodiff import UnsupportedOperatorError
     from ortdata._ort_training import fit_artifacts
     from ortdata._passes.adapters import LoRA
-    from ortdata.estimators import (
+    from ortdata._pretrained import (
         OrtChatModel,
-        OrtClassifier,
         OrtImageClassifier,
-        OrtMLPClassifier,
-        OrtMLPRegressor,
-        OrtRegressor,
         OrtTextClassifier,
         OrtTextEmbedder,
     )
+    from ortdata.estimators import OrtClassifier, OrtMLPClassifier, OrtMLPRegressor, OrtRegressor
     from ortdata.loader import OrtDataLoader
     from ortdata.tabular import OrtTableClassifier, OrtTableRegressor
     from ortdata.training import DivergenceError, History, Trainer
@@ -58,17 +55,17 @@ _PACKAGE_OF = {
     "DivergenceError": "training",
     "History": "training",
     "LoRA": "_passes.adapters",
-    "OrtChatModel": "estimators",
+    "OrtChatModel": "_pretrained",
     "OrtClassifier": "estimators",
     "OrtDataLoader": "loader",
-    "OrtImageClassifier": "estimators",
+    "OrtImageClassifier": "_pretrained",
     "OrtMLPClassifier": "estimators",
     "OrtMLPRegressor": "estimators",
     "OrtRegressor": "estimators",
     "OrtTableClassifier": "tabular",
     "OrtTableRegressor": "tabular",
-    "OrtTextClassifier": "estimators",
-    "OrtTextEmbedder": "estimators",
+    "OrtTextClassifier": "_pretrained",
+    "OrtTextEmbedder": "_pretrained",
     "Trainer": "training",
     "UnsupportedOperatorError": "_autodiff",
     "fit_artifacts": "_ort_training",

@@ -11,6 +11,11 @@ def check_flag(name: str, value: object) -> None:
         raise ValueError(f"{name} is {value!r}, but must be True or False.")
 
 
+def check_verbose(value: object) -> None:
+    if not isinstance(value, Integral | np.bool_) or int(value) < 0:
+        raise ValueError(f"verbose is {value!r}, but must be a bool or an integer of at least 0.")
+
+
 def check_number(
     name: str,
     value: object,

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ortdata._pretrained import RowError
 from ortdata.cli._job_columns import job_columns
 from ortdata.cli._reading import TableArgument
 from ortdata.data import Table, image_files, labelled_images
-from ortdata.estimators import RowError
 
 
 class RawRows:

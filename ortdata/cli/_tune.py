@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import ortdata
 from ortdata._folders import check_destination, locate
+from ortdata._pretrained import save_with_notes
 from ortdata._runtime import require_device
 from ortdata._step import some_of
 from ortdata.cli._flags import JOBS, choice_of
@@ -12,7 +13,6 @@ from ortdata.cli._paths import check_beside
 from ortdata.cli._raw_rows import RawRows
 from ortdata.cli._resuming import RunFolder
 from ortdata.cli._showing import note, progress, warnings_as_notes
-from ortdata.estimators import save_with_notes
 from ortdata.tabular import counted, tell_of_lookalikes
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000

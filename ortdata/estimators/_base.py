@@ -11,11 +11,11 @@ from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ortdata._onnx.exporter import Head
-from ortdata._options import check_flag, check_number
+from ortdata._options import check_flag, check_number, check_verbose
 from ortdata._runtime import check_threads
 from ortdata.estimators import _pickling
 from ortdata.estimators._epochs import EpochFit
-from ortdata.estimators._inputs import CONVERSION, check_verbose, is_plain, named_inputs, samples_of
+from ortdata.estimators._inputs import CONVERSION, is_plain, named_inputs, samples_of
 from ortdata.estimators._model import EstimatorModel
 from ortdata.estimators._tasks import Classification, Regression, Task, r2
 from ortdata.loader import check_sparse, unmasked

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,8 +88,3 @@ def is_plain(X: Any) -> bool:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not (isinstance(value, str) and value in choices):
         raise ValueError(f"{name} is {value!r}, but must be one of {sorted(choices)}.")
-
-
-def check_verbose(value: object) -> None:
-    if not isinstance(value, Integral | np.bool_) or int(value) < 0:
-        raise ValueError(f"verbose is {value!r}, but must be a bool or an integer of at least 0.")

@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 import ortdata
 from ortdata._folders import Folder
-from ortdata.estimators._pretrained.tokens import Tokens
+from ortdata._pretrained.tokens import Tokens
 from tests.pretrained import manual
 from tests.pretrained.encoders import pairs, served, texts, write_folder
 

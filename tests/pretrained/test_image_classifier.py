@@ -1,5 +1,7 @@
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 
 from ortdata import LoRA, OrtImageClassifier, Trainer, callbacks
-from ortdata.estimators._pretrained import image_classifier
-from ortdata.estimators._pretrained.pixels import Preprocessing
+from ortdata._pretrained import image_classifier
+from ortdata._pretrained.pixels import Preprocessing
 from tests.pretrained.vision import COLOURS, network, photos, write_folder, write_photos
 
 QUICK = {"learning_rate": 0.1, "batch_size": 6, "threads": 1}
@@ -55,6 +57,19 @@ def test_from_a_folder_of_images_to_a_folder_that_the_runtime_serves(tmp_path, e
     wanted = softmax(session.run(["logits"], {"pixel_values": by_hand(paths)})[0], 1)
     for each in (ours, OrtImageClassifier(out), pickle.loads(pickle.dumps(ours))):
         assert_allclose(each.predict_proba(paths), wanted, atol=1e-5)
+
+
+def test_a_whole_job_loads_no_large_library_that_it_does_not_need(tmp_path, base):
+    write_photos(tmp_path / "train", 6)
+    program = (
+        "import sys; from ortdata import OrtImageClassifier; base, data, out = sys.argv[1:]\n"
+        "tuned = OrtImageClassifier(base, epochs=1, threads=1).fit(data)\n"
+        "tuned.save(out); tuned.score(data); print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", program, base, tmp_path / "train", tmp_path / "tuned"]
+    loaded = subprocess.check_output(command, text=True).split()
+    assert "PIL" in loaded
+    assert not {"pandas", "pyarrow", "scipy.special", "sklearn", "torch"}.intersection(loaded)
 
 
 def test_paths_images_and_arrays_give_the_same(tmp_path, base):

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from ortdata._folders import Folder
+from ortdata._pretrained.pixels import Preprocessing
 from ortdata.data import rgb_image
-from ortdata.estimators._pretrained.pixels import Preprocessing
 
 RNG = np.random.RandomState(0)
 SHAPES = [(301, 457, 3), (420, 333, 3), (37, 50, 3), (261, 280, 4)]

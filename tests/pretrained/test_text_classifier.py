@@ -11,14 +11,18 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from scipy.special import softmax
-from sklearn.base import clone
+from sklearn import config_context
+from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import ortdata
 from ortdata import LoRA, callbacks
-from ortdata.estimators._pretrained.text import TextJob
-from ortdata.estimators._pretrained.tokens import Tokens
+from ortdata._pretrained.text import TextJob
+from ortdata._pretrained.tokens import Tokens
 from tests.pretrained.encoders import config_of, encoder, served, texts, write_folder
 
 Classifier = partial(ortdata.OrtTextClassifier, learning_rate=0.02, epochs=8, threads=1)
@@ -137,7 +141,7 @@ def test_the_head_trains_beside_what_is_chosen(base, tmp_path, options, changed)
 
 
 def test_a_large_table_of_tokens_trains_only_if_asked(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("ortdata.estimators._pretrained.text._LARGE_TABLE", 100)
+    monkeypatch.setattr("ortdata._pretrained.text._LARGE_TABLE", 100)
     usual = weights_of(Classifier(base, learning_rate=None, epochs=1).fit(X, Y), tmp_path)
     asked = weights_of(Classifier(base, trainable=["*"], epochs=1).fit(X, Y), tmp_path)
     before = {x.name: onnx.numpy_helper.to_array(x) for x in encoder().graph.initializer}
@@ -183,6 +187,24 @@ def test_it_works_in_scikit_learns_searches(base):
     )
     assert search.best_params_ == {"learning_rate": 0.05}
     assert search.predict(X).tolist() == Y
+
+
+def test_it_follows_scikit_learns_conventions(base, fitted):
+    assert is_classifier(fitted)
+    assert not is_classifier(ortdata.OrtTextEmbedder(base))
+    other = clone(ortdata.OrtTextClassifier("folder")).set_params(max_length=9)
+    assert repr(other) == "OrtTextClassifier(model='folder', max_length=9)"
+    with pytest.raises(ValueError, match="no parameter 'epoch', only"):
+        other.set_params(epoch=1)
+    pipeline = make_pipeline(FunctionTransformer(list), clone(fitted))
+    assert pipeline.fit(X, Y).predict(X).tolist() == Y
+    with config_context(enable_metadata_routing=True):
+        assert cross_val_score(clone(fitted), X, Y, cv=2, scoring="roc_auc_ovr").min() > 0.9
+    wrong, weights = ["unseen", *Y[:40], *Y[40:-1]], np.arange(len(Y))
+    wanted = accuracy_score(wrong, fitted.predict(X), sample_weight=weights)
+    assert fitted.score(X, wrong, weights) == pytest.approx(wanted)
+    with pytest.raises(ValueError, match="all must be text, or all numbers"):
+        fitted.score(X, range(len(X)))
 
 
 def test_the_fit_ends_on_the_epoch_that_validates_best(base):

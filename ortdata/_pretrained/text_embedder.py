@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from sklearn.preprocessing import normalize
 
 from ortdata import layers
 from ortdata._folders import Folder
 from ortdata._onnx.model import ModelSource
+from ortdata._pretrained.base import PretrainedEstimator
+from ortdata._pretrained.job import Configs
+from ortdata._pretrained.text import POOLING, TextJob
+from ortdata._pretrained.tokens import text_rows
 from ortdata.data import Container
-from ortdata.estimators._pretrained.base import PretrainedEstimator
-from ortdata.estimators._pretrained.job import Configs
-from ortdata.estimators._pretrained.text import POOLING, TextJob
-from ortdata.estimators._pretrained.tokens import text_rows
 
 # Of sentence-transformers, in their order, with their subfolders.
 _MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
@@ -130,7 +129,8 @@ class OrtTextEmbedder(PretrainedEstimator):
         with self._opened() as (job, trainer):
             assert isinstance(job, TextEmbedderJob)
             found = job.outputs(job.texts(X, prompt_name), self.batch_size, trainer)
-            return normalize(found) if job.normalizes else found
+            lengths = np.linalg.norm(found, axis=1, keepdims=True).clip(min=1e-12)
+            return found / lengths if job.normalizes else found
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean reciprocal rank of each query's passage among all those of X."""

@@ -7,11 +7,11 @@ from ortdata import layers
 from ortdata._folders import Folder
 from ortdata._onnx.model import Model
 from ortdata._onnx.parameters import layer_inputs
+from ortdata._pretrained.classifier import ClassifierJob, PretrainedClassifier
+from ortdata._pretrained.job import Configs
+from ortdata._pretrained.text import TextJob
+from ortdata._pretrained.tokens import text_rows
 from ortdata.data import Container
-from ortdata.estimators._pretrained.classifier import ClassifierJob, PretrainedClassifier
-from ortdata.estimators._pretrained.job import Configs
-from ortdata.estimators._pretrained.text import TextJob
-from ortdata.estimators._pretrained.tokens import text_rows
 
 # What transformers calls a head that scores each token: for masked words, or for tags.
 _TOKEN_HEADS = ("cls", "head", "vocab_transform", "lm_head", "classifier")

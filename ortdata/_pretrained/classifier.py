@@ -1,23 +1,21 @@
 """What the classifiers of texts and of images share: labels, and predictions from logits."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import special
-from sklearn.base import ClassifierMixin
-from sklearn.exceptions import NotFittedError
-from sklearn.utils.multiclass import type_of_target
 
 from ortdata import layers
 from ortdata._disk import FilePath
 from ortdata._folders import MANIFEST, Folder
 from ortdata._onnx.model import Model, ModelSource
 from ortdata._onnx.parameters import layer_inputs
+from ortdata._pretrained.base import PretrainedEstimator
+from ortdata._pretrained.conventions import not_fitted
+from ortdata._pretrained.job import Configs, Job, RowError
 from ortdata.data import Container
-from ortdata.estimators._pretrained.base import PretrainedEstimator
-from ortdata.estimators._pretrained.job import Configs, Job, RowError
 from ortdata.training import Trainer
 
 # What transformers, torchvision, timm, Keras and `with_head` call the layer that gives the logits.
@@ -90,12 +88,12 @@ class ClassifierJob(Job):
     def _require_head(self, has_head: bool) -> None:
         """Refuse to predict with a model that was never trained to classify."""
         if not (has_head and self.labels):
-            raise NotFittedError(
+            raise not_fitted(
                 f"{self.folder.name} has no head with labels in its config.json, so call fit first."
             )
         problem = self.folder.config("config.json").get("problem_type")
         if problem in ("multi_label_classification", "regression"):
-            raise NotFittedError(
+            raise not_fitted(
                 f"The head of {self.folder.name} is for {problem}, and not for one label a row, so "
                 "call fit first."
             )
@@ -125,7 +123,8 @@ class ClassifierJob(Job):
                 f"{self.labels!r:.200}, but a classifier has one for each of two or more. Call fit."
             )
         found = np.zeros((len(self.classes), len(logits)), logits.dtype)
-        np.add.at(found, self.classes.searchsorted(self.labels), special.softmax(logits, 1).T)
+        odds = np.exp(logits.T - logits.max(1))
+        np.add.at(found, self.classes.searchsorted(self.labels), odds / odds.sum(0))
         return found.T
 
     def configs(self) -> Configs:
@@ -145,7 +144,7 @@ class ClassifierJob(Job):
         super().save(trainer, target, notes, labels=self.labels, **options)
 
 
-class PretrainedClassifier(ClassifierMixin, PretrainedEstimator):
+class PretrainedClassifier(PretrainedEstimator):
     """An estimator whose job is a `ClassifierJob`."""
 
     def fit(self, X: Any, y: Any = None, *, validation: Any = None) -> Any:
@@ -168,6 +167,18 @@ class PretrainedClassifier(ClassifierMixin, PretrainedEstimator):
         """A probability for each row and each of `classes_`."""
         return self._classifier().probabilities(self._outputs(X))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        labels, found = checked_labels(y), self.predict(X)
+        if len(labels) != len(found):
+            raise ValueError(f"X has {len(found)} rows, but y has {len(labels)} labels.")
+        if (labels.dtype.kind == "U") != (found.dtype.kind == "U"):
+            raise ValueError(
+                f"y has the label {labels[0].item()!r:.80}, and the classes are "
+                f"{self.classes_.tolist()!r:.200}, but all must be text, or all numbers."
+            )
+        return float(np.average(labels == found, weights=sample_weight))
+
     def _classifier(self) -> ClassifierJob:
         with self._opened() as (job, _):
             assert isinstance(job, ClassifierJob)
@@ -176,15 +187,15 @@ class PretrainedClassifier(ClassifierMixin, PretrainedEstimator):
 
 def checked_labels(y: Any) -> np.ndarray:
     """A vector of text, of whole numbers or of booleans."""
-    # Here, so that the other estimators do not pay for it.
-    import pandas as pd
-
     given = np.asarray(y, object)
     given = given[:, 0] if given.shape[1:] == (1,) else given
     if given.ndim != 1 or not len(given):
         raise ValueError(f"y has shape {given.shape}, but must have one label for each row.")
     labels = given.tolist()
-    for row, (label, is_missing) in enumerate(zip(labels, pd.isna(given), strict=True)):
+    # Only a program that has imported pandas can hold its missing value.
+    pandas_na = getattr(sys.modules.get("pandas"), "NA", None)
+    for row, label in enumerate(labels):
+        is_missing = label is None or label is pandas_na or np.any(label != label)
         if is_missing or (isinstance(label, str) and not label.strip()):
             raise RowError(row, "has no label. Give it one, or leave the row out.")
         if isinstance(label, str) != isinstance(labels[0], str):
@@ -194,8 +205,9 @@ def checked_labels(y: Any) -> np.ndarray:
                 "must be text, or all numbers.",
             )
     array = np.array(labels)
-    kinds = ("binary", "multiclass")
-    if array.dtype.kind not in "biuU" and (kind := type_of_target(array)) not in kinds:
+    is_whole = array.dtype.kind == "f" and np.isfinite(array).all() and not (array % 1).any()
+    if array.ndim != 1 or not (array.dtype.kind in "biuU" or is_whole):
+        kind = "continuous" if array.dtype.kind == "f" else "unknown"
         raise ValueError(f"Unknown label type: y is {kind}, but must hold a class for each row.")
     return array
 

@@ -8,9 +8,9 @@ from ortdata import layers
 from ortdata._folders import Folder
 from ortdata._onnx.importer import import_model
 from ortdata._onnx.model import Model
+from ortdata._pretrained.job import Configs, Job
+from ortdata._pretrained.tokens import Tokens
 from ortdata.data import Container, Dataset
-from ortdata.estimators._pretrained.job import Configs, Job
-from ortdata.estimators._pretrained.tokens import Tokens
 from ortdata.training import Trainer, model_of
 
 POOLING = "1_Pooling/config.json"

@@ -10,10 +10,10 @@ import numpy as np
 from ortdata._disk import FilePath
 from ortdata._folders import MARKS, Chat, ChatTemplate, Folder
 from ortdata._onnx.model import ModelSource, port_names
+from ortdata._pretrained.base import PretrainedEstimator, save_with_notes
+from ortdata._pretrained.job import Job, RowError
+from ortdata._pretrained.tokens import Tokens, padded, text_rows
 from ortdata.data import Container, Dataset
-from ortdata.estimators._pretrained.base import PretrainedEstimator, save_with_notes
-from ortdata.estimators._pretrained.job import Job, RowError
-from ortdata.estimators._pretrained.tokens import Tokens, padded, text_rows
 from ortdata.losses import NextToken
 from ortdata.training import Trainer, model_of
 

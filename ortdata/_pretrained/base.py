@@ -9,22 +9,19 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
 
 from ortdata import optim
 from ortdata._disk import FilePath
 from ortdata._folders import Folder, locate
 from ortdata._formats import PRETRAINED_PICKLE
-from ortdata._options import check_number
+from ortdata._options import check_number, check_verbose
 from ortdata._passes.adapters import LoRA
+from ortdata._pretrained.conventions import Estimator, not_fitted, sample_seed
+from ortdata._pretrained.job import Job
 from ortdata._runtime import check_threads, parse_device, with_available_device
 from ortdata._step import quantized_weights
 from ortdata.callbacks import Callback, EarlyStopping
 from ortdata.data import Container, Dataset
-from ortdata.estimators._inputs import check_verbose
-from ortdata.estimators._pretrained.job import Job
 from ortdata.training import History, Trainer, model_of
 
 # "auto" holds out a tenth of the rows, up to the second number. Fewer than the first are too
@@ -44,7 +41,7 @@ class _Opened:
 
 
 @dataclass(eq=False, repr=False)
-class PretrainedEstimator(BaseEstimator):
+class PretrainedEstimator(Estimator):
     """The arguments that the four estimators share. Each of them supplies a `Job`."""
 
     model: FilePath
@@ -83,7 +80,7 @@ class PretrainedEstimator(BaseEstimator):
             If the input is bad, or training diverges. The estimator stays as it was.
         """
         self._check_settings()
-        seed = int(check_random_state(self.random_state).randint(2**31))
+        seed = sample_seed(self.random_state)
         file = locate(self.model, self.file)
         job = self._job(Folder.around(file), y)
         examples = job.examples(X, y)
@@ -194,7 +191,7 @@ class PretrainedEstimator(BaseEstimator):
     @contextmanager
     def _opened(self) -> Iterator[tuple[Job, Trainer]]:
         """What was fitted, or before any fit, `model` as it is."""
-        state, arguments = vars(self).get("_state"), self.get_params(deep=False)
+        state, arguments = vars(self).get("_state"), self.get_params()
         if state is None or state.arguments not in (None, arguments):
             self._check_settings()
             file = locate(self.model, self.file)
@@ -222,11 +219,6 @@ class PretrainedEstimator(BaseEstimator):
             batches = job.batches(job.examples(X, y), self.batch_size, None, trainer)
             (score,) = _scores(job, trainer, batches).values()
             return score if job.metric else -score
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.requires_fit, tags.input_tags.string = False, True
-        return tags
 
     def __getstate__(self) -> dict[str, Any]:
         """The attributes, and a fitted trainer. That holds the model and its folder's configs."""
@@ -259,7 +251,7 @@ def save_with_notes(
     """`save`, with further JSON values for the manifest, and options of `Trainer.save_folder`."""
     # An interrupted fit, or a search, which fits copies, leaves an estimator that still predicts.
     if not hasattr(estimator, "history_"):
-        raise NotFittedError(
+        raise not_fitted(
             f"This {type(estimator).__name__} has finished no fit, so it would save its model "
             "untuned. Call fit first, or after a search, save its best_estimator_."
         )

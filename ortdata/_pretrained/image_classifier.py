@@ -16,16 +16,16 @@ from ortdata._onnx.importer import import_model
 from ortdata._onnx.model import Model
 from ortdata._onnx.parameters import Matcher
 from ortdata._options import check_flag
-from ortdata._runtime import default_threads
-from ortdata._system import memory_bytes
-from ortdata.data import Container, Dataset, labelled_images, rgb_image
-from ortdata.estimators._pretrained.classifier import (
+from ortdata._pretrained.classifier import (
     POOLED_OUTPUTS,
     ClassifierJob,
     PretrainedClassifier,
 )
-from ortdata.estimators._pretrained.job import Configs, RowError
-from ortdata.estimators._pretrained.pixels import Preprocessing
+from ortdata._pretrained.job import Configs, RowError
+from ortdata._pretrained.pixels import Preprocessing
+from ortdata._runtime import default_threads
+from ortdata._system import memory_bytes
+from ortdata.data import Container, Dataset, labelled_images, rgb_image
 from ortdata.training import Trainer, model_of
 
 # Decoded images are kept in this share of the memory. The others are decoded for each batch.

@@ -11,8 +11,8 @@ import numpy as np
 from ortdata._extras import require
 from ortdata._folders import Folder
 from ortdata._options import check_number
+from ortdata._pretrained.job import Configs, RowError
 from ortdata.data import Container
-from ortdata.estimators._pretrained.job import Configs, RowError
 
 # Their positions count from after the padding token's id.
 _OFFSET_POSITIONS = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta", "xlm-roberta-xl"}
