@@ -171,11 +171,11 @@ class Panels {
   }
 
   View w_;
-  bool is_adjoint_;
-  Int parts_, taps_, filters_;
+  bool is_adjoint_ = false;
+  Int parts_ = 0, taps_ = 0, filters_ = 0;
   Pieces ins_;
   std::vector<Int> slots_;
-  Workspace memory_;
+  Workspace memory_{};
   Schedule schedule_;
 };
 

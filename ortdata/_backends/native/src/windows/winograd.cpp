@@ -46,7 +46,7 @@ struct Points {
 
   Pieces channels;
   // From one point to the next, and from one piece to the next.
-  Int apart, piece;
+  Int apart = 0, piece = 0;
 };
 
 template <int Down, int Across>
