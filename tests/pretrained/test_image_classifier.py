@@ -193,3 +193,8 @@ def test_bad_input_is_named_before_any_training(tmp_path, base):
             ours.fit(*arguments)
     with pytest.raises(ValueError, match=r"takes .*\(None, 3, 8, 8\).* \(None, 3, 9, 9\)"):
         OrtImageClassifier(write_folder(tmp_path / "other", None, {"size": 9})).fit(X, y)
+
+
+def test_copies_of_an_image_are_held_out_together(base):
+    ours = OrtImageClassifier(base, epochs=1, test_fraction=0.2, **QUICK).fit(X * 3, y * 3)
+    assert ours.n_test_rows_ == 9
