@@ -20,8 +20,8 @@ def wide_mlp() -> tuple[object, np.ndarray, np.ndarray]:
 
 
 def main() -> None:
-    # With no faster instruction than float32's, the rounding is to cost next to nothing.
-    target = 1.4 if choose_library("native").has_bfloat16 else 0.9
+    # With no faster instruction than float32's, it is at least not to lose.
+    target = 1.4 if choose_library("native").has_bfloat16 else 1.0
     lora = {"adapter": LoRA(targets=["encoder"]), "trainable": ["head"]}
     for title, (model, X, y), options in [
         ("MLP 1024-2048-2048-10, batch 1024", wide_mlp(), {}),

@@ -55,10 +55,10 @@ def suits_a_kernel(node: Node, tensor_cores: bool) -> bool:
     else:
         w, y = node.output, node.inputs[1]
     limit = _MEDIUM if tensor_cores else SMALL_MATMUL
-    is_thin = (node["groups"] or node["group"]) * _THIN >= w.shape[0] and typical(
+    is_thin = (node["groups"] or node["group"]) * _THIN >= typical(w.shape[0]) and typical(
         w.shape[1]
     ) <= _THIN
-    is_small = y.size * prod(w.shape[1:]) <= limit
+    is_small = typical(y.size) * prod(map(typical, w.shape[1:])) <= limit
     return is_thin or is_small or (tensor_cores and node.op == "ConvWeightGradient")
 
 
