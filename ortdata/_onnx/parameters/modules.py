@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -27,7 +27,8 @@ class Modules:
         parameter_at: Callable[[onnx.NodeProto, int], Hashable],
     ) -> None:
         self._graph, self._weights, self._parameter_at = graph, weights, parameter_at
-        self._are_copies = cache(self._compare)
+        # Not a cached method, whose cycle would keep the weights until a collection.
+        self._are_copies: dict[tuple[ModulePath, ModulePath], bool] = {}
 
     def path(self, node: onnx.NodeProto) -> ModulePath:
         """TorchScript numbers a module's later calls, and those have the path of its first."""
@@ -47,7 +48,9 @@ class Modules:
         fork = next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), None)
         if fork is None or self._own(a).keys() != self._own(b).keys():
             return True
-        return not self._are_copies(a[: fork + 1], b[: fork + 1])
+        if (pair := (a[: fork + 1], b[: fork + 1])) not in self._are_copies:
+            self._are_copies[pair] = self._compare(*pair)
+        return not self._are_copies[pair]
 
     def _compare(self, a: ModulePath, b: ModulePath) -> bool:
         ours, theirs = self._contents.get(a, {}), self._contents.get(b, {})

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -106,6 +106,8 @@ class _Owners:
         self._graph, self._weights = graph, weights
         self._inputs, self._origins = records.torch_inputs(graph), records.torch_origins(graph)
         self.parameters = {name for kind, name in self._inputs.values() if kind == "PARAMETER"}
+        # Not a method, whose cycle would keep the weights until a collection.
+        self._sources = partial(_sources, self._inputs, weights)
         self._modules = Modules(graph, weights, self._sources)
 
     def grouped(self, name: str, reads: list[_Read]) -> dict[_Owner, list[_Read]]:
@@ -139,17 +141,6 @@ class _Owners:
         is_plain = len(others) <= data or self._varying.issuperset(others)
         is_unclaimed = row.parameters or others == call.arguments
         return _NOBODY if call.target and is_plain and is_unclaimed else None
-
-    def _sources(self, node: onnx.NodeProto, index: int) -> frozenset[str]:
-        """The parameters or buffers, among those of the node's call, that this input stands for."""
-        arguments, role = records.torch_call(node).arguments, role_at(node, index)
-        sources = [self._inputs[each].name for each in arguments if each in self._inputs]
-        if fitting := frozenset(name for name in sources if role and role in leaf(name)):
-            return fitting
-        places = [at for at, name in enumerate(node.input) if self._is_float_weight(name)]
-        has_other_role = role and any(name.endswith(("weight", "bias")) for name in sources)
-        is_in_order = len(places) == len(sources) and not (has_other_role and len(arguments) > 2)
-        return frozenset([sources[places.index(index)]] if is_in_order and index in places else ())
 
     def _by_module(
         self, node: onnx.NodeProto, index: int, like: frozenset[str], first: onnx.NodeProto
@@ -196,9 +187,6 @@ class _Owners:
         names = [name for each in layer for name in each.input if name in self._weights]
         return [name for name in names if not is_fresh(self._weights[name])]
 
-    def _is_float_weight(self, name: str) -> bool:
-        return name in self._weights and is_float(self._weights[name].dtype)
-
     @cached_property
     def _unread(self) -> dict[str, set[str]]:
         """By module, the parameters that no recorded call reads as they are."""
@@ -216,3 +204,20 @@ class _Owners:
     @cached_property
     def _writers(self) -> dict[str, onnx.NodeProto]:
         return writers_of(self._graph.node)
+
+
+def _sources(
+    inputs: Mapping[str, records.TorchInput],
+    weights: Mapping[str, np.ndarray],
+    node: onnx.NodeProto,
+    index: int,
+) -> frozenset[str]:
+    """The parameters or buffers, among those of the node's call, that this input stands for."""
+    arguments, role = records.torch_call(node).arguments, role_at(node, index)
+    sources = [inputs[each].name for each in arguments if each in inputs]
+    if fitting := frozenset(name for name in sources if role and role in leaf(name)):
+        return fitting
+    places = [at for at, x in enumerate(node.input) if x in weights and is_float(weights[x].dtype)]
+    has_other_role = role and any(name.endswith(("weight", "bias")) for name in sources)
+    is_in_order = len(places) == len(sources) and not (has_other_role and len(arguments) > 2)
+    return frozenset([sources[places.index(index)]] if is_in_order and index in places else ())
