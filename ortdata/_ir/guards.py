@@ -53,6 +53,12 @@ class Guards:
                 return False
         return self._compared(eq, a - b)
 
+    def for_usual_rows(self, dim: Dim) -> int | None:
+        """A length for the example's count of rows, if no more decides it. Nothing is assumed."""
+        if isinstance(dim, Size) and any(x.operands[1] != 0 for x in dim.unknowns):
+            return None
+        return _value(dim, self._example or {})
+
     def hold_for(self, shapes: Shapes) -> bool:
         """Whether the graph is right for inputs of these shapes."""
         return all(

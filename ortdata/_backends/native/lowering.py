@@ -11,6 +11,7 @@ from ortdata._backends.native.epilogues import fuse_epilogues
 from ortdata._backends.native.fusion import fuse, join_operands, use_bfloat16
 from ortdata._backends.native.regions import Regions
 from ortdata._backends.native.rematerialization import rematerialize
+from ortdata._backends.native.scheduling import in_running_order
 from ortdata._backends.native.selection import Selection
 from ortdata._backends.native.sparse_gradients import leave_unwritten, make_sparse
 from ortdata._ir import Tensor, length_of
@@ -37,7 +38,7 @@ def lower_to_regions(unit: Compilation) -> Compilation:
         make_sparse(selection)
     regions = Regions(graph, selection)
     sparse = leave_unwritten(selection, regions.chains)
-    for node in selection.nodes:
+    for node in in_running_order(selection):
         if node.op != "Store":
             regions.add(node)
     if plan:

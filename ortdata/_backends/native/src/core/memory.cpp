@@ -8,7 +8,7 @@
 namespace ortdata {
 namespace {
 
-constexpr Int kLine = 64;
+constexpr Int kLine = 64, kWorthSaving = 1 << 22;
 // A Scratch::Block. Not behind a lock, which a fork could copy while it is held.
 std::atomic<void*> idle{nullptr};
 
@@ -47,9 +47,8 @@ class FreeRanges {
   std::vector<Range> ranges_{{0, Int(1) << 60}};
 };
 
-}  // namespace
-
-Int place(std::vector<Lifetime*> buffers) {
+// Gives each buffer, as it starts, the lowest range that is free.
+Int first_fit(std::vector<Lifetime*>& buffers) {
   std::stable_sort(buffers.begin(), buffers.end(),
                    [](const Lifetime* a, const Lifetime* b) { return a->first < b->first; });
   const auto ends_later = [](const Lifetime* a, const Lifetime* b) { return a->last > b->last; };
@@ -66,6 +65,23 @@ Int place(std::vector<Lifetime*> buffers) {
     total = std::max(total, buffer->offset + buffer->bytes);
   }
   return total;
+}
+
+}  // namespace
+
+Int place(std::vector<Lifetime*> buffers) {
+  const Int total = first_fit(buffers);
+  if (total <= kWorthSaving) return total;
+  // Large gradients come last, and fit none of the gaps that small activations have left. With time
+  // reversed, they are placed first.
+  std::vector<Lifetime> reversed;
+  for (const Lifetime* each : buffers) reversed.push_back({each->bytes, -each->last, -each->first});
+  std::vector<Lifetime*> order;
+  for (Lifetime& each : reversed) order.push_back(&each);
+  const Int other = first_fit(order);
+  if (total - other <= kWorthSaving) return total;
+  for (std::size_t i = 0; i < buffers.size(); ++i) buffers[i]->offset = reversed[i].offset;
+  return other;
 }
 
 // The head of its own mapping.
