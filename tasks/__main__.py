@@ -103,8 +103,12 @@ def test_wheel(*arguments: str) -> None:
 def _tests_alone() -> Path:
     """A copy of the checkout without the package, so that the installed one is imported."""
     shutil.rmtree(folder := ROOT / "build" / "tests", ignore_errors=True)
-    left_out = shutil.ignore_patterns(".*", "build", "dist", "node_modules", "ortdata*")
-    return shutil.copytree(ROOT, folder, ignore=left_out)
+    left_out = shutil.ignore_patterns("__pycache__", "node_modules", "test_install.py")
+    for name in ("benchmarks", "docs", "examples", "tests"):
+        shutil.copytree(ROOT / name, folder / name, ignore=left_out)
+    for path in (*ROOT.glob("*.md"), ROOT / "LICENSE", ROOT / "pyproject.toml"):
+        shutil.copy(path, folder)
+    return folder
 
 
 def wheels(*tags: str) -> None:

@@ -16,7 +16,6 @@ from onnx import helper, numpy_helper
 
 from ortdata._backends.native.build import SOURCES, compile_and_link, library_name
 from ortdata._runtime import RUNTIME_ERRORS, Session
-from tasks import wheels
 
 FOLDER = Path(__file__).parents[2] / "build" / "replay"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -154,6 +153,9 @@ def built(name):
 
 
 def _link_to_wheel(program, tag):
+    # Only a checkout has it.
+    from tasks import wheels
+
     library = FOLDER / library_name("baseline", tag)
     with zipfile.ZipFile(wheels.wheel(tag)) as wheel:
         library.write_bytes(wheel.read(f"ortdata/_backends/native/{library.name}"))
