@@ -35,7 +35,8 @@ BASES = (
     ortdata.optim.Schedule,
 )
 GUIDES = {
-    "ortdata": "[loader](loader.md), [training](training.md), [estimators](estimators.md)",
+    "ortdata": "[loader](loader.md), [training](training.md), [estimators](estimators.md), "
+    "[pretrained models](pretrained.md)",
     "ortdata.callbacks": "[training](training.md#callbacks), [checkpoints](checkpoints.md)",
     "ortdata.data": "[data](data.md), [tables](tables.md)",
     "ortdata.layers": "[models](models.md)",

@@ -52,7 +52,7 @@ def case(page):
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if script_of(page)])
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(script_of(page), encoding="utf-8")
-    if page == manual.PAGE:
+    if page in (manual.PAGE, ROOT / "README.md"):
         manual.write_inputs(tmp_path)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
