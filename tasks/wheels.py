@@ -29,9 +29,10 @@ def wheel(tag: str) -> Path:
 
 
 def unpacked(tag: str) -> Path:
-    """A fresh copy of the sdist. Its path is fixed, since zig's cache knows files by theirs."""
-    shutil.rmtree(folder := ROOT / "build" / "sdist" / tag, ignore_errors=True)
-    shutil.unpack_archive(sdist(), folder)
+    """The sdist's files, and the objects of any build that was made from them."""
+    if is_stale(folder := ROOT / "build" / "sdist" / tag, [sdist()]):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.unpack_archive(sdist(), folder)
     return next(folder.iterdir())
 
 

@@ -101,7 +101,11 @@ def test_the_extras_run_the_four_jobs_of_the_manual_without_torch(user):
 
 
 def test_the_source_takes_zig_where_there_is_no_compiler(user):
-    user.reinstall(wheels.unpacked(this_platform()))
+    # It downloads zig, and links the wheel's objects again.
+    source = wheels.unpacked(this_platform())
+    for library in source.rglob("libortdata_*"):
+        library.unlink()
+    user.reinstall(source)
     user.assert_trains_on_every_build()
 
 

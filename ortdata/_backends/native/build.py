@@ -104,7 +104,9 @@ def compile_and_link(
     """Compile the sources and `extra`, less those whose objects are newer than they."""
     command = shlex.split(compiler) if compiler else _from_environment("CXX") or ["c++"]
     command += [*_WARNINGS.split(), *_from_environment("CXXFLAGS"), *_FLAGS.split(), *flags]
-    objects = _OBJECTS / hashlib.sha1(shlex.join(command).encode()).hexdigest()[:12]
+    # Each install downloads zig to another folder.
+    identity = shlex.join(command[Path(command[0]).name == "zig" :])
+    objects = _OBJECTS / hashlib.sha1(identity.encode()).hexdigest()[:12]
     headers = max(path.stat().st_mtime for path in [Path(__file__), *SOURCES.rglob("*.h")])
 
     def compiled(source: Path) -> Path:
