@@ -11,6 +11,8 @@ from tests.kernels.test_weights import calls, rounded
 F32 = np.float32
 # m, k and n. They reach several blocks along k, a flat a, a narrow b, a vector, and no terms.
 SHAPES = [(53, 1101, 150), (131, 37, 270), (7, 300, 401), (29, 1100, 5), (1, 70, 33), (3, 0, 5)]
+# A short a, which is multiplied by dot products.
+SHAPES += [(2, 150, 131), (15, 1101, 70)]
 each_layout = pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
 
 
@@ -95,3 +97,14 @@ def test_bfloat16_rounds_ties_to_even_and_keeps_what_is_not_finite(engine):
     outputs = [round_trip(a) @ round_trip(b), round_trip(b).op("Gemm", round_trip(a), transB=1)]
     for found in engine.run(written(outputs), {"a": values[:, None], "b": np.ones((1, 1), F32)}):
         np.testing.assert_array_equal(found.ravel(), rounded(values))
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_frozen_weight_gives_a_row_the_same_bits_among_any_others(engine, is_computed):
+    x, graph = Operands((40, 300, 50), "b"), Graph()
+    weight = graph.constant(x.feeds["b"])
+    weight = weight.op("Tanh") if is_computed else weight
+    model = written([graph.input("a", F32, ["rows", 300]).op("Gemm", weight, transB=1)])
+    (whole,) = engine.run(model, {"a": x.a})
+    for rows in (1, 2, 9):
+        assert np.array_equal(engine.run(model, {"a": x.a[:rows]})[0], whole[:rows])

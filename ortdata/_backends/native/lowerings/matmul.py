@@ -6,7 +6,7 @@ from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.lowerings.quantized import Quantized
 from ortdata._backends.native.table import kernel
-from ortdata._ir import Node
+from ortdata._ir import Node, Tensor, operands
 
 # The library's `kFlatColumns` and `kFlatRows`.
 _TALL, _THIN = 384, 32
@@ -19,6 +19,13 @@ class Rounding(IntEnum):
     # Before alpha and the addend.
     SUMS = 1
     RESULTS = 2
+
+
+def _is_frozen(x: Tensor, depth: int = 8) -> bool:
+    """Whether it follows from constants in a few nodes, as a weight that is cast or scaled does."""
+    if x.is_constant or x.node is None or depth == 0:
+        return x.is_constant
+    return all(_is_frozen(each, depth - 1) for each in operands(x.node))
 
 
 def multiply(
@@ -36,13 +43,14 @@ def multiply(
     bfloat16: bool = False,
     rounds: Rounding = Rounding.NOTHING,
     int8: bool = False,
+    is_frozen: bool = False,
 ) -> Strided:
     """out = alpha * (a @ b + low @ up) + beta * addend. Batch axes and the addend broadcast."""
 
     def batched(x: Strided | None) -> Strided | None:
         return x and assembler.broadcast(x, [*out.shape[:-2], *x.shape[-2:]])
 
-    is_frozen = b.buffer.tensor is not None and b.buffer.tensor.is_constant
+    is_frozen |= b.buffer.tensor is not None and b.buffer.tensor.is_constant
     floats, codes, is_transposed = (
         (None, b.arguments, b.is_transposed) if isinstance(b, Quantized) else (b, (None,), False)
     )
@@ -90,5 +98,6 @@ def _matmul(
         out = assembler.empty(a.dtype, shape[::-1])
         return [multiply(assembler, b.swapped(), a.swapped(), out, **settings).swapped()]
     out = assembler.empty(a.dtype, shape)
+    settings["is_frozen"] = _is_frozen(node.inputs[1])
     multiply(assembler, a, b, out, None if node["beta"] == 0 else addend, low, up, **settings)
     return [assembler.reshape(out, node.output.shape)]

@@ -371,6 +371,39 @@ void multiply_narrow(const Matmul<T>& matmul, T* workspace) {
 }
 
 template <class T>
+void multiply_short(const Matmul<T>& matmul) {
+  constexpr int lanes = kLanes<T>, rows = lanes < 16 ? 2 : 4, columns = lanes / rows;
+  const Finish<T> finish(matmul);
+  const Int m = matmul.m, n = matmul.n, ahead = columns * matmul.b.column_stride;
+  for (Int column = 0; column < n; column += columns) {
+    for (Int row = 0; row < m; row += rows) {
+      // Past an edge, the last row or column is taken again.
+      const T *a[rows], *b[columns];
+      for (int i = 0; i < rows; ++i) a[i] = matmul.a.from(std::min(row + i, m - 1), 0).data;
+      for (int j = 0; j < columns; ++j) b[j] = matmul.b.from(0, std::min(column + j, n - 1)).data;
+      Vector<T> sums[lanes] = {};
+      along<T>(
+          matmul.k, [&](auto at) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+            for (int j = 0; j < columns; ++j) {
+              __builtin_prefetch(b[j] + ahead + at.index);
+#pragma GCC unroll 4
+              for (int i = 0; i < rows; ++i) {
+                sums[i * columns + j] = madd(at.read(a[i]), at.read(b[j]), sums[i * columns + j]);
+              }
+            }
+          });
+      T found[2 * lanes] = {};
+      store(found, totals(sums));
+      const Place<T, false> place{column, std::min<Int>(columns, n - column)};
+      for (int i = 0; i < rows && row + i < m; ++i) {
+        finish.write(place, row + i, load(found + i * columns));
+      }
+    }
+  }
+}
+
+template <class T>
 Int packed_size(Int n, Int k) {
   return round_up(n, kPanel<T>) * k;
 }
@@ -416,6 +449,7 @@ void multiply(const Matmul<T>& matmul, T* workspace) {
   template Int depth_for(const Matmul<T>&);                     \
   template Int depth_for_any_rows(const Matmul<T>&);            \
   template void multiply_narrow(const Matmul<T>&, T*);          \
+  template void multiply_short(const Matmul<T>&);               \
   template Int packed_size<T>(Int, Int);                        \
   template Int packed_offset<T>(Int, Int, Int);                 \
   template void pack(Matrix<T>, Int, Int, T*);                  \

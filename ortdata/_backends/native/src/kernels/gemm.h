@@ -153,6 +153,17 @@ bool is_narrow(Int n, Int k) {
 template <class T>
 void multiply_narrow(const Matmul<T>& matmul, T* workspace);
 
+// Whether a has so few rows that transposing b into panels would take longer than the sums.
+template <class T>
+bool is_short(Int m, Int k) {
+  return 1 < m && m <= kLanes<T> && 8 * kLanes<T> <= k && k <= 512 * kLanes<T>;
+}
+
+// For such an a, if it and b are contiguous along k. Each sum is one dot product, in full
+// precision. It takes no second matmul and no quantized b.
+template <class T>
+void multiply_short(const Matmul<T>& matmul);
+
 // For a b that serves many matmuls: its elements, packed, and a matmul that takes it as its b.
 template <class T>
 Int packed_size(Int n, Int k);

@@ -60,6 +60,14 @@ struct Batch {
     const Matmul<T> whole =
         laid_out([](const View&) { return nullptr; }, quantized ? &codes : nullptr);
     depth = (is_frozen && n > 1) || has_narrow_b() ? depth_for_any_rows(whole) : depth_for(whole);
+    if (has_short_a()) depth = k;
+  }
+
+  // Not for a frozen b, with which a row has the same bits among any number of others.
+  bool has_short_a() const {
+    const int last = c.rank - 1;
+    return is_short<T>(m, k) && b && !is_frozen && !low && !in_bfloat16 && a.strides[last] == 1 &&
+           b.strides[last - 1] == 1;
   }
 
   bool has_narrow_b() const {
@@ -112,6 +120,7 @@ struct Batch {
   }
 
   void run(const Matmul<T>& part, T* workspace) const {
+    if (has_short_a()) return multiply_short(part);
     has_narrow_b() ? multiply_narrow(part, workspace) : multiply_skipping_zeros(part, workspace);
   }
 };
