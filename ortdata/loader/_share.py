@@ -61,7 +61,7 @@ def _lock(folder: Path) -> Any:
     from filelock import FileLock
 
     class Lock(FileLock):
-        def __del__(self) -> None:
+        def __del__(self, *_: object, **__: object) -> None:
             """A forked child shares its parent's lock, and must not release it."""
 
     return Lock(folder / "folder.lock", timeout=0, thread_local=False)

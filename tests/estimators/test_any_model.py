@@ -104,6 +104,14 @@ def test_fit_starts_again_unless_warm():
     assert regressor.loss_curve_[10] < first[0] / 5
 
 
+def test_each_prediction_reads_the_latest_weights():
+    y, regressor = TARGETS["multioutput"], OrtRegressor(network(2), **QUICK)
+    for _ in range(3):
+        found = regressor.partial_fit(X, y).predict(X)
+        assert_array_equal(regressor.predict(X), found)
+        assert_array_equal(pickle.loads(pickle.dumps(regressor)).predict(X), found)
+
+
 def test_a_warm_start_may_train_other_weights():
     y = TARGETS["values"]
     regressor = OrtRegressor(network(1), trainable=["3.*"], warm_start=True, **QUICK)

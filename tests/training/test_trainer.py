@@ -180,8 +180,11 @@ def test_predict_gives_an_array_for_each_row_where_batches_differ_in_length(new_
 
 
 def test_predict_takes_more_rows_than_one_part(new_trainer):
-    rows = np.arange(5000.0).reshape(-1, 1)
-    np.testing.assert_array_equal(new_trainer(linear([[2.0]])).predict(rows), 2 * rows)
+    rows, trainer = np.arange(300_001.0).reshape(-1, 1), new_trainer(linear([[2.0]]))
+    np.testing.assert_array_equal(trainer.predict(rows), 2 * rows)
+    rows[-1] = np.nan
+    with pytest.raises(ValueError, match="X holds NaN in row 300000"):
+        trainer.predict(rows)
 
 
 @pytest.mark.parametrize(

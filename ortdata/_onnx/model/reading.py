@@ -66,8 +66,7 @@ def add_weight(
 
 
 def _title(source: ModelSource) -> str:
-    is_path = isinstance(source, str | os.PathLike)
-    return quote_path(source) if is_path else "The model"
+    return quote_path(source) if isinstance(source, str | os.PathLike) else "The model"
 
 
 def _parse(source: ModelSource) -> onnx.ModelProto:
