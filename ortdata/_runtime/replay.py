@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from ortdata._runtime.arrays import DeviceArray
-from ortdata._runtime.cuda import RUNTIME_ERRORS, DeviceError, alone, thread_serial
+from ortdata._runtime.cuda import RUNTIME_ERRORS, DeviceError, alone, make_current, thread_serial
 from ortdata._runtime.flavour import ort
 from ortdata._runtime.session import Session
 
@@ -97,6 +97,9 @@ class Replayer:
     def _wait(self) -> None:
         if self._queue:
             with self._session.running():
+                # The runtime waits for the thread's current GPU, which a replay does not set.
+                if (device := self._session.device).is_cuda:
+                    make_current(device.index)
                 self._queue[-1].synchronize_outputs()
             self._queue_length = int(
                 len(self._queue) * _QUEUED_SECONDS / (perf_counter() - self._began)

@@ -174,6 +174,14 @@ def test_the_host_waits_for_many_replays_at_once(gpu, monkeypatch):
     assert 0 < later["waits"] < 50
 
 
+def test_the_host_waits_for_the_right_one_of_two_gpus(gpu):
+    model, X = models.mlp()
+    trainers = [Trainer(model, "cross_entropy", device=f"cuda:{index}") for index in (0, 1)]
+    for trainer in trainers * 4:
+        trainer.step(X, models.LABELS)
+    assert gpu.faults == 0
+
+
 def test_a_trainer_that_is_dropped_waits_for_another_threads_capture(gpu):
     (dropped, loader), (capturing, _) = (on_gpu(*models.mlp()) for _ in range(2))
     dropped.fit(loader, validation=loader)

@@ -1,8 +1,9 @@
-"""Loads compiled kernels through NVIDIA's driver."""
+"""What is asked of NVIDIA's driver directly: about a GPU, and to load compiled kernels."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CDLL, byref, c_int, c_void_p, cast
+from functools import cache
 from typing import Any
 
 from ortdata._runtime.cuda.faults import DeviceError
@@ -23,6 +24,11 @@ def capability(index: int) -> int:
     return major * 10 + minor
 
 
+def make_current(index: int) -> None:
+    """Have this thread's calls that name no GPU mean that one."""
+    _call("cuCtxSetCurrent", _context(index))
+
+
 def load_kernels(header: str, sources: Mapping[str, str], index: int) -> tuple[Any, list[Any]]:
     """The address of cuLaunchKernel, and a handle for each kernel on that GPU. They stay loaded."""
     architecture, kernels = f"sm_{capability(index)}", []
@@ -36,16 +42,26 @@ def load_kernels(header: str, sources: Mapping[str, str], index: int) -> tuple[A
     return cast(_driver().cuLaunchKernel, c_void_p), kernels
 
 
+@cache
 def _driver() -> CDLL:
     return CDLL(library_names()[0])
 
 
+@cache
+def _context(index: int) -> c_void_p:
+    """The one that the runtime uses on that GPU."""
+    return _given_by("cuDevicePrimaryCtxRetain", c_void_p, _given_by("cuDeviceGet", c_int, index))
+
+
 def _given_by(function: str, kind: Any, *arguments: Any) -> Any:
-    result = kind()
-    with using():
-        if status := getattr(_driver(), function)(byref(result), *arguments):
-            raise DeviceError(
-                f"The driver cannot load ortdata's kernels: {function} gives status {status}. "
-                "Update it, or use kernels='standard'."
-            )
+    _call(function, byref(result := kind()), *arguments)
     return result
+
+
+def _call(function: str, *arguments: Any) -> None:
+    with using():
+        if status := getattr(_driver(), function)(*arguments):
+            hint = ", or use kernels='standard'" * function.startswith("cuLibrary")
+            raise DeviceError(
+                f"NVIDIA's driver gives status {status} for {function}. Update it{hint}."
+            )

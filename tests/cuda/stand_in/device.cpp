@@ -11,6 +11,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 
 // What the tests read, in the order of `Counters` in __init__.py.
@@ -49,6 +50,9 @@ struct Configuration {
 };
 thread_local Configuration configuration;
 thread_local int current_device;
+// The GPU of each stream, and the streams whose replays this thread has not waited for.
+auto& stream_devices = *new std::map<cudaStream_t, int>;
+thread_local std::set<cudaStream_t> replaying;
 
 bool is_on_device(const void* address) { return std::uintptr_t(address) & kDeviceBit; }
 
@@ -155,6 +159,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
   if (cudaError_t error = outside_capture("a blocking copy during a capture")) return error;
+  if (!replaying.empty()) return replaying.clear(), fault("a copy while a replay is under way");
   return copy(to, from, size);
 }
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind,
@@ -176,13 +181,22 @@ cudaError_t cudaMemset(void* to, int value, size_t size) {
 
 // Streams and graphs.
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return fresh(stream); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  Lock lock(mutex);
+  fresh(stream), stream_devices[*stream] = current_device;
+  return cudaSuccess;
+}
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return fresh(event); }
 cudaError_t cudaDeviceSynchronize() {
+  Lock lock(mutex);
+  for (const auto& [stream, device] : stream_devices) {
+    if (device == current_device) replaying.erase(stream);
+  }
   ++count.waits;
   return outside_capture("a wait for all during a capture");
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  replaying.erase(stream);
   ++count.waits;
   return is_captured(stream) ? outside_capture("a wait for a captured stream") : cudaSuccess;
 }
@@ -212,7 +226,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) {
   --count.graphs;
   return outside_capture("a graph's end during a capture");
 }
-cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
+cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t stream) {
+  replaying.insert(stream);
   ++count.replays;
   return cudaSuccess;
 }
@@ -291,6 +306,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   return cudaSuccess;
 }
 CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, CUDA_SUCCESS; }
+// A context is its device's number, plus one.
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return *context = CUcontext(std::intptr_t(device) + 1), CUDA_SUCCESS;
+}
+CUresult cuCtxSetCurrent(CUcontext context) {
+  return CUresult(cudaSetDevice(std::intptr_t(context) - 1));
+}
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return CUresult(cudaDeviceGetAttribute(value, cudaDeviceAttr(attribute), device));
 }

@@ -11,7 +11,9 @@ inline float to_tf32(float x) {
 // (g + 8, t), (g, t + 4) and (g + 8, t + 4); b at (t, g) and (t + 4, g); and c at (g, 2t),
 // (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 inline void mma(float (&c)[4], const float (&a)[4], float b0, float b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+  // Volatile, so that it is never moved into a branch that only some lanes take.
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
