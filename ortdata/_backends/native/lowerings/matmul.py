@@ -1,6 +1,7 @@
 """Matmuls."""
 
 from enum import IntEnum
+from typing import Any
 
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
@@ -89,7 +90,7 @@ def _matmul(
         a, shape = assembler.reshape(a, [1, a.size]), [*shape[:-1], 1, shape[-1]]
     a, b = a.swapped() if node["transA"] else a, b.swapped() if node["transB"] else b
     a = assembler.dense(a) if node["int8"] else a
-    settings = {
+    settings: dict[str, Any] = {
         name: node[name]
         for name in ("alpha", "beta", "relu", "bfloat16", "rounds", "int8")
         if name in node.attributes
