@@ -1,8 +1,10 @@
 """Everything that a step changes, in the host's memory."""
 
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import accumulate
 from typing import IO, Any
 
 import numpy as np
@@ -58,6 +60,14 @@ class State:
         """A copy of each weight by its name, and if asked, of each slot as ``weight:slot``."""
         return {name: view.copy() for name, view in self.views(slots).items()}
 
+    def keep(self) -> Mapping[str, np.ndarray]:
+        """What `read` gives. Large weights lie in a temporary file, and are read one at a time."""
+        views = self.views(slots=False)
+        if sum(view.nbytes for view in views.values()) > _MAX_SNAPSHOT_IN_MEMORY:
+            with suppress(OSError):
+                return _ArraysInFile(views)
+        return {name: view.copy() for name, view in views.items()}
+
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Set those of the arrays that `read` gives. Other names are passed over."""
         self._before_writing()
@@ -106,6 +116,34 @@ class State:
                 return _saved_in_a_file(arrays, files)
         copies = [array.copy() for array in arrays]
         return lambda: list(map(np.copyto, arrays, copies))
+
+
+class _ArraysInFile(Mapping[str, np.ndarray]):
+    """Copies of arrays, in a temporary file that lasts as long as this object."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        starts = accumulate((x.nbytes for x in arrays.values()), initial=0)
+        self._places = {name: (next(starts), x.shape, x.dtype) for name, x in arrays.items()}
+        self._file: Any = _spilled([*map(np.ascontiguousarray, arrays.values())])
+        weakref.finalize(self, self._file.close)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        start, shape, dtype = self._places[name]
+        self._file.seek(start)
+        self._file.readinto((array := np.empty(shape, dtype)).data)
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({**self},)
 
 
 def _saved_in_a_file(arrays: Sequence[np.ndarray], files: ExitStack) -> Callable[[], None]:

@@ -54,6 +54,9 @@ class Run(Protocol):
     def get_weights(self) -> dict[str, np.ndarray]:
         """A copy of what training changes: trainable parameters and normalisation statistics."""
 
+    def keep_weights(self) -> Mapping[str, np.ndarray]:
+        """The same, to put back later. Past 64 MiB they wait in a temporary file."""
+
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Put back what `get_weights` gave. The optimizer's state stays."""
 

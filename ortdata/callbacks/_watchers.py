@@ -1,6 +1,7 @@
 """Callbacks that act when a quantity in the history stops improving."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from ortdata._options import check_number
@@ -77,7 +78,7 @@ class EarlyStopping(Watcher):
         super().__init__(patience, monitor, min_delta, mode)
         self.restore_best = restore_best
         self.best_epoch: int | None = None
-        self._weights: dict[str, Any] = {}
+        self._weights: Mapping[str, Any] = {}
 
     def on_fit_begin(self, run: Run) -> None:
         super().on_fit_begin(run)
@@ -88,7 +89,7 @@ class EarlyStopping(Watcher):
             self.best_epoch = run.epoch
             # First, so that two copies are never held at once.
             self._weights = {}
-            self._weights = run.get_weights() if self.restore_best else {}
+            self._weights = run.keep_weights() if self.restore_best else {}
         elif self._waited >= self.patience:
             run.stop()
 
@@ -97,7 +98,7 @@ class EarlyStopping(Watcher):
         self._weights = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"best_epoch": self.best_epoch, "weights": self._weights}
+        return super().state_dict() | {"best_epoch": self.best_epoch, "weights": {**self._weights}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

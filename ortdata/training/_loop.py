@@ -159,6 +159,9 @@ class Loop(Run):
     def get_weights(self) -> dict[str, np.ndarray]:
         return self._model.state.read()
 
+    def keep_weights(self) -> Mapping[str, np.ndarray]:
+        return self._model.state.keep()
+
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self._model.state.write(weights)
 

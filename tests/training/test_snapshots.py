@@ -1,5 +1,6 @@
 """The copy of a large state, which a diverged fit returns to, lies on disk."""
 
+import pickle
 import tempfile
 
 import numpy as np
@@ -49,3 +50,23 @@ def test_a_snapshot_in_a_file_restores_the_zeros_that_it_leaves_out(monkeypatch)
         trainer.step(*blobs())
         restore()
     np.testing.assert_equal(trainer._state.read(slots=True), before)
+
+
+@pytest.mark.parametrize("disk", ["free", pytest.param("full", marks=systems.needs_linux)])
+def test_the_best_weights_come_back_from_a_file(monkeypatch, tmp_path, disk):
+    class Copy(callbacks.Callback):
+        def on_epoch_begin(self, run):
+            self.stopper = pickle.loads(pickle.dumps(stopper))
+
+    trainer, wanted = (Trainer(mlp(), "cross_entropy", optim.Adam(0.1)) for _ in range(2))
+    X, y = blobs()
+    wanted.fit([(X, y)])
+    monkeypatch.setattr(state, "_MAX_SNAPSHOT_IN_MEMORY", 0)
+    if disk == "full":
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
+    # No later epoch improves by so much.
+    stopper, copy = callbacks.EarlyStopping(min_delta=100), Copy()
+    trainer.fit([(X, y)], 3, callbacks=[stopper, copy, callbacks.Checkpoint(tmp_path)])
+    assert_same_parameters(trainer, wanted)
+    np.testing.assert_equal(copy.stopper.state_dict()["weights"], wanted.get_parameters())
+    assert isinstance(trainer._state.keep(), dict) == (disk == "full")
