@@ -7,10 +7,13 @@ import pytest
 
 from ortdata import OrtDataLoader, Trainer, optim
 from ortdata import layers as nn
-from ortdata._backends import NATIVE_CUDA, choose_library, serialize
+from ortdata._autodiff import gradients
+from ortdata._autodiff.rules.attention import AttentionSettings, ScoreTables, attention
+from ortdata._backends import NATIVE_CUDA, CompileOptions, choose_library, serialize
 from ortdata._backends.cuda import backend, sums
 from ortdata._backends.cuda.compiling import compiled_for_device, cuda_headers
 from ortdata._backends.native.build import SOURCES
+from ortdata._ir import Graph
 from ortdata._runtime import Session
 from tests import systems
 from tests.cuda.graphs import Sample, TensorCoreSample
@@ -44,6 +47,17 @@ def test_the_tensor_cores_equal_their_twins(launching, monkeypatch):
     tolerance = 2**-6 if launching.is_cuda else 2e-5
     operators = assert_equals_its_twin(TensorCoreSample(), launching, True, tolerance)
     assert operators <= {"Launch", "SimulatedLaunch", "Reshape"}
+
+
+def test_scores_that_32_bits_cannot_count_are_refused():
+    graph = Graph()
+    x = graph.input("x", np.float32, [64, 16, 2048, 8])
+    bias = graph.input("bias", np.float32, [2048, 2048])
+    y = attention(x, x, x, ScoreTables(bias), AttentionSettings())
+    of_x, of_bias = gradients(y, [x, bias])
+    assert serialize({"grad": of_x}, NATIVE_CUDA, CompileOptions(tf32=True)).kernels
+    with pytest.raises(ValueError, match="needs 4,294,967,296 scores"):
+        serialize({"grad": of_bias}, NATIVE_CUDA, CompileOptions(tf32=True))
 
 
 @systems.reads_sources

@@ -23,7 +23,7 @@ from ortdata.cli import main
 from ortdata.training import Feed
 from ortdata.training._stepper import Stepper
 from tests.cuda import models
-from tests.cuda.graphs import Sample
+from tests.cuda.graphs import Sample, TensorCoreSample
 from tests.models import parse
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -49,6 +49,11 @@ CASES = {
         for make in (models.mlp, models.cnn, models.attention)
     },
     "standard GRU": (lambda: models.recurrent("GRU"), {"kernels": "standard"}),
+}
+SAMPLES = {
+    "sm_75": lambda: Sample(np.float64),
+    "sm_80": TensorCoreSample,
+    "sm_120": lambda: Sample(np.float32),
 }
 
 
@@ -223,11 +228,11 @@ def test_native_kernels_take_a_fraction_of_the_launches(gpu, monkeypatch):
     assert launches["native"] < launches["standard"] / 2
 
 
-@pytest.mark.parametrize(("dtype", "architecture"), [(np.float32, "sm_120"), (np.float64, "sm_75")])
-def test_nvrtc_compiles_every_kernel(dtype, architecture, gpu):
+@pytest.mark.parametrize("architecture", SAMPLES)
+def test_nvrtc_compiles_every_kernel(architecture, gpu):
     start(0)
     options = CompileOptions(tf32=architecture != "sm_75")
-    kernels = serialize(Sample(dtype).outputs, NATIVE_CUDA, options).kernels
+    kernels = serialize(SAMPLES[architecture]().outputs, NATIVE_CUDA, options).kernels
     code = nvrtc.cubin("\n".join([cuda_headers(), *kernels.values()]), architecture)
     assert len(kernels) > 2
     assert all(name.encode() in code for name in kernels)

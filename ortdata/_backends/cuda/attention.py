@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from ortdata._backends.cuda.stages import LaunchPart, blocks_for, emit, literal
+from ortdata._backends.cuda.stages import MAX_ELEMENTS, LaunchPart, blocks_for, emit, literal
 from ortdata._backends.cuda.sums import summed
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Buffer, Strided
+from ortdata._backends.native.lowerings.attention import laid_out_like
 from ortdata._ir import Node
 
 # A warp holds its rows in registers.
@@ -17,25 +17,29 @@ _MAX_DEPTH = 128
 # `kBand` in attention.cuh.
 _BAND = 128
 # For each result, what its gradient needs: each query's largest score, and 1 / its sum.
-_statistics: WeakKeyDictionary[Buffer, list[Strided]] = WeakKeyDictionary()
+Statistics = dict[Buffer, list[Strided]]
 
 
 def suits_a_kernel(node: Node, tensor_cores: bool) -> bool:
     return tensor_cores and max(node.inputs[at].shape[-1] for at in (0, 2)) <= _MAX_DEPTH
 
 
-def attention(assembler: Assembler, node: Node, *inputs: Any) -> list[Strided]:
+def attention(
+    statistics: Statistics, assembler: Assembler, node: Node, *inputs: Any
+) -> list[Strided]:
     q, k, v = inputs[:3]
-    y = _laid_out_like(assembler, q, (*q.shape[:-1], v.shape[-1]))
-    _statistics[y.buffer] = [assembler.empty(q.dtype, (*q.shape[:-1], 1)) for _ in range(2)]
+    y = laid_out_like(assembler, q, (*q.shape[:-1], v.shape[-1]))
+    statistics[y.buffer] = [assembler.empty(q.dtype, (*q.shape[:-1], 1)) for _ in range(2)]
     call = _Call(assembler, node, inputs)
     loads = [call.load(q, "query"), call.load(k, "key"), call.load(v, "key")]
-    stores = [call.store(x, "query") for x in (y, *_statistics[y.buffer])]
+    stores = [call.store(x, "query") for x in (y, *statistics[y.buffer])]
     emit(assembler, [call.finish("attend", "query", [*loads, *stores])])
     return [y]
 
 
-def attention_gradient(assembler: Assembler, node: Node, *inputs: Any) -> list[Any]:
+def attention_gradient(
+    statistics: Statistics, assembler: Assembler, node: Node, *inputs: Any
+) -> list[Any]:
     """A stage for each gradient, which computes the scores again. So none needs atomics."""
     q, k, v, bias, *_, y, grad = inputs
     outward = assembler.empty(q.dtype, (*q.shape[:-1], 1))
@@ -43,19 +47,25 @@ def attention_gradient(assembler: Assembler, node: Node, *inputs: Any) -> list[A
 
     def of(name: str, side: str, out: Strided) -> Strided:
         call = _Call(assembler, node, inputs)
-        loads = [call.load(x, "query") for x in (q, grad, *_statistics[y.buffer], outward)]
+        loads = [call.load(x, "query") for x in (q, grad, *statistics[y.buffer], outward)]
         loads += [call.load(x, "key") for x in (k, v)]
         emit(assembler, [call.finish(f"gradient<k{name}>", side, [*loads, call.store(out, side)])])
         return out
 
     def of_bias() -> Strided:
-        scores = of("Bias", "query", assembler.empty(q.dtype, (*q.shape[:-1], k.shape[-2])))
+        scores = assembler.empty(q.dtype, (*q.shape[:-1], k.shape[-2]))
+        if scores.size > MAX_ELEMENTS:
+            raise ValueError(
+                f"Training an attention bias needs {scores.size:,} scores, but the CUDA kernels "
+                f"hold {MAX_ELEMENTS:,}. Use smaller batches with accumulate=, or "
+                "kernels='standard'."
+            )
         out = assembler.empty(q.dtype, [1] * (q.rank - bias.rank) + [*bias.shape])
-        emit(assembler, summed(scores, None, out))
+        emit(assembler, summed(of("Bias", "query", scores), None, out))
         return assembler.reshape(out, bias.shape)
 
     sides = ("Queries", "query", q), ("Keys", "key", k), ("Values", "key", v)
-    grads = [partial(of, a, b, _laid_out_like(assembler, x, x.shape)) for a, b, x in sides]
+    grads = [partial(of, a, b, laid_out_like(assembler, x, x.shape)) for a, b, x in sides]
     return [of_bias] * (bias is not None) + grads
 
 
@@ -116,9 +126,3 @@ class _Call:
         sharing, stride = x.shape[-3] // self._groups, x.strides[-3]
         shape = [*x.shape[:-3], self._groups, sharing, *x.shape[-2:]]
         return x.viewed(shape, [*x.strides[:-3], stride * sharing, stride, *x.strides[-2:]])
-
-
-def _laid_out_like(assembler: Assembler, x: Strided, shape: Sequence[Any]) -> Strided:
-    """With x's order of axes, so that putting the heads side by side again moves nothing."""
-    last = x.rank - 1
-    return assembler.empty(x.dtype, shape, [*(a for a in x.memory_order() if a != last), last])

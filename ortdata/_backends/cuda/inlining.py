@@ -32,9 +32,8 @@ def inline(stages: Sequence[LaunchPart]) -> set[LaunchPart]:
                 reader.inlined[y] = stage
                 reader.loads.update({x: stage.loads[x] * times for x in stage.inputs})
                 if reader.formula is not None:
-                    reader.cost += stage.cost * max(
-                        reader.loads[y] / _size(reader.formula.result), 1
-                    )
+                    each = reader.loads[y] / _size(reader.formula.result)
+                    reader.cost += stage.cost * max(each, 1)
     return needless
 
 

@@ -18,10 +18,8 @@ def by_rows(function: str, written: Sequence[int]) -> Callable[..., list[LaunchP
     def stages(*arguments: Any) -> list[LaunchPart]:
         (rows, length), given = arguments[0].shape, []
         team = power_of_two(length / (_MOST if rows * length >= _MANY else _FEWEST))
-        stage, passes = (
-            LaunchPart(blocks_for(rows, THREADS // team)),
-            1 + 2 * (length > team * _MOST),
-        )
+        stage = LaunchPart(blocks_for(rows, THREADS // team))
+        passes = 1 if length <= team * _MOST else 3
         for place, x in enumerate(arguments):
             if not isinstance(x, Strided):
                 given.append(literal(x))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._backends.cuda import attention, matmuls, windows
-from ortdata._backends.cuda.stages import LaunchPart, emit
+from ortdata._backends.cuda.stages import MAX_ELEMENTS, LaunchPart, emit
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
 from ortdata._backends.native.selection import Selection
@@ -20,8 +20,6 @@ _AS_ON_THE_CPU = frozenset(
     | {"Unsqueeze", "ChannelSums", "CrossEntropy", "LogSoftmax", "Lookup", "Range", "ReduceSum"}
     | {"ReduceSumSquare", "Softmax", "Standardise", "StandardiseGradient", "SumOfProducts"}
 )
-# Kernels count elements in 32 bits, and a last block runs past the end.
-_MAX_ELEMENTS = 2**30
 # Each is an argument of one launch.
 _MAX_INPUTS = 1000
 _FLOAT32 = np.dtype(np.float32)
@@ -34,6 +32,7 @@ class CudaSelection(Selection):
 
     def __init__(self, outputs: Sequence[Tensor], tf32: bool) -> None:
         self._tf32 = tf32
+        self._statistics: attention.Statistics = {}
         super().__init__(outputs)
 
     def _kernel_for(self, node: Node) -> Entry | None:
@@ -59,6 +58,7 @@ class CudaSelection(Selection):
                     return None
                 is_forward = node.op == "DotProductAttention"
                 lower = attention.attention if is_forward else attention.attention_gradient
+                lower = partial(lower, self._statistics)
             case "Stored":
                 return Entry(_stored, types=self.types)
             case _:
@@ -99,7 +99,7 @@ def _tensors(node: Node) -> list[Any]:
 def _fits(node: Node) -> bool:
     tensors = _tensors(node)
     return len(tensors) <= _MAX_INPUTS and all(
-        _is_fixed(x) and 0 < x.size <= _MAX_ELEMENTS for x in tensors
+        _is_fixed(x) and 0 < x.size <= MAX_ELEMENTS for x in tensors
     )
 
 

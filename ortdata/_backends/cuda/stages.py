@@ -14,6 +14,8 @@ from ortdata._ir import typical
 
 # As kThreads in teams.cuh.
 THREADS = 256
+# Kernels count elements in 32 bits, and a last block runs past the end.
+MAX_ELEMENTS = 2**30
 # From this size on, one element a thread would make more blocks than a large GPU runs at once.
 _LARGE, _EACH_IF_LARGE = 2**18, 4
 _TYPES = {
@@ -118,7 +120,9 @@ class LaunchPart:
         head = f"({', '.join(['int block', 'float* shared', *pointers])}) {{"
         return "\n".join([head, *self._declarations(names), *self.lines, "}"])
 
-    def _declarations(self, names: Mapping[Buffer, str], unwritten: Any = None) -> list[str]:
+    def _declarations(
+        self, names: Mapping[Buffer, str], unwritten: Buffer | None = None
+    ) -> list[str]:
         lines = []
         for x, at in self.buffers.items():
             if (inner := self.inlined.get(x)) and (formula := inner.formula):

@@ -40,6 +40,10 @@ def _axes(node: Node) -> list[_Axis]:
     return [_Axis(*each) for each in zip(*(node[name] for name in names), strict=False)]
 
 
+def _groups(node: Node) -> int:
+    return node["groups"] or node["group"]
+
+
 def suits_a_kernel(node: Node, tensor_cores: bool) -> bool:
     """The runtime has no operator for the weights' gradient. cuDNN is better at a large other."""
     if node.op == "Conv":
@@ -55,9 +59,8 @@ def suits_a_kernel(node: Node, tensor_cores: bool) -> bool:
     else:
         w, y = node.output, node.inputs[1]
     limit = _MEDIUM if tensor_cores else SMALL_MATMUL
-    is_thin = (node["groups"] or node["group"]) * _THIN >= typical(w.shape[0]) and typical(
-        w.shape[1]
-    ) <= _THIN
+    filters, channels = typical(w.shape[0]) / _groups(node), typical(w.shape[1])
+    is_thin = max(filters, channels) <= _THIN
     is_small = typical(y.size) * prod(map(typical, w.shape[1:])) <= limit
     return is_thin or is_small or (tensor_cores and node.op == "ConvWeightGradient")
 
@@ -74,7 +77,7 @@ def convolution(
         x, (w, y) = out, inputs
     else:
         (x, y), w = inputs, out
-    groups, none = node["groups"] or node["group"], [0] * len(axes)
+    groups, none = _groups(node), [0] * len(axes)
     filters, channels, kernel = w.shape[0] // groups, w.shape[1], w.shape[2:]
     # The axes of the sum: image, group, filter, channel, the places in the kernel, and the pixels.
     space = [x.shape[0], groups, filters, channels, *kernel, *(x if x is out else y).shape[2:]]

@@ -15,7 +15,7 @@ _TABLES = slice(3, 7)
 @kernel("DotProductAttention", "RaggedAttention")
 def _attention(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
     q, _, v = inputs[:3]
-    y = _laid_out_like(assembler, q, (*q.shape[:-1], v.shape[-1]))
+    y = laid_out_like(assembler, q, (*q.shape[:-1], v.shape[-1]))
     _call(assembler, "attention", node, inputs, [y])
     return [y]
 
@@ -25,7 +25,7 @@ def _attention_gradient(
     assembler: Assembler, node: Node, *inputs: Strided
 ) -> list[Callable[[], Strided]]:
     """Outputs are asked for in order and only if they are read, and the first makes the call."""
-    grads = [_laid_out_like(assembler, x, x.shape) for x in inputs[:3]]
+    grads = [laid_out_like(assembler, x, x.shape) for x in inputs[:3]]
     calls: list[Strided | None] = []
 
     def call(of_scores: Strided | None = None) -> None:
@@ -49,7 +49,7 @@ def _attention_gradient(
 
 @kernel("Rotary")
 def _rotary(assembler: Assembler, node: Node, *inputs: Strided) -> list[Strided]:
-    y = _laid_out_like(assembler, inputs[0], inputs[0].shape)
+    y = laid_out_like(assembler, inputs[0], inputs[0].shape)
     operands = (assembler.broadcast(_with_contiguous_rows(assembler, x), y.shape) for x in inputs)
     assembler.call("rotary", *operands, y, node["interleaved"])
     return [y]
@@ -89,7 +89,7 @@ def _with_contiguous_rows(assembler: Assembler, x: Strided) -> Strided:
     return x if 1 in (x.shape[-1], x.strides[-1]) else assembler.dense(x)
 
 
-def _laid_out_like(assembler: Assembler, x: Strided, shape: Shape) -> Strided:
+def laid_out_like(assembler: Assembler, x: Strided, shape: Shape) -> Strided:
     """With x's order of axes, so that putting the heads side by side again moves nothing."""
     last = x.rank - 1
     return assembler.empty(x.dtype, shape, [*(a for a in x.memory_order() if a != last), last])
