@@ -120,8 +120,11 @@ def _varying(nodes: Sequence[Node], weights: set[Tensor]) -> set[Tensor]:
 
 
 def _can_repeat(node: Node) -> bool:
-    """A subgraph reads outer values by name, so a copy would read the same ones."""
-    return not (node.captures or node.operator.is_random)
+    """A subgraph reads outer values by name, so a copy would read the same ones.
+
+    A Lookup takes the batch from all the rows on a device, and its copy would add a zero to all.
+    """
+    return not (node.captures or node.operator.is_random or node.op == "Lookup")
 
 
 def _is_array(x: Tensor) -> bool:

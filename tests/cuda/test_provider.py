@@ -102,6 +102,18 @@ def test_accumulating_replays_and_brings_back_no_gradient(gpu):
     assert later["downloaded_bytes"] < 100
 
 
+@pytest.mark.parametrize("kernels", ["native", "standard"])
+def test_recomputing_makes_no_copy_of_the_data(kernels, gpu, monkeypatch):
+    monkeypatch.setattr(backend, "_MAX_STEPS", 1)
+    model, X = models.cnn()
+    X = np.resize(X, (50_000, *X.shape[1:]))
+    trainer, loader = on_gpu(model, X, recompute=True, kernels=kernels)
+    with counting(gpu) as grown:
+        trainer.fit(loader, steps_per_epoch=1)
+    assert grown["device_bytes"] < X.nbytes
+    assert (grown["own_launches"] > 0) == (kernels == "native")
+
+
 def test_validation_and_predict_read_a_loader_where_it_lies(gpu):
     # Its second batch starts at an address that is no multiple of 16.
     trainer, loader = on_gpu(*models.stacked([], 1001), batch_size=5)

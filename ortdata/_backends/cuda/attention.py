@@ -10,7 +10,7 @@ from ortdata._backends.cuda.sums import summed
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Buffer, Strided
 from ortdata._backends.native.lowerings.attention import laid_out_like
-from ortdata._ir import Node
+from ortdata._ir import Node, typical
 
 # A warp holds its rows in registers.
 _MAX_DEPTH = 128
@@ -54,7 +54,7 @@ def attention_gradient(
 
     def of_bias() -> Strided:
         scores = assembler.empty(q.dtype, (*q.shape[:-1], k.shape[-2]))
-        if scores.size > MAX_ELEMENTS:
+        if typical(scores.size) > MAX_ELEMENTS:
             raise ValueError(
                 f"Training an attention bias needs {scores.size:,} scores, but the CUDA kernels "
                 f"hold {MAX_ELEMENTS:,}. Use smaller batches with accumulate=, or "
