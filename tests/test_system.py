@@ -13,6 +13,7 @@ from ortdata import Trainer, callbacks
 from ortdata._disk import stamps
 from ortdata._system import memory_bytes
 from ortdata.data import Dataset
+from tests import systems
 from tests.models import assert_same_parameters, mlp
 
 
@@ -30,11 +31,22 @@ def test_a_write_that_puts_the_time_back_changes_the_stamp(tmp_path):
     assert stamps([path]) != before
 
 
-def test_a_path_of_the_longest_length_takes_a_checkpoint_and_a_cache(tmp_path):
+@pytest.fixture
+def long_folder(tmp_path):
+    """A short name in it is just within Windows' limit of 260 characters."""
     (folder := tmp_path / ("é" * 5 + "x" * (240 - len(str(tmp_path))))).mkdir()
-    (trainer := Trainer(mlp())).save(folder / "a.ckpt")
-    assert_same_parameters(Trainer.load(folder / "a.ckpt"), trainer)
-    assert Dataset.from_arrays(np.arange(3)).cache(folder)[2] == Dataset.from_cache(folder)[2] == 2
+    return folder
+
+
+def test_a_long_folder_takes_a_checkpoint(long_folder):
+    (trainer := Trainer(mlp())).save(long_folder / "a.ckpt")
+    assert_same_parameters(Trainer.load(long_folder / "a.ckpt"), trainer)
+
+
+@pytest.mark.skipif(systems.IS_WINE, reason="Wine cannot resolve a path of over 260 characters")
+def test_a_long_folder_takes_a_cache(long_folder):
+    assert Dataset.from_arrays(np.arange(3)).cache(long_folder)[2] == 2
+    assert Dataset.from_cache(long_folder)[2] == 2
 
 
 def test_a_message_gives_a_path_as_it_is_typed(tmp_path):
