@@ -72,6 +72,7 @@ class Backend(ABC):
         library: Library | None,
     ) -> None:
         self.recipe, self.device, self.threads, self.library = recipe, device, threads, library
+        self.tf32 = tf32
         self.state = self._new_state(recipe.objective.model.weights)
         self.programs, self.outlook = ProgramCache(), Outlook()
         # Not a method: a program that held this object would keep device memory until a collection.

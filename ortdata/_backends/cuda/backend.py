@@ -16,10 +16,9 @@ from ortdata._backends.cuda.index_check import IndexCheck
 from ortdata._backends.cuda.placement import warn_of_cpu
 from ortdata._backends.cuda.staging import Staging
 from ortdata._backends.cuda.state import DeviceState
-from ortdata._backends.native.library import Library
 from ortdata._backends.program import EMBED_UP_TO, RUNNING, Program, runtime_errors
 from ortdata._backends.serializing import Serialized
-from ortdata._runtime import Device, DeviceArray, Replayer, Session, Wiring
+from ortdata._runtime import DeviceArray, Replayer, Session, Wiring
 from ortdata._step import (
     BUILDERS,
     CURSOR,
@@ -84,16 +83,8 @@ class CudaBackend(Backend):
     builders = BUILDERS | {GraphKind.STEP: CursorGraph(1), GraphKind.SUMS: running_sums_graph}
     checks_each_block = False
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        device: Device,
-        threads: int | None,
-        tf32: bool,
-        library: Library | None,
-    ) -> None:
-        super().__init__(recipe, device, threads, tf32, library)
-        self._tf32 = tf32
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._staging, self._index_check = Staging(self.device), IndexCheck()
         self._uploaded: WeakValueDictionary[bytes, DeviceArray] = WeakValueDictionary()
 
@@ -115,9 +106,7 @@ class CudaBackend(Backend):
             self._index_check.check(self.recipe, kind, data, signature)
 
     def compile(self, built: Built, signature: Signature) -> Serialized:
-        return compiled_for_device(
-            built.outputs, self.device, self.library, self._tf32, EMBED_UP_TO
-        )
+        return compiled_for_device(built.outputs, self.device, self.library, self.tf32, EMBED_UP_TO)
 
     def take_steps(
         self, program: ReplayedProgram, block: Block, shares: Shares, loss: RunningLoss
