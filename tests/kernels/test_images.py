@@ -31,13 +31,15 @@ def random_window(rng, largest=4):
     return lengths.tolist(), kernel.tolist(), f"{text}, pads={pads.ravel().tolist()}"
 
 
-@pytest.mark.parametrize("seed", range(24))
+# Groups, and the channels and filters of each.
+WIDTHS = [(1, 3, 17), (1, 17, 2), (2, 3, 5), (9, 1, 1), (5, 4, 4), (3, 1, 2), (2, 18, 17)]
+
+
+@pytest.mark.parametrize("seed", range(28))
 def test_a_random_convolution_equals_its_twin(seed):
     rng = np.random.default_rng(seed)
     lengths, kernel, attributes = random_window(rng, 3)
-    groups, ins, outs = [(1, 3, 17), (1, 17, 2), (2, 3, 5), (9, 1, 1), (5, 4, 4), (3, 1, 2)][
-        seed % 6
-    ]
+    groups, ins, outs = WIDTHS[seed % len(WIDTHS)]
     if seed % 4 == 3:
         x, w = (2, groups * ins, *(n + 2 for n in lengths)), (groups * ins, outs, *kernel)
         assert_equals_twin(conv(attributes, x, w, "ConvTranspose", groups), "convolution")
@@ -97,6 +99,7 @@ def forward(case, rows):
         conv("pads=[1, 1, 1, 1]", (60, 96, 7, 7), (96, 96, 3, 3)),
         conv("pads=[1, 1, 1, 1]", (9, 32, 2, 2), (32, 32, 3, 3)),
         conv("strides=[2, 2]", (9, 70, 7, 7), (19, 70, 3, 3)),
+        conv("pads=[2, 2, 2, 2]", (9, 3, 8, 7), (4, 3, 5, 5)),
         conv("pads=[1, 1, 1, 1]", (9, 3, 5, 5), (3, 1, 3, 3), groups=3),
     ],
     ids=str,

@@ -14,6 +14,9 @@ def summed(
     assembler: Assembler, x: Strided, axes: Collection[int], factor: Strided | None = None
 ) -> Strided:
     """The sum of x, or of its product with `factor`, without those axes."""
+    if factor and factor.has_channels_last != x.has_channels_last:
+        # Vectors need both to be contiguous along one axis.
+        x, factor = assembler.plain_rows(x), assembler.plain_rows(factor)
     out = assembler.empty(x.dtype, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
     assembler.call("sum", x, factor and assembler.assume(factor, x.shape), out)
     return assembler.reshape(out, [n for axis, n in enumerate(x.shape) if axis not in axes])

@@ -37,18 +37,6 @@ bool is_pointwise(const Convolution& given) {
          std::all_of(given.window.axes.begin(), given.window.axes.end(), is_plain);
 }
 
-// Writes whole vectors.
-template <class T>
-ORTDATA_INLINE void copy_rows(Rows<const T> from, Rows<T> to, Int rows, Int columns) {
-  if (columns < kLanes<T>) {
-    for (Int row = 0; row < rows; ++row) store(to[row], load_some(from[row], columns));
-    return;
-  }
-  for (Int row = 0; row < rows; ++row) {
-    along<T>(columns, [&](auto at) { store(to[row] + at.index, at.read(from[row])); });
-  }
-}
-
 // Writes a row for each target, of what its taps see. A vector's worth after each row is spoilt.
 template <class T>
 void unfold(const Sweep& sweep, Range targets, Chunk chunk, Rows<T> source, T* unfolded,
@@ -115,9 +103,6 @@ class Direct : Convolution {
       return arguments.workspace(schedule_.threads, rows * columns * sizeof(T));
     };
     unfolded_ = space(is_pointwise_ ? 0 : stride_), staged_ = space(is_staged_ ? out.channels : 0);
-    const bool packs = is_narrow<T>(panels_.outs.length, kDepth);
-    narrow_ = arguments.workspace(schedule_.threads,
-                                  packs ? gemm_workspace(kLanes<T>, kDepth, sizeof(T)) : 0);
   }
 
   void operator()(Context& context) const {
@@ -157,9 +142,7 @@ class Direct : Convolution {
                          {b, outs.size},   result.data + column, result.stride};
         if (bias) matmul.addend = {context.data<T>(bias) + column, 0};
         if (&chunk != chunks_[index].data()) matmul.accumulating();
-        is_narrow<T>(outs.length, matmul.k)
-            ? multiply_narrow(matmul, context.data<T>(narrow_, thread))
-            : multiply_in_cache(matmul);
+        multiply_in_cache(matmul);
       }
     }
     if (!is_staged_ && epilogue.is_idle()) return;
@@ -181,7 +164,7 @@ class Direct : Convolution {
   std::vector<std::vector<Chunk>> chunks_;
   Int stride_, blocks_;
   Schedule schedule_;
-  Workspace unfolded_, staged_, narrow_;
+  Workspace unfolded_, staged_;
 };
 
 // A tile is a part of the targets, a chunk of the unfolded source, and a panel of filters.
@@ -292,6 +275,7 @@ Kernel convolution(Arguments& arguments) {
   }
   if (suits_depthwise(found)) return depthwise<T>(arguments, found);
   if (const int patch = winograd_patch(found)) return winograd(arguments, found, patch);
+  if (suits_narrow(found)) return narrow<T>(arguments, found);
   return sums ? Kernel(DirectWeights<T>(arguments, found)) : Direct<T>(arguments, found);
 }
 ORTDATA_FLOAT_KERNEL(convolution);

@@ -31,6 +31,11 @@ bool suits_depthwise(const Convolution& convolution);
 template <class T>
 Kernel depthwise(Arguments& arguments, const Convolution& convolution);
 
+// For groups of few filters.
+bool suits_narrow(const Convolution& convolution);
+template <class T>
+Kernel narrow(Arguments& arguments, const Convolution& convolution);
+
 // The outputs along each axis of the patch that saves most by Winograd's method, or 0 if none does.
 int winograd_patch(const Convolution& convolution);
 Kernel winograd(Arguments& arguments, const Convolution& convolution, int patch);

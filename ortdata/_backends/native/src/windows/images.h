@@ -44,6 +44,18 @@ struct Rows {
   Int stride;
 };
 
+// Writes whole vectors.
+template <class T>
+ORTDATA_INLINE void copy_rows(Rows<const T> from, Rows<T> to, Int rows, Int columns) {
+  if (columns < kLanes<T>) {
+    for (Int row = 0; row < rows; ++row) store(to[row], load_some(from[row], columns));
+    return;
+  }
+  for (Int row = 0; row < rows; ++row) {
+    along<T>(columns, [&](auto at) { store(to[row] + at.index, at.read(from[row])); });
+  }
+}
+
 // An optional vector with a number for each channel.
 inline View by_channel(Arguments& arguments, const Images& images) {
   const View found = arguments.optional_view();

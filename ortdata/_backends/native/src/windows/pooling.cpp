@@ -17,12 +17,14 @@ struct Pooling {
         winners(arguments.view(x.type)),
         window(arguments, x, y, is_adjoint),
         schedule(arguments.schedule(
-            window.tiles(), (2.0 * y.size() * window.live + kCyclesToMove * x.size()) / kLanes<T>)),
+            std::min(window.tiles(), ceil_div(x.size(), 4096)),
+            (2.0 * y.size() * window.live + kCyclesToMove * x.size()) / kLanes<T>)),
         taps(arguments.workspace(schedule.threads, window.live * sizeof(Tap))) {
     require(x.channels == y.channels && winners.has_shape_of(y), "the same channels in and out");
   }
 
-  // Calls `visit(row, first, last)` with each target and its taps.
+  // Calls `visit(row, first, last, shift)` with each target and its taps, which lie `shift` rows
+  // on.
   template <class Visit>
   void each_target(const Context& context, Visit visit) const {
     context.parallel(schedule, [&](Tiles tiles) {
@@ -31,8 +33,18 @@ struct Pooling {
         for (const Sweep& sweep : window.sweeps) {
           const Range targets = sweep.share(schedule.tiles, tile, sweep.unit());
           sweep.each_segment(targets, [&](const Segment& segment) {
-            for (Int i = 0; i < size_of(segment.range); ++i) {
-              visit(segment.row + i * sweep.step, found, list(sweep, segment, i, found));
+            const Visit own = visit;
+            const Int stride = sweep.stride, step = sweep.step, count = size_of(segment.range);
+            const Int end = sweep.length - (sweep.inner - 1) * sweep.dilation;
+            Int start = sweep.start + segment.range.first * stride, row = segment.row;
+            for (Int done = 0; done < count;) {
+              const Tap* const last = list(sweep, segment, start, found);
+              // Targets that read no padding on this axis share one list.
+              const Int listed = start;
+              do {
+                own(row, found, last, start - listed);
+                row += step, start += stride;
+              } while (++done < count && listed >= 0 && start < end);
             }
           });
         }
@@ -40,8 +52,7 @@ struct Pooling {
     });
   }
 
-  static ORTDATA_INLINE Tap* list(const Sweep& sweep, const Segment& segment, Int index, Tap* to) {
-    const Int start = sweep.start + (segment.range.first + index) * sweep.stride;
+  static ORTDATA_INLINE Tap* list(const Sweep& sweep, const Segment& segment, Int start, Tap* to) {
     for (Int outer = 0; outer < sweep.outer; ++outer) {
       const Int line = segment.lines[outer];
       for (Int j = 0, at = start; line >= 0 && j < sweep.inner; ++j, at += sweep.dilation) {
@@ -62,12 +73,12 @@ template <class T>
 Kernel max_pool(Arguments& arguments) {
   return [pooling = Pooling<T>(arguments, false)](Context& context) {
     const Rows<T> x(context, pooling.x), y(context, pooling.y), winners(context, pooling.winners);
-    pooling.each_target(context, [=, channels = pooling.x.channels](Int row, Tap* first,
-                                                                    Tap* last) {
+    pooling.each_target(context, [=, channels = pooling.x.channels](Int row, const Tap* first,
+                                                                    const Tap* last, Int shift) {
       along<T>(channels, [&](auto at) {
         Vector<T> best = splat(-kInfinity<T>), winner = splat<T>(first < last ? first->place : -1);
         for (const Tap* tap = first; tap < last; ++tap) {
-          const Vector<T> value = at.read(x[tap->row]);
+          const Vector<T> value = at.read(x[tap->row + shift]);
           const auto wins = (value > best) | (value != value);
           best = wins ? value : best, winner = wins ? splat<T>(tap->place) : winner;
         }
@@ -83,12 +94,13 @@ template <class T>
 Kernel max_pool_gradient(Arguments& arguments) {
   return [pooling = Pooling<T>(arguments, true)](Context& context) {
     const Rows<T> x(context, pooling.x), y(context, pooling.y), winners(context, pooling.winners);
-    pooling.each_target(context, [=, channels = pooling.x.channels](Int row, Tap* first,
-                                                                    Tap* last) {
+    pooling.each_target(context, [=, channels = pooling.x.channels](Int row, const Tap* first,
+                                                                    const Tap* last, Int shift) {
       along<T>(channels, [&](auto at) {
         Vector<T> sum{};
         for (const Tap* tap = first; tap < last; ++tap) {
-          sum += at.read(winners[tap->row]) == T(tap->place) ? at.read(y[tap->row]) : Vector<T>{};
+          sum += at.read(winners[tap->row + shift]) == T(tap->place) ? at.read(y[tap->row + shift])
+                                                                     : Vector<T>{};
         }
         at.write(x[row], sum);
       });
