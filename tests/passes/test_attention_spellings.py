@@ -87,6 +87,13 @@ def dropped_and_folded(*inputs):
     return biased_while_folded(*inputs, dropout=0.3)
 
 
+def folded_with_one_head_of_keys(q, k, v, real, causal):
+    """But values for each head, which the kernel cannot take."""
+    scores = q @ k[:, :1].transpose(-1, -2) + hiding(real & causal)
+    shares = functional.dropout(scores.softmax(-1), 0.3)
+    return (shares.flatten(0, 1) @ v.flatten(0, 1)).view(q.shape)
+
+
 def by_halves(x):
     return torch.cat([-x[..., DEPTH // 2 :], x[..., : DEPTH // 2]], -1)
 
@@ -175,7 +182,9 @@ def test_a_spelling_of_attention(attend, groups, is_dynamic, nodes, monkeypatch)
     assert_as_torch(module, file, "standard")
 
 
-@pytest.mark.parametrize("attend", [dropped, folded_and_dropped, dropped_and_folded])
+@pytest.mark.parametrize(
+    "attend", [dropped, folded_and_dropped, dropped_and_folded, folded_with_one_head_of_keys]
+)
 def test_dropout_has_the_masks_of_the_separate_nodes_in_rows_that_start_alike(
     attend, nodes, monkeypatch
 ):
@@ -186,7 +195,8 @@ def test_dropout_has_the_masks_of_the_separate_nodes_in_rows_that_start_alike(
         return np.append(found["words.weight"], loss)
 
     native, standard = gradients("native"), gradients("standard")
-    assert_ragged(nodes)
+    if attend is not folded_with_one_head_of_keys:
+        assert_ragged(nodes)
     monkeypatch.delitem(LOWERINGS, ("", "MatMul"))
     separate = gradients("native")
     assert "Softmax" in {node.op for node in nodes}

@@ -43,6 +43,9 @@ def _attention(call: Call) -> list[Tensor] | None:
     if v.shape[:-2] != (kept if is_reshaped else k).shape[:-2]:
         return None
     v = _batched(v, batch) if is_reshaped else v
+    # Folded shares may have values for each head, though all heads share their keys.
+    if v.shape[:-2] != k.shape[:-2]:
+        return None
     if dropout is not None:
         words = dropout.words
         if not may_equal(scores.shape, shares.shape):
