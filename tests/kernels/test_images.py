@@ -48,6 +48,15 @@ def test_a_random_convolution_equals_its_twin(seed):
         assert_equals_twin(conv(attributes, x, w, groups=groups), "convolution")
 
 
+def test_a_convolution_of_no_channels_gives_its_bias():
+    case = conv("pads=[2, 1, 2, 1]", (2, 0, 3, 4), (5, 0, 3, 3))
+    feeds = feeds_of(case, F32)
+    y, of_x, of_w, of_bias = run(outputs_of(case, F32), feeds)
+    assert (y == 2 * feeds["b"][:, None, None]).all()
+    assert (of_x.shape, of_w.shape) == ((2, 0, 3, 4), (5, 0, 3, 3))
+    assert_close(of_bias, feeds["upstream"].sum((0, 2, 3)))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_max_pooling_equals_its_twin(seed):
     lengths, kernel, attributes = random_window(np.random.default_rng(seed))

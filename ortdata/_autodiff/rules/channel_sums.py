@@ -45,7 +45,7 @@ def _by_places(x: Tensor, y: Tensor, window: Window, groups: int) -> Tensor:
         for place in np.ndindex(*kernel)
     ]
     rows = y.transpose(*order).reshape([groups, filters // groups, count])
-    together = max(_WIDE_ENOUGH // channels, 1) if isinstance(channels, int) else 1
+    together = max(_WIDE_ENOUGH // (channels or 1), 1) if isinstance(channels, int) else 1
     parts = [
         _matmuls(rows, x.graph.concat(views[start : start + together], 2))
         for start in range(0, len(views), together)
