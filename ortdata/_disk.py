@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ortdata._excerpts import quote_path
-from ortdata._system import change_time, extensible, move
+from ortdata._system import change_time, comparable, extensible, move
 
 FilePath = str | os.PathLike[str]
 Stamp = list[int] | None
@@ -109,7 +109,7 @@ def folder_destination(path: FilePath) -> Path:
         raise _refusal(path, "a file, or in one, and no folder")
     if _HUGGING_FACE_CACHE.search(f"{target.as_posix()}/"):
         raise _refusal(path, _IN_CACHE)
-    if Path.cwd().is_relative_to(target) or os.path.ismount(target):
+    if comparable(Path.cwd()).is_relative_to(comparable(target)) or os.path.ismount(target):
         raise _refusal(path, "the working folder or a mount, so only a folder in it can be written")
     if not os.access(next(filter(Path.exists, target.parents)), os.W_OK):
         raise _refusal(path, "in a folder that cannot be written to")

@@ -16,6 +16,8 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 # Windows' usual limit of 260 characters, less room for the names of drafts and of a cache's files.
 _LONGEST_PLAIN_PATH = 180
 _NOT_ENOUGH_MEMORY = 8
+# The most that every macOS grants.
+_OPEN_FILES = 10_240
 _RETRY_DELAYS = (0, 0.02, 0.1, 0.5)
 
 
@@ -36,6 +38,17 @@ def extensible(path: Path) -> Path:
     return path
 
 
+def comparable(path: Path) -> Path:
+    """The same for all spellings of a path, and only for comparing. macOS's names ignore case."""
+    real = os.path.normcase(os.path.realpath(path))
+    return Path(real.lower() if sys.platform == "darwin" else real)
+
+
+def is_litter(name: str) -> bool:
+    """What file browsers leave in a folder, and macOS beside each file on a foreign disk."""
+    return name in (".DS_Store", "Thumbs.db", "desktop.ini") or name.startswith("._")
+
+
 def move(source: Path, target: Path) -> None:
     """`os.replace`. Windows refuses while either is open, or a file in it, as in a virus scan."""
     if sys.platform == "win32":
@@ -50,8 +63,19 @@ def move(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def mapping_errors() -> Iterator[None]:
-    """Mapping more than a file holds raises ValueError, where Windows would blame the memory."""
+def mapping_files() -> Iterator[None]:
+    """Mapping more than a file holds raises ValueError, where Windows would blame the memory.
+
+    Each map keeps its file open, and macOS starts a process with room for only 256.
+    """
+    if sys.platform != "win32":
+        import resource
+
+        now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if most == resource.RLIM_INFINITY else min(most, _OPEN_FILES)
+        if 0 <= now < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
     try:
         yield
     except OSError as error:

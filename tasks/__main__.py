@@ -85,9 +85,12 @@ def test_windows(*arguments: str) -> None:
 
 
 def test_windows_quick(*arguments: str) -> None:
-    """Of those, the kernels, the loader, checkpoints, the cache and the command line."""
+    """Of those, what depends most on the system. Then Linux opens what Windows has stored."""
     wine.install_wheel("test-quick")
-    wine.python("-m", "pytest", "-q", "-m", _FAST, *_BY_SYSTEM, *arguments, cwd=_tests_alone())
+    folder = _tests_alone()
+    wine.python("-m", "pytest", "-q", "-m", _FAST, *_BY_SYSTEM, *arguments, cwd=folder)
+    wine.python("-m", "tests.exchange", "write", "stored", cwd=folder)
+    run(with_kernels(environments.main()), "-m", "tests.exchange", "read", folder / "stored")
 
 
 def test_wheel(*arguments: str) -> None:

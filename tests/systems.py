@@ -18,6 +18,7 @@ def _not_on_windows(reason):
 forks = _not_on_windows("has no fork")
 sends_signals = _not_on_windows("has no signals between processes")
 limits_file_sizes = _not_on_windows("has no limit on the size of a process's files")
+limits_open_files = _not_on_windows("has no limit on open files to set")
 has_special_files = _not_on_windows("has no /dev, named pipes in folders, or modes")
 changes_mapped_files = _not_on_windows("lets nobody shorten or remove a mapped file")
 runs_mpich = _not_on_windows("has no mpich")

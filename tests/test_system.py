@@ -1,10 +1,13 @@
 """What differs by system, through what users see of it."""
 
+import gzip
 import os
 import pickle
 import shutil
+import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +15,9 @@ import pytest
 from ortdata import Trainer, callbacks
 from ortdata._disk import stamps
 from ortdata._system import memory_bytes
-from ortdata.data import Dataset
+from ortdata.data import Dataset, read_csv
 from tests import systems
+from tests.folders.samples import write_folder
 from tests.models import assert_same_parameters, mlp
 
 
@@ -62,3 +66,55 @@ def test_a_pickled_callback_names_no_systems_class_of_path():
     assert b"runs/a" in message
     assert type(Path()).__name__.encode() not in message
     assert pickle.loads(message).folder == Path("runs", "a")
+
+
+def test_a_patterns_files_come_in_one_order_on_every_system(tmp_path):
+    for number in (1, 10):
+        (folder := tmp_path / f"part{number}").mkdir()
+        (folder / "t.csv").write_text(f"x\n{number}\n")
+    assert read_csv(tmp_path / "*" / "t.csv")[:].x.tolist() == [1, 10]
+
+
+@pytest.fixture
+def few_open_files():
+    """As a process starts on macOS."""
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@systems.limits_open_files
+@pytest.mark.parametrize("kind", ["cache", "npy", "gz"])
+def test_more_files_are_mapped_than_macos_lets_be_open_at_first(kind, tmp_path, few_open_files):
+    np.save(tmp_path / "a.npy", [7])
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"x\n7\n8\n"))
+    if kind == "gz":
+        rows = read_csv([tmp_path / "a.csv.gz"] * 300)[::2].x
+    elif kind == "npy":
+        rows = Dataset.from_arrays((tmp_path / "a.npy",) * 300)[0]
+    else:
+        rows = Dataset.from_arrays((np.array([7]),) * 300).cache(tmp_path / "cache")[0]
+    assert list(rows) == [7] * 300
+
+
+def test_a_cache_does_without_what_macos_left_beside_its_files(tmp_path):
+    def littering(x):
+        for draft in tmp_path.glob("*.partial"):
+            (draft / "._0.values").touch()
+        return x
+
+    Dataset.from_arrays(np.arange(3)).map(littering).cache(tmp_path)[0]
+    (twin,) = tmp_path.glob("*/._0.values")
+    twin.unlink()
+    assert Dataset.from_cache(tmp_path)[2] == 2
+
+
+def test_on_macos_a_base_model_is_known_in_other_capitals(tmp_path, monkeypatch):
+    Trainer(write_folder(tmp_path / "first")).save_folder(tmp_path / "base")
+    if sys.platform == "linux":
+        monkeypatch.setattr("ortdata._system.sys", SimpleNamespace(platform="darwin"))
+    with pytest.raises(ValueError, match="holds the base model"):
+        Trainer(tmp_path / "base").save_folder(tmp_path / "Base")

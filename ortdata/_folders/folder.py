@@ -14,6 +14,7 @@ import onnx
 from ortdata._excerpts import shorten
 from ortdata._extras import require
 from ortdata._formats import FOLDER
+from ortdata._system import comparable
 
 P = TypeVar("P", bound=PurePath)
 
@@ -146,7 +147,7 @@ def possible_roots(model: P) -> list[P]:
 
 
 def digest_of(folder: Path) -> str:
-    return hashlib.sha256(os.fsencode(os.path.normcase(folder.resolve()))).hexdigest()
+    return hashlib.sha256(os.fsencode(comparable(folder))).hexdigest()
 
 
 def _with_suffix(name: str) -> str:

@@ -4,18 +4,16 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from ortdata._disk import FilePath, folder_destination, replacing_folder
 from ortdata._excerpts import quote_some
 from ortdata._folders.folder import COMPANIONS, MANIFEST, Folder, digest_of
 from ortdata._formats import FOLDER
+from ortdata._system import is_litter
 
 Configs = Mapping[str, Any]
-
-# File browsers leave these in any folder that they show.
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def check_destination(path: FilePath, base: Folder | Path) -> None:
@@ -64,8 +62,7 @@ def _json(config: object) -> bytes:
 def _files_in(folder: Path) -> set[str]:
     """With links to folders, which are not followed."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    names = (path.relative_to(folder).as_posix() for path in paths)
-    return {name for name in names if PurePosixPath(name).name not in _LITTER}
+    return {path.relative_to(folder).as_posix() for path in paths if not is_litter(path.name)}
 
 
 def _written_in(folder: Path) -> set[str]:

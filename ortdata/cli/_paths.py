@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ortdata._disk import destination
+from ortdata._system import comparable
 
 
 def check_output(path: Path, flag: str, inputs: Iterable[Path]) -> None:
@@ -22,7 +23,7 @@ def check_output(path: Path, flag: str, inputs: Iterable[Path]) -> None:
 def check_beside(out: Path, folders: Mapping[str, Path | None], **files: Path | None) -> None:
     """What else a command writes, by its flag, may not lie where --out goes."""
     for flag, path in {**folders, **{f"--{name}": x for name, x in files.items()}}.items():
-        if path and path.resolve().is_relative_to(out.resolve()):
+        if path and comparable(path).is_relative_to(comparable(out)):
             raise ValueError(f"--out and {flag} both need {out}. Give another name.")
         if path and flag in folders:
             check_folder(path, flag)

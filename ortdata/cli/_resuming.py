@@ -13,6 +13,7 @@ from ortdata import Trainer, callbacks
 from ortdata._disk import replacing
 from ortdata._formats import TABLE_RUN
 from ortdata._migrations import table_run
+from ortdata._system import comparable
 from ortdata.cli._showing import note
 
 _RECORD = "run.json"
@@ -38,7 +39,7 @@ class RunFolder:
         folder, self.format, self.rate = arguments.checkpoint, TABLE_RUN.version, None
         folder.mkdir(parents=True, exist_ok=True)
         self._path, self._checkpoints = folder / _RECORD, sorted(folder.glob("step-*.ckpt"))
-        if arguments.out.resolve() in map(Path.resolve, (self._path, *self._checkpoints)):
+        if comparable(arguments.out) in map(comparable, (self._path, *self._checkpoints)):
             raise ValueError(
                 f"--out and --checkpoint both need {arguments.out}. Give another name."
             )

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ortdata._system import mapping_files
+
 T = TypeVar("T")
 
 _SAMPLES = 64
@@ -72,7 +74,10 @@ def open_reference(reference: dict[str, Any]) -> np.ndarray:
             "of share() last until close() or their creator's exit; share(folder) keeps them."
         ) from None
     if (status.st_size, status.st_mtime_ns) == (reference["size"], reference["modified"]):
-        array = np.memmap(path, reference["dtype"], "r", reference["offset"], reference["shape"])
+        with mapping_files():
+            array = np.memmap(
+                path, reference["dtype"], "r", reference["offset"], reference["shape"]
+            )
         if _fingerprint(array) == reference["fingerprint"]:
             return array
     raise ValueError(

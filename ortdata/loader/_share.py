@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ortdata._disk import remove_folder, replacing
-from ortdata._system import mapping_errors
+from ortdata._system import mapping_files
 from ortdata.loader._files import MappedFiles, reference_to
 
 _PREFIX = "ortdata-shared-"
@@ -111,7 +111,7 @@ def _digest(array: np.ndarray) -> str:
 
 def _holds(path: Path, digest: str) -> bool:
     try:
-        with mapping_errors():
+        with mapping_files():
             return _digest(np.load(path, mmap_mode="r")) == digest
     except (FileNotFoundError, EOFError, ValueError):
         return False

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ortdata._system import mapping_files
 from ortdata.data import (
     Column,
     Dataset,
@@ -114,7 +115,7 @@ class Examples:
         if self.folder is None:
             parts = list(blocks)
             return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-        with ExitStack() as stack:
+        with mapping_files(), ExitStack() as stack:
             files, layouts = {}, {}
             for block in blocks:
                 for key, array in block.items():

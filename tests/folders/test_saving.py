@@ -219,6 +219,7 @@ def test_only_what_ortdata_wrote_is_replaced(base, tmp_path, monkeypatch):
     for _ in ("empty", "ours"):
         trainer.save_folder(out)
         (out / ".DS_Store").touch()
+        (out / "._ortdata.json").touch()
     (out / "onnx" / "notes.txt").write_text("mine")
     other, before = write_folder(tmp_path / "other"), contents(tmp_path)
     for path, reason in [

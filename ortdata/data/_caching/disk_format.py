@@ -24,6 +24,7 @@ import numpy as np
 from ortdata._disk import Stamp, stamps, sync
 from ortdata._excerpts import shorten
 from ortdata._formats import CACHE
+from ortdata._system import is_litter, mapping_files
 from ortdata.data import _trees
 from ortdata.data._caching.fingerprint import Fingerprint
 from ortdata.data._container import Container
@@ -54,20 +55,22 @@ def write(folder: Path, blocks: Iterable[Tree], describe: Callable[[], dict[str,
             writers = [_ColumnWriter(folder / str(k), name.partition("/")[2]) for k, name in names]
         for writer, column in zip(writers, _trees.leaves_like(block, structure), strict=True):
             writer.append(column)
+    columns = [writer.finish() for writer in writers]
+    files = sorted(file for file in folder.iterdir() if not is_litter(file.name))
     manifest: dict[str, Any] = {
         "format": "ortdata cache",
         "version": CACHE.version,
         "rows": writers[0].n_rows,
         "tree": json.loads(json.dumps(structure.unflatten(range(len(writers))), default=dict)),
-        "columns": [writer.finish() for writer in writers],
-        "files": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
-        "checksums": {file.name: _file_checksum(file) for file in sorted(folder.iterdir())},
+        "columns": columns,
+        "files": {file.name: file.stat().st_size for file in files},
+        "checksums": {file.name: _file_checksum(file) for file in files},
         **describe(),
     }
     manifest["build"] = build = Fingerprint(manifest).digest
     manifest["checksum"] = _checksum(manifest)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "ascii")
-    for file in folder.iterdir():
+    for file in (*files, folder / MANIFEST):
         sync(file)
     return build
 
@@ -264,7 +267,8 @@ class StoredColumn:
     def _map(self, path: Path, dtype: np.dtype) -> np.ndarray:
         if not path.stat().st_size:
             return np.empty(0, dtype)
-        self.maps.append(np.asarray(np.memmap(path, dtype, "r")))
+        with mapping_files():
+            self.maps.append(np.asarray(np.memmap(path, dtype, "r")))
         return self.maps[-1]
 
     def _records(self, numbers: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ortdata._disk import stamps
 from ortdata._excerpts import quote_some
-from ortdata._system import PortablePath, mapping_errors
+from ortdata._system import PortablePath, mapping_files
 from ortdata.data import _trees
 from ortdata.data._container import Container
 from ortdata.data._stage import Source
@@ -113,7 +113,7 @@ def _open(leaf: Column | Path) -> Column:
     if not isinstance(leaf, Path):
         return leaf
     try:
-        with mapping_errors():
+        with mapping_files():
             return np.asarray(np.lib.format.open_memmap(leaf, mode="r"))
     except ValueError as error:
         raise ValueError(f"{leaf} cannot be mapped as a .npy file of numbers: {error}") from error

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ortdata._system import mapping_errors
+from ortdata._system import mapping_files
 from ortdata.data._stage import CHUNK_BYTES, CHUNK_ROWS
 from ortdata.data._tables.header import MAX_COLUMNS
 from ortdata.data._tables.table import Chunk
@@ -89,7 +89,7 @@ class NpyFile(TypedFile):
 
     def _map(self) -> np.ndarray:
         try:
-            with mapping_errors():
+            with mapping_files():
                 return np.atleast_1d(np.asarray(np.lib.format.open_memmap(self.path, mode="r")))
         except ValueError as error:
             raise OSError(error) from error

@@ -126,7 +126,9 @@ def expand(paths: Paths) -> list[Path]:
     found: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         name = os.path.expanduser(given)
-        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+        matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
+        # A backslash would sort after the digits and capitals, and so give Windows other rows.
+        matches.sort(key=lambda match: match.replace(os.sep, "/"))
         if not matches:
             raise FileNotFoundError(f"There is no file {name}.")
         if others := [match for match in matches if not os.path.isfile(match)]:

@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from ortdata._excerpts import quote_some, shorten
+from ortdata._system import mapping_files
 from ortdata.data._tables.options import TableOptions
 
 MAX_LINE = 2**24
@@ -117,7 +118,7 @@ class TextFile:
     @cached_property
     def _unpacked(self) -> mmap.mmap:
         """The text in a temporary file with no name, for reading at any place."""
-        with tempfile.TemporaryFile() as file:
+        with mapping_files(), tempfile.TemporaryFile() as file:
             file.writelines(piece.data for piece in self.pieces(2**20))
             file.flush()
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
