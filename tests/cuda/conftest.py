@@ -1,10 +1,10 @@
+import sys
 from functools import cache
 
 import pytest
 
 from ortdata._backends.cuda import compiling
 from ortdata._runtime.cuda import driver, nvrtc
-from tests import systems
 from tests.cuda import host, stand_in
 
 
@@ -12,8 +12,8 @@ from tests.cuda import host, stand_in
 def launching(accelerator, monkeypatch):
     """A device that runs the generated kernels."""
     if not accelerator.is_cuda:
-        if systems.IS_WINDOWS:
-            pytest.skip("Windows has no c++ command")
+        if sys.platform != "linux":
+            pytest.skip("host.h needs ucontext.h, which Windows lacks and macOS has withdrawn")
         monkeypatch.setattr(compiling, "load_kernels", host.load_kernels)
     return accelerator
 
