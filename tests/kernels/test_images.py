@@ -57,6 +57,10 @@ def test_a_convolution_of_no_channels_gives_its_bias():
     assert_close(of_bias, feeds["upstream"].sum((0, 2, 3)))
 
 
+def test_a_pointwise_convolution_of_few_pixels_and_many_weights_equals_its_twin():
+    assert_equals_twin(conv("pads=[0, 0]", (2, 1060, 5), (140, 530, 1), groups=2), "convolution")
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_max_pooling_equals_its_twin(seed):
     lengths, kernel, attributes = random_window(np.random.default_rng(seed))
@@ -108,6 +112,7 @@ def forward(case, rows):
         conv("pads=[1, 1, 1, 1]", (60, 96, 7, 7), (96, 96, 3, 3)),
         conv("pads=[1, 1, 1, 1]", (9, 32, 2, 2), (32, 32, 3, 3)),
         conv("strides=[2, 2]", (9, 70, 7, 7), (19, 70, 3, 3)),
+        conv("strides=[1, 1]", (9, 530, 5, 5), (70, 530, 1, 1)),
         conv("pads=[2, 2, 2, 2]", (9, 3, 8, 7), (4, 3, 5, 5)),
         conv("pads=[1, 1, 1, 1]", (9, 3, 5, 5), (3, 1, 3, 3), groups=3),
     ],

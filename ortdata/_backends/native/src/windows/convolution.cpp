@@ -85,30 +85,35 @@ class Direct : Convolution {
         is_pointwise_(is_pointwise(given)),
         is_staged_(is_adjoint() && std::any_of(window.axes.begin(), window.axes.end(),
                                                [](Window::Axis axis) { return axis.stride > 1; })),
-        panels_(arguments, w, groups, is_adjoint(), {out.channels / groups, kPanel<T>, kLanes<T>},
-                1, window.slots) {
+        is_packed_(!is_pointwise_ || out.rows() > kFewRows || w.size() < 16 * 1024),
+        outs_(out.channels / groups, kPanel<T>, kLanes<T>) {
+    if (is_packed_) panels_ = Panels<T>(arguments, w, groups, is_adjoint(), outs_, 1, window.slots);
     Int depth = 0;
     for (const Sweep& sweep : window.sweeps) {
-      chunks_.push_back(chunks_of(sweep, ins_, kDepth));
+      chunks_.push_back(chunks_of(sweep, ins_, is_pointwise_ ? 512 : 576));
       depth = std::max(depth, chunks_.back()[0].size());
     }
     stride_ = spread<T>(depth + kLanes<T>);
     // The larger the weights are, the more targets should share one pass over them.
-    const Int rows = w.size() / groups * Int(sizeof(T)) > 256 * 1024 ? 96 : 48;
+    const Int rows = !is_packed_                                       ? kFewRows
+                     : w.size() / groups * Int(sizeof(T)) > 256 * 1024 ? 96
+                                                                       : 48;
     blocks_ = ceil_div(window.sweeps[0].size, rows);
     const double work = double(out.size()) / kLanes<T> *
                         (kCyclesToMove + 0.5 * ins_ * window.live / window.sweeps.size());
-    schedule_ = arguments.schedule(blocks_ * groups * panels_.outs.count, work);
+    schedule_ = arguments.schedule(blocks_ * groups * outs_.count, work);
     const auto space = [&](Int columns) {
       return arguments.workspace(schedule_.threads, rows * columns * sizeof(T));
     };
     unfolded_ = space(is_pointwise_ ? 0 : stride_), staged_ = space(is_staged_ ? out.channels : 0);
+    packing_ = arguments.workspace(schedule_.threads,
+                                   is_packed_ ? 0 : gemm_workspace(outs_.length, depth, sizeof(T)));
   }
 
   void operator()(Context& context) const {
-    panels_.pack(context);
+    if (is_packed_) panels_.pack(context);
     context.parallel(schedule_, [&](Tiles tiles) {
-      by_outer(tiles, panels_.outs.count, [&](Int outer, Range panels) {
+      by_outer(tiles, outs_.count, [&](Int outer, Range panels) {
         for (std::size_t sweep = 0; sweep < window.sweeps.size(); ++sweep) {
           run(context, tiles.thread, sweep, outer / groups, outer % groups, panels);
         }
@@ -117,14 +122,18 @@ class Direct : Convolution {
   }
 
  private:
-  static constexpr Int kDepth = 576;
+  // So few targets of a pointwise convolution are one block. Its matmul packs the weights as it
+  // goes,
+  // which hides their way from memory, and gives the same bits.
+  static constexpr Int kFewRows = 128;
 
   void run(const Context& context, int thread, Int index, Int block, Int group,
            Range panels) const {
     const Sweep& sweep = window.sweeps[index];
     const Range targets = sweep.share(blocks_, block, kTileRows);
     if (size_of(targets) == 0) return;
-    const Pieces& outs = panels_.outs;
+    const Int first = outs_[panels.first].first, count = outs_[panels.last - 1].last - first;
+    const Int column = group * outs_.length + first;
     const Rows<T> source = Rows<T>(context, in).from(group * ins_);
     const Rows<T> result = is_staged_ ? Rows<T>(context.data<T>(staged_, thread), out.channels)
                                       : Rows<T>(Rows<T>(context, out)[targets.first], out.stride);
@@ -134,20 +143,29 @@ class Direct : Convolution {
         a = {context.data<T>(unfolded_, thread), stride_};
         unfold(sweep, targets, chunk, source, context.data<T>(unfolded_, thread), stride_);
       }
+      const auto matmul = [&](Int from, Int columns, Matrix<T> b) {
+        Matmul<T> made{size_of(targets),   columns,      chunk.size(), a, b,
+                       result.data + from, result.stride};
+        if (bias) made.addend = {context.data<T>(bias) + from, 0};
+        if (&chunk != chunks_[index].data()) made.accumulating();
+        made.depth = chunk.size();
+        return made;
+      };
+      if (!is_packed_) {
+        const Matrix<T> filters{context.data<T>(w) + group * (w.size() / groups), w.shape[1]};
+        const Matrix<T> b = is_adjoint() ? filters : filters.transposed();
+        multiply(matmul(column, count, b.from(chunk.channels.first, first)),
+                 context.data<T>(packing_, thread));
+        continue;
+      }
       for (Int panel = panels.first; panel < panels.last; ++panel) {
-        const Int column = group * outs.length + outs[panel].first;
-        const T* b = panels_.row(context, group * outs.count + panel,
+        const T* b = panels_.row(context, group * outs_.count + panel,
                                  sweep.first_slot + chunk.taps.first, chunk.channels.first);
-        Matmul<T> matmul{size_of(targets), size_of(outs[panel]), chunk.size(), a,
-                         {b, outs.size},   result.data + column, result.stride};
-        if (bias) matmul.addend = {context.data<T>(bias) + column, 0};
-        if (&chunk != chunks_[index].data()) matmul.accumulating();
-        multiply_in_cache(matmul);
+        multiply_in_cache(matmul(group * outs_.length + outs_[panel].first, size_of(outs_[panel]),
+                                 {b, outs_.size}));
       }
     }
     if (!is_staged_ && epilogue.is_idle()) return;
-    const Int first = outs[panels.first].first, count = outs[panels.last - 1].last - first;
-    const Int column = group * outs.length + first;
     const Writer<T> write(context, out, epilogue);
     sweep.each_segment(targets, [&](const Segment& segment) {
       for (Int i = 0; i < size_of(segment.range); ++i) {
@@ -159,12 +177,13 @@ class Direct : Convolution {
   }
 
   Int ins_;
-  bool is_pointwise_, is_staged_;
+  bool is_pointwise_, is_staged_, is_packed_;
+  Pieces outs_;
   Panels<T> panels_;
   std::vector<std::vector<Chunk>> chunks_;
   Int stride_, blocks_;
   Schedule schedule_;
-  Workspace unfolded_, staged_;
+  Workspace unfolded_, staged_, packing_;
 };
 
 // A tile is a part of the targets, a chunk of the unfolded source, and a panel of filters.
