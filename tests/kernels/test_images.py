@@ -57,8 +57,18 @@ def test_a_convolution_of_no_channels_gives_its_bias():
     assert_close(of_bias, feeds["upstream"].sum((0, 2, 3)))
 
 
-def test_a_pointwise_convolution_of_few_pixels_and_many_weights_equals_its_twin():
-    assert_equals_twin(conv("pads=[0, 0]", (2, 1060, 5), (140, 530, 1), groups=2), "convolution")
+@pytest.mark.parametrize(
+    "case",
+    [
+        conv("pads=[0, 0]", (2, 1060, 5), (140, 530, 1), groups=2),
+        conv("pads=[0, 0, 0, 0]", (3, 10, 12, 11), (40, 10, 5, 5)),
+        conv("pads=[2, 1, 0, 1], dilations=[2, 1]", (3, 40, 9, 8), (3, 40, 3, 3)),
+        conv("strides=[2, 2], pads=[1, 1, 1, 1]", (3, 40, 5, 6), (40, 1, 4, 4), "ConvTranspose"),
+    ],
+    ids=str,
+)
+def test_a_convolution_of_small_images_equals_its_twin(case):
+    assert_equals_twin(case, "convolution")
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -114,6 +124,7 @@ def forward(case, rows):
         conv("strides=[2, 2]", (9, 70, 7, 7), (19, 70, 3, 3)),
         conv("strides=[1, 1]", (9, 530, 5, 5), (70, 530, 1, 1)),
         conv("pads=[2, 2, 2, 2]", (9, 3, 8, 7), (4, 3, 5, 5)),
+        conv("pads=[1, 1, 1, 1]", (9, 40, 6, 5), (3, 40, 3, 3)),
         conv("pads=[1, 1, 1, 1]", (9, 3, 5, 5), (3, 1, 3, 3), groups=3),
     ],
     ids=str,

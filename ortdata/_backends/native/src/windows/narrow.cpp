@@ -1,5 +1,6 @@
 // A convolution of few filters. It does too little with each term to pay for unfolding, so its
-// matmuls read the terms where they lie, in padded copies of the source's lines.
+// matmuls read the terms where they lie, in padded copies of the source's lines, or come first.
+#include "kernels/gemm.h"
 #include "windows/convolution.h"
 #include "windows/filters.h"
 
@@ -9,6 +10,12 @@ namespace {
 // A tile has so many rows, of one vector each. The terms of most filters nearly fill their tiles.
 constexpr int kRows = 9;
 constexpr Int kMostTargets = 28 * kRows;
+
+// Filters that fill half a vector take two neighbouring terms at once, in alternate lanes.
+template <class T>
+bool pairs_up(Int filters) {
+  return sizeof(T) == 4 && 2 * filters <= kLanes<T>;
+}
 
 // The lines that a block of targets reads. A term of a target lies at the sum of their offsets.
 template <class T>
@@ -20,7 +27,7 @@ struct Lines {
         stride(spread<T>((targets * sweep.stride + (targets / sweep.count + 2) * taps) * channels +
                          kLanes<T>)),
         size(sweep.outer * copies * stride),
-        in_pairs(sizeof(T) == 4 && 2 * filters <= kLanes<T> && taps * channels > 1) {
+        in_pairs(pairs_up<T>(filters) && taps * channels > 1) {
     const Int run = taps * channels, width = 1 + in_pairs;
     for (Int line = 0; line < sweep.outer * copies; ++line) {
       for (Int i = 0; i < run; i += width) {
@@ -70,7 +77,6 @@ struct Lines {
 
   // Neighbouring taps share one copy of a line. Dilated ones have a copy each.
   Int channels, taps, copies, stride, size;
-  // Filters that fill half a vector take two neighbouring terms at once, in alternate lanes.
   bool in_pairs;
   // The offset of each term or pair, and its row among the weights.
   std::vector<Int> terms, places;
@@ -147,7 +153,7 @@ class Narrow : Convolution {
     panels_ = Panels<T>(arguments, w, groups, is_adjoint(), outs, sums_ ? parts_ : 1, window.slots);
     schedule_ = arguments.schedule(parts_ * groups, work);
     memory_ = arguments.workspace(schedule_.threads, size * sizeof(T));
-    const bool pairs = !sums_ && 2 * outs.length <= kLanes<T>;
+    const bool pairs = !sums_ && pairs_up<T>(outs.length);
     pairs_ = arguments.workspace(schedule_.threads, pairs ? w.size(2) * ins_ * kVectorBytes : 0);
   }
 
@@ -265,6 +271,78 @@ class Narrow : Convolution {
   Workspace memory_, pairs_;
 };
 
+// Writes some targets, each the sum of what its taps see among the sources' `products`.
+template <class T>
+void gather(const Context& context, const Convolution& given, const Sweep& sweep, Range targets,
+            Rows<T> products) {
+  const Writer<T> write(context, given.out, given.epilogue);
+  const T* const bias = context.data<T>(given.bias);
+  const Int outs = given.out.channels;
+  sweep.each_segment(targets, [&](const Segment& segment) {
+    for (Int i = 0; i < size_of(segment.range); ++i) {
+      const Int start = sweep.start + (segment.range.first + i) * sweep.stride;
+      along<T>(outs, [&](auto at) {
+        Vector<T> sum = bias ? at.read(bias) : Vector<T>{};
+        for (Int outer = 0; outer < sweep.outer; ++outer) {
+          const Int line = segment.lines[outer], *const taps =
+                                                     sweep.taps.data() + outer * sweep.inner;
+          for (Int j = 0, place = start; line >= 0 && j < sweep.inner;
+               ++j, place += sweep.dilation) {
+            if (0 <= place && place < sweep.length)
+              sum += at.read(products[line + place] + taps[j] * outs);
+          }
+        }
+        write(at, segment.row + i * sweep.step, 0, sum);
+      });
+    }
+  });
+}
+
+// For small images, one at a time. A matmul gives each source's product with every tap, which
+// fills the vectors and spends nothing on padding.
+template <class T>
+Kernel multiply_first(Arguments& arguments, const Convolution& given) {
+  const Int taps = given.w.size(2), ins = given.in.channels, outs = given.out.channels;
+  const Int images = given.in.count, pixels = given.in.pixels;
+  const Int width = round_up(taps * outs, kLanes<T>), stride = spread<T>(width);
+  const Schedule schedule = arguments.schedule(images, 0.5 * given.in.size() * width / kLanes<T>);
+  const Workspace weights = arguments.workspace(1, ins * stride * sizeof(T));
+  const Workspace memory = arguments.workspace(schedule.threads, pixels * stride * sizeof(T));
+  return [=](Context& context) {
+    const Rows<T> b(context.data<T>(weights, 0), stride), source(context, given.in);
+    const T* const w = context.data<T>(given.w);
+    std::fill_n(b.data, ins * stride, 0);
+    for (Int in = 0; in < ins; ++in) {
+      for (Int out = 0; out < outs; ++out) {
+        const T* from = w + (given.is_adjoint() ? in * outs + out : out * ins + in) * taps;
+        for (Int tap = 0; tap < taps; ++tap) b[in][tap * outs + out] = from[tap];
+      }
+    }
+    context.parallel(schedule, [&](Tiles tiles) {
+      T* const products = context.data<T>(memory, tiles.thread);
+      for (Int image = tiles.first; image < tiles.last; ++image) {
+        const Matrix<T> a{source[image * pixels], source.stride};
+        multiply_in_cache<T>({pixels, width, ins, a, {b.data, stride}, products, stride});
+        for (const Sweep& sweep : given.window.sweeps) {
+          gather<T>(context, given, sweep, part_of(sweep.size, images, image), {products, stride});
+        }
+      }
+    });
+  };
+}
+
+// By the cycles for one image, so that the batch has no say.
+template <class T>
+bool should_multiply_first(const Convolution& given) {
+  const Int taps = given.w.size(2), ins = given.in.channels, outs = given.out.channels;
+  const Int vectors = ceil_div(outs, kLanes<T>), all = ceil_div(taps * outs, kLanes<T>);
+  const double terms = double(given.out.pixels) * given.window.live / given.window.sweeps.size();
+  const double in_place = terms * vectors * ins * (pairs_up<T>(outs) ? 0.4 : 0.8);
+  const double first = 0.6 * given.in.pixels * ins * all + 4.0 * terms * vectors;
+  return given.unknown != Unknown::kWeights && given.groups == 1 &&
+         given.in.pixels * (all + 1) * kVectorBytes <= 256 * 1024 && first < in_place;
+}
+
 }  // namespace
 
 bool suits_narrow(const Convolution& given) {
@@ -274,6 +352,7 @@ bool suits_narrow(const Convolution& given) {
 
 template <class T>
 Kernel narrow(Arguments& arguments, const Convolution& given) {
+  if (should_multiply_first<T>(given)) return multiply_first<T>(arguments, given);
   return Narrow<T>(arguments, given);
 }
 
