@@ -22,6 +22,8 @@ _VARIABLES = {
     # crash ends the process, and no drivers, which poll.
     "WINEDLLOVERRIDES": "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1,vcomp140=n,b;"
     "mscoree,mshtml,winedbg.exe,winemenubuilder.exe,winebus.sys=",
+    # torch's OpenMP would abort, as Wine cannot tell it of NUMA nodes.
+    "KMP_AFFINITY": "disabled",
 }
 # Rust's libraries, such as safetensors, import a function that Wine 8 lacks.
 _PROCESS_PRNG = """
