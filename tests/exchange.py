@@ -9,7 +9,7 @@ import numpy as np
 
 from ortdata import LoRA, OrtDataLoader, Trainer, callbacks, optim
 from ortdata.cli import main
-from ortdata.data import Dataset, read_csv
+from ortdata.data import Dataset
 from ortdata.estimators import OrtMLPClassifier
 from tests.data.stored_samples import behaviour, pipelines, write_files
 from tests.folders import samples
@@ -17,6 +17,17 @@ from tests.models import assert_same_parameters, blobs, mlp
 
 X, y = blobs()
 TEXTS = ["é\r\n", "木\n"]
+# These name their files by absolute paths, which no other system has.
+OF_FILES = {
+    "npy",
+    "hdf5",
+    "frames",
+    "frames in order",
+    "frames in memory",
+    "disk",
+    "csv",
+    "parquet",
+}
 TRAIN = "train parts/*/t.csv --target y --checkpoint run --quiet --out"
 
 
@@ -43,9 +54,7 @@ def write():
     assert main([*TRAIN.split(), "first.onnx", "--epochs", "1"]) == 0
     trainer = fitted(1, saver := callbacks.Checkpoint(Path("runs", "a")))
     trainer.save("a.ckpt")
-    datasets = pipelines() | {"parts": read_csv(Path("parts", "*", "t.csv"))}
-    # It names its file by an absolute path, which no other system has.
-    del datasets["npy"]
+    datasets = {name: x for name, x in pipelines().items() if name not in OF_FILES}
     Path("all.pkl").write_bytes(pickle.dumps((trainer, saver, loader(), classifier(), datasets)))
     Dataset.from_arrays({"text": TEXTS}).cache("texts")[0]
     base = samples.write_folder(Path("base"), external=True)
@@ -64,7 +73,7 @@ def read():
     assert_same_parameters(fitted(2, saver), fitted(2), 1e-6)
     np.testing.assert_allclose(estimator.predict_proba(X), classifier().predict_proba(X), atol=1e-6)
 
-    made_here = pipelines() | {"parts": read_csv("parts/*/t.csv")}
+    made_here = pipelines()
     for name, data in datasets.items():
         assert behaviour(data) == behaviour(made_here[name]), name
     assert Dataset.from_cache("texts")[:].text.tolist() == TEXTS

@@ -130,6 +130,9 @@ def _dense(value: Any, name: str) -> np.ndarray:
             f"{name} is a single value of type {type(value).__name__}, but must be an array with "
             "a row for each sample."
         )
+    # On Windows and Apple's processors the two are equal, but the runtime knows only one of them.
+    if array.dtype.type is np.longdouble and array.dtype == np.float64:
+        array = array.view(np.float64)
     if array.dtype in _TENSOR_TYPES and array.flags.c_contiguous and array.flags.aligned:
         return array
     if array.dtype == object:

@@ -1,3 +1,4 @@
+import gc
 import re
 import tempfile
 from importlib.metadata import distribution
@@ -14,7 +15,9 @@ from sklearn.model_selection import train_test_split
 
 from ortdata import layers
 from ortdata.cli import _showing
+from ortdata.loader import TemporaryFolder
 from ortdata.tabular import _examples
+from tests import systems
 from tests.cli.tables import orders
 
 TRAIN = "train t.csv --out m.onnx --target "
@@ -109,6 +112,10 @@ def test_a_large_table_is_read_before_the_first_epoch_only(ortdata, monkeypatch,
     ortdata(TRAIN + "price --epochs 2")
     assert Path("m.onnx").read_bytes() == Path("small.onnx").read_bytes()
     assert not Path("t.csv").exists()
+    if systems.IS_WINDOWS:
+        # What was still mapped stays until the exit, or until the next such folder is made.
+        gc.collect()
+        TemporaryFolder().close()
     assert not list(Path("temporary").iterdir())
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ortdata import OrtDataLoader
 from ortdata.data import Container, Dataset, Splits, interleave
+from tests import systems
 
 
 def numbers(*bounds):
@@ -135,12 +136,16 @@ def test_sources(tmp_path):
     assert Dataset.from_arrays(frame)[1] == {"a": 2.5, "b": "v", "c": [2, 3]}
 
 
-def test_bad_sources(tmp_path):
+@systems.changes_mapped_files
+def test_a_file_that_was_cut_short_is_refused(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(5000))
     ds = Dataset.from_arrays(tmp_path / "x.npy")
     (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:200])
     with pytest.raises(ValueError, match=r"x\.npy cannot be mapped"):
         ds[4999]
+
+
+def test_bad_sources(tmp_path):
     with pytest.raises(ValueError, match="'a': 2, 'b/c': 3"):
         Dataset.from_arrays({"a": np.ones(2), "b": {"c": np.ones(3)}})
     with pytest.raises(ValueError, match="'a' is a single value"):

@@ -114,6 +114,8 @@ def test_the_source_checksum_follows_the_content_alone(tmp_path):
             numbers().concatenate(read_hdf5(folder / "y.h5")),
         ]
         found = np.array([ds._source_checksum() for ds in datasets])
+        # Windows removes no file that is mapped.
+        datasets.clear()
         shutil.rmtree(folder)
         return found
 

@@ -142,7 +142,9 @@ def test_workers_open_files_for_themselves(tmp_path):
     with ds.concatenate(cached).batch(5006).prefetch(workers=1) as ds:
         for _ in range(2):
             assert [batch.y.tolist() for batch in ds] == [list(range(5006))]
-            next(tmp_path.glob("cache/*/0.values")).write_bytes(b"")
+            # Windows lets nobody shorten a mapped file.
+            if not systems.IS_WINDOWS:
+                next(tmp_path.glob("cache/*/0.values")).write_bytes(b"")
 
 
 def test_a_script_needs_no_main_guard_and_may_print(tmp_path):
@@ -159,7 +161,9 @@ def test_a_script_needs_no_main_guard_and_may_print(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, done.stdout, set(done.stderr.split())) == (0, "2 4\n", {"mapped"})
+    # The runtime says so under Wine.
+    said = done.stderr.replace("Failed to create DXGI factory.", "")
+    assert (done.returncode, done.stdout, set(said.split())) == (0, "2 4\n", {"mapped"})
     assert os.listdir(tmp_path) == ["script.py"]
 
 
