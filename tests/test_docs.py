@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from docs.generate import pages
 from ortdata._runtime.cuda import DeviceError
 from ortdata._runtime.devices import require_device
 from ortdata._runtime.training import HAS_TRAINING
+from tests import systems
 from tests.pretrained import manual
 
 ROOT = Path(__file__).parents[1]
@@ -46,6 +48,7 @@ def script_of(page):
 
 def case(page):
     marks = [] if "```python training" in page.read_text("utf-8") else [pytest.mark.stock_only]
+    marks += [systems.runs_mpich] if "mpiexec" in script_of(page) else []
     return pytest.param(page, id=page.name, marks=marks)
 
 
@@ -54,7 +57,7 @@ def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(script_of(page), encoding="utf-8")
     if page in (manual.PAGE, ROOT / "README.md"):
         manual.write_inputs(tmp_path)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True

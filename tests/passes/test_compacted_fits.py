@@ -11,6 +11,7 @@ from ortdata import LoRA, OrtDataLoader, Trainer, callbacks, losses, optim
 from ortdata._backends import serialize
 from ortdata._runtime import Session
 from ortdata._step.signature import WEIGHT
+from tests import systems
 from tests.models import assert_same_parameters
 from tests.passes import compacted_ranks
 from tests.passes.sequence_models import CLASSES, Model, batch, exported
@@ -50,6 +51,7 @@ def test_no_position_in_a_row_of_weight_0_is_computed(ending, sight, packings): 
     assert set(found // 7) == {1, 4, 5}
 
 
+@systems.runs_mpich
 def test_two_ranks_give_the_dense_fit_of_one_process(tmp_path):
     (tmp_path / "model.onnx").write_bytes(exported(Model("tokens", "causal").eval()))
     X, y = batch(13, 7, "right")

@@ -21,7 +21,9 @@ def optimizers_run(monkeypatch, capfd):
     def by_the_log():
         monkeypatch.setattr(session, "_FATAL_ONLY", 0)
         session.Session(linear(np.ones((2, 1))).SerializeToString(), threads=1)
-        names = set(re.findall(r"GraphTransformer (\S+) modified", capfd.readouterr().err))
+        # On Windows the log is in UTF-16.
+        log = capfd.readouterr().err.replace("\0", "")
+        names = set(re.findall(r"GraphTransformer (\S+) modified", log))
         assert names
         return names - REQUIRED
 
