@@ -12,6 +12,7 @@ from tasks.environments import ROOT, TORCH, install, kernels, new_environment, r
 
 _PYTEST = ["-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
 _EXTRAS = "test,test-slow"
+_SKL2ONNX = ("skl2onnx", "scikit-learn<1.10")
 _FAST = "not slow and not browser"
 
 
@@ -86,7 +87,7 @@ def test_windows(*arguments: str) -> None:
 
 def test_windows_quick(*arguments: str) -> None:
     """Of those, what depends most on the system. Then Linux opens what Windows has stored."""
-    wine.install_wheel("test-quick")
+    wine.install_wheel("test-quick", *_SKL2ONNX)
     folder = _tests_alone()
     wine.python("-m", "pytest", "-q", "-m", _FAST, *_BY_SYSTEM, *arguments, cwd=folder)
     wine.python("-m", "tests.exchange", "write", "stored", cwd=folder)
@@ -98,7 +99,8 @@ def test_wheel(*arguments: str) -> None:
     (path,) = built.DIST.glob(f"*-{(tag := kernels.this_platform())}.whl")
     shutil.rmtree(folder := ROOT / ".venv-wheel", ignore_errors=True)
     python, has_torch = new_environment(folder), tag != "macosx_13_0_x86_64"
-    install(python, *([TORCH, f"{path}[{_EXTRAS}]"] if has_torch else [f"{path}[test-quick]"]))
+    wanted = [TORCH, f"{path}[{_EXTRAS}]"] if has_torch else [f"{path}[test-quick]", *_SKL2ONNX]
+    install(python, *wanted)
     tests = [] if has_torch else _BY_SYSTEM
     run(python, *_PYTEST, "-rs", "-m", _FAST, *tests, *arguments, cwd=_tests_alone())
 

@@ -168,15 +168,13 @@ def test_the_command_line_warns_of_a_fall_and_keeps_off_a_capture(gpu, tmp_path,
     assert users == [1]
 
 
-def test_no_new_array_lies_in_memory_that_a_replay_writes(gpu):
-    model, X = nn.sequential([nn.Linear(4096), nn.Tanh(), nn.Linear(3)], 2), models.floats(8000, 2)
-    trainer, _ = on_gpu(model, X, batch_size=4096)
-    with counting(gpu) as step:
-        trainer.step(X[:4096], np.zeros(4096))
-    with counting(gpu) as array:
-        ort.OrtValue.ortvalue_from_shape_and_type([2**26], np.uint8, "cuda")
-    assert step["device_bytes"] > 2**27
-    assert array["device_bytes"] >= 2**26
+def test_no_arena_is_shared_from_which_a_new_array_would_take_a_replays_memory(gpu):
+    trainer, loader = on_gpu(*models.mlp())
+    trainer.fit(loader, validation=loader)
+    kind, memory = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
+    place = ort.OrtMemoryInfo("Cuda", kind, 0, memory)
+    with pytest.raises(RuntimeError, match="No shared allocator"):
+        ort.OrtValue.ortvalue_from_shape_and_type([1], np.uint8, memory_info=place)
 
 
 def test_the_host_waits_for_many_replays_at_once(gpu, monkeypatch):

@@ -157,6 +157,8 @@ def _link_to_wheel(program, tag):
     from tasks import wheels
 
     library = FOLDER / library_name("baseline", tag)
+    # A replay that has the old file mapped would crash at a write to it.
+    library.unlink(missing_ok=True)
     with zipfile.ZipFile(wheels.wheel(tag)) as wheel:
         library.write_bytes(wheel.read(f"ortdata/_backends/native/{library.name}"))
     sources = [Path(__file__).with_name(each) for each in ("replay.cpp", "through_library.cpp")]
