@@ -83,12 +83,12 @@ class TrainerSettings:
     def library(self) -> Library | None:
         """The native kernels, unless the standard graph is to run."""
         obstacle = None if self.autodiff == "ortdata" else f"autodiff is {self.autodiff!r}"
-        library, device = choose_library(self.kernels, obstacle), require_device(self.device)
-        if library and device.is_cuda:
+        # Today's CUDA kernels have not run on a GPU, so only this argument can choose them.
+        if (device := require_device(self.device)).has_own_memory and self.kernels != "native":
+            return None
+        if device.is_cuda:
             require_nvrtc()
-        # No compiler serves the simulated device, unless a test lends it one.
-        is_simulated = device.has_own_memory and not device.is_cuda
-        return None if is_simulated and self.kernels != "native" else library
+        return choose_library(self.kernels, obstacle)
 
     @classmethod
     def restored(cls, stored: dict[str, Any], kernels: str | None = None) -> Self:

@@ -14,7 +14,7 @@ from ortdata._migrations.checkpoint import migrated
 from ortdata._onnx.model import ModelSource
 from ortdata._options import check_number
 from ortdata._passes.adapters import LoRA
-from ortdata._runtime import check_threads, require_device
+from ortdata._runtime import check_threads, parse_device, require_device
 from ortdata._step import LossSource, PenaltySource, Recipe, RunningLoss, Summary, compares_rows
 from ortdata.callbacks import Callback
 from ortdata.metrics import MetricsSource
@@ -75,7 +75,8 @@ class Trainer:
         Whether float32 matmuls on CUDA may round their inputs to TensorFloat-32.
     kernels : {"auto", "native", "standard"}
         "native" runs ortdata's own kernels, and "standard" only ONNX Runtime's. "auto" is what
-        ORTDATA_KERNELS says, or else "native", with a warning if that was not built.
+        ORTDATA_KERNELS says, or else "native" on the CPU, with a warning if that was not built.
+        On CUDA it is "standard".
     adapter : LoRA, optional
         Train low-rank adapters. `trainable` then names what trains besides, by default nothing.
     recompute : bool
@@ -403,6 +404,10 @@ class Trainer:
         trainer = cls.__new__(cls)
         with archive.refusing(path):
             settings = stored["settings"] | {k: v for k, v in given.items() if v is not None}
+            # To have asked for the CPU's kernels is not to have asked for CUDA's.
+            was, now = (parse_device(each["device"]) for each in (stored["settings"], settings))
+            if now.has_own_memory and not was.has_own_memory:
+                settings["kernels"] = "auto"
             for name, kind in (("loss", "a function"), ("optimizer", "your own code")):
                 if settings[name] is None:
                     raise ValueError(

@@ -17,7 +17,7 @@ from ortdata._ir import Graph
 from ortdata._runtime import Session
 from tests import systems
 from tests.cuda.graphs import Sample, TensorCoreSample
-from tests.models import assert_same_parameters, blobs
+from tests.models import assert_same_parameters, blobs, mlp
 
 pytestmark = pytest.mark.stock_only
 
@@ -86,3 +86,14 @@ def test_a_fit_equals_the_standard_graphs(accumulate, launching, monkeypatch):
     assert found.kernels == "native"
     np.testing.assert_allclose(found.history["loss"], wanted.history["loss"], rtol=1e-9)
     assert_same_parameters(found, wanted, 1e-9)
+
+
+def test_only_the_argument_chooses_them(accelerator, monkeypatch):
+    monkeypatch.setenv("ORTDATA_KERNELS", "native")
+    assert Trainer(mlp(), device=accelerator).kernels == "standard"
+
+
+def test_a_checkpoint_of_the_cpus_kernels_does_not_choose_them(accelerator, tmp_path):
+    Trainer(mlp(), kernels="native").save(path := tmp_path / "cpu.ckpt")
+    assert Trainer.load(path, device=accelerator).kernels == "standard"
+    assert Trainer.load(path, device=accelerator, kernels="native").kernels == "native"

@@ -58,7 +58,7 @@ SAMPLES = {
 
 
 def on_gpu(model, X, batch_size=4, **options):
-    trainer = Trainer(model, "cross_entropy", device="cuda", **options)
+    trainer = Trainer(model, "cross_entropy", device="cuda", **{"kernels": "native"} | options)
     return trainer, OrtDataLoader(X, np.resize(models.LABELS, _rows(X)), None, batch_size, "cuda")
 
 
