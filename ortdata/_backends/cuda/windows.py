@@ -18,6 +18,7 @@ from ortdata._backends.cuda.stages import (
 from ortdata._backends.cuda.sums import SMALL_MATMUL, Operand, Sum
 from ortdata._backends.native.assembler import Assembler
 from ortdata._backends.native.buffers import Strided
+from ortdata._backends.native.lowerings.windows import has_explicit_window
 from ortdata._ir import Node, typical
 
 # Of multiplications: up to here, cuDNN's changes of layout cost more than its tiles gain.
@@ -48,9 +49,7 @@ def suits_a_kernel(node: Node, tensor_cores: bool) -> bool:
     """The runtime has no operator for the weights' gradient. cuDNN is better at a large other."""
     if node.op == "Conv":
         (_, w, *_), y = node.inputs, node.output
-        if node["auto_pad"] != "NOTSET" or not (node["kernel_shape"] and node["strides"]):
-            return False
-        if not (node["dilations"] and node["pads"]):
+        if not has_explicit_window(node):
             return False
     elif node.op == "ConvInputGradient":
         w, y = node.inputs

@@ -16,7 +16,7 @@ from ortdata._ir import Dim, Node, Shape, Tensor, ancestors, kernel_reads, typic
 _FEW_CHANNELS = 4
 
 
-def _has_explicit_window(node: Node) -> bool:
+def has_explicit_window(node: Node) -> bool:
     names = ("kernel_shape", "strides", "dilations", "pads")
     return node["auto_pad"] == "NOTSET" and not node["output_shape"] and all(node[n] for n in names)
 
@@ -38,7 +38,7 @@ def _is_frozen(weight: Tensor) -> bool:
     return all(x.node is not None or x.is_constant for x in leaves)
 
 
-@kernel("Conv", "ConvTranspose", when=_has_explicit_window)
+@kernel("Conv", "ConvTranspose", when=has_explicit_window)
 def _conv(
     assembler: Assembler,
     node: Node,
